@@ -1,0 +1,42 @@
+"""Running one contender in a process of its own, and watching its memory."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+
+import psutil
+
+
+def measure(module: str, *arguments: object) -> dict[str, float]:
+    """The mean of each figure over the steps after the first, and peak resident memory in GB, children included."""
+    with tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        peak = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+            time.sleep(0.5)
+        output.seek(0)
+        lines = output.read().splitlines()
+    _, status, usage = ended
+    if status:
+        sys.exit("\n".join([*lines[-30:], f"{' '.join(command)} failed"]))
+    # Polling misses short peaks; the kernel's own high-water mark misses children.
+    peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+    figures = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
+    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": peak / 1e9}
+
+
+def processor() -> str:
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return platform.processor()

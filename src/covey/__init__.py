@@ -1,0 +1,21 @@
+"""Train language models by reinforcement, with GRPO and its relatives."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from covey.errors import InputError, UserCodeError
+
+if TYPE_CHECKING:
+    from covey.run.api import Result, train
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Result", "UserCodeError", "train"]
+
+# Imported on first use, so that `covey --help` does not wait for torch.
+_HOMES = {"Result": "covey.run.api", "train": "covey.run.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'covey' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,69 @@
+"""`covey demo`."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from covey.cli import flags, orders
+from covey.errors import InputError
+from covey.observe.console import Console
+from covey.observe.folder import RunFolder
+from covey.observe.terminal import one_line
+from covey.observe.watch import Observer
+from covey.records import Group
+from covey.run import settings
+from covey.run.api import execute
+from covey.run.plan import new_folder
+
+_EXAMPLES = 3
+
+
+class _Exams(Observer):
+    def __init__(self) -> None:
+        self.taken: list[Sequence[Group]] = []
+
+    def evaluated(self, step: int, groups: Sequence[Group]) -> None:
+        self.taken.append(groups)
+
+
+def run_demo(words: Sequence[str]) -> None:
+    file, overrides = flags.parse(words, settings.Run)
+    if file is not None:
+        raise InputError(f"The demo takes no run file. Did you mean `covey train {file}`, or `--out {file}`?")
+    if fixed := overrides.keys() & {"data", "eval_data", "rewards"}:
+        raise InputError(f"The demo has its own {fixed.pop()}. To use yours, run `covey train`.")
+    if not isinstance(overrides.get("out"), str | None):
+        raise InputError("--out takes one folder.")
+    folder = Path(overrides.get("out") or new_folder("demo-")).expanduser().absolute()
+    RunFolder(folder, "text").check()
+    file, console, exams = orders.write(folder), Console(), _Exams()
+    console.say("A small model learns to turn a one-line order into JSON. It never sees an answer, only scores.\n")
+    execute(settings.load(file, {**overrides, "out": folder}), [exams])
+
+    before, after = exams.taken[0], exams.taken[-1]
+    for first, last in zip(before[:_EXAMPLES], after[:_EXAMPLES], strict=True):
+        console.say()
+        shown = {"order": first.prompt.row["prompt"][-1]["content"]}
+        shown |= {"before": first.trajectories[0].completion, "after": last.trajectories[0].completion}
+        console.table({name: one_line(text, 110) for name, text in shown.items()})
+    change = f"{_accuracy(before):.0%} before, {_accuracy(after):.0%} after"
+    console.say(
+        f"\nExactly right on {len(after)} unseen orders: {change}.",
+        "bold green",
+    )
+    command = shlex.join([_program(), "train", os.path.relpath(file)])
+    console.say(f"\nNext, edit demo.yaml or rewards.py in that folder, and run:\n  {command}")
+
+
+def _program() -> str:
+    """How to call covey from this shell, in which its virtualenv may not be active."""
+    beside_python = shutil.which("covey", path=os.path.dirname(sys.executable))
+    return os.path.relpath(beside_python) if beside_python and not shutil.which("covey") else "covey"
+
+
+def _accuracy(groups: Sequence[Group]) -> float:
+    return fmean(trajectory.rewards["exact"] or 0 for group in groups for trajectory in group.trajectories)

@@ -1,0 +1,93 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+import io
+import sys
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import covey
+from covey.errors import InputError, UserCodeError
+from covey.observe.terminal import inert
+
+if TYPE_CHECKING:
+    from covey.run.settings import Run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+_OPEN_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True}
+_USAGE = "[FILE] [--KEY VALUE ...]"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"covey {covey.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Train language models by reinforcement, with GRPO and its relatives."""
+
+
+@app.command(context_settings=_OPEN_FLAGS, options_metavar="[--out DIR] [--KEY VALUE ...]")
+def demo(context: typer.Context) -> None:
+    """Train a small real model on a bundled task, and show before and after."""
+    from covey.cli.demo import run_demo
+
+    run_demo(context.args)
+
+
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+def train(context: typer.Context) -> None:
+    """Train a model.
+
+    Any key of a run file is also a flag, and overrides the file:
+
+    \b
+      covey train run.yaml --optimizer.lr 2e-5 --prompts-per-step 8
+      covey train --model ID --data train.jsonl --rewards rewards.py:exact
+    """
+    from covey.run.api import execute
+
+    execute(_settings(context))
+
+
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+def check(context: typer.Context) -> None:
+    """Validate a run, try its rewards and print its plan. Trains nothing."""
+    from covey.run import api
+
+    api.check(_settings(context))
+
+
+def _settings(context: typer.Context) -> "Run":
+    from covey.cli import flags
+    from covey.run import settings
+
+    return settings.load(*flags.parse(context.args, settings.Run))
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a completion must not crash a narrow encoding
+    try:
+        app(prog_name="covey")
+    except InputError as error:
+        print(inert(f"error: {error}"), file=sys.stderr)
+        sys.exit(2)
+    except UserCodeError as error:
+        print(inert(f"{_users_traceback(error)}error: {error}"), file=sys.stderr)
+        sys.exit(1)
+
+
+def _users_traceback(error: UserCodeError) -> str:
+    assert error.__cause__ is not None
+    report = traceback.TracebackException.from_exception(error.__cause__)
+    ours = Path(covey.__file__).parent
+    report.stack[:] = [frame for frame in report.stack if not Path(frame.filename).is_relative_to(ours)]
+    return "".join(report.format())

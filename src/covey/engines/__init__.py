@@ -1,0 +1,1 @@
+"""Sampling: from prompt ids to completion ids and their log-probs."""

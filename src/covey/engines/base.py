@@ -1,0 +1,64 @@
+"""What every engine takes and gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Protocol
+
+from annotated_types import Gt, Le
+
+from covey.errors import InputError
+from covey.parts import Count, NonNegative, Positive, Share, Whole
+from covey.records import Finish
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. The model's own generation config is never consulted, except for its end tokens."""
+
+    max_tokens: Count = 256
+    temperature: NonNegative = 1.0
+    top_k: Whole | None = None
+    top_p: Annotated[float, Gt(0), Le(1)] = 1.0
+    min_p: Share = 0.0
+    repetition_penalty: Positive = 1.0
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    aliases: ClassVar = {"max_new_tokens": "max_tokens", "max_completion_length": "max_tokens"}
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise InputError("an empty string in `stop` would end every completion at once. Remove it.")
+
+    @property
+    def distorts(self) -> bool:
+        """Whether tokens are drawn from another distribution than the one whose log-probs are reported."""
+        return bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    key: tuple[int, ...]  # decides the random draws, whatever else is in the batch
+
+
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the end token, or the token that completed a stop string
+    logprobs: list[float]
+    text: str  # without either
+    finish: Finish
+    entropy: float | None
+    version: int
+
+
+Progress = Callable[[float], None]  # takes the share of the work that is done
+
+
+class Engine(Protocol):
+    def sample(self, requests: Sequence[Request], progress: Progress | None = None) -> list[Completion]:
+        """One completion per request, in the same order."""
+
+    def load(self, version: int) -> None:
+        """The trainer's weights have changed; later completions must come from them, and carry this version."""

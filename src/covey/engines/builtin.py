@@ -1,0 +1,87 @@
+"""The built-in engine, which samples from the trainer's own weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from covey.engines.base import Completion, Progress, Request
+from covey.engines.batching import ContinuousBatch, slots_needed
+from covey.engines.draft import Draft, Vocabulary
+from covey.engines.draw import advance
+from covey.model.hardware import free_memory
+from covey.model.network import Network
+from covey.model.paths import Continuation, Packed
+from covey.parts import Count
+
+_WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
+_SHARE_OF_FREE_MEMORY = 0.6
+
+
+@dataclass(frozen=True)
+class Builtin:
+    width: Count | None = None  # most sequences decoded at once; None suits the device
+
+    def start(self, network: Network, vocabulary: Vocabulary) -> "BuiltinEngine":
+        return BuiltinEngine(network, vocabulary, self.width or _WIDTH[network.device.type])
+
+
+class BuiltinEngine:
+    """The cache lives for one call of `sample`: it cannot outlive its weights, and the update gets its memory."""
+
+    def __init__(self, network: Network, vocabulary: Vocabulary, width: int) -> None:
+        self._network, self._vocabulary, self.width = network, vocabulary, width
+        self._version = 0
+        self.bytes_per_token = network.cache_bytes_per_token() if isinstance(network.path, Packed) else 0
+
+    def load(self, version: int) -> None:
+        self._version = version
+
+    def sample(self, requests: Sequence[Request], progress: Progress | None = None) -> list[Completion]:
+        drafts = [Draft(request, self._vocabulary) for request in requests]
+        if not drafts:
+            return []
+        path = self._network.path
+        with torch.no_grad(), path.running():
+            if isinstance(path, Packed):
+                steps = ContinuousBatch(path, self._vocabulary.size, self.width, self._capacity(drafts)).run(drafts)
+            else:
+                steps = self._prompt_by_prompt(drafts)
+            for count, _ in enumerate(steps):
+                if progress and count % (1 + len(drafts) // self.width) == 0:
+                    progress(
+                        sum(1 if d.finish else len(d.tokens) / d.sampling.max_tokens for d in drafts) / len(drafts)
+                    )
+        return [draft.complete(self._version) for draft in drafts]
+
+    def _capacity(self, drafts: list[Draft]) -> int:
+        """Slots for a full batch at its longest, or as many as fit."""
+        longest = max(map(slots_needed, drafts))
+        prompts = {draft.request.prompt for draft in drafts}
+        everything = sum(map(len, prompts)) + sum(draft.sampling.max_tokens for draft in drafts)
+        affordable = int(free_memory(self._network.device) * _SHARE_OF_FREE_MEMORY) // self.bytes_per_token
+        return max(longest, min(everything, self.width * longest, affordable))
+
+    def _prompt_by_prompt(self, drafts: list[Draft]) -> Iterator[None]:
+        """The fallback. Continuations of one prompt are equally long, so the stock model needs no padding."""
+        by_prompt: dict[tuple[int, ...], list[Draft]] = defaultdict(list)
+        for draft in drafts:
+            by_prompt[draft.request.prompt].append(draft)
+        for prompt, members in by_prompt.items():
+            for start in range(0, len(members), self.width):
+                yield from self._continue(prompt, members[start : start + self.width])
+
+    def _continue(self, prompt: tuple[int, ...], drafts: list[Draft]) -> Iterator[None]:
+        path = self._network.path
+        continuation = Continuation(path, prompt, cached=self._network.why_not_cached is None)
+        logits, rows = path.head.logits(continuation.hidden).expand(len(drafts), -1), [0] * len(drafts)
+        while True:
+            advance([[draft] for draft in drafts], logits, self._vocabulary.size)
+            yield
+            parents = [row for row, draft in zip(rows, drafts, strict=True) if not draft.finish]
+            drafts = [draft for draft in drafts if not draft.finish]
+            if not drafts:
+                return
+            continuation.extend(parents, [draft.tokens[-1] for draft in drafts])
+            logits, rows = path.head.logits(continuation.hidden), list(range(len(drafts)))

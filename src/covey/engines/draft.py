@@ -1,0 +1,58 @@
+"""A completion in progress, and when it ends."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from covey.engines.base import Completion, Request
+from covey.records import Finish
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    size: int  # output rows from here on are padding: they have no text, and are never drawn
+
+    def text(self, tokens: list[int], special: bool = False) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+
+class Draft:
+    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+        self.request, self.sampling, self._vocabulary = request, request.sampling, vocabulary
+        self.tokens: list[int] = []
+        self.finish: Finish | None = None
+        self._logprobs: list[float] = []
+        self._entropy = 0.0
+        self._random = np.random.default_rng(request.key)
+        # A token holds at least one byte, so this many cover any stop string.
+        self._tail = max((len(stop.encode()) + 1 for stop in self.sampling.stop), default=0)
+
+    def uniform(self) -> float:
+        return self._random.random()
+
+    def add(self, token: int, logprob: float, entropy: float) -> None:
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
+        self._entropy += entropy
+        if self._is_end(token) or self._reached_stop_string():
+            self.finish = "stop"
+        elif len(self.tokens) == self.sampling.max_tokens:
+            self.finish = "length"
+
+    def complete(self, version: int) -> Completion:
+        assert self.finish is not None
+        text = self._vocabulary.text(self.tokens[:-1] if self._is_end(self.tokens[-1]) else self.tokens)
+        text = text[: min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)]
+        return Completion(self.tokens, self._logprobs, text, self.finish, self._entropy / len(self.tokens), version)
+
+    def _is_end(self, token: int) -> bool:
+        return token in self._vocabulary.end_tokens and not self.sampling.ignore_eos
+
+    def _reached_stop_string(self) -> bool:
+        if not self._tail:
+            return False
+        tail = self._vocabulary.text(self.tokens[-self._tail :], special=True)
+        return any(stop in tail for stop in self.sampling.stop)

@@ -1,0 +1,95 @@
+"""Choosing the next token from the logits."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from covey.engines.base import Sampling
+from covey.engines.draft import Draft
+from covey.model.head import entropy_of, log_distribution
+
+_BLOCK = 256
+
+
+def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, drawable: int) -> None:
+    """Adds one token to every draft. The drafts of lane i have the same history and settings, and share `logits[i]`."""
+    by_settings: dict[Sampling, list[int]] = defaultdict(list)
+    for index, lane in enumerate(lanes):
+        by_settings[lane[0].sampling].append(index)
+    for sampling, chosen in by_settings.items():
+        _advance([lanes[i] for i in chosen], logits if len(by_settings) == 1 else logits[chosen], sampling, drawable)
+
+
+def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, drawable: int) -> None:
+    drafts = [draft for lane in lanes for draft in lane]
+    rows = torch.tensor([row for row, lane in enumerate(lanes) for _ in lane], device=logits.device)
+    logprobs = log_distribution(logits, sampling.temperature)
+    scores = logprobs[:, :drawable]
+    if sampling.repetition_penalty != 1:
+        seen = [[*lane[0].request.prompt, *lane[0].tokens] for lane in lanes]
+        scores = log_distribution(_penalised(logits, seen, sampling.repetition_penalty), sampling.temperature)
+        scores = scores[:, :drawable]
+    if sampling.temperature == 0:
+        tokens = scores.argmax(-1)[rows]
+    else:
+        weights = _truncated(scores.exp() if drawable >= logits.shape[1] else scores.softmax(-1), sampling)
+        tokens = _invert(weights, rows, logits.new_tensor([draft.uniform() for draft in drafts]))
+    drawn = logprobs[rows, tokens]
+    if drawn.isnan().any():
+        raise FloatingPointError("The model's logits are not finite. If this follows an update, lower optimizer.lr.")
+    for draft, *values in zip(
+        drafts, tokens.tolist(), drawn.tolist(), entropy_of(logprobs)[rows].tolist(), strict=True
+    ):
+        draft.add(*values)
+
+
+def _penalised(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
+    width = max(map(len, seen))
+    index = torch.tensor([tokens + tokens[:1] * (width - len(tokens)) for tokens in seen], device=logits.device)
+    repeated = logits.gather(1, index)
+    return logits.scatter(1, index, torch.where(repeated > 0, repeated / penalty, repeated * penalty))
+
+
+def _truncated(weights: Tensor, sampling: Sampling) -> Tensor:
+    """Top-k, then top-p, then min-p, as transformers orders them. Each is a floor under the weights."""
+    if sampling.top_k and sampling.top_k < weights.shape[1]:
+        weights = weights * (weights >= weights.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        weights = weights * (weights >= _nucleus_floor(weights, sampling.top_p))
+    if sampling.min_p > 0:
+        weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
+    return weights
+
+
+def _nucleus_floor(weights: Tensor, share: float) -> Tensor:
+    """The least weight inside the nucleus. It is usually among the top few, so the vocabulary is rarely sorted."""
+    needed, count = share * weights.sum(-1, keepdim=True), 64
+    while True:
+        top = weights.topk(min(count, weights.shape[1])).values
+        short = top.cumsum(-1) < needed
+        if count >= weights.shape[1] or not short[:, -1].any():
+            return top.gather(1, short.sum(-1, keepdim=True).clamp(max=top.shape[1] - 1))
+        count *= 16
+
+
+def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """Where each uniform falls in its row's cumulative weights: first which block, then which token in it."""
+    if spare := -weights.shape[1] % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, spare))
+    blocks = weights.unflatten(1, (-1, _BLOCK))
+    block, within = _locate(blocks.sum(-1)[rows], uniforms)
+    return block * _BLOCK + _locate(blocks[rows, block], within)[0]
+
+
+def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The index on which each uniform falls, never one of weight zero, and how far into that weight it falls."""
+    ends = weights.cumsum(-1)
+    target = uniforms[:, None] * ends[:, -1:]
+    candidates = weights > 0
+    passed = (ends > target) & candidates
+    # Rounding can put the target at the very end, where the last candidate is meant.
+    index = torch.where(passed.any(-1), passed.byte().argmax(-1), candidates.cumsum(-1).argmax(-1))[:, None]
+    into = 1 - (ends.gather(1, index) - target) / weights.gather(1, index)
+    return index[:, 0], into[:, 0].clamp(0, 1)

@@ -1,0 +1,56 @@
+"""Which cache slot holds which token's keys."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from covey.model.layout import Indices
+
+ROOT = -1
+
+
+class Slots:
+    """A trie of tokens, one slot each, so that equal prefixes share their keys wherever they come from.
+
+    A path that was let go stays in the trie until its slots are needed.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._child: dict[tuple[int, int], int] = {}
+        self._edge: list[tuple[int, int]] = [(ROOT, 0)] * capacity
+        self._users = np.zeros(capacity, np.int64)
+        self._free = list(reversed(range(capacity)))
+        self._let_go: deque[Indices] = deque()
+
+    def hold(self, tokens: Sequence[int]) -> list[int]:
+        """Holds, and returns, the slots of the longest known prefix of `tokens`."""
+        path, slot = [], ROOT
+        for token in tokens:
+            if (slot := self._child.get((slot, token), ROOT)) == ROOT:
+                break
+            path.append(slot)
+        self._users[path] += 1
+        return path
+
+    def extend(self, parent: int, token: int) -> int:
+        """Holds the slot of `token` after `parent`, making it if it is new."""
+        edge = (parent, token)
+        if edge not in self._child:
+            self._child[edge] = slot = self._free.pop()
+            self._edge[slot] = edge
+        self._users[self._child[edge]] += 1
+        return self._child[edge]
+
+    def let_go(self, path: Indices) -> None:
+        self._let_go.append(path)
+
+    def make_room(self, count: int) -> bool:
+        """Whether `count` slots are free, after forgetting the oldest paths that were let go if need be."""
+        while len(self._free) < count and self._let_go:
+            path = self._let_go.popleft()
+            self._users[path] -= 1
+            for slot in reversed(path[self._users[path] == 0].tolist()):
+                del self._child[self._edge[slot]]
+                self._free.append(slot)
+        return len(self._free) >= count

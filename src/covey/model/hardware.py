@@ -1,0 +1,45 @@
+"""Choosing the device and the dtype."""
+
+import psutil
+import torch
+
+from covey.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        name = next(kind for kind, found in present.items() if found)
+    if not present[name]:
+        raise InputError(
+            f"device: {name} is not available on this machine. Leave `device` out to choose automatically."
+        )
+    return torch.device(name, torch.cuda.current_device()) if name == "cuda" else torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if bfloat16_is_fast(device) else torch.float32
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+
+
+def bfloat16_is_fast(device: torch.device) -> bool:
+    """Read from the hardware's features, not from a timing, so that a machine always makes the same choice."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # Without these instructions bfloat16 is emulated, and about nine times slower than float32.
+    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that new tensors could take."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return int(psutil.virtual_memory().available)
+
+
+def wait_for(device: torch.device) -> None:
+    """Let queued work finish, so that a timing is charged to the right phase."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,117 @@
+"""The output layer, run apart from the rest of the model and a few positions at a time."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from covey.model.layout import Indices
+from covey.model.patching import replaced
+
+_LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
+_KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
+
+
+class Scores(NamedTuple):
+    """One value per sampled token."""
+
+    logprobs: Tensor
+    entropies: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are `cap * tanh(scale * layer(hidden) / cap)`. Without a layer, the model's whole logits stand in."""
+
+    layer: nn.Module | None
+    vocabulary: int
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any, device: torch.device) -> "Head":
+        """Finds what the model does after its output layer, by putting known values in that layer's place."""
+        inputs = {"input_ids": torch.zeros(1, 1, dtype=torch.long, device=device), "use_cache": False}
+        with torch.no_grad():
+            vocabulary = model(**inputs).logits.shape[-1]
+            layer = model.get_output_embeddings()
+            if layer is None:
+                return cls(None, vocabulary)
+            tiny, huge = 2.0**-12, 2.0**24
+            known = torch.linspace(-200, 200, vocabulary, device=device)
+            known[:2] = known.new_tensor([tiny, huge])
+            with replaced({layer: lambda _: known.clone().view(1, 1, -1)}):
+                seen = model(**inputs).logits.flatten().float()
+        scale, top = seen[0].item() / tiny, seen[1].item()
+        head = cls(layer, vocabulary, scale, top if top < scale * huge / 2 else None)
+        fits = seen.shape == known.shape and torch.allclose(head._after_layer(known), seen, rtol=1e-5, atol=1e-6)
+        return head if fits else cls(None, vocabulary)
+
+    def run_up_to(self, model: nn.Module, **inputs: Any) -> tuple[Tensor, Any]:
+        """Runs the model without its output layer. Gives that layer's input, and the model's other outputs."""
+        if self.layer is None:
+            outputs = model(**inputs)
+            return outputs.logits, outputs
+        taken: list[Tensor] = []
+
+        def take(hidden: Tensor) -> Tensor:
+            taken.append(hidden)
+            return hidden.detach()[..., :1].clone()
+
+        with replaced({self.layer: take}):
+            outputs = model(**inputs)
+        return taken[0], outputs
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.float() if self.layer is None else self._after_layer(self.layer(hidden).float())
+
+    def score(self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool) -> Scores:
+        """The log-prob of each target token, as predicted from its source row of `hidden`."""
+        rows, source = np.unique(sources, return_inverse=True)
+        order = np.argsort(source, kind="stable")
+        height = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.vocabulary)
+        counts = np.bincount(source // height).tolist()
+        chunks = zip(
+            hidden.index_select(0, _on(hidden, rows)).split(height),
+            _on(hidden, source[order] % height).split(counts),
+            _on(hidden, targets[order]).split(counts),
+            strict=True,
+        )
+        scores = [
+            self._score_chunk(*chunk, temperature, entropy)
+            if index < _KEPT_CHUNKS or not torch.is_grad_enabled()
+            else checkpoint(self._score_chunk, *chunk, temperature, entropy, use_reentrant=False)
+            for index, chunk in enumerate(chunks)
+        ]
+        back = _on(hidden, np.argsort(order))
+        logprobs, entropies = zip(*scores, strict=True)
+        return Scores(torch.cat(logprobs)[back], torch.cat(entropies)[back] if entropy else None)
+
+    def working_bytes(self, device: torch.device) -> int:
+        """The most that `score` and its backward pass hold at once."""
+        return 4 * _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 2)
+
+    def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
+        logprobs = log_distribution(self.logits(hidden), temperature)
+        return Scores(logprobs[rows, targets], entropy_of(logprobs.detach())[rows] if entropy else None)
+
+    def _after_layer(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def log_distribution(logits: Tensor, temperature: float) -> Tensor:
+    """The one definition of a log-prob, shared by sampler and trainer. Greedy sampling reports temperature 1."""
+    return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+
+
+def entropy_of(logprobs: Tensor) -> Tensor:
+    return -logprobs.exp().mul_(logprobs).nansum(-1)
+
+
+def _on(like: Tensor, values: Indices) -> Tensor:
+    return torch.from_numpy(values).to(like.device)

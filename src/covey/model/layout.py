@@ -1,0 +1,70 @@
+"""Which keys each query sees, when sequences share their prefixes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of one sequence.
+
+    `path` lists where the keys of that sequence are kept, from its first token to the span's last. The span's own
+    tokens are the final `count`, and each sees the path up to itself. Prefilling, decoding (a count of one) and
+    training all describe their work as spans.
+    """
+
+    path: Indices
+    count: int
+
+    @property
+    def own(self) -> Indices:
+        return self.path[len(self.path) - self.count :]
+
+    @property
+    def positions(self) -> Indices:
+        return np.arange(len(self.path) - self.count, len(self.path))
+
+    def pieces(self, most: int) -> Iterator["Span"]:
+        edges = [*range(len(self.path) - self.count, len(self.path), most), len(self.path)]
+        return (Span(self.path[:end], end - start) for start, end in pairwise(edges))
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Sequences laid end to end, with every distinct prefix once."""
+
+    tokens: list[int]
+    spans: list[Span]
+    paths: list[Indices]  # per sequence, in the order given: the index in `tokens` of each of its tokens
+
+    @classmethod
+    def of(cls, sequences: Sequence[tuple[int, ...]]) -> "Tree":
+        tree = cls([], [], [np.empty(0, np.int64)] * len(sequences))
+        previous: tuple[int, ...] = ()
+        path = np.empty(0, np.int64)
+        # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+        for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+            sequence = sequences[index]
+            shared = common_prefix(previous, sequence)
+            fresh = len(sequence) - shared
+            path = np.concatenate([path[:shared], np.arange(len(tree.tokens), len(tree.tokens) + fresh)])
+            tree.tokens.extend(sequence[shared:])
+            tree.paths[index] = path
+            if fresh:
+                tree.spans.append(Span(path, fresh))
+            previous = sequence
+        return tree
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # bisection keeps the comparing in C
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low

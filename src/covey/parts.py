@@ -1,0 +1,229 @@
+"""Building frozen dataclasses from the mappings that users write, and back.
+
+A part is its own config: its fields are the keys, their annotations are checked by pydantic, and its
+`__post_init__` raises `InputError` for combinations that make no sense. A class attribute `shorthand` names the
+field that a bare value fills, as in `data: train.jsonl`.
+"""
+
+import dataclasses
+import os
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from annotated_types import Ge, Gt, Le
+
+from covey import plugins
+from covey.errors import InputError, brief, suggest
+
+T = TypeVar("T")
+
+Count = Annotated[int, Ge(1)]
+Whole = Annotated[int, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+NonNegative = Annotated[float, Ge(0)]
+Share = Annotated[float, Ge(0), Le(1)]
+
+_BARE = "\0"  # the key under which `overlay` keeps a bare value that other keys were added to
+
+
+class FileText(str):
+    """Text from a run file, which remembers the folder that paths in it are relative to."""
+
+    folder: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Located:
+    """Marks a field that holds a path, or with `or_name` perhaps a hub id, a built-in's name or an object."""
+
+    or_name: bool = True
+
+    def resolve(self, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            return value
+        text = os.path.expanduser(value)
+        path = Path(getattr(value, "folder", Path.cwd()), text)
+        looks_local = isinstance(value, os.PathLike) or text.startswith((".", "/")) or ".py:" in text
+        is_local = not self.or_name or looks_local or os.path.exists(path) or Path(text).suffix.lower() in _SUFFIXES
+        return os.path.abspath(path) if is_local else str(text)
+
+
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".jinja"}
+Source = Annotated[Any, Located()]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Choice:
+    """Marks a field that holds one of several parts, named by `key`: a built-in, or the user's subclass."""
+
+    builtin: Mapping[str, type]
+    key: str = "use"
+
+    def build(self, base: type, value: Any, where: str) -> Any:
+        if isinstance(value, base):
+            return value
+        arguments = dict(value) if isinstance(value, Mapping) else {self.key: value}
+        bare = arguments.pop(_BARE, next(iter(self.builtin)))
+        if isinstance(bare, base):
+            return _build(type(bare), {**vars(bare), **arguments}, where)
+        kind = arguments.pop(self.key, bare)
+        if isinstance(kind, str):
+            if kind not in self.builtin and not plugins.is_reference(kind):
+                raise InputError(f"{where}: there is no '{kind}'. {suggest(kind, self.builtin)}")
+            kind = self.builtin.get(kind) or plugins.load(Located().resolve(kind))
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise InputError(f"{where}: {brief(kind)} is not a subclass of {base.__name__}.")
+        return _build(kind, arguments, where)
+
+    def name(self, part: Any) -> str:
+        names = {kind: name for name, kind in self.builtin.items()}
+        return names.get(type(part)) or plugins.reference_to(type(part))
+
+
+def build(kind: type[T], value: Any, where: str = "") -> T:
+    """Check `value` against a part or any other annotation. `where` is its dotted key, for messages."""
+    hint, marks = _unwrap(kind)
+    if value is None and _allows_none(kind):
+        return value  # type: ignore[return-value]
+    if choice := _mark(marks, Choice):
+        return choice.build(hint, value, where)  # type: ignore[no-any-return]
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return _build(hint, value, where)  # type: ignore[no-any-return]
+    if get_origin(hint) is tuple and get_args(hint)[-1] is ...:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        keys = [f"{where}[{index}]" for index in range(len(items))] if len(items) > 1 else [where] * len(items)
+        return tuple(build(get_args(hint)[0], item, key) for item, key in zip(items, keys, strict=True))  # type: ignore[return-value]
+    if located := _mark(marks, Located):
+        value = located.resolve(value)
+    return _leaf(kind, value, where)  # type: ignore[no-any-return]
+
+
+def dump(value: Any, hint: Any = Any) -> Any:
+    """Plain data from which `build` makes `value` again. Python objects become descriptions."""
+    hint, marks = _unwrap(hint)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and hint is not Any:
+        choice, hints = _mark(marks, Choice), _hints(type(value))
+        plain = {name: dump(getattr(value, name), hints[name]) for name in hints}
+        plain |= plain.pop(getattr(value, "other_keys", ""), {})
+        return {choice.key: choice.name(value), **plain} if choice else plain
+    if _mark(marks, Located) and not isinstance(value, str | None):
+        return plugins.reference_to(value)
+    if isinstance(value, list | tuple):
+        return [dump(item, (get_args(hint) or [Any])[0]) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): dump(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return str(value)
+    return value if isinstance(value, int | float | None) else plugins.reference_to(value)
+
+
+def overlay(base: Any, extra: Any) -> Any:
+    """`extra` over `base`, key by key. Naming another part drops the settings of the one it replaces."""
+    if not isinstance(extra, Mapping) or base is None:
+        return extra
+    if not isinstance(base, Mapping):
+        return {_BARE: base, **extra}
+    if "use" in extra and extra["use"] != base.get("use", extra["use"]):
+        return extra
+    return {**base, **{key: overlay(base.get(key), value) for key, value in extra.items()}}
+
+
+def type_at(kind: Any, keys: list[str]) -> Any:
+    """The bare type of the setting at `keys`, or None if that depends on other settings."""
+    for key in keys:
+        kind = _hints(_unwrap(kind)[0]).get(key)
+    return _unwrap(kind)[0]
+
+
+def _build(kind: Any, value: Any, where: str) -> Any:
+    if isinstance(value, kind):
+        return value
+    given = dict(value) if isinstance(value, Mapping) else {} if value is None else {_BARE: value}
+    if _BARE in given:
+        bare = given.pop(_BARE)
+        if not hasattr(kind, "shorthand"):
+            raise InputError(
+                f"{where} takes a mapping with keys such as '{next(iter(_hints(kind)))}', not {brief(bare)}."
+            )
+        given = {kind.shorthand: bare, **given}
+    hints, prefix = _hints(kind), f"{where}." if where else ""
+    if other_keys := getattr(kind, "other_keys", None):
+        given[other_keys] = {key: given.pop(key) for key in list(given) if key not in hints or key == other_keys}
+    for key in given:
+        if key not in hints:
+            raise InputError(f"Unknown key '{prefix}{key}'. {_suggest_key(str(key), kind, prefix)}")
+    for field in dataclasses.fields(kind) if hints else ():
+        if (
+            field.init
+            and field.default is field.default_factory is dataclasses.MISSING
+            and given.get(field.name) is None
+        ):
+            raise InputError(f"'{prefix}{field.name}' is required.")
+    values = {key: build(hints[key], item, prefix + key) for key, item in given.items()}
+    try:
+        return kind(**values)
+    except InputError as error:
+        raise InputError(f"{where}: {error}" if where else str(error)) from None
+
+
+def _suggest_key(key: str, kind: type, prefix: str) -> str:
+    """Also looks one level down, for `lr` typed where `optimizer.lr` is meant."""
+    aliases = getattr(kind, "aliases", {})
+    if key in aliases:
+        return f"Did you mean '{prefix}{aliases[key]}'?"
+    for name, hint in _hints(kind).items():
+        if key in _hints(_unwrap(hint)[0]):
+            return f"Did you mean '{prefix}{name}.{key}'?"
+    return suggest(prefix + key, [prefix + name for name in _hints(kind)])
+
+
+def _leaf(hint: Any, value: Any, where: str) -> Any:
+    from pydantic import (
+        ConfigDict,
+        TypeAdapter,
+        ValidationError,
+    )  # slow to import, and `covey --help` has no use for it
+
+    bare = _unwrap(hint)[0]
+    if bare is Any:
+        return value
+    if isinstance(value, bool) and bare is not bool and bool not in get_args(bare):
+        raise InputError(f"{where} cannot be {str(value).lower()}.")
+    config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    try:
+        return TypeAdapter(hint, config=config).validate_python(str(value) if isinstance(value, str) else value)
+    except ValidationError as error:
+        if get_origin(bare) is Literal:
+            raise InputError(
+                f"{where} cannot be {brief(value)}. {suggest(str(value), map(str, get_args(bare)))}"
+            ) from None
+        reasons = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
+        raise InputError(f"{where} cannot be {brief(value)}: it {', or it '.join(reasons)}.") from None
+
+
+def _hints(kind: Any) -> dict[str, Any]:
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return {}
+    hints = get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
+
+
+def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The type inside `Annotated` and `| None`, and the marks on it."""
+    if get_origin(hint) is Annotated:
+        inner, marks = _unwrap(get_args(hint)[0])
+        return inner, (*marks, *get_args(hint)[1:])
+    others = [member for member in get_args(hint) if member is not type(None)]
+    if get_origin(hint) in (Union, types.UnionType) and len(others) == 1:
+        return _unwrap(others[0])
+    return hint, ()
+
+
+def _allows_none(hint: Any) -> bool:
+    return _allows_none(get_args(hint)[0]) if get_origin(hint) is Annotated else type(None) in get_args(hint)
+
+
+def _mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
+    return next((mark for mark in marks if isinstance(mark, kind)), None)

@@ -1,0 +1,83 @@
+"""Finding the user's own code by name."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from covey.errors import InputError, suggest, user_code
+
+_IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
+_DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
+
+
+def is_reference(text: str) -> bool:
+    return bool(_IN_FILE.fullmatch(text) or _DOTTED.fullmatch(text))
+
+
+def load(reference: str) -> Any:
+    """The object named by `file.py:name` or `package.module.name`."""
+    if reference.endswith(".py"):
+        raise InputError(f"'{reference}' names a file but nothing in it. Write {Path(reference).name}:NAME.")
+    if match := _IN_FILE.fullmatch(reference):
+        found: Any = _import_file(Path(match["file"]))
+    elif match := _DOTTED.fullmatch(reference):
+        found = _import_module(match["module"])
+    else:
+        raise InputError(f"'{reference}' is neither file.py:name nor a dotted path.")
+    for name in match["name"].split("."):
+        if not hasattr(found, name):
+            offered = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
+            raise InputError(f"{reference}: there is no '{name}'. {suggest(name, offered)}")
+        found = getattr(found, name)
+    return found
+
+
+def reference_to(thing: Any) -> str:
+    """Text that `load` turns back into `thing` where there is one, and otherwise a description in angle brackets."""
+    name = getattr(thing, "__qualname__", "<")
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
+        return f"<Python {getattr(thing, '__name__', type(thing).__name__)}>"
+    return f"{module.__name__}.{name}" if module.__package__ else f"{module.__file__}:{name}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Paths in a run file are relative to that file.")
+    source = path.read_bytes()
+    # Keyed by content: one module per file, yet an edit between two runs in one process is seen.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        _make_importable(path.resolve().parent)
+        try:
+            with user_code(f"Loading {path}"):
+                exec(compile(source, path.resolve(), "exec", dont_inherit=True), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import_module(name: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    with user_code(f"Importing {name}"):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            raise InputError(f"There is no module '{error.name}'. For a file, write FILE.py:NAME.") from None
+
+
+def _make_importable(folder: Path) -> None:
+    # Last, so that a user's `math.py` or `datasets.py` cannot shadow a library.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

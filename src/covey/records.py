@@ -1,0 +1,138 @@
+"""The plain data that passes between the parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A dataset row, ready to sample from."""
+
+    row: Row
+    tokens: tuple[int, ...]
+    where: str  # the file and line, for messages
+    serial: int  # its place in the stream of prompts, which keys its random draws
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Token ids exactly as the model saw and drew them. The three fields are equally long."""
+
+    tokens: tuple[int, ...]
+    mask: tuple[bool, ...]  # true on sampled tokens
+    logprobs: tuple[float, ...]  # the sampler's; 0 where the mask is false
+
+    @classmethod
+    def of(cls, prompt: Sequence[int], sampled: Sequence[int], logprobs: Sequence[float]) -> Transcript:
+        mask = (False,) * len(prompt) + (True,) * len(sampled)
+        return cls((*prompt, *sampled), mask, (0.0,) * len(prompt) + tuple(logprobs))
+
+    @property
+    def sampled(self) -> list[int]:
+        """The positions of the sampled tokens."""
+        return [position for position, sampled in enumerate(self.mask) if sampled]
+
+
+@dataclass
+class Trajectory:
+    """One attempt at a prompt."""
+
+    transcripts: list[Transcript]
+    messages: list[Message]
+    completion: str
+    finish: Finish
+    entropy: float | None = None  # mean over the sampled tokens, in nats, if the engine gives it
+    version: int = 0  # steps trained when it was sampled
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    advantage: float = 0.0
+    extras: dict[str, Any] = field(default_factory=dict)  # logged by reward functions
+
+    @property
+    def tokens(self) -> list[int]:
+        return [transcript.tokens[at] for transcript in self.transcripts for at in transcript.sampled]
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish == "length"
+
+    def total(self, weights: Mapping[str, float]) -> float | None:
+        """The weighted sum of its rewards; None if all are missing."""
+        terms = [weights[name] * value for name, value in self.rewards.items() if value is not None]
+        return math.fsum(terms) if terms else None
+
+
+@dataclass
+class Group:
+    """The attempts at one prompt, which are compared with each other."""
+
+    prompt: Prompt
+    trajectories: list[Trajectory]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The sampled tokens of some trajectories, flat, with aligned columns. A row is one trajectory."""
+
+    trajectories: Sequence[Trajectory]
+    # One value per row.
+    lengths: Tensor
+    group: Tensor
+    row_advantage: Tensor
+    # One value per token.
+    position: Tensor
+    advantage: Tensor
+    sampler: Tensor
+    old: Tensor | None = None  # the trainer's log-probs when sampling; None while the weights have not moved
+    reference: Tensor | None = None
+
+    @property
+    def row(self) -> Tensor:
+        """The row of each token."""
+        return self.spread(self.lengths.new_ones(len(self.lengths)).cumsum(0) - 1)
+
+    def row_sum(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self.lengths)).index_add(0, self.row, values)
+
+    def row_mean(self, values: Tensor) -> Tensor:
+        return self.row_sum(values) / self.lengths.clamp(min=1)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """Give each token its row's value."""
+        return per_row.repeat_interleave(self.lengths)
+
+    def token_index(self, rows: Sequence[int]) -> Tensor:
+        """Where the tokens of `rows` stand, in that order."""
+        chosen = self.lengths.new_tensor(rows)
+        lengths, ends = self.lengths[chosen], self.lengths.cumsum(0)[chosen]
+        shift = (ends - lengths.cumsum(0)).repeat_interleave(lengths)
+        return shift + shift.new_ones(len(shift)).cumsum(0) - 1
+
+    def select(self, rows: Sequence[int]) -> Batch:
+        chosen = self.lengths.new_tensor(rows)
+        return replace(
+            self._keep_tokens(self.token_index(rows)),
+            trajectories=[self.trajectories[row] for row in rows],
+            **{name: getattr(self, name)[chosen] for name in _PER_ROW},
+        )
+
+    def emptied(self, rows: Tensor) -> Batch:
+        """Without the tokens of the rows marked true. The rows themselves stay."""
+        return replace(self._keep_tokens(self.spread(~rows)), lengths=self.lengths * ~rows)
+
+    def _keep_tokens(self, index: Tensor) -> Batch:
+        columns = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("trajectories", *_PER_ROW)}
+        return replace(self, **{name: column[index] for name, column in columns.items() if column is not None})
+
+
+_PER_ROW = ("lengths", "group", "row_advantage")

@@ -1,0 +1,115 @@
+"""Everything about a run that can be checked and decided before its weights load."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from covey.data.prompts import Prompts
+from covey.data.rows import Rows
+from covey.data.template import Template
+from covey.engines.base import Sampling
+from covey.errors import InputError
+from covey.model.hardware import bfloat16_is_fast, choose_device, choose_dtype
+from covey.model.loading import Blueprint
+from covey.observe.folder import RunFolder
+from covey.rewards import reward
+from covey.rewards.reward import Scorer
+from covey.run.settings import Run
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    folder: RunFolder
+    scorers: list[Scorer]
+    blueprint: Blueprint
+    prompts: Prompts
+    eval_prompts: Prompts | None
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, run: Run) -> "Plan":
+        """Cheap checks come first, so that a mistake is reported before anything is downloaded."""
+        device = choose_device(run.device)
+        folder = RunFolder(Path(run.out) if run.out else new_folder(), run.log_rollouts)
+        scorers = reward.load(run.rewards)
+        rows = Rows(run.data)
+        eval_rows = None
+        if run.eval_data is not None:
+            # Held-out prompts are built like the training ones unless they say otherwise.
+            inherited = {
+                key: getattr(rows.data, key) for key in ("system", "chat") if getattr(run.eval_data, key) is None
+            }
+            eval_rows = Rows(replace(run.eval_data, **inherited))
+        for scorer in scorers:
+            for source in filter(None, (rows, eval_rows)):
+                scorer.check_columns(source.columns, source.name)
+        blueprint = Blueprint.of(run.model, run.tokenizer)
+        template = Template(blueprint.tokenizer)
+        prompts = Prompts(rows, template, _room(blueprint, run.sampling))
+        eval_prompts = None
+        if eval_rows is not None:
+            eval_prompts = Prompts(eval_rows, template, _room(blueprint, run.eval_sampling or run.sampling))
+        return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, choose_dtype(run.dtype, device))
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def total_prompts(self) -> int | None:
+        """How many prompts the epochs come to; None for a run that is given in steps."""
+        return None if self.run.steps else math.ceil((self.run.epochs or 1) * len(self.prompts))
+
+    @property
+    def steps(self) -> int:
+        return self.run.steps or math.ceil((self.total_prompts or 0) / self.run.prompts_per_step)
+
+    def warnings(self) -> list[str]:
+        run, found = self.run, []
+        for prompts in filter(None, (self.prompts, self.eval_prompts)):
+            if skipped := prompts.skipped:
+                found.append(
+                    f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
+                )
+        if (
+            self.blueprint.tokenizer.chat_template
+            and isinstance(next(iter(self.prompts)).row["prompt"], str)
+            and run.data.chat is None
+        ):
+            found.append(
+                "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
+            )
+        if run.sampling.distorts:
+            found.append("top_k, top_p, min_p or repetition_penalty is on, which biases the gradient.")
+        if self.dtype == torch.bfloat16 and not bfloat16_is_fast(self.device):
+            found.append("This machine has no fast bfloat16; float32 may be several times faster.")
+        if self.eval_prompts is None:
+            unused = {
+                "eval_every": run.eval_every,
+                "eval_sampling": run.eval_sampling,
+                "eval_group_size": run.eval_group_size > 1,
+            }
+            found += [f"{key} has no effect without eval_data." for key, value in unused.items() if value]
+        return found
+
+
+def new_folder(prefix: str = "") -> Path:
+    stem = prefix + time.strftime("%Y%m%d-%H%M%S")
+    names = (Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute() for attempt in count(1))
+    return next(path for path in names if not path.exists())
+
+
+def _room(blueprint: Blueprint, sampling: Sampling) -> int | None:
+    if blueprint.context is None:
+        return None
+    if sampling.max_tokens >= blueprint.context:
+        raise InputError(
+            f"sampling.max_tokens is {sampling.max_tokens}, but the model's whole context is {blueprint.context}."
+        )
+    return blueprint.context - sampling.max_tokens

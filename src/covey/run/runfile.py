@@ -1,0 +1,95 @@
+"""Reading and writing run files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from covey.data.text import read_text
+from covey.errors import InputError, brief
+from covey.parts import FileText
+
+MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars: `1e-6` is a number, while `no`, `007`, `1:30` and dates stay as typed."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    folder = Path()
+
+    def construct_text(self, node: yaml.ScalarNode) -> FileText:
+        text = FileText(self.construct_scalar(node))
+        text.folder = self.folder
+        return text
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, value in node.value:
+            if key.value == "out" and value.tag.endswith((":int", ":float")):
+                value.tag = "tag:yaml.org,2002:str"  # a folder named by its date
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _Loader.construct_text)
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]{0,30})",
+    "float": r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?",
+    "merge": "<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$"), None)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.0-9]+[eE][-+]?[0-9]+$"), None)
+
+
+def read(path: Path) -> dict[str, Any]:
+    if path.is_file() and path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, too large for a run file. If it is data, pass it with --data.")
+    try:
+        settings = parse(read_text(path), path.absolute().parent)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise InputError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}.{hint}") from None
+    if not isinstance(settings, dict):
+        found = "nothing" if settings is None else brief(settings)
+        raise InputError(f"{path} should hold keys such as `model:` and `data:`, but holds {found}.")
+    return settings
+
+
+def parse(text: str, folder: Path) -> Any:
+    loader = _Loader(text)
+    loader.folder = folder
+    try:
+        value = loader.get_single_data()
+        _count(value, [0])
+    except RecursionError:
+        raise yaml.YAMLError("it is nested too deeply, or contains itself") from None
+    return value
+
+
+def render(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _count(value: Any, seen: list[int]) -> None:
+    """Aliases let a small file stand for an enormous value."""
+    seen[0] += 1
+    if seen[0] > _MOST_VALUES:
+        raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _count(item, seen)

@@ -1,0 +1,112 @@
+"""Optimisers and the schedule of their rate."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from annotated_types import Ge, Lt
+from torch import Tensor
+
+from covey.errors import InputError
+from covey.model.precision import Masters
+from covey.parts import Choice, NonNegative, Positive, Share
+
+Beta = Annotated[float, Ge(0), Lt(1)]
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    lr: NonNegative = 1e-6
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: NonNegative = 0  # updates, or below 1 their share of the run
+    min_lr_ratio: Share = 0.0  # where the schedule ends, as a share of `lr`
+    weight_decay: NonNegative = 0.0  # matrices only
+    max_grad_norm: Positive | None = 1.0
+
+    state_bytes: ClassVar[int] = 0  # per parameter
+    aliases: ClassVar = {"learning_rate": "lr", "warmup_steps": "warmup", "warmup_ratio": "warmup"}
+
+    def __post_init__(self) -> None:
+        if self.warmup > 1 and self.warmup % 1:
+            raise InputError(f"warmup is a whole number of updates, or a share below 1, not {self.warmup}.")
+        if self.min_lr_ratio and self.schedule == "constant":
+            raise InputError("min_lr_ratio has no effect on a constant rate. Set `schedule` to linear or cosine.")
+
+    def rate(self, done: int, total: int) -> float:
+        """The rate of the next update, when `done` of `total` are made. No update has a rate of zero."""
+        warmup = math.ceil(self.warmup * total) if self.warmup < 1 else self.warmup
+        if done < warmup:
+            return self.lr * (done + 1) / warmup
+        decay = _DECAYS[self.schedule](min((done - warmup) / max(total - warmup, 1), 1))
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * decay)
+
+    @abstractmethod
+    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer: ...
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Positive = 1e-8
+
+    state_bytes: ClassVar[int] = 8
+
+    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=True)
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups)
+
+
+AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "sgd": SGD}, key="name")]
+
+
+class Stepper:
+    """Turns the accumulated gradient into a change of the weights."""
+
+    def __init__(self, settings: Optimizer, masters: Masters, total: int) -> None:
+        self._settings, self._masters, self._total = settings, masters, total
+        self.done = 0
+        matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
+        vectors = [tensor for tensor in masters.tensors if tensor.ndim <= 1]
+        groups: list[dict[str, object]] = [
+            {"params": matrices, "weight_decay": settings.weight_decay},
+            {"params": vectors, "weight_decay": 0.0},
+        ]
+        self._optimizer = settings.make([group for group in groups if group["params"]])
+
+    def step(self) -> dict[str, float]:
+        tensors = self._masters.tensors
+        for tensor in tensors:
+            # Skipped rows add zero, so momentum and decay must act as if they had been computed.
+            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        norm = _norm([tensor.grad for tensor in tensors if tensor.grad is not None])
+        rate, limit = self._settings.rate(self.done, self._total), self._settings.max_grad_norm
+        if math.isfinite(norm):
+            if limit is not None and norm > limit:
+                torch.nn.utils.clip_grads_with_norm_(tensors, limit, torch.tensor(norm))
+            for group in self._optimizer.param_groups:
+                group["lr"] = rate
+            self._optimizer.step()
+            self._masters.publish()
+        self._optimizer.zero_grad()
+        self.done += 1
+        return {"grad_norm": norm, "learning_rate": rate}
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    # Row by row: on a CPU one float32 sum over a whole embedding matrix is wrong in the fourth digit.
+    rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    return float(torch.cat(rows).cpu().double().norm())
