@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from covey import InputError
 from covey.cli import orders
@@ -127,6 +128,29 @@ def test_a_finished_run_is_never_overwritten(train):
     out = train().out
     with pytest.raises(InputError, match="already holds a run"):
         train(out=out)
+
+
+def test_two_runs_cannot_share_a_folder(train, tmp_path):
+    def intruder():
+        return train(out=tmp_path / "shared")
+
+    with pytest.raises(InputError, match="another run is using"):
+        train(out=tmp_path / "shared", rewards=[intruder])
+
+
+def test_a_model_object_trains_the_same_whatever_state_it_is_in(train):
+    model = tiny.model()
+    model(torch.tensor([[4, 5]])).logits.sum().backward()
+    model.generation_config.temperature = 0.6
+    with torch.no_grad():
+        result = train(model=model, tokenizer=tiny.tokenizer())
+    assert result.metrics[0]["grad_norm"] == pytest.approx(train().metrics[0]["grad_norm"])
+    assert (result.out / "model/model.safetensors").exists()
+
+
+def test_a_tokenizer_with_ids_that_the_model_lacks_is_refused(train, no_weights):
+    with pytest.raises(InputError, match="no embedding for token"):
+        train(model=tiny.model(vocab_size=20), tokenizer=tiny.tokenizer())
 
 
 def test_damaged_weights_are_a_users_mistake(train, tmp_path):

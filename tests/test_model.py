@@ -116,6 +116,24 @@ def test_logits_are_never_whole(monkeypatch):
     assert logits_kept(400) == logits_kept(100) <= 8 * head._KEPT_CHUNKS
 
 
+def test_what_the_backward_pass_keeps_does_not_grow_with_the_prefix_and_gives_the_same_gradient():
+    network = tiny.network(tiny.model())
+    transcripts, kept = [transcript(noise(900, 0), noise(64, seed)) for seed in range(8)], {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        logprobs = score(network.path, transcripts).logprobs
+    assert sum(kept.values()) < 1.2 * network.activation_bytes_per_token() * (900 + 8 * 64)
+    logprobs.sum().backward()
+    gradient = stock.gradient(network.model)
+    network.model.zero_grad()
+    sum(stock.logprobs(network.model, t.tokens, t.mask).sum() for t in transcripts).backward()
+    assert stock.relative_error(gradient, stock.gradient(network.model)) < 1e-4
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("architecture", tiny.FALLBACK)
 def test_a_model_that_would_be_wrong_when_packed_falls_back(architecture, dtype):

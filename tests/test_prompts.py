@@ -36,12 +36,11 @@ def test_pitfall_20_each_prompt_has_one_start_token(train):
         ({"path": [{"prompt": "hi"}], "chat": True}, "<s>u:hi<end>a:"),
         ({"path": [{"prompt": "hi"}], "system": "be"}, "<s>s:be<end>u:hi<end>a:"),
         ({"path": [{"question": "hi"}]}, "<s>u:hi<end>a:"),
-        ({"path": [{"ask": "hi"}], "columns": {"ask": "prompt"}}, "<s>hi"),
+        ({"path": [{"ask": "hi", "prompt": "no"}], "columns": {"ask": "prompt"}}, "<s>hi"),
     ],
 )
 def test_data_settings_shape_training_and_held_out_prompts_alike(train, data, seen):
-    held_out = {key: data[key] for key in data.keys() & {"path", "columns"}}
-    result = train(data=data, eval_data=held_out, prompts_per_step=1)
+    result = train(data=data, eval_data=data["path"], prompts_per_step=1)
     assert {*prompts_of(result), *prompts_of(result, "eval_rollouts.jsonl")} == {seen}
 
 
@@ -97,6 +96,7 @@ def test_pitfall_29_no_size_has_to_divide_another(train):
         ('{"prompt": ""}', "line 1: the prompt"),
         ('{"prompt": [{"content": "a"}]}', "line 1: a message needs a `role`"),
         ('{"prompt": "a"}\n7', "line 2: a row must be an object"),
+        ('{"prompt": "a\\ud83d"}', "line 1: the prompt holds half of a character"),
         ("\n", "no rows"),
     ],
 )

@@ -49,6 +49,12 @@ def test_flags_override_single_keys(load):
     assert (run.data.system, run.data.path.endswith("rows.jsonl")) == ("[note]: yes", True)
 
 
+def test_a_bare_flag_keeps_the_other_settings_of_its_key(load):
+    assert load("optimizer: {name: adamw, lr: 0.1}\n", "--optimizer", "sgd").optimizer == SGD(lr=0.1)
+    held_out = load("eval_data: {path: a.jsonl, system: be}\n", "--eval-data", "/b.jsonl").eval_data
+    assert (held_out.path, held_out.system) == ("/b.jsonl", "be")
+
+
 def test_a_list_of_stop_strings_can_be_one_flag(load):
     assert load("", "--sampling.stop", '["a", "\\n"]').sampling.stop == ("a", "\n")
 

@@ -64,11 +64,10 @@ class Choice:
     def build(self, base: type, value: Any, where: str) -> Any:
         if isinstance(value, base):
             return value
-        arguments = dict(value) if isinstance(value, Mapping) else {self.key: value}
-        bare = arguments.pop(_BARE, next(iter(self.builtin)))
-        if isinstance(bare, base):
-            return _build(type(bare), {**vars(bare), **arguments}, where)
-        kind = arguments.pop(self.key, bare)
+        arguments = _keyed(value, self.key)
+        kind = arguments.pop(self.key, next(iter(self.builtin)))
+        if isinstance(kind, base):
+            kind, arguments = type(kind), vars(kind) | arguments
         if isinstance(kind, str):
             if kind not in self.builtin and not plugins.is_reference(kind):
                 raise InputError(f"{where}: there is no '{kind}'. {suggest(kind, self.builtin)}")
@@ -120,14 +119,21 @@ def dump(value: Any, hint: Any = Any) -> Any:
 
 
 def overlay(base: Any, extra: Any) -> Any:
-    """`extra` over `base`, key by key. Naming another part drops the settings of the one it replaces."""
-    if not isinstance(extra, Mapping) or base is None:
+    """`extra` over `base`, key by key. Naming another part with `use` drops the settings of the one it replaces."""
+    if base is None or extra is None or not (isinstance(base, Mapping) or isinstance(extra, Mapping)):
         return extra
-    if not isinstance(base, Mapping):
-        return {_BARE: base, **extra}
-    if "use" in extra and extra["use"] != base.get("use", extra["use"]):
+    old, new = (dict(value) if isinstance(value, Mapping) else {_BARE: value} for value in (base, extra))
+    if "use" in old and new.get("use", new.get(_BARE, old["use"])) != old["use"]:
         return extra
-    return {**base, **{key: overlay(base.get(key), value) for key, value in extra.items()}}
+    # The newer keys go last, where they win over a bare value and a bare value over them.
+    merged = {key: overlay(old.pop(key, None), value) for key, value in new.items()}
+    return old | merged
+
+
+def _keyed(value: Any, key: str) -> dict[str, Any]:
+    """`value` as a mapping, with a bare value under `key`."""
+    items = value.items() if isinstance(value, Mapping) else () if value is None else [(_BARE, value)]
+    return {key if name == _BARE else name: item for name, item in items}
 
 
 def type_at(kind: Any, keys: list[str]) -> Any:
@@ -140,14 +146,10 @@ def type_at(kind: Any, keys: list[str]) -> Any:
 def _build(kind: Any, value: Any, where: str) -> Any:
     if isinstance(value, kind):
         return value
-    given = dict(value) if isinstance(value, Mapping) else {} if value is None else {_BARE: value}
+    given = _keyed(value, getattr(kind, "shorthand", _BARE))
     if _BARE in given:
-        bare = given.pop(_BARE)
-        if not hasattr(kind, "shorthand"):
-            raise InputError(
-                f"{where} takes a mapping with keys such as '{next(iter(_hints(kind)))}', not {brief(bare)}."
-            )
-        given = {kind.shorthand: bare, **given}
+        example = next(iter(_hints(kind)))
+        raise InputError(f"{where} takes a mapping with keys such as '{example}', not {brief(given[_BARE])}.")
     hints, prefix = _hints(kind), f"{where}." if where else ""
     if other_keys := getattr(kind, "other_keys", None):
         given[other_keys] = {key: given.pop(key) for key in list(given) if key not in hints or key == other_keys}

@@ -41,11 +41,13 @@ def run_demo(words: Sequence[str]) -> None:
     folder = Path(overrides.get("out") or new_folder("demo-")).expanduser().absolute()
     RunFolder(folder, "text").check()
     file, console, exams = orders.write(folder), Console(), _Exams()
-    console.say("A small model learns to turn a one-line order into JSON. It never sees an answer, only scores.\n")
+    console.say("A small model learns to turn a one-line order into JSON. After one example, it gets only scores.\n")
     execute(settings.load(file, {**overrides, "out": folder}), [exams])
 
     before, after = exams.taken[0], exams.taken[-1]
-    for first, last in zip(before[:_EXAMPLES], after[:_EXAMPLES], strict=True):
+    missed = [pair for pair in zip(before, after, strict=True) if _accuracy(pair[:1]) < 1]
+    console.say("\nThe first held-out orders that it got wrong before training:")
+    for first, last in missed[:_EXAMPLES]:
         console.say()
         shown = {"order": first.prompt.row["prompt"][-1]["content"]}
         shown |= {"before": first.trajectories[0].completion, "after": last.trajectories[0].completion}

@@ -77,7 +77,7 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")  # a completion must not crash a narrow encoding
     try:
         app(prog_name="covey")
-    except InputError as error:
+    except (InputError, FloatingPointError) as error:
         print(inert(f"error: {error}"), file=sys.stderr)
         sys.exit(2)
     except UserCodeError as error:

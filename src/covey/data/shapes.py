@@ -9,7 +9,8 @@ from covey.records import Message, Row
 
 def normalise(row: Row, data: Data) -> Row:
     """The row with its columns renamed, and `prompt` as either raw text or a list of messages."""
-    row = {data.columns.get(name, name): value for name, value in row.items()}
+    renamed = {new: row[old] for old, new in data.columns.items() if old in row}
+    row = {name: value for name, value in row.items() if name not in data.columns} | renamed
     chat = data.system is not None if data.chat is None else data.chat
     if "prompt" not in row and "question" in row:
         row["prompt"], chat = row["question"], data.chat is not False

@@ -1,6 +1,6 @@
 """Where rows come from, and how they become prompts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal
 
 from covey.parts import Count, Source
@@ -16,3 +16,8 @@ class Data:
     overlong: Literal["skip", "refuse"] = "skip"
 
     shorthand: ClassVar = "path"
+
+    def like(self, training: "Data") -> "Data":
+        """Held-out prompts are built like the training ones, unless they say otherwise."""
+        unset = [key for key in ("columns", "system", "chat") if getattr(self, key) in (None, {})]
+        return replace(self, **{key: getattr(training, key) for key in unset})

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from covey.engines.base import Completion, Request
+from covey.model.loading import Blueprint
 from covey.records import Finish
 
 
@@ -14,6 +15,10 @@ class Vocabulary:
     tokenizer: Any
     end_tokens: frozenset[int]
     size: int  # output rows from here on are padding: they have no text, and are never drawn
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> "Vocabulary":
+        return cls(blueprint.tokenizer, blueprint.end_tokens, len(blueprint.tokenizer))
 
     def text(self, tokens: list[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))

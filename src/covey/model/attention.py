@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
@@ -17,7 +18,8 @@ NAME = "covey"
 
 # Queries are attended in blocks. Short spans are gathered so that they read their common keys once; long ones are
 # cut so that little of a block's mask is wasted.
-_MOST_QUERIES, _ENOUGH_QUERIES, _MOST_SPANS = 256, 64, 8
+# A GPU would rather waste arithmetic than launch many small kernels.
+_ENOUGH_QUERIES = {"cuda": 1024, "mps": 256, "cpu": 64}
 
 
 class Unsupported(Exception):
@@ -54,6 +56,18 @@ class _Blocks:
     keys: Tensor  # all blocks' keys, end to end
     masks: list[Tensor]  # per block, [queries, keys], added to the scores
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        heights, widths = zip(*(mask.shape for mask in self.masks), strict=True)
+        # One gather and one split: slicing per block would make each backward pass fill a whole tensor with zeros.
+        pieces = zip(
+            query.split(heights),
+            key.index_select(0, self.keys).split(widths),
+            value.index_select(0, self.keys).split(widths),
+            self.masks,
+            strict=True,
+        )
+        return torch.cat([_attend_block(*piece, style) for piece in pieces])
+
 
 class Layout:
     """One forward pass over some spans. Paths index the store if there is one, and otherwise the pass's own tokens."""
@@ -72,20 +86,17 @@ class Layout:
             key, value = keys.index_copy_(0, self.slots, key), values.index_copy_(0, self.slots, value)
         self.calls += 1
         blocks = self._blocks_for(style.window, query.dtype)
-        heights, widths = zip(*(mask.shape for mask in blocks.masks), strict=True)
-        # One gather and one split: slicing per block would make each backward pass fill a whole tensor with zeros.
-        pieces = zip(
-            query.split(heights),
-            key.index_select(0, blocks.keys).split(widths),
-            value.index_select(0, blocks.keys).split(widths),
-            blocks.masks,
-            strict=True,
-        )
-        return torch.cat([_attend_block(*piece, style) for piece in pieces])
+        if query.requires_grad and len(blocks.keys) > 2 * len(key):
+            # Each block gathers its own copy of a long prefix. Keeping those would grow as the square of the length.
+            return checkpoint(blocks.attend, query, key, value, style, use_reentrant=False)  # type: ignore[no-any-return]
+        return blocks.attend(query, key, value, style)
 
     def _blocks_for(self, window: int | None, dtype: torch.dtype) -> _Blocks:
         if (window, dtype) not in self._blocks:
-            keys, hidden = zip(*(_visibility(spans, window) for spans in _gather(self.spans)), strict=True)
+            keys, hidden = zip(
+                *(_visibility(spans, window) for spans in _gather(self.spans, _ENOUGH_QUERIES[self.device.type])),
+                strict=True,
+            )
             masks = [
                 torch.zeros(mask.shape, dtype=dtype).masked_fill_(torch.from_numpy(mask), -torch.inf).to(self.device)
                 for mask in hidden
@@ -94,11 +105,11 @@ class Layout:
         return self._blocks[window, dtype]
 
 
-def _gather(spans: Sequence[Span]) -> Iterator[list[Span]]:
+def _gather(spans: Sequence[Span], enough: int) -> Iterator[list[Span]]:
     block: list[Span] = []
-    for piece in (piece for span in spans for piece in span.pieces(_MOST_QUERIES)):
+    for piece in (piece for span in spans for piece in span.pieces(4 * enough)):
         block.append(piece)
-        if len(block) == _MOST_SPANS or sum(span.count for span in block) >= _ENOUGH_QUERIES:
+        if len(block) == enough // 8 or sum(span.count for span in block) >= enough:
             yield block
             block = []
     if block:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,6 +64,11 @@ class Blueprint:
         return self.source if isinstance(self.source, str) else type(self.source).__name__
 
     @property
+    def embedded(self) -> int | None:
+        """How many ids the model has embeddings for."""
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
+    @property
     def context(self) -> int | None:
         """The longest sequence whose positions are encoded the same way from its first token to its last."""
         config = self.config.get_text_config()
@@ -85,6 +91,18 @@ class Blueprint:
             if missing := sorted(report["missing_keys"]):
                 raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
         return model.to(device).eval()
+
+
+def save(model: Any, tokenizer: Any, folder: Path) -> None:
+    """transformers refuses to save generation defaults that contradict each other, which must not cost the weights."""
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        kept = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        model.generation_config = GenerationConfig(**kept)
+    with quietly():
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 @contextmanager

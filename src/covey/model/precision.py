@@ -16,42 +16,41 @@ class Masters:
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model = model
-        self._pairs: list[tuple[nn.Parameter, Tensor]] = []
-        self._hooks = []
-        self.tensors: list[Tensor] = []
-        kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-        for name, parameter in model.named_parameters():
-            wanted = torch.float32 if any(re.search(pattern, name) for pattern in kept) else dtype
-            master: Tensor = parameter
-            if parameter.requires_grad and wanted != torch.float32:
-                master = parameter.detach().float()
-                self._pairs.append((parameter, master))
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(wanted)
-            if parameter.requires_grad:
-                self.tensors.append(master)
-        for parameter, master in self._pairs:
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master)))
+        model.zero_grad()  # a model passed as an object may carry gradients from earlier use
+        trained = {parameter: parameter.detach().float() for parameter in model.parameters() if parameter.requires_grad}
+        cast(model, dtype)
+        self._pairs = {parameter: master for parameter, master in trained.items() if parameter.dtype != torch.float32}
+        self.tensors: list[Tensor] = [self._pairs.get(parameter, parameter) for parameter in trained]
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
+            for parameter, master in self._pairs.items()
+        ]
 
     @torch.no_grad()
     def publish(self) -> None:
         """Round the masters into the weights that the model computes with."""
-        for parameter, master in self._pairs:
+        for parameter, master in self._pairs.items():
             parameter.copy_(master)
 
     def release(self) -> None:
         """End of training: the model takes the float32 weights as its own."""
         for hook in self._hooks:
             hook.remove()
-        for parameter, master in self._pairs:
+        for parameter, master in self._pairs.items():
             parameter.data = master.detach()
-        for parameter in self._model.parameters():
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.float()
-        self._pairs, self._hooks = [], []
+        cast(self._model, torch.float32)
+        self._pairs, self._hooks = {}, []
 
 
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+def cast(model: Any, dtype: torch.dtype) -> None:
+    """Parameters only: `model.to` would also round buffers such as the rotary frequencies."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(torch.float32 if any(re.search(p, name) for p in kept) else dtype)
+
+
+def _move_gradient(master: Tensor, parameter: nn.Parameter) -> None:
     """Micro-batches are summed in float32, so that their number does not add rounding."""
     assert parameter.grad is not None
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)

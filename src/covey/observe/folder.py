@@ -2,14 +2,18 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock, Timeout
+
 import covey
 from covey.errors import InputError
-from covey.model.loading import quietly
+from covey.model.loading import save
 from covey.observe.watch import Metrics, Observer
 from covey.records import Group
 
@@ -29,6 +33,8 @@ class RunFolder(Observer):
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         if not nearest.is_dir():
             raise InputError(f"out: {nearest} is a file. Name a folder.")
+        if not os.access(nearest, os.W_OK):
+            raise InputError(f"out: {nearest} cannot be written to. Name another folder.")
         taken = [name for name in ("run.yaml", *_LOGS, "model") if (self.path / name).exists()]
         if (self.path / _MARKER).exists():
             if "model" in taken or ("metrics.jsonl" in taken and '"time/step"' in self._start_of("metrics.jsonl")):
@@ -36,16 +42,26 @@ class RunFolder(Observer):
         elif taken:
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
 
-    def begin(self, settings: str) -> None:
-        self.check()
+    @contextmanager
+    def claimed(self, settings: str) -> Iterator[None]:
+        """Holds the folder for one run. The operating system lets go of the lock if the process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"out: another run is using {self.path}. Name another folder.") from None
+        except OSError as error:
+            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            self.check()
             (self.path / _MARKER).write_text(json.dumps({"format": FORMAT, "covey": covey.__version__}) + "\n")
             (self.path / "run.yaml").write_text(settings, encoding="utf-8")
             for name in _LOGS:
                 (self.path / name).unlink(missing_ok=True)
-        except OSError as error:
-            raise InputError(f"out: cannot write to {self.path}: {error.strerror}.") from None
+            yield
+        finally:
+            lock.release()
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:
         self._append("eval_rollouts.jsonl", self._lines(step, groups))
@@ -60,9 +76,7 @@ class RunFolder(Observer):
         """Written under another name first, so that `model/` is whole whenever it exists."""
         draft = self.path / "model.partial"
         shutil.rmtree(draft, ignore_errors=True)
-        with quietly():
-            model.save_pretrained(draft)
-        tokenizer.save_pretrained(draft)
+        save(model, tokenizer, draft)
         draft.rename(self.path / "model")
 
     def _lines(self, step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:

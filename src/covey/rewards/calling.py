@@ -18,6 +18,7 @@ from covey.rewards.reward import Scorer
 
 Attempt = tuple[Prompt, Trajectory]
 _MOST_AT_ONCE = 64  # calls of async rewards
+_LARGEST = 1e100  # its square must still be finite
 
 
 @dataclass
@@ -170,6 +171,6 @@ def _number(call: _Call, value: Any) -> float | None:
         number = math.inf if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.inf
-    if math.isinf(number):
+    if abs(number) > _LARGEST:
         raise InputError(f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply.")
     return None if math.isnan(number) else number

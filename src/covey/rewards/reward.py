@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from covey import plugins
 from covey.errors import InputError, brief, suggest
 from covey.parts import Source
+from covey.rewards.context import Context
 
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
 BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -48,7 +49,7 @@ class Scorer:
                 )
 
 
-def load(rewards: Sequence[Reward]) -> list[Scorer]:
+def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:
     scorers: list[Scorer] = []
     seen = Counter[str]()
     for scorer in map(_scorer, rewards):

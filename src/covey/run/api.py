@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from covey.model.hardware import wait_for
 from covey.observe.console import Console
 from covey.observe.terminal import one_line
@@ -40,12 +42,12 @@ def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:
 def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
     plan, console = Plan.of(run), Console()
     plan.folder.check()
-    with closing(_announced(plan, console)) as wiring:
-        plan.folder.begin(wiring.resolved())
+    with torch.enable_grad(), closing(_announced(plan, console)) as wiring, plan.folder.claimed(wiring.resolved()):
         watch = Watch([plan.folder, console, *observers], partial(wait_for, plan.device))
         with console.following(plan.steps):
             wiring.loop.run(watch)
-    plan.folder.save(wiring.model, plan.blueprint.tokenizer)
+        wiring.masters.release()
+        plan.folder.save(wiring.model, plan.blueprint.tokenizer)
     console.say(f"Saved the model in {plan.folder.path / 'model'}")
     return Result(plan.folder.path, watch.history, wiring.model, plan.blueprint.tokenizer)
 
@@ -64,6 +66,11 @@ def check(run: settings.Run) -> None:
             f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()
         )
         console.say(f"  {values}  <-  {one_line(trajectory.completion, 100)}")
+    for name in wiring.panel.weights:
+        if all(trajectory.rewards[name] is None for trajectory in group.trajectories):
+            console.warned(
+                f"Reward '{name}' gave no score here. If it should apply to this row, does it lack a `return`?"
+            )
     console.say("Ready to train.", "green")
 
 

@@ -1,9 +1,10 @@
 """Everything about a run that can be checked and decided before its weights load."""
 
 import math
+import secrets
 import time
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +18,9 @@ from covey.model.hardware import bfloat16_is_fast, choose_device, choose_dtype
 from covey.model.loading import Blueprint
 from covey.observe.folder import RunFolder
 from covey.rewards import reward
+from covey.rewards.context import Context
 from covey.rewards.reward import Scorer
+from covey.run.local_chat import LocalChat
 from covey.run.settings import Run
 
 
@@ -37,25 +40,26 @@ class Plan:
         """Cheap checks come first, so that a mistake is reported before anything is downloaded."""
         device = choose_device(run.device)
         folder = RunFolder(Path(run.out) if run.out else new_folder(), run.log_rollouts)
-        scorers = reward.load(run.rewards)
+        dtype = choose_dtype(run.dtype, device)
+        scorers = reward.load(
+            run.rewards, Context(run.sampling.max_tokens, device, dtype, partial(LocalChat, device, dtype))
+        )
         rows = Rows(run.data)
         eval_rows = None
         if run.eval_data is not None:
-            # Held-out prompts are built like the training ones unless they say otherwise.
-            inherited = {
-                key: getattr(rows.data, key) for key in ("system", "chat") if getattr(run.eval_data, key) is None
-            }
-            eval_rows = Rows(replace(run.eval_data, **inherited))
+            eval_rows = Rows(run.eval_data.like(run.data))
         for scorer in scorers:
             for source in filter(None, (rows, eval_rows)):
                 scorer.check_columns(source.columns, source.name)
         blueprint = Blueprint.of(run.model, run.tokenizer)
-        template = Template(blueprint.tokenizer)
-        prompts = Prompts(rows, template, _room(blueprint, run.sampling))
+        template = Template(blueprint.tokenizer, blueprint.embedded)
+        prompts = Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         eval_prompts = None
         if eval_rows is not None:
-            eval_prompts = Prompts(eval_rows, template, _room(blueprint, run.eval_sampling or run.sampling))
-        return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, choose_dtype(run.dtype, device))
+            eval_prompts = Prompts(
+                eval_rows, template, _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling")
+            )
+        return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, dtype)
 
     @property
     def dtype_name(self) -> str:
@@ -85,6 +89,10 @@ class Plan:
             found.append(
                 "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
             )
+        if run.optimizer.warmup > self.steps:
+            found.append(f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}.")
+        if any("\\n" in stop for stop in run.sampling.stop):
+            found.append('A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.')
         if run.sampling.distorts:
             found.append("top_k, top_p, min_p or repetition_penalty is on, which biases the gradient.")
         if self.dtype == torch.bfloat16 and not bfloat16_is_fast(self.device):
@@ -100,16 +108,15 @@ class Plan:
 
 
 def new_folder(prefix: str = "") -> Path:
-    stem = prefix + time.strftime("%Y%m%d-%H%M%S")
-    names = (Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute() for attempt in count(1))
-    return next(path for path in names if not path.exists())
+    # The suffix keeps apart the runs of a sweep that start in the same second.
+    return Path("runs", f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
 
 
-def _room(blueprint: Blueprint, sampling: Sampling) -> int | None:
+def _room(blueprint: Blueprint, sampling: Sampling, key: str) -> int | None:
     if blueprint.context is None:
         return None
     if sampling.max_tokens >= blueprint.context:
         raise InputError(
-            f"sampling.max_tokens is {sampling.max_tokens}, but the model's whole context is {blueprint.context}."
+            f"{key}.max_tokens is {sampling.max_tokens}, but the model's whole context is {blueprint.context}."
         )
     return blueprint.context - sampling.max_tokens

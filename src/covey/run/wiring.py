@@ -34,9 +34,7 @@ class Wiring:
         self.masters = Masters(self.model, plan.dtype)
         self.network = Network.of(self.model, blueprint.tokenizer, plan.device, plan.dtype, run.fast_path)
         self.panel = Panel(plan.scorers, plan.steps)
-        engine = run.engine.start(
-            self.network, Vocabulary(blueprint.tokenizer, blueprint.end_tokens, len(blueprint.tokenizer))
-        )
+        engine = run.engine.start(self.network, Vocabulary.of(blueprint))
         self.memory = Memory.of(plan, self.network, engine, len(recomputed))
 
         collector = Collector(engine, self.panel, run.sampling, run.group_size, (run.seed, _TRAINING))

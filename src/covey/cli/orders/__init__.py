@@ -10,12 +10,22 @@ from covey.records import Row
 
 TRAINING_ROWS, HELD_OUT_ROWS = 400, 64
 
-_SYSTEM = 'Turn the order into JSON with the keys "name", "item" and "count". Reply with the JSON only.'
+_OPENING = [
+    {"role": "system", "content": 'Turn the order into JSON with the keys "name", "item" and "count".'},
+    {"role": "user", "content": "Tom ordered 4 pears."},
+    {"role": "assistant", "content": '{"name": "Tom", "item": "pears", "count": 4}'},
+]
 _NAMES = (
     "Ada Ben Chloe David Elena Frank Grace Hugo Iris Jack Kira Leo Maya Noah Olga Paul Rosa Sam Tara Victor".split()
 )
 _ITEMS = "apples books candles chairs cups eggs hats lamps lemons mugs pens plates shirts socks stamps towels".split()
-_WORDINGS = ["{name} ordered {count} {item}.", "{name} wants {count} {item}.", "Send {count} {item} to {name}."]
+_WORDINGS = [
+    "{name} wants {count} {item}.",
+    "Send {count} {item} to {name}.",
+    "Could I have {count} {item}, please? Thanks, {name}",
+    "Hi, this is {name}. I need {count} {item} by Friday.",
+    "{count} {item} for {name}, as soon as you can!",
+]
 
 
 def rows() -> tuple[list[Row], list[Row]]:
@@ -25,10 +35,7 @@ def rows() -> tuple[list[Row], list[Row]]:
     made = []
     for name, item, count in orders:
         order = {"name": name, "item": item, "count": count}
-        prompt = [
-            {"role": "system", "content": _SYSTEM},
-            {"role": "user", "content": rng.choice(_WORDINGS).format(**order)},
-        ]
+        prompt = [*_OPENING, {"role": "user", "content": rng.choice(_WORDINGS).format(**order)}]
         made.append({"prompt": prompt, "want": json.dumps(order)})
     return made[:TRAINING_ROWS], made[TRAINING_ROWS:]
 

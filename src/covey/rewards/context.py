@@ -1,0 +1,20 @@
+"""What a run lends to the built-in rewards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from covey.records import Message
+
+Chat = Callable[[Sequence[list[Message]]], list[str | None]]
+
+
+@dataclass(frozen=True)
+class Context:
+    max_tokens: int  # the run's longest completion
+    device: torch.device
+    dtype: torch.dtype
+    # Takes a model's name and the longest reply. The result answers conversations greedily, or with None where one is
+    # too long for the model. The name is checked at once; the weights load on first use.
+    local_chat: Callable[[str, int], Chat]
