@@ -1,11 +1,14 @@
 import itertools
+import json
+import sys
 
 import pytest
 import torch
 from hypothesis import settings
 from transformers.utils import logging
 
-import covey
+from covey import train as covey_train
+from covey.cli.main import main
 from tests import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -41,7 +44,7 @@ def train(llama, tmp_path):
             "log_rollouts": "tokens",
             "out": tmp_path / f"run{next(numbers)}",
         }
-        return covey.train(**defaults | keys | {"sampling": {"max_tokens": 12} | keys.get("sampling", {})})
+        return covey_train(**defaults | keys | {"sampling": {"max_tokens": 12} | keys.get("sampling", {})})
 
     return run
 
@@ -50,3 +53,33 @@ def train(llama, tmp_path):
 def no_weights(monkeypatch):
     """Fails the test if a model's weights are loaded."""
     monkeypatch.setattr("covey.model.loading.Blueprint.load", lambda *_: pytest.fail("the weights were loaded"))
+
+
+REWARDS = """
+def length(completion):
+    return len(completion)
+
+def broken(completion, want):
+    return int(want)
+"""
+
+
+@pytest.fixture
+def covey(monkeypatch, capsys, tmp_path, llama):
+    """Runs the command in this process, in a folder with a small project. Gives the exit code and the output."""
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.ROWS))
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    (tmp_path / "run.yaml").write_text(
+        f"model: {llama}\ndata: rows.jsonl\nrewards: rewards.py:length\nsteps: 2\nsampling: {{max_tokens: 8}}\n"
+    )
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["covey", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        captured = capsys.readouterr()
+        return ended.value.code, captured.out + (captured.err if ended.value.code else "")
+
+    run.folder = tmp_path
+    return run

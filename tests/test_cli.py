@@ -11,37 +11,8 @@ import torch
 
 from covey import InputError
 from covey.cli import orders
-from covey.cli.main import main
 from covey.cli.orders.rewards import exact, fields
 from tests import tiny
-
-REWARDS = """
-def length(completion):
-    return len(completion)
-
-def broken(completion, want):
-    return int(want)
-"""
-
-
-@pytest.fixture
-def covey(monkeypatch, capsys, tmp_path, llama):
-    """Runs the command in this process, in a folder with a small project. Gives the exit code and the output."""
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.ROWS))
-    (tmp_path / "rewards.py").write_text(REWARDS)
-    (tmp_path / "run.yaml").write_text(
-        f"model: {llama}\ndata: rows.jsonl\nrewards: rewards.py:length\nsteps: 2\nsampling: {{max_tokens: 8}}\n"
-    )
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["covey", *map(str, words)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        captured = capsys.readouterr()
-        return ended.value.code, captured.out + captured.err
-
-    return run
 
 
 def test_train_writes_the_run_folder(covey, tmp_path):
@@ -72,14 +43,6 @@ def test_the_resolved_run_file_repeats_the_run(covey, tmp_path):
 
 def test_rollouts_can_be_left_out(train):
     assert not (train(log_rollouts="none").out / "rollouts.jsonl").exists()
-
-
-def test_evaluation_runs_first_last_and_when_due(train):
-    result = train(steps=5, eval_data=tiny.ROWS, eval_every=2, eval_group_size=3, eval_sampling={"max_tokens": 2})
-    assert [line["step"] for line in result.metrics if "eval_reward" in line] == [0, 2, 4, 5]
-    assert result.metrics[0]["eval_completions/max_length"] == 2
-    assert len(tiny.lines(result.out / "eval_rollouts.jsonl")) == 4 * 6 * 3
-    assert result.metrics[-1]["reward"] == train(steps=5).metrics[-1]["reward"]
 
 
 def test_a_setting_that_has_no_effect_is_reported(train, capsys):

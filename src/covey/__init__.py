@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 from covey.errors import InputError, UserCodeError
 
 if TYPE_CHECKING:
+    from covey.objectives.advantages import Advantage
+    from covey.objectives.terms import Term
     from covey.run.api import Result, train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Result", "UserCodeError", "train"]
+__all__ = ["Advantage", "InputError", "Result", "Term", "UserCodeError", "train"]
 
 # Imported on first use, so that `covey --help` does not wait for torch.
-_HOMES = {"Result": "covey.run.api", "train": "covey.run.api"}
+_HOMES = {
+    "Advantage": "covey.objectives.advantages",
+    "Term": "covey.objectives.terms",
+    "Result": "covey.run.api",
+    "train": "covey.run.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,8 @@ Row = dict[str, Any]
 Message = dict[str, Any]
 Finish = Literal["stop", "length"]
 
+RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -66,11 +68,6 @@ class Trajectory:
     def truncated(self) -> bool:
         return self.finish == "length"
 
-    def total(self, weights: Mapping[str, float]) -> float | None:
-        """The weighted sum of its rewards; None if all are missing."""
-        terms = [weights[name] * value for name, value in self.rewards.items() if value is not None]
-        return math.fsum(terms) if terms else None
-
 
 @dataclass
 class Group:
@@ -78,6 +75,19 @@ class Group:
 
     prompt: Prompt
     trajectories: list[Trajectory]
+
+    def totals(self, weights: Mapping[str, float]) -> list[float]:
+        """The weighted sum of rewards of each trajectory that has any."""
+        return [math.fsum(terms) for terms in self._terms(weights)]
+
+    def has_signal(self, weights: Mapping[str, float]) -> bool:
+        """Whether the totals differ by more than rounding."""
+        totals, sizes = self.totals(weights), [sum(map(abs, terms)) for terms in self._terms(weights)]
+        return bool(totals) and max(totals) - min(totals) > RESIDUE * max(sizes)
+
+    def _terms(self, weights: Mapping[str, float]) -> list[list[float]]:
+        rows = [[w * r for name, w in weights.items() if (r := t.rewards[name]) is not None] for t in self.trajectories]
+        return [terms for terms in rows if terms]
 
 
 @dataclass(frozen=True)
@@ -93,8 +103,10 @@ class Batch:
     position: Tensor
     advantage: Tensor
     sampler: Tensor
-    old: Tensor | None = None  # the trainer's log-probs when sampling; None while the weights have not moved
-    reference: Tensor | None = None
+    # These are NaN until something needs them.
+    old: Tensor  # the trainer's log-probs under the weights that sampled
+    reference: Tensor
+    entropy: Tensor
 
     @property
     def row(self) -> Tensor:
@@ -131,8 +143,8 @@ class Batch:
         return replace(self._keep_tokens(self.spread(~rows)), lengths=self.lengths * ~rows)
 
     def _keep_tokens(self, index: Tensor) -> Batch:
-        columns = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("trajectories", *_PER_ROW)}
-        return replace(self, **{name: column[index] for name, column in columns.items() if column is not None})
+        columns = [column.name for column in fields(self) if column.name not in ("trajectories", *_PER_ROW)]
+        return replace(self, **{name: getattr(self, name)[index] for name in columns})
 
 
 _PER_ROW = ("lengths", "group", "row_advantage")

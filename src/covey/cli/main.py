@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import io
+import json
 import sys
 import traceback
 from pathlib import Path
@@ -62,6 +63,21 @@ def check(context: typer.Context) -> None:
     from covey.run import api
 
     api.check(_settings(context))
+
+
+@app.command("eval", context_settings=_OPEN_FLAGS, options_metavar="[FILE | RUN_FOLDER] [--KEY VALUE ...]")
+def evaluate(context: typer.Context) -> None:
+    """Score a model on a run's eval_data, or else its data, and print the metrics as JSON.
+
+    Given a run's folder, it scores the model that the run trained.
+    """
+    from covey.cli import flags
+    from covey.run import api, settings
+
+    file, overrides = flags.parse(context.args, settings.Run)
+    if file and file.is_dir():
+        file, overrides = file / "run.yaml", {"model": file / "model", "tokenizer": None} | overrides
+    print(json.dumps(api.evaluate(settings.for_evaluation(file, overrides)), indent=2))
 
 
 def _settings(context: typer.Context) -> "Run":

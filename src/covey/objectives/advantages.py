@@ -1,34 +1,157 @@
 """From rewards to advantages. NaN marks a missing reward throughout, and the arithmetic is float64."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
 import torch
+from annotated_types import Ge, Le
 from torch import Tensor
 
-_RESIDUE = 1e-12  # a difference this small a share of its operands is rounding, not signal
+from covey.parts import Choice
+from covey.records import RESIDUE
+
+Scale = Literal["group", "batch", "none"]
 
 
-def total_reward(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum of each row's rewards; missing only if all are."""
-    return (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), torch.nan)
+@dataclass(frozen=True)
+class Rewards:
+    """The rewards of one sampled batch."""
+
+    columns: Tensor  # [rows, reward functions]
+    weights: Tensor
+    group: Tensor  # per row
+    penalty: Tensor  # per row: the KL that is taken from the reward, or zeros
+
+    @property
+    def total(self) -> Tensor:
+        """Each row's weighted sum; missing only if all of its rewards are."""
+        total = (self.columns * self.weights).nansum(1) - self.penalty
+        return total.masked_fill(self.columns.isnan().all(1), torch.nan)
+
+    @property
+    def centred(self) -> Tensor:
+        """`total` less its group's mean."""
+        return _centred(self.total, self.group, (self.columns * self.weights).abs().nansum(1) + self.penalty.abs())
 
 
-def centred(values: Tensor, group: Tensor, magnitude: Tensor) -> Tensor:
-    """Each value less its group's mean. `magnitude` is the size of what was added up to make each value."""
-    difference = values - _group_sum(values, group) / _group_count(values, group)
-    return difference.masked_fill(difference.abs() <= _RESIDUE * _group_sum(magnitude, group), 0)
+@dataclass(frozen=True)
+class Advantage(ABC):
+    """Subclass this for a new way of comparing completions."""
+
+    compares: ClassVar[bool] = True  # it needs groups of two or more
+    drops_ties: ClassVar[bool] = False  # rows at their group's mean leave the batch, and so the divisors
+
+    @abstractmethod
+    def of(self, rewards: Rewards) -> Tensor:
+        """One value per row. NaN, for a row with no reward, becomes 0."""
 
 
-def group_std(deviations: Tensor, group: Tensor) -> Tensor:
-    return (_group_sum(deviations.square(), group) / (_group_count(deviations, group) - 1).clamp(min=1)).sqrt()
+@dataclass(frozen=True)
+class GroupMean(Advantage):
+    scale: Scale = "group"
+
+    def of(self, rewards: Rewards) -> Tensor:
+        return rewards.centred / _divisor(self.scale, rewards.total, rewards.group)
 
 
-def advantages(rewards: Tensor, weights: Tensor, group: Tensor) -> Tensor:
-    deviations = centred(total_reward(rewards, weights), group, (rewards * weights).abs().nansum(1))
-    return (deviations / (group_std(deviations, group) + 1e-4)).nan_to_num(0)
+@dataclass(frozen=True)
+class LeaveOneOut(Advantage):
+    scale: Scale = "none"
+
+    def of(self, rewards: Rewards) -> Tensor:
+        count = _count(rewards.total, rewards.group)
+        return rewards.centred * count / (count - 1).clamp(min=1) / _divisor(self.scale, rewards.total, rewards.group)
 
 
-def _group_sum(values: Tensor, group: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class ReinforcePlusPlus(Advantage):
+    scale: Scale = "batch"
+
+    def of(self, rewards: Rewards) -> Tensor:
+        return rewards.centred / _divisor(self.scale, rewards.centred, rewards.group)
+
+
+@dataclass(frozen=True)
+class Raw(Advantage):
+    compares: ClassVar[bool] = False
+
+    def of(self, rewards: Rewards) -> Tensor:
+        return rewards.total
+
+
+@dataclass(frozen=True)
+class Gdpo(Advantage):
+    """Each reward is standardised within its group, and their weighted sum over the batch."""
+
+    def of(self, rewards: Rewards) -> Tensor:
+        summed, magnitude = self._summed(rewards, 1e-8)
+        if not self._summed(rewards, 0)[0].nan_to_num(0).any():
+            return torch.zeros_like(summed)  # the columns cancel, and what the 1e-8 leaves must not be scaled up
+        return _standardised(summed, torch.zeros_like(rewards.group), magnitude, 1e-8)
+
+    def _summed(self, rewards: Rewards, epsilon: float) -> tuple[Tensor, Tensor]:
+        columns = [_standardised(column, rewards.group, column.abs(), epsilon) for column in rewards.columns.T]
+        terms = torch.stack(columns, 1).nan_to_num(0) * rewards.weights
+        summed, magnitude = terms.sum(1), terms.abs().sum(1)
+        summed = summed.masked_fill(summed.abs() <= RESIDUE * magnitude, 0)
+        return summed.masked_fill(rewards.total.isnan(), torch.nan), magnitude
+
+
+@dataclass(frozen=True)
+class Art(Advantage):
+    """OpenPipe ART's: whatever the scaling, the batch ends with a mean absolute advantage of 1."""
+
+    scale: Literal["group", "none"] = "group"
+    balance: Annotated[float, Ge(-1), Le(1)] = 0.0  # above 0 shrinks negative advantages, below 0 positive ones
+
+    drops_ties: ClassVar[bool] = True
+
+    def of(self, rewards: Rewards) -> Tensor:
+        values = rewards.centred
+        if self.scale == "group":
+            values = values / (_std(rewards.total, rewards.group, correction=0) + 1e-6)
+        kept = values.abs() > 0
+        values = torch.where(values < 0, values * (1 - max(self.balance, 0)), values * (1 + min(self.balance, 0)))
+        return values / values[kept].abs().mean()
+
+
+ADVANTAGES = {
+    "group": GroupMean,
+    "leave_one_out": LeaveOneOut,
+    "reinforce++": ReinforcePlusPlus,
+    "raw": Raw,
+    "gdpo": Gdpo,
+    "art": Art,
+}
+AnyAdvantage = Annotated[Advantage, Choice(ADVANTAGES)]
+
+
+def _divisor(scale: Scale, values: Tensor, group: Tensor) -> Tensor | float:
+    pool = {"group": group, "batch": torch.zeros_like(group), "none": None}[scale]
+    return 1.0 if pool is None else _std(values, pool) + 1e-4
+
+
+def _standardised(values: Tensor, group: Tensor, magnitude: Tensor, epsilon: float) -> Tensor:
+    return _centred(values, group, magnitude) / (_std(values, group) + epsilon)
+
+
+def _centred(values: Tensor, group: Tensor, magnitude: Tensor) -> Tensor:
+    """`magnitude` is the size of what was added up to make each value, against which rounding is judged."""
+    count = _count(values, group)
+    difference = values - _sum(values, group) / count
+    return difference.masked_fill(difference.abs() <= RESIDUE * _sum(magnitude, group) / count, 0)
+
+
+def _std(values: Tensor, group: Tensor, correction: int = 1) -> Tensor:
+    count = _count(values, group)
+    squares = (values - _sum(values, group) / count).square()
+    return (_sum(squares, group) / (count - correction).clamp(min=1)).sqrt()
+
+
+def _sum(values: Tensor, group: Tensor) -> Tensor:
     return values.new_zeros(len(values)).index_add(0, group, values.nan_to_num(0))[group]
 
 
-def _group_count(values: Tensor, group: Tensor) -> Tensor:
-    return _group_sum((~values.isnan()).to(values.dtype), group)
+def _count(values: Tensor, group: Tensor) -> Tensor:
+    return _sum((~values.isnan()).to(values.dtype), group)

@@ -1,35 +1,198 @@
-"""From log-probs and advantages to a loss."""
+"""How the parts combine: per token, `off-policy mask * correction * (entropy mask * term + kl * KL)`, then reduced."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar, Literal
 
 import torch
+from annotated_types import Gt, Le
 from torch import Tensor
 
-from covey.parts import NonNegative
+from covey.errors import InputError
+from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
+from covey.objectives.control import ReferenceSync, Resample
+from covey.objectives.correction import Correction, diagnostics
+from covey.objectives.ratios import RATIOS, Level, k3
+from covey.objectives.terms import AnyTerm, Clipped, GroupTerm, Tokens
+from covey.parts import NonNegative, Positive
 from covey.records import Batch
+
+Reduction = Literal["token_mean", "row_mean", "constant"]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a micro-batch must know of its whole update, so that the cut changes nothing."""
+
+    rows: int
+    tokens: int
+    groups: int
+    max_tokens: int
+    entropy_threshold: float | None = None
+    mean_kl: float | None = None
+
+
+_REDUCTIONS: dict[Reduction, Callable[[Tensor, Batch, Totals], Tensor]] = {
+    "token_mean": lambda values, batch, totals: values.sum() / totals.tokens,
+    "row_mean": lambda values, batch, totals: batch.row_mean(values).sum() / totals.rows,
+    "constant": lambda values, batch, totals: values.sum() / (totals.rows * totals.max_tokens),
+}
 
 
 @dataclass(frozen=True)
 class Objective:
+    advantage: AnyAdvantage = field(default_factory=GroupMean)
+    term: AnyTerm = field(default_factory=Clipped)
+    ratio: Level = "token"
+    reduction: Reduction = "token_mean"
+    old_logprobs: Literal["trainer", "sampler"] = "trainer"
     kl: NonNegative = 0.0
+    kl_in: Literal["loss", "reward", "advantage"] = "loss"
+    reference_sync: ReferenceSync | None = None
+    kimi_tau: NonNegative = 0.0
     mask_truncated: bool = False
+    top_entropy: Annotated[float, Gt(0), Le(1)] = 1.0
+    off_policy_mask: NonNegative | None = None
+    correction: Correction | None = None
+    log_mismatch: bool = False
+    ratio_stop: Positive | None = None
+    resample: Resample | None = None
+
+    aliases: ClassVar = {"beta": "kl", "loss_type": "term", "epsilon": "term.epsilon", "scale": "advantage.scale"}
+
+    def __post_init__(self) -> None:
+        if self.reference_sync and not self.kl:
+            raise InputError("reference_sync moves the reference model, but without `kl` there is none.")
+        if self.correction and self.old_logprobs == "sampler":
+            raise InputError(
+                "with `old_logprobs: sampler` the ratio already corrects for the sampler. Drop `correction`."
+            )
+        if self.ratio_stop is not None and self.ratio_stop <= 1:
+            raise InputError("the ratio starts at 1, so a ratio_stop of 1 or less would skip every update.")
+        if isinstance(self.advantage, Gdpo) and self.weight_of_kl_in("reward"):
+            raise InputError(
+                "gdpo standardises each reward apart, so there is no sum to take KL from. Use `kl_in: loss`."
+            )
+        if self.whole_groups:
+            per_token = {
+                "ratio": self.ratio != "token",
+                "reduction": self.reduction != "token_mean",
+                "top_entropy": self.top_entropy < 1,
+                "correction": self.correction,
+                "kimi_tau": self.kimi_tau,
+                "kl_in": self.weight_of_kl_in("advantage"),
+                "advantage.scale": getattr(self.advantage, "scale", "none") != "none",
+                "advantage": self.advantage.drops_ties or not self.advantage.compares,
+            }
+            for key in (key for key, used in per_token.items() if used):
+                raise InputError(
+                    f"this term only asks which of a group's completions are better, so it cannot use that `{key}`."
+                )
+
+    def weight_of_kl_in(self, place: str) -> float:
+        return self.kl if self.kl_in == place else 0.0
+
+    @property
+    def whole_groups(self) -> bool:
+        return isinstance(self.term, GroupTerm)
+
+    @property
+    def needs_preview(self) -> bool:
+        """Whether `totals` reads the current log-probs or entropies, which takes a pass before the first gradient."""
+        return self.top_entropy < 1 or self.weight_of_kl_in("advantage") > 0
+
+    @property
+    def reads_every_row(self) -> bool:
+        """Whether `metrics` needs the log-probs of rows that have no gradient."""
+        return self.log_mismatch or self.correction is not None or self.ratio_stop is not None
+
+    def advantages(self, batch: Batch, rewards: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's advantage, and whether the row stays in the batch."""
+        penalty = torch.zeros_like(batch.row_advantage)
+        if weight := self.weight_of_kl_in("reward"):
+            penalty = weight * batch.row_sum((batch.old - batch.reference).nan_to_num(0))
+        scored = Rewards(rewards, weights, batch.group, penalty)
+        stays = scored.centred.abs() > 0 if self.advantage.drops_ties else torch.ones_like(penalty, dtype=torch.bool)
+        return self.advantage.of(scored).nan_to_num(0), stays
 
     def rows_with_gradient(self, batch: Batch) -> Tensor:
-        return (batch.lengths > 0) & ((batch.row_advantage != 0) | (self.kl > 0))
+        present = batch.lengths > 0
+        if not self.term.needs_advantage or self.kimi_tau or (self.kl and self.kl_in != "reward"):
+            return present
+        signal = batch.row_advantage != 0
+        return present & (torch.isin(batch.group, batch.group[signal]) if self.whole_groups else signal)
 
-    def loss(self, logprobs: Tensor, batch: Batch, tokens: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """This micro-batch's share of the update's loss, and of its metrics. `tokens` counts the whole update's."""
-        # The weights have not moved since sampling, so the ratio is 1 and is never clipped; only its gradient acts.
-        per_token = -torch.exp(logprobs - logprobs.detach()) * batch.advantage
-        metrics = {}
-        if batch.reference is not None:
-            kl = k3(batch.reference - logprobs)
-            per_token = per_token + self.kl * kl
-            metrics["kl"] = kl.detach().sum() / tokens
-        return per_token.sum() / tokens, metrics
+    def totals(self, batch: Batch, current: Tensor, max_tokens: int) -> Totals:
+        totals = Totals(len(batch.lengths), max(len(current), 1), len(batch.group.unique()), max_tokens)
+        if self.top_entropy < 1 and len(current):
+            totals = replace(totals, entropy_threshold=_quantile(batch.entropy, 1 - self.top_entropy))
+        if self.weight_of_kl_in("advantage"):
+            totals = replace(totals, mean_kl=(current - batch.reference).sum().item() / totals.tokens)
+        return totals
+
+    def loss(self, logprobs: Tensor, batch: Batch, totals: Totals) -> Tensor:
+        """This micro-batch's share of the update's loss."""
+        tokens, reduce = self._tokens(logprobs, batch, totals), _REDUCTIONS[self.reduction]
+        weight = tokens.kept.double()
+        if self.correction:
+            weight = weight * self.correction.weights(_known(batch.old, logprobs), batch)
+        term = self.term.loss(tokens)
+        if self.whole_groups:
+            loss = term.sum() / totals.groups
+        else:
+            uncertain = True if totals.entropy_threshold is None else batch.entropy >= totals.entropy_threshold
+            loss = reduce(term * weight * uncertain, batch, totals)
+        if kl := self.weight_of_kl_in("loss"):
+            loss = loss + kl * reduce(weight * k3(batch.reference - logprobs), batch, totals)
+        return loss
+
+    def metrics(self, current: Tensor, batch: Batch, totals: Totals) -> dict[str, float]:
+        """For a whole update. `current` is NaN in rows that were skipped, which then count as not having moved."""
+        if not len(current):
+            return {}
+        logprobs = _known(current, _known(batch.old, batch.sampler.nan_to_num(0)))
+        tokens, old = self._tokens(logprobs, batch, totals), _known(batch.old, logprobs)
+        values = self.term.metrics(tokens)
+        if self.weight_of_kl_in("reward"):
+            values["kl"] = batch.row_sum(old - batch.reference)[batch.lengths > 0]
+        elif self.kl:
+            values["kl"] = k3(batch.reference - logprobs)
+        if self.ratio_stop is not None:
+            values["ratio_mean"] = tokens.ratio
+        if self.off_policy_mask is not None:
+            values["off_policy_masked"] = ~tokens.kept
+        if self.correction or self.log_mismatch:
+            found = diagnostics(old, batch) | (self.correction.metrics(old, batch) if self.correction else {})
+            values |= {f"rollout_correction/{name}": value for name, value in found.items()}
+        known = {"entropy/threshold": totals.entropy_threshold, "kl_policy_ref": totals.mean_kl}
+        return {name: value.double().mean().item() for name, value in values.items()} | {
+            name: value for name, value in known.items() if value is not None
+        }
+
+    def stops(self, metrics: dict[str, float]) -> bool:
+        return self.ratio_stop is not None and metrics.get("ratio_mean", 1) > self.ratio_stop
+
+    def _tokens(self, logprobs: Tensor, batch: Batch, totals: Totals) -> Tokens:
+        now = logprobs.detach()
+        old = _known(batch.sampler if self.old_logprobs == "sampler" else batch.old, now)
+        log_ratio = logprobs - old
+        advantage = batch.advantage - self.kimi_tau * (now - old)
+        if totals.mean_kl is not None:
+            advantage = advantage + self.kl * (totals.mean_kl - (now - batch.reference))
+        kept = torch.ones_like(batch.lengths, dtype=torch.bool)
+        if self.off_policy_mask is not None:
+            kept = (batch.row_advantage >= 0) | (
+                batch.row_mean(_known(batch.sampler, old) - now) <= self.off_policy_mask
+            )
+        ratio = RATIOS[self.ratio](log_ratio, batch.spread(batch.row_mean(log_ratio)))
+        return Tokens(logprobs, log_ratio, ratio, advantage, batch.spread(kept), batch)
 
 
-def k3(log_ratio: Tensor) -> Tensor:
-    """A non-negative estimate of the KL divergence. It is bounded before the exponential, so gradients are finite."""
-    bounded = log_ratio.clamp(-20, 20)
-    return (bounded.expm1() - bounded).clamp(max=10)
+def _known(values: Tensor, otherwise: Tensor) -> Tensor:
+    return torch.where(values.isnan(), otherwise.detach(), values)
+
+
+def _quantile(values: Tensor, share: float) -> float:
+    # torch.quantile refuses more than 16 million values.
+    ordered, at = values.sort().values, (len(values) - 1) * share
+    return ordered[int(at)].lerp(ordered[min(int(at) + 1, len(values) - 1)], at % 1).item()

@@ -22,8 +22,8 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 
 class Console(Observer):
-    def __init__(self) -> None:
-        self._out = RichConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, stderr: bool = False) -> None:
+        self._out = RichConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._step = self._steps = 0
         self._phase, self._share = "sample", 0.0
         self._recent: deque[Metrics] = deque(maxlen=40)
@@ -70,6 +70,8 @@ class Console(Observer):
 
     def _step_line(self, metrics: Metrics) -> str:
         parts = [self._label("step"), scores(metrics), f"length {metrics['completions/mean_length']:.0f}"]
+        if "resample/reward" in metrics:
+            parts.insert(2, f"before resampling {metrics['resample/reward']:.3f}")
         if "kl" in metrics:
             parts.append(f"kl {metrics['kl']:.4f}")
         parts.append(f"{metrics['time/step']:.1f}s")
@@ -86,7 +88,8 @@ class Console(Observer):
         grid = Table.grid(padding=(0, 2), expand=True)
         grid.add_column(style="bold", no_wrap=True)
         grid.add_column(ratio=1)
-        grid.add_row(self._label("step"), ProgressBar(self._steps, self._step))
+        if self._steps:
+            grid.add_row(self._label("step"), ProgressBar(self._steps, self._step))
         grid.add_row(_PHASES[self._phase], ProgressBar(1, self._share, complete_style="cyan"))
         recent = list(self._recent)
         if rewards := [line["reward"] for line in recent if "reward" in line]:

@@ -60,6 +60,8 @@ class Watch:
 def _trouble(line: Metrics) -> str | None:
     if not math.isfinite(line.get("grad_norm", 0)):
         return "its gradient was not finite, so the update was skipped."
+    if line.get("ratio_stopped") == 1:
+        return "the mean ratio was over objective.ratio_stop in every update."
     if line.get("tokens/trained") != 0:
         return None
     if "reward" not in line:

@@ -15,7 +15,7 @@ from covey.model.hardware import wait_for
 from covey.observe.console import Console
 from covey.observe.terminal import one_line
 from covey.observe.watch import Observer, Watch
-from covey.run import settings
+from covey.run import cautions, settings
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
 
@@ -45,7 +45,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
     with torch.enable_grad(), closing(_announced(plan, console)) as wiring, plan.folder.claimed(wiring.resolved()):
         watch = Watch([plan.folder, console, *observers], partial(wait_for, plan.device))
         with console.following(plan.steps):
-            wiring.loop.run(watch)
+            wiring.loop().run(watch)
         wiring.masters.release()
         plan.folder.save(wiring.model, plan.blueprint.tokenizer)
     console.say(f"Saved the model in {plan.folder.path / 'model'}")
@@ -57,7 +57,7 @@ def check(run: settings.Run) -> None:
     plan, console = Plan.of(run), Console()
     plan.folder.check()
     with closing(_announced(plan, console)) as wiring:
-        collector = replace(wiring.loop.collector, group_size=2)
+        collector = replace(wiring.collector, group_size=2)
         (group,) = collector.sample(list(islice(plan.prompts, 1)))
         wiring.panel.score([group], step=1)
     console.say(f"Tried the rewards on {group.prompt.where}:")
@@ -74,8 +74,18 @@ def check(run: settings.Run) -> None:
     console.say("Ready to train.", "green")
 
 
+def evaluate(run: settings.Run) -> dict[str, float]:
+    """Scores the model on `eval_data`, or without it on `data`. Writes nothing, and talks on standard error."""
+    plan, console = Plan.of(replace(run, eval_data=run.eval_data or run.data)), Console(stderr=True)
+    assert plan.eval_prompts is not None
+    for warning in dict.fromkeys(cautions.about_prompts(plan)):
+        console.warned(warning)
+    with closing(Wiring(plan, trainable=False)) as wiring, console.following(steps=0):
+        return wiring.evaluation(plan.eval_prompts).run(0, Watch([console], partial(wait_for, plan.device)))
+
+
 def _announced(plan: Plan, console: Console) -> Wiring:
-    for warning in plan.warnings():
+    for warning in (*cautions.about_prompts(plan), *cautions.about_training(plan)):
         console.warned(warning)
     wiring = Wiring(plan)
     console.table(wiring.summary())

@@ -3,8 +3,10 @@
 import math
 import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -13,10 +15,11 @@ from covey.data.prompts import Prompts
 from covey.data.rows import Rows
 from covey.data.template import Template
 from covey.engines.base import Sampling
-from covey.errors import InputError
-from covey.model.hardware import bfloat16_is_fast, choose_device, choose_dtype
+from covey.errors import InputError, suggest
+from covey.model.hardware import choose_device, choose_dtype
 from covey.model.loading import Blueprint
 from covey.observe.folder import RunFolder
+from covey.records import Prompt
 from covey.rewards import reward
 from covey.rewards.context import Context
 from covey.rewards.reward import Scorer
@@ -44,6 +47,13 @@ class Plan:
         scorers = reward.load(
             run.rewards, Context(run.sampling.max_tokens, device, dtype, partial(LocalChat, device, dtype))
         )
+        names, resample = [scorer.name for scorer in scorers], run.objective.resample
+        for key, name in {
+            "eval_pass.reward": run.eval_pass.reward,
+            "objective.resample.reward": resample and resample.reward,
+        }.items():
+            if isinstance(name, str) and name not in names:
+                raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
         rows = Rows(run.data)
         eval_rows = None
         if run.eval_data is not None:
@@ -74,37 +84,17 @@ class Plan:
     def steps(self) -> int:
         return self.run.steps or math.ceil((self.total_prompts or 0) / self.run.prompts_per_step)
 
-    def warnings(self) -> list[str]:
-        run, found = self.run, []
-        for prompts in filter(None, (self.prompts, self.eval_prompts)):
-            if skipped := prompts.skipped:
-                found.append(
-                    f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
-                )
-        if (
-            self.blueprint.tokenizer.chat_template
-            and isinstance(next(iter(self.prompts)).row["prompt"], str)
-            and run.data.chat is None
-        ):
-            found.append(
-                "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
-            )
-        if run.optimizer.warmup > self.steps:
-            found.append(f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}.")
-        if any("\\n" in stop for stop in run.sampling.stop):
-            found.append('A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.')
-        if run.sampling.distorts:
-            found.append("top_k, top_p, min_p or repetition_penalty is on, which biases the gradient.")
-        if self.dtype == torch.bfloat16 and not bfloat16_is_fast(self.device):
-            found.append("This machine has no fast bfloat16; float32 may be several times faster.")
-        if self.eval_prompts is None:
-            unused = {
-                "eval_every": run.eval_every,
-                "eval_sampling": run.eval_sampling,
-                "eval_group_size": run.eval_group_size > 1,
-            }
-            found += [f"{key} has no effect without eval_data." for key, value in unused.items() if value]
-        return found
+    @property
+    def updates(self) -> int:
+        return self.steps * self.run.updates_per_step * self.run.passes
+
+    def batches(self) -> Iterator[list[Prompt]]:
+        """Resampling takes prompts beyond the steps' own, so then the epochs only set the number of steps."""
+        run = self.run
+        prompts = islice(
+            self.prompts.endless(run.seed, run.shuffle), None if run.objective.resample else self.total_prompts
+        )
+        return iter(lambda: list(islice(prompts, run.prompts_per_step)), [])
 
 
 def new_folder(prefix: str = "") -> Path:

@@ -11,10 +11,12 @@ from covey.engines.base import Sampling
 from covey.engines.builtin import Builtin
 from covey.errors import InputError
 from covey.objectives.objective import Objective
+from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
 from covey.parts import Choice, Count, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
 from covey.run import runfile
+from covey.training.evaluation import Passing
 from covey.training.optimizer import AdamW, AnyOptimizer
 
 
@@ -24,10 +26,13 @@ class Run:
     data: Data
     eval_data: Data | None = None
     rewards: tuple[Reward, ...] = ()
+    recipe: str | None = None
     objective: Objective = field(default_factory=Objective)
     steps: Count | None = None
     epochs: Positive | None = None  # with neither, one epoch
     prompts_per_step: Count = 4
+    updates_per_step: Count = 1
+    passes: Count = 1
     group_size: Count = 8
     sampling: Sampling = field(default_factory=Sampling)
     optimizer: AnyOptimizer = field(default_factory=AdamW)
@@ -43,6 +48,7 @@ class Run:
     eval_every: Count | None = None
     eval_group_size: Count = 1
     eval_sampling: Sampling | None = None  # keys left out are those of `sampling`
+    eval_pass: Passing = field(default_factory=Passing)
     log_rollouts: Detail = "text"
     out: Annotated[str | None, Located(or_name=False)] = None
 
@@ -60,14 +66,45 @@ class Run:
             raise InputError("'rewards' is required: for example `rewards: [rewards.py:exact]`.")
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give `steps` or `epochs`, not both.")
-        if self.group_size == 1:
+        if self.group_size == 1 and self.objective.advantage.compares:
             raise InputError(
                 "group_size: a completion is compared with the others in its group, so it needs 2 or more."
+            )
+        units = self.prompts_per_step * (1 if self.objective.whole_groups else self.group_size)
+        if self.updates_per_step > units:
+            kind = "groups, which this objective keeps whole" if self.objective.whole_groups else "completions"
+            raise InputError(f"updates_per_step is {self.updates_per_step}, but a step has only {units} {kind}.")
+        if self.group_size == 1 and self.objective.resample:
+            raise InputError(
+                "objective.resample looks for groups whose rewards differ, so it needs a group_size of 2 or more."
             )
         if self.sampling.temperature == 0:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
+
+
+def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
+    """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
+    keys = dict(overrides)
+    for key in ("sampling", "group_size"):
+        if key in keys:
+            keys[f"eval_{key}"] = (
+                parts.overlay(keys.pop(key), keys[f"eval_{key}"]) if f"eval_{key}" in keys else keys.pop(key)
+            )
+    if "data" in keys:
+        keys.setdefault("eval_data", None)
+    elif file is None and "eval_data" in keys:
+        keys["data"] = keys.pop("eval_data")
+    for key in overrides.keys() & _TRAINING_ONLY:
+        raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
+    return load(file, keys)
+
+
+_TRAINING_ONLY = {
+    *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
+    *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
+}
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
@@ -76,6 +113,8 @@ def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
         if overrides.get(one) is not None:
             given.pop(other, None)
     given = parts.overlay(given, overrides)
+    if given.get("recipe") is not None:
+        given["objective"] = parts.overlay(recipe(given["recipe"]), given.get("objective") or {})
     if given.get("eval_sampling") is not None:
         sampling = parts.dump(parts.build(Sampling, given.get("sampling"), "sampling"), Sampling)
         given["eval_sampling"] = parts.overlay(sampling, given["eval_sampling"])

@@ -2,38 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
-from covey.data.prompts import Prompts
-from covey.observe.metrics import describe, describe_evaluation
+from covey.observe.metrics import describe
 from covey.observe.watch import Watch
-from covey.records import Prompt
+from covey.records import Group, Prompt
 from covey.rollout.collector import Collector
+from covey.training.evaluation import Evaluation
 from covey.training.update import Learner
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    prompts: Prompts
-    collector: Collector
-    every: int | None
-
-    def is_due(self, step: int, steps: int) -> bool:
-        return step in (0, steps) or (self.every is not None and step % self.every == 0)
-
-    def run(self, step: int, watch: Watch) -> dict[str, float]:
-        with watch.phase("eval") as progress:
-            groups = self.collector.sample(list(self.prompts), progress)
-            logged = self.collector.panel.score(groups, step)
-        watch.evaluated(step, groups)
-        return describe_evaluation(groups, self.collector.panel.weights, logged)
 
 
 @dataclass(frozen=True)
 class Loop:
     steps: int
-    prompts: Iterator[Prompt]
-    prompts_per_step: int
+    batches: Iterator[list[Prompt]]
     collector: Collector
     learner: Learner
     evaluation: Evaluation | None
@@ -43,15 +24,33 @@ class Loop:
             watch.record(0, self.evaluation.run(0, watch), [])
         for step in range(1, self.steps + 1):
             with watch.phase("step"):
-                with watch.phase("sample") as progress:
-                    groups = self.collector.sample(list(islice(self.prompts, self.prompts_per_step)), progress)
-                with watch.phase("reward"):
-                    metrics = self.collector.panel.score(groups, step)
+                groups, metrics = self._collect(step, watch)
                 with watch.phase("update") as progress:
                     metrics |= self.learner.learn(groups, progress)
                     self.collector.engine.load(version=step)
-            metrics |= describe(groups, self.collector.panel.weights)
+            metrics |= describe(groups, self.learner.weights)
             metrics["lag"] = step - 1 - min(t.version for group in groups for t in group.trajectories)
             if self.evaluation and self.evaluation.is_due(step, self.steps):
                 metrics |= self.evaluation.run(step, watch)
             watch.record(step, metrics, groups)
+
+    def _collect(self, step: int, watch: Watch) -> tuple[list[Group], dict[str, float]]:
+        rounds: list[list[Group]] = []
+        metrics: dict[str, float] = {}
+
+        def sample() -> list[Group]:
+            with watch.phase("sample") as progress:
+                rounds.append(self.collector.sample(next(self.batches), progress))
+            with watch.phase("reward"):
+                metrics.update(self.collector.panel.score(rounds[-1], step))
+            return rounds[-1]
+
+        if (resample := self.learner.objective.resample) is None:
+            return sample(), metrics
+        groups = resample.fill(sample, self.learner.weights)
+        # The groups that are kept leave out what the model always solves, so their reward understates it.
+        everything = describe([group for groups in rounds for group in groups], self.learner.weights)
+        metrics |= {
+            f"resample/{key}": everything[key] for key in ("reward", "frac_reward_zero_std") if key in everything
+        }
+        return groups, metrics | {"resample/rounds": len(rounds)}

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covey.errors import InputError
 from covey.model.precision import Masters
+from covey.objectives.control import SpreadTrend
 from covey.parts import Choice, NonNegative, Positive, Share
 
 Beta = Annotated[float, Ge(0), Lt(1)]
@@ -31,6 +32,8 @@ class Optimizer(ABC):
     min_lr_ratio: Share = 0.0  # where the schedule ends, as a share of `lr`
     weight_decay: NonNegative = 0.0  # matrices only
     max_grad_norm: Positive | None = 1.0
+    rows_power: float = 0.0  # the rate is multiplied by the update's number of completions to this power
+    follow_reward_std: bool = False  # the rate follows the trend of the rewards' spread within groups
 
     state_bytes: ClassVar[int] = 0  # per parameter
     aliases: ClassVar = {"learning_rate": "lr", "warmup_steps": "warmup", "warmup_ratio": "warmup"}
@@ -79,6 +82,7 @@ class Stepper:
     def __init__(self, settings: Optimizer, masters: Masters, total: int) -> None:
         self._settings, self._masters, self._total = settings, masters, total
         self.done = 0
+        self._steps, self._trend = 0, SpreadTrend()
         matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
         vectors = [tensor for tensor in masters.tensors if tensor.ndim <= 1]
         groups: list[dict[str, object]] = [
@@ -87,23 +91,38 @@ class Stepper:
         ]
         self._optimizer = settings.make([group for group in groups if group["params"]])
 
-    def step(self) -> dict[str, float]:
+    def note_rewards(self, groups: Sequence[Sequence[float]]) -> None:
+        """Call once per step, before its updates."""
+        if self._settings.follow_reward_std:
+            self._trend.record(self._steps, groups)
+        self._steps += 1
+
+    def rate(self, rows: int) -> float:
+        factor = self._trend.factor * float(max(rows, 1) ** self._settings.rows_power)
+        return self._settings.rate(self.done, self._total) * factor
+
+    def step(self, rows: int = 1, skip: bool = False) -> dict[str, float]:
+        """A skipped update leaves weights and momentum alone, but still counts in the schedule."""
         tensors = self._masters.tensors
         for tensor in tensors:
             # Skipped rows add zero, so momentum and decay must act as if they had been computed.
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
         norm = _norm([tensor.grad for tensor in tensors if tensor.grad is not None])
-        rate, limit = self._settings.rate(self.done, self._total), self._settings.max_grad_norm
-        if math.isfinite(norm):
+        rate, limit = self.rate(rows), self._settings.max_grad_norm
+        if math.isfinite(norm) and not skip:
             if limit is not None and norm > limit:
                 torch.nn.utils.clip_grads_with_norm_(tensors, limit, torch.tensor(norm))
             for group in self._optimizer.param_groups:
                 group["lr"] = rate
             self._optimizer.step()
             self._masters.publish()
-        self._optimizer.zero_grad()
+        self.discard()
         self.done += 1
         return {"grad_norm": norm, "learning_rate": rate}
+
+    def discard(self) -> None:
+        """Forgets the accumulated gradient."""
+        self._optimizer.zero_grad()
 
 
 def _norm(gradients: list[Tensor]) -> float:

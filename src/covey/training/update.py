@@ -1,107 +1,138 @@
 """The update: from scored groups to new weights."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from covey.model.head import Scores
+from covey.errors import user_code
 from covey.model.patching import Forwards, replaced
-from covey.model.paths import Path
-from covey.objectives.advantages import advantages
 from covey.objectives.objective import Objective
-from covey.records import Batch, Group, Trajectory
-from covey.training.microbatches import cut
+from covey.records import Batch, Group
 from covey.training.optimizer import Stepper
+from covey.training.scoring import Scoring, batch_of, floats, unknown
 
 Metrics = dict[str, float]
+Progress = Callable[[float], None]
 
 
 @dataclass
 class Learner:
-    policy: Path
-    reference: Path | None
+    policy: Scoring
+    reference: Scoring | None
     objective: Objective
     stepper: Stepper
     weights: Mapping[str, float]
-    temperature: float
-    micro_batch_tokens: int
-    recomputed: Forwards
+    max_tokens: int
+    updates_per_step: int = 1
+    passes: int = 1
+    recomputed: Forwards = field(default_factory=dict)
 
-    def learn(self, groups: Sequence[Group], progress: Callable[[float], None] = lambda _: None) -> Metrics:
-        metrics = self.accumulate(self.prepare(groups), progress)
-        return metrics | self.stepper.step()
+    def learn(self, groups: Sequence[Group], progress: Progress = lambda _: None) -> Metrics:
+        """Makes one step's updates, and returns the mean of their metrics."""
+        batch = self.prepare(groups)
+        self.stepper.note_rewards([group.totals(self.weights) for group in groups])
+        updates = self._split(batch) * self.passes
+        if len(updates) > 1:
+            self._record_old(batch, after=updates[0])
+        reports: list[Metrics] = []
+        for index, rows in enumerate(updates):
+            share = partial(_share_of, progress, index, len(updates))
+            metrics, current = self.accumulate(batch.select(rows), share)
+            if index == 0:  # the weights are still those that sampled
+                batch.old[batch.token_index(rows)] = current
+                metrics["sampler_gap"] = self._sampler_gap(batch, groups)
+            reports.append(metrics | self._step(len(rows), metrics))
+        trained = sum(report["tokens/trained"] for report in reports)
+        names = dict.fromkeys(name for report in reports for name in report)
+        return {name: fmean(r[name] for r in reports if name in r) for name in names} | {"tokens/trained": trained}
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
-        """The step's tokens, with every column that the objective reads."""
-        batch = _batch_of([group.trajectories for group in groups])
-        rewards = _floats([[t.rewards[name] for name in self.weights] for t in batch.trajectories])
-        advantage = advantages(rewards, _floats(list(self.weights.values())), batch.group)
+        """The step's rows and tokens, with their advantages."""
+        objective, batch = self.objective, batch_of([group.trajectories for group in groups])
+        if self.reference and objective.kl_in == "reward":
+            old = batch.sampler.clone() if objective.old_logprobs == "sampler" else self.policy.measure(batch)[0]
+            batch = replace(batch, old=old, reference=self.reference.measure(batch)[0])
+        rewards = floats([[t.rewards[name] for name in self.weights] for t in batch.trajectories])
+        with _blamed_on(objective.advantage):
+            advantage, stays = objective.advantages(batch, rewards, floats(list(self.weights.values())))
         for trajectory, value in zip(batch.trajectories, advantage.tolist(), strict=True):
             trajectory.advantage = value
         batch = replace(batch, row_advantage=advantage, advantage=batch.spread(advantage))
-        if self.objective.mask_truncated:
+        if objective.mask_truncated:
             batch = batch.emptied(torch.tensor([trajectory.truncated for trajectory in batch.trajectories]))
-        if self.reference is not None:
-            batch = replace(batch, reference=self._measure(self.reference, batch))
+        batch = batch.select(stays.nonzero().flatten().tolist())
+        if self.reference and objective.kl_in != "reward":
+            batch = replace(batch, reference=self.reference.measure(batch)[0])
         return batch
 
-    def accumulate(self, batch: Batch, progress: Callable[[float], None] = lambda _: None) -> Metrics:
-        """Adds the batch's gradient to the parameters."""
-        tokens = max(int(batch.lengths.sum()), 1)
-        active = self.objective.rows_with_gradient(batch).nonzero().flatten().tolist()
-        metrics: Metrics = defaultdict(float, loss=0.0)
-        gaps, done = [], 0
-        with self.policy.running(), replaced(self.recomputed):
-            for rows in self._cut(self.policy, batch, active):
+    def accumulate(self, batch: Batch, progress: Progress = lambda _: None) -> tuple[Metrics, Tensor]:
+        """Adds one update's gradient to the parameters. Returns its metrics, and the log-probs that it computed."""
+        objective, current = self.objective, unknown(batch.sampler)
+        active = objective.rows_with_gradient(batch)
+        if objective.needs_preview:
+            current, entropy = self.policy.measure(batch, entropy=objective.top_entropy < 1)
+            batch = replace(batch, entropy=entropy)
+        elif objective.reads_every_row:
+            current, _ = self.policy.measure(batch, ~active)
+        totals, loss, done = objective.totals(batch, current, self.max_tokens), 0.0, 0
+        with self.policy.path.running(), replaced(self.recomputed):
+            for rows in self.policy.micro_batches(batch, active, objective.whole_groups):
                 part = batch.select(rows)
-                logprobs = self._score(self.policy, part).logprobs
-                loss, shares = self.objective.loss(logprobs, part, tokens)
-                loss.backward()
-                for name, share in {"loss": loss, **shares}.items():
-                    metrics[name] += share.item()
-                gaps.append((logprobs.detach() - part.sampler).abs())
-                progress((done := done + len(rows)) / len(active))
-        if not gaps:  # nothing was trained, but the sampler is still checked
-            first = _batch_of([batch.trajectories[:1]])
-            gaps.append((self._measure(self.policy, first) - first.sampler).abs())
-        trained = float(batch.lengths[active].sum())
-        return {**metrics, "sampler_gap": torch.cat(gaps).mean().item(), "tokens/trained": trained}
+                logprobs = self.policy.score(part).logprobs
+                with _blamed_on(objective.term):
+                    share = objective.loss(logprobs, part, totals)
+                share.backward()
+                loss += share.item()
+                current[batch.token_index(rows)] = logprobs.detach()
+                progress((done := done + len(rows)) / int(active.sum()))
+        metrics = {"loss": loss, "tokens/trained": float(batch.lengths[active].sum())}
+        metrics |= objective.metrics(current, batch, totals)
+        if objective.ratio_stop is not None:
+            metrics["ratio_stopped"] = float(objective.stops(metrics))
+            if metrics["ratio_stopped"]:
+                self.stepper.discard()
+                metrics["loss"] = 0.0
+        return metrics, current
 
-    @torch.no_grad()
-    def _measure(self, path: Path, batch: Batch) -> Tensor:
-        logprobs = torch.empty_like(batch.sampler)
-        with path.running():
-            for rows in self._cut(path, batch, batch.lengths.nonzero().flatten().tolist()):
-                logprobs[batch.token_index(rows)] = self._score(path, batch.select(rows)).logprobs
-        return logprobs
+    def _split(self, batch: Batch) -> list[list[int]]:
+        """The rows of each update: consecutive, and as evenly as the objective allows."""
+        unit = batch.group if self.objective.whole_groups else torch.arange(len(batch.group))
+        shares = unit.unique().tensor_split(self.updates_per_step)
+        return [torch.isin(unit, share).nonzero().flatten().tolist() for share in shares]
 
-    def _cut(self, path: Path, batch: Batch, rows: list[int]) -> Iterator[list[int]]:
-        return cut(batch.trajectories, [[row] for row in rows], path, self.micro_batch_tokens)
+    def _record_old(self, batch: Batch, after: list[int]) -> None:
+        """Before the weights move, scores the rows of later updates. The first update scores its own as it goes."""
+        objective = self.objective
+        if objective.old_logprobs == "trainer" or objective.log_mismatch:
+            needed = objective.rows_with_gradient(batch) | objective.reads_every_row
+            needed &= batch.row_sum(batch.old).isnan()
+            needed[after] = False
+            tokens = batch.spread(needed)
+            batch.old[tokens] = self.policy.measure(batch, needed)[0][tokens]
 
-    def _score(self, path: Path, batch: Batch) -> Scores:
-        """The objective works on a few numbers per token, so it can afford float64 on the host for every device."""
-        scores = path.score([t for row in batch.trajectories for t in row.transcripts], self.temperature)
-        return Scores(scores.logprobs.cpu().double())
+    def _sampler_gap(self, batch: Batch, groups: Sequence[Group]) -> float:
+        gaps = (batch.old - batch.sampler).abs()
+        if gaps.isnan().all():  # nothing needed scoring, but the sampler is still checked
+            one = batch_of([groups[0].trajectories[:1]])
+            gaps = (self.policy.measure(one)[0] - one.sampler).abs()
+        return gaps.nanmean().item()
 
-
-def _batch_of(groups: Sequence[Sequence[Trajectory]]) -> Batch:
-    trajectories = [trajectory for group in groups for trajectory in group]
-    sampled = [[(at, t.logprobs[at]) for t in row.transcripts for at in t.sampled] for row in trajectories]
-    sampler = _floats([logprob for row in sampled for _, logprob in row])
-    return Batch(
-        trajectories,
-        lengths=torch.tensor([len(row) for row in sampled]),
-        group=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
-        row_advantage=_floats([0.0] * len(trajectories)),
-        position=torch.tensor([at for row in sampled for at, _ in row]),
-        advantage=torch.zeros_like(sampler),
-        sampler=sampler,
-    )
+    def _step(self, rows: int, metrics: Metrics) -> Metrics:
+        stepped = self.stepper.step(rows, skip=not rows or bool(metrics.get("ratio_stopped")))
+        if self.reference and (sync := self.objective.reference_sync):
+            sync.apply(self.stepper.done, self.reference.path.model.parameters(), self.policy.path.model.parameters())
+        return stepped
 
 
-def _floats(values: Sequence[object]) -> Tensor:
-    return torch.from_numpy(np.array(values, np.float64))  # None becomes NaN
+def _share_of(progress: Progress, index: int, count: int, share: float) -> None:
+    progress((index + share) / count)
+
+
+def _blamed_on(part: object) -> AbstractContextManager[None]:
+    kind = type(part)
+    return nullcontext() if kind.__module__.startswith("covey.") else user_code(kind.__name__)

@@ -1,0 +1,66 @@
+"""What a user should hear before a run that is valid, but may not do what they expect."""
+
+from collections.abc import Iterator
+
+import torch
+
+from covey.model.hardware import bfloat16_is_fast
+from covey.objectives.objective import Objective
+from covey.objectives.terms import TERMS, Cispo, Clipped
+from covey.run.plan import Plan
+from covey.training.evaluation import Passing
+
+
+def about_prompts(plan: Plan) -> Iterator[str]:
+    run = plan.run
+    for prompts in filter(None, (plan.prompts, plan.eval_prompts)):
+        if skipped := prompts.skipped:
+            yield f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
+    is_text = isinstance(next(iter(plan.prompts)).row["prompt"], str)
+    if is_text and plan.blueprint.tokenizer.chat_template and run.data.chat is None:
+        yield "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
+    if any("\\n" in stop for stop in run.sampling.stop):
+        yield 'A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.'
+    if plan.dtype == torch.bfloat16 and not bfloat16_is_fast(plan.device):
+        yield "This machine has no fast bfloat16; float32 may be several times faster."
+
+
+def about_training(plan: Plan) -> Iterator[str]:
+    run, objective = plan.run, plan.run.objective
+    if run.optimizer.warmup > plan.updates:
+        yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."
+    if run.sampling.distorts:
+        yield "top_k, top_p, min_p or repetition_penalty is on, which biases the gradient."
+    if isinstance(objective.term, Cispo) and objective.term.cap < 1:
+        yield "CISPO's cap is below 1, which shrinks every gradient. It is the cap itself, not the paper's epsilon."
+    if objective.kl_in != "loss" and not objective.kl:
+        yield "objective.kl_in has no effect while objective.kl is 0."
+    if objective.reference_sync and objective.reference_sync.every > plan.updates:
+        yield f"objective.reference_sync has no effect: the run has only {plan.updates} updates."
+    if run.updates_per_step * run.passes == 1 and (idle := _needing_moved_weights(objective)):
+        yield (
+            f"With one update per batch the ratio is always 1, so these have no effect on the gradient: "
+            f"objective.{', objective.'.join(idle)}. Raise updates_per_step or passes to use them."
+        )
+    if plan.eval_prompts is None:
+        unused = {
+            "eval_every": run.eval_every,
+            "eval_sampling": run.eval_sampling,
+            "eval_group_size": run.eval_group_size > 1,
+            "eval_pass": run.eval_pass != Passing(),
+        }
+        yield from (f"{key} has no effect without eval_data." for key, value in unused.items() if value)
+
+
+def _needing_moved_weights(objective: Objective) -> list[str]:
+    if objective.old_logprobs == "sampler":
+        return []
+    is_builtin = type(objective.term) in TERMS.values()
+    used = {
+        "term": is_builtin and objective.term != Clipped() and not objective.whole_groups,
+        "ratio": objective.ratio != "token",
+        "kimi_tau": objective.kimi_tau,
+        "off_policy_mask": objective.off_policy_mask is not None,
+        "ratio_stop": objective.ratio_stop,
+    }
+    return [key for key, value in used.items() if value]

@@ -1,0 +1,51 @@
+"""Scoring the model on held-out rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import ClassVar
+
+from covey.data.prompts import Prompts
+from covey.observe.metrics import describe
+from covey.observe.watch import Watch
+from covey.records import Group
+from covey.rollout.collector import Collector
+
+
+@dataclass(frozen=True)
+class Passing:
+    """What counts as solved, for pass@k."""
+
+    reward: str | None = None  # None: the first
+    at_least: float = 1.0
+
+    shorthand: ClassVar = "reward"
+
+    def rates(self, groups: Sequence[Group]) -> dict[str, float]:
+        """The chance that one of k completions passes, estimated without bias from all of a group's."""
+        name, size = self.reward or next(iter(groups[0].trajectories[0].rewards)), len(groups[0].trajectories)
+        scores = [[t.rewards[name] for t in group.trajectories] for group in groups]
+        # A row to which the reward does not apply is left out; a single missing score is a failure.
+        failures = [sum(s is None or s < self.at_least for s in group) for group in scores if set(group) != {None}]
+        ks = sorted({size, *(2**power for power in range(size.bit_length()))}) if failures else []
+        return {f"pass@{k}": fmean(1 - math.comb(failed, k) / math.comb(size, k) for failed in failures) for k in ks}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    prompts: Prompts
+    collector: Collector
+    passing: Passing
+    every: int | None
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return step == steps or (self.every is not None and step % self.every == 0)
+
+    def run(self, step: int, watch: Watch) -> dict[str, float]:
+        with watch.phase("eval") as progress:
+            groups = self.collector.sample(list(self.prompts), progress)
+            metrics = self.collector.panel.score(groups, step)
+        watch.evaluated(step, groups)
+        metrics |= describe(groups, self.collector.panel.weights) | self.passing.rates(groups)
+        return {f"eval_{name}": value for name, value in metrics.items()}

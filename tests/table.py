@@ -1,0 +1,76 @@
+"""The real learner, on a model whose log-probs are a table of parameters."""
+
+from contextlib import nullcontext
+
+import torch
+
+from covey import parts
+from covey.model.head import Scores
+from covey.model.precision import Masters
+from covey.objectives.objective import Objective
+from covey.records import Group, Prompt, Trajectory, Transcript
+from covey.training.optimizer import SGD, Stepper
+from covey.training.scoring import Scoring, floats
+from covey.training.update import Learner
+
+
+class Table:
+    """Stands in for a `Path`. A transcript's first token is its row. `layout` lists the micro-batches allowed."""
+
+    def __init__(self, logprobs, entropies=None, layout=None):
+        self.logprobs = floats(logprobs).requires_grad_()
+        self.entropies = None if entropies is None else floats(entropies)
+        self.layout, self.calls = layout, []
+
+    def running(self):
+        return nullcontext()
+
+    def cost(self, sequences):
+        rows = {sequence[0] for sequence in sequences}
+        return len(rows) if self.layout is None else 1 if any(rows <= set(part) for part in self.layout) else 10**9
+
+    def score(self, transcripts, temperature, entropy=False):
+        self.calls.append((torch.is_grad_enabled(), [t.tokens[0] for t in transcripts]))
+        index = tuple(zip(*[(t.tokens[0], at - 1) for t in transcripts for at in t.sampled], strict=True))
+        return Scores(self.logprobs[index], self.entropies[index] if entropy else None)
+
+
+class TableMasters(Masters):
+    def __init__(self, table):
+        self.tensors, self._pairs = [table.logprobs], {}
+
+
+def groups(rewards, size, mask=None, sampler=None, truncated=None):
+    trajectories = []
+    for row, values in enumerate(rewards):
+        sampled = tuple(map(bool, mask[row])) if mask else (True,)
+        logprobs = tuple(sampler[row]) if sampler else (None,) * len(sampled)
+        transcript = Transcript((row,) * (1 + len(sampled)), (False, *sampled), (0.0, *logprobs))
+        finish = "length" if truncated and truncated[row] else "stop"
+        trajectories.append(Trajectory([transcript], [], "", finish, rewards={str(k): v for k, v in enumerate(values)}))
+    prompt = Prompt({"prompt": ""}, (), "a test", 0)
+    return [Group(prompt, trajectories[start : start + size]) for start in range(0, len(rewards), size)]
+
+
+def learner(objective, policy, weights=(1,), reference=None, rows=1000, max_tokens=1, optimizer=None, **keys):
+    """`rows` is the size of a micro-batch."""
+    objective = parts.build(Objective, objective)
+    return Learner(
+        policy=Scoring(policy, 1.0, rows),
+        reference=Scoring(Table(reference), 1.0, rows) if objective.kl else None,
+        objective=objective,
+        stepper=Stepper(SGD(**{"lr": 1, "max_grad_norm": None} | (optimizer or {})), TableMasters(policy), 100),
+        weights={str(k): weight for k, weight in enumerate(weights)},
+        max_tokens=max_tokens,
+        **keys,
+    )
+
+
+def column(table, batch):
+    """The values of an [n, T] table at a batch's tokens."""
+    rows = torch.tensor([t.transcripts[0].tokens[0] for t in batch.trajectories], dtype=torch.long)
+    return floats(table)[batch.spread(rows), batch.position.long() - 1]
+
+
+def gradient(policy):
+    return torch.zeros_like(policy.logprobs) if policy.logprobs.grad is None else policy.logprobs.grad

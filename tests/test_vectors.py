@@ -1,0 +1,150 @@
+"""The peers' numbers, through the code that training uses. See `vectors/README.md`."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from covey import parts
+from covey.objectives.control import ReferenceSync, Resample
+from covey.records import Group, Prompt, Trajectory, Transcript
+from covey.rewards import reward
+from covey.rewards.calling import Panel
+from covey.rewards.context import Context
+from covey.training.scoring import floats
+from tests import peers, table
+
+FOLDER = Path(os.environ.get("COVEY_VECTORS") or Path(__file__).parent / "vectors")
+CASES = [case for file in sorted(FOLDER.glob("*.json")) for case in json.loads(file.read_text())["cases"]]
+assert CASES, f"no cases in {FOLDER}"
+
+
+def prepared(case, policy, optimizer=None):
+    """The learner and its batch. The policy holds the old log-probs while the batch is prepared, as in training."""
+    options, inputs = case["options"], case["inputs"]
+    rewards = [[value] for value in inputs["advantages"]] if options.get("use_advantages") else inputs["rewards"]
+    mask = inputs.get("mask")
+    if case["id"].startswith("art/") and not options.get("allow_training_without_logprobs"):
+        known = ~floats(inputs["rollout_logps"]).isnan()
+        mask = (floats(mask) * known).tolist()
+    groups = table.groups(
+        rewards, options.get("num_generations", 1), mask, inputs.get("rollout_logps"), inputs.get("truncated")
+    )
+    learner = table.learner(
+        peers.objective(case),
+        table.Table(inputs.get("old_logps") or inputs.get("logps") or [[0]]),
+        options.get("reward_weights") or [1] * len(rewards[0]),
+        inputs.get("ref_logps"),
+        max_tokens=options.get("max_completion_length", 1),
+    )
+    batch = learner.prepare(groups)
+    moved = table.learner(peers.objective(case), policy, reference=inputs.get("ref_logps"), optimizer=optimizer)
+    learner.policy, learner.stepper = moved.policy, moved.stepper
+    return learner, batch, [trajectory.advantage for group in groups for trajectory in group.trajectories]
+
+
+def advantages(case):
+    return {"advantages": prepared(case, table.Table([[0]]))[2]}
+
+
+def objective(case):
+    inputs = case["inputs"]
+    layout = [part for rank in inputs["layout"] for part in rank]
+    policy = table.Table(inputs["logps"], inputs.get("entropies"), layout)
+    power = case["options"].get("num_trajectories_learning_rate_multiplier_power") or 0
+    learner, batch, row_advantages = prepared(case, policy, {"rows_power": power})
+    if "old_logps" in inputs:
+        batch = replace(batch, old=table.column(inputs["old_logps"], batch))
+    listed = {row for part in layout for row in part}
+    rows = [at for at, trajectory in enumerate(batch.trajectories) if trajectory.transcripts[0].tokens[0] in listed]
+    metrics, _ = learner.accumulate(batch.select(rows))
+    return {
+        "loss": metrics["loss"],
+        "grad": table.gradient(policy).tolist(),
+        "advantages": row_advantages,
+        "token_advantages": (floats(row_advantages)[:, None] * floats(inputs["mask"])).tolist(),
+        "lr_multiplier": learner.stepper.rate(len(rows)),
+        "metrics": metrics,
+    }
+
+
+def dynamic_sample(case):
+    options = case["options"]
+    rounds = [table.groups(rewards, options["num_generations"]) for rewards in case["inputs"]["rounds"]]
+    places = {id(group): [r, g] for r, groups in enumerate(rounds) for g, group in enumerate(groups)}
+    weights = options.get("reward_weights") or [1] * len(case["inputs"]["rounds"][0][0])
+    waiting = iter(rounds)
+    kept = Resample(options.get("max_resample_times", 3)).fill(
+        lambda: next(waiting), {str(k): w for k, w in enumerate(weights)}
+    )
+    return {"groups": [places[id(group)] for group in kept], "rounds_generated": len(rounds) - len(list(waiting))}
+
+
+def schedule(case):
+    stepper = table.learner({}, table.Table([[0]]), optimizer={"follow_reward_std": True}).stepper
+    by_step, values = dict(zip(case["inputs"]["steps"], case["inputs"]["group_rewards"], strict=True)), []
+    for step in range(max(by_step) + 1):
+        stepper.note_rewards(by_step.get(step, []))
+        values += [stepper.rate(1)] if step in by_step else []
+    return {"values": values}
+
+
+def ref_sync(case):
+    sync = ReferenceSync(case["options"]["ref_model_sync_steps"], case["options"]["ref_model_mixup_alpha"])
+    reference, values = floats(case["inputs"]["ref"]), []
+    for updates, policy in enumerate(floats(case["inputs"]["policy"]), 1):
+        sync.apply(updates, [reference], [policy])
+        values.append(reference.tolist())
+    return {"values": values}
+
+
+def rewards(case):
+    inputs, settings = case["inputs"], peers.reward(case["options"])
+    texts = inputs.get("texts") or [" ".join(map(str, ids)) for ids in inputs.get("token_ids", [])]
+    lengths = inputs.get("lengths") or [1] * len(texts)
+    if "accuracy" in inputs:
+        settings["accuracy"] = lambda right: right
+    groups = [
+        Group(
+            Prompt(
+                {"prompt": "", "right": inputs["accuracy"][row] if "accuracy" in inputs else None}, (), "a test", row
+            ),
+            [Trajectory([Transcript.of([0], [0] * length, [0.0] * length)], [], texts[row] if texts else "", "stop")],
+        )
+        for row, length in enumerate(lengths)
+    ]
+    context = Context(case["options"].get("max_completion_length", 1000), torch.device("cpu"), torch.float32, None)
+    (scorer,) = reward.load([parts.build(reward.Reward, settings)], context)
+    Panel([scorer], 1).score(groups, 1)
+    return {"values": [group.trajectories[0].rewards[scorer.name] for group in groups]}
+
+
+KINDS = {
+    "advantages": advantages,
+    "objective": objective,
+    "dynamic_sample": dynamic_sample,
+    "schedule": schedule,
+    "ref_sync": ref_sync,
+    "reward": rewards,
+}
+
+
+def is_offered(case):
+    distils = case["kind"] == "distill" or "teacher_logps" in case["inputs"]
+    return not (case.get("beyond") or distils or any(key.startswith("chord_") for key in case["options"]))
+
+
+def compare(got, want, tolerance, name=""):
+    if isinstance(want, dict):
+        for key, value in want.items():
+            compare(got[key], value, tolerance, key)
+    else:
+        torch.testing.assert_close(floats(got), floats(want), **tolerance, msg=lambda text: f"{name}: {text}")
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, id=case["id"]) for case in CASES if is_offered(case)])
+def test_vector(case):
+    compare(KINDS[case["kind"]](case), case.get("rule", case["expected"]), case["tolerance"])
