@@ -1,1 +1,1 @@
-"""Calling reward functions."""
+"""Naming, loading and calling rewards, and the ones that come built in."""

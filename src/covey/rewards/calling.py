@@ -14,7 +14,7 @@ from typing import Any
 
 from covey.errors import InputError, brief, user_code
 from covey.records import Group, Prompt, Trajectory
-from covey.rewards.reward import Scorer
+from covey.rewards.scorer import Scorer
 
 Attempt = tuple[Prompt, Trajectory]
 _MOST_AT_ONCE = 64  # calls of async rewards
@@ -62,7 +62,7 @@ class Panel:
             self._wait_for(_gather(pending))
         for call in calls:
             for (_, trajectory), value in zip(call.attempts, _numbers(call), strict=True):
-                trajectory.rewards[call.scorer.name] = value
+                trajectory.rewards[call.scorer.name] = None if value is None else call.scorer.adjust(value, trajectory)
         return {name: sum(values) / len(values) for name, values in logged.items()}
 
     def close(self) -> None:

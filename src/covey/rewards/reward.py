@@ -1,58 +1,61 @@
-"""A reward as the user names it, and the function that it stands for."""
+"""A reward as the user names it, and the scorer that it stands for."""
 
 import functools
-import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, ClassVar
 
 from covey import plugins
-from covey.errors import InputError, brief, suggest
-from covey.parts import Source
+from covey.errors import InputError, brief
+from covey.parts import Located
+from covey.rewards import builtin
 from covey.rewards.context import Context
+from covey.rewards.scorer import Scorer, scorer_of
 
-SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
-BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
+__all__ = ["Reward", "Scorer", "load"]
+
+
+class _NameOrCode(Located):
+    """A bare word is a built-in's name, even beside a folder that is called the same."""
+
+    def resolve(self, value: Any) -> Any:
+        return str(value) if builtin.is_name(value) else super().resolve(value)
 
 
 @dataclass(frozen=True)
 class Reward:
-    use: Source
+    use: Annotated[Any, _NameOrCode()]
     weight: float = 1.0
     name: str | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)  # any other keys: fixed arguments of the function
+    # Any other keys: a built-in's settings, or fixed arguments of a function.
+    arguments: dict[str, Any] = field(default_factory=dict)
 
     shorthand: ClassVar = "use"
     other_keys: ClassVar = "arguments"
 
+    def __post_init__(self) -> None:
+        if builtin.is_name(self.use):
+            # With defaults filled in and paths made absolute, the saved run file loads from any folder.
+            part = builtin.build(self.use, self.arguments)
+            object.__setattr__(self, "arguments", {f.name: _plain(getattr(part, f.name)) for f in fields(part)})
 
-@dataclass(frozen=True)
-class Scorer:
-    name: str
-    weight: float
-    function: Callable[..., Any]
-    wanted: tuple[str, ...]  # the parameters to fill
-    optional: frozenset[str]  # those of them that have a default
-    takes_all: bool  # it has **kwargs
-
-    @property
-    def batched(self) -> bool:
-        return "completions" in self.wanted
-
-    def check_columns(self, columns: Collection[str], source: str) -> None:
-        offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
-        for name in self.wanted:
-            if name not in offered and name not in self.optional:
-                raise InputError(
-                    f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
-                )
+    def scorer(self, context: Context) -> Scorer:
+        if builtin.is_name(self.use):
+            made = builtin.build(self.use, self.arguments).scorer(context)
+            return replace(made, name=self.name or self.use, weight=self.weight)
+        function = plugins.load(self.use) if isinstance(self.use, str) else self.use
+        if not callable(function):
+            raise InputError(f"rewards: {brief(self.use)} is not a function.")
+        if isinstance(function, type):
+            raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
+        return replace(scorer_of(function, self.name or _name_of(function), self.arguments), weight=self.weight)
 
 
 def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:
     scorers: list[Scorer] = []
     seen = Counter[str]()
-    for scorer in map(_scorer, rewards):
+    for scorer in (reward.scorer(context) for reward in rewards):
         name = scorer.name
         while name in (earlier.name for earlier in scorers):
             seen[scorer.name] += 1
@@ -61,28 +64,8 @@ def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:
     return scorers
 
 
-def _scorer(reward: Reward) -> Scorer:
-    function = plugins.load(reward.use) if isinstance(reward.use, str) else reward.use
-    if not callable(function):
-        raise InputError(f"rewards: {brief(reward.use)} is not a function.")
-    name = reward.name or _name_of(function)
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:
-        raise InputError(f"Reward '{name}' has no signature to read. Wrap it in a function of your own.") from None
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    if any(p.kind is p.POSITIONAL_ONLY for p in parameters) or (parameters and not named and not takes_all):
-        raise InputError(f"Reward '{name}' is called by keyword, so its parameters need names such as `completion`.")
-    for key in reward.arguments:
-        if key not in named and (not takes_all or suggest(key, ["weight"]).startswith("Did")):
-            raise InputError(f"Reward '{name}' has no setting '{key}'. {suggest(key, ['weight', 'name', *named])}")
-    if reward.arguments:
-        function = functools.partial(function, **reward.arguments)
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    wanted = tuple(key for key in named if key not in fixed)
-    optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
-    return Scorer(name, reward.weight, function, wanted, optional, takes_all)
+def _plain(setting: Any) -> Any:
+    return {"use": setting.use, **setting.arguments} if isinstance(setting, Reward) else setting
 
 
 def _name_of(function: Any) -> str:

@@ -1,0 +1,74 @@
+"""The reward for JSON that fits a schema."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jsonschema
+from referencing import Registry, Resource
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from covey.data.text import read_text
+from covey.errors import InputError, brief
+from covey.parts import Source
+from covey.rewards.builtin import Builtin
+from covey.rewards.context import Context
+from covey.rewards.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class JsonSchema(Builtin):
+    schema: Source  # a mapping, or a JSON file
+
+    def scorer(self, context: Context) -> Scorer:
+        validator = _validator(_read(self.schema) if isinstance(self.schema, str) else self.schema)
+
+        def score(completion: str) -> bool:
+            try:
+                return bool(validator.is_valid(json.loads(completion, parse_constant=_not_json)))
+            except (ValueError, OverflowError, RecursionError):
+                return False
+
+        return self._calling(score)
+
+
+def _read(file: str) -> Any:
+    if not Path(file).is_file():
+        raise InputError(f"json_schema: {file} is not a file. Give a JSON file, or the schema itself as a mapping.")
+    try:
+        return json.loads(read_text(Path(file)))
+    except json.JSONDecodeError as error:
+        raise InputError(f"json_schema: {file} is not JSON: {error}.") from None
+
+
+def _validator(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        raise InputError(f"json_schema: a schema is a mapping such as {{type: object}}, not {brief(schema)}.")
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise InputError(f"json_schema: the schema is invalid at {error.json_path}: {error.message}.") from None
+    registry: Registry[Any] = Registry()  # without one, jsonschema downloads what a $ref names
+    root = Resource.from_contents(schema, default_specification=DRAFT202012)
+    _check_references(root, registry.resolver_with_root(root))
+    return kind(schema, registry=registry)
+
+
+def _check_references(resource: Resource[Any], resolver: Any) -> None:
+    for key in ("$ref", "$dynamicRef"):
+        if isinstance(resource.contents, dict) and (target := resource.contents.get(key)):
+            try:
+                resolver.lookup(target)
+            except Unresolvable:
+                raise InputError(
+                    f"json_schema: {key} '{target}' is not in the schema, and nothing is fetched. Put it under $defs."
+                ) from None
+    for inner in resource.subresources():
+        _check_references(inner, resolver.in_subresource(inner))
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

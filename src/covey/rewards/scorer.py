@@ -1,0 +1,63 @@
+"""A reward that is ready to call, and what its signature asks for."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from covey.errors import InputError, suggest
+from covey.records import Trajectory
+
+SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
+BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass(frozen=True)
+class Scorer:
+    name: str
+    weight: float
+    function: Callable[..., Any]
+    wanted: tuple[str, ...]  # the parameters to fill
+    optional: frozenset[str]  # those of them that have a default
+    takes_all: bool  # it has **kwargs
+    answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
+    adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
+
+    @property
+    def batched(self) -> bool:
+        return "completions" in self.wanted
+
+    def check_columns(self, columns: Collection[str], source: str) -> None:
+        offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
+        for name in self.wanted:
+            if name not in offered and name not in self.optional:
+                raise InputError(
+                    f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
+                )
+        if self.answer_columns and not any(name in columns for name in self.answer_columns):
+            wanted = " or ".join(map(repr, self.answer_columns))
+            raise InputError(
+                f"Reward '{self.name}' reads the column {wanted}, which {source} lacks. Name another with its "
+                f"`column` setting. {suggest(self.answer_columns[0], columns)}"
+            )
+
+
+def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, Any]) -> Scorer:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        raise InputError(f"Reward '{name}' has no signature to read. Wrap it in a function of your own.") from None
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if any(p.kind is p.POSITIONAL_ONLY for p in parameters) or (parameters and not named and not takes_all):
+        raise InputError(f"Reward '{name}' is called by keyword, so its parameters need names such as `completion`.")
+    for key in arguments:
+        if key not in named and (not takes_all or suggest(key, ["weight"]).startswith("Did")):
+            raise InputError(f"Reward '{name}' has no setting '{key}'. {suggest(key, ['weight', 'name', *named])}")
+    if arguments:
+        function = functools.partial(function, **arguments)
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    wanted = tuple(key for key in named if key not in fixed)
+    optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
+    return Scorer(name, 1.0, function, wanted, optional, takes_all)

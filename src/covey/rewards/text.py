@@ -1,0 +1,101 @@
+"""Rewards that read only the completion's text."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import regex
+from annotated_types import Le
+
+from covey.errors import InputError, brief
+from covey.parts import Count
+from covey.records import Row
+from covey.rewards.builtin import Builtin, answer_in
+from covey.rewards.context import Context
+from covey.rewards.scorer import Scorer
+
+_MATCH_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Format(Builtin):
+    think_tag: str = "think"
+    answer_tag: str = "answer"
+
+    def __post_init__(self) -> None:
+        for tag in (self.think_tag, self.answer_tag):
+            if not re.fullmatch(r"[^<>/\s]+", tag):
+                raise InputError(f"{brief(tag)} is no tag name. Write it without brackets, as in `think_tag: think`.")
+        if self.think_tag == self.answer_tag:
+            raise InputError("think_tag and answer_tag must differ.")
+
+    def scorer(self, context: Context) -> Scorer:
+        tags = [f"<{slash}{name}>" for name in (self.think_tag, self.answer_tag) for slash in ("", "/")]
+        shape = re.compile(r"{}.*{}\s*{}.*{}".format(*map(re.escape, tags)), re.DOTALL)
+
+        def score(completion: str) -> bool:
+            return all(completion.count(tag) == 1 for tag in tags) and bool(shape.fullmatch(completion.strip()))
+
+        return self._calling(score)
+
+
+@dataclass(frozen=True)
+class Exact(Builtin):
+    column: str | None = None
+    ignore_case: bool = False
+
+    def scorer(self, context: Context) -> Scorer:
+        columns = ("want", "answer", "solution") if self.column is None else (self.column,)
+
+        def score(completion: str, row: Row) -> bool | None:
+            want = answer_in(row, columns)
+            if isinstance(want, list | dict):
+                raise InputError(f"exact compares with text or a number, not {brief(want)}. Set another `column`.")
+            return None if want is None else self._normal(completion) == self._normal(str(want))
+
+        return self._calling(score, columns)
+
+    def _normal(self, text: str) -> str:
+        return text.strip().casefold() if self.ignore_case else text.strip()
+
+
+@dataclass(frozen=True)
+class Regex(Builtin):
+    pattern: str
+    match: Literal["search", "full"] = "search"
+
+    def __post_init__(self) -> None:
+        try:
+            regex.compile(self.pattern)
+        except regex.error as error:
+            raise InputError(f"pattern {brief(self.pattern)} is not a regular expression: {error}.") from None
+
+    def scorer(self, context: Context) -> Scorer:
+        compiled = regex.compile(self.pattern)
+        find = compiled.search if self.match == "search" else compiled.fullmatch
+
+        def score(completion: str) -> bool:
+            try:
+                return find(completion, timeout=_MATCH_SECONDS) is not None
+            except TimeoutError:
+                raise InputError(
+                    f"regex: {brief(self.pattern)} took over {_MATCH_SECONDS:g} s on {brief(completion)}. "
+                    "Rewrite it without nested or overlapping repeats."
+                ) from None
+
+        return self._calling(score)
+
+
+@dataclass(frozen=True)
+class Repetition(Builtin):
+    n: Count = 3
+    max_penalty: Annotated[float, Le(0)] = -1.0
+
+    def scorer(self, context: Context) -> Scorer:
+        def score(completion: str) -> float:
+            words = completion.lower().split()
+            runs = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
+            repeats = len(runs) - len(set(runs))
+            return self.max_penalty * repeats / len(runs) if repeats else 0.0
+
+        return self._calling(score)
