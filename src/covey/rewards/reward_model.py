@@ -1,0 +1,103 @@
+"""The reward that a trained sequence classifier gives."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from covey import plugins
+from covey.data.text import read_text
+from covey.errors import InputError, brief, first_line
+from covey.parts import Count, Located, Source
+from covey.records import Message, Row
+from covey.rewards.builtin import Builtin
+from covey.rewards.classifier import Classifier, Tokens
+from covey.rewards.context import Context
+from covey.rewards.scorer import Scorer
+
+_BATCH_SIZE = 8
+_ScoreRows = Callable[[list[Row]], Any]
+
+
+@dataclass(frozen=True)
+class RewardModel(Builtin):
+    model: Annotated[str, Located()]
+    chat_template: Annotated[str | None, Located()] = None  # Jinja text or a file of it
+    max_len: Count | None = None  # None: the model's context
+    batch_size: Count | None = None
+    plugin: Source = None
+
+    def __post_init__(self) -> None:
+        if self.plugin is not None and (self.max_len or self.batch_size):
+            raise InputError("a plugin does its own cutting and batching. Remove max_len and batch_size.")
+
+    def scorer(self, context: Context) -> Scorer:
+        classifier = Classifier(self.model, context.device, context.dtype)
+        if self.chat_template is not None:
+            classifier.tokenizer.chat_template = _template_text(self.chat_template)
+            _render(classifier.tokenizer, _exchange("question", "answer"))
+        score_rows = self._first_logit(classifier) if self.plugin is None else self._plugged_in(classifier)
+
+        def score(completions: list[Any], completion: list[str], messages: list[list[Message]], row: list[Row]) -> Any:
+            return score_rows(
+                [
+                    cells | {"completion": text, "messages": _conversation(cells["prompt"], text, turns)}
+                    for cells, text, turns in zip(row, completion, messages, strict=True)
+                ]
+            )
+
+        return self._calling(score)
+
+    def _first_logit(self, classifier: Classifier) -> _ScoreRows:
+        tokenizer, limit = classifier.tokenizer, self.max_len or classifier.context
+        if self.max_len and classifier.context and self.max_len > classifier.context:
+            raise InputError(f"reward_model: max_len is {limit}, but the model reads at most {classifier.context}.")
+        tokenizer.truncation_side = "left"  # the completion, which is being scored, comes last
+
+        def encode(row: Row) -> Tokens:
+            is_text = isinstance(row["prompt"], str)
+            templated = bool(self.chat_template or (tokenizer.chat_template and not is_text))
+            if templated:
+                text = _render(tokenizer, row["messages"])
+            else:
+                text = ("" if is_text else "\n\n").join(str(turn.get("content") or "") for turn in row["messages"])
+            # A template writes its own special tokens.
+            return tuple(
+                tokenizer.encode(text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit)
+            )
+
+        return lambda rows: classifier.logits([encode(row) for row in rows], self.batch_size or _BATCH_SIZE)
+
+    def _plugged_in(self, classifier: Classifier) -> _ScoreRows:
+        kind = plugins.load(self.plugin) if isinstance(self.plugin, str) else self.plugin
+        if not callable(kind):
+            raise InputError(f"reward_model: plugin {brief(self.plugin)} is not a class that takes (model, tokenizer).")
+        built = cache(lambda: kind(classifier.model, classifier.tokenizer))
+        return lambda rows: built()(rows)
+
+
+def _template_text(setting: str) -> str:
+    if os.path.isfile(setting):
+        return read_text(Path(setting))
+    if "{{" not in setting:
+        raise InputError(f"reward_model: chat_template {setting!r} is neither a file nor a Jinja template.")
+    return setting
+
+
+def _conversation(prompt: Any, completion: str, messages: list[Message]) -> list[Message]:
+    return _exchange(prompt, completion) if isinstance(prompt, str) else messages
+
+
+def _exchange(prompt: str, completion: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
+
+
+def _render(tokenizer: Any, messages: list[Message]) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False))
+    except Exception as error:  # templates are programs, and raise what they like
+        raise InputError(
+            f"reward_model: the chat template failed: {first_line(error)}. Give another with `chat_template`."
+        ) from None
