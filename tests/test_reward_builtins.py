@@ -54,6 +54,7 @@ def score(spec, texts, local_chat=None, **row):
         (1000.0, "1,000", "100"),
         (1e-5, "0.00001", "1"),
         (0, "0", "1"),
+        (5, "A: 5", "A: 6"),
         (-3, "#### -3", "#### 3"),
         (r"2\sqrt{3}", r"<answer>\sqrt{12}</answer>", "2"),
         (18, "#### 18 dollars", "no idea"),

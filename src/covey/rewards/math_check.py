@@ -12,7 +12,7 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHES = re.compile(r"####\s*([^#\n]+)\Z")  # only at the end: elsewhere they begin a Markdown heading
 _DELIMITED = re.compile(r"\$|\\boxed|\\\(|\\\[|\n")
 _COMMAND = re.compile(r"\\(?:text\w*|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+")
-_PROSE = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W_]")
+_PROSE = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W_]|[^\W\d_]: ")
 
 
 def same(solution: str, completion: str) -> bool | None:
