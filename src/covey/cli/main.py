@@ -80,6 +80,14 @@ def evaluate(context: typer.Context) -> None:
     print(json.dumps(api.evaluate(settings.for_evaluation(file, overrides)), indent=2))
 
 
+@app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--data.KEY VALUE ...]")
+def data(context: typer.Context) -> None:
+    """Print the rows of a data file, or of a run file's data, as covey reads them: one JSON object a line."""
+    from covey.cli.data import show
+
+    show(context.args)
+
+
 def _settings(context: typer.Context) -> "Run":
     from covey.cli import flags
     from covey.run import settings
