@@ -8,6 +8,7 @@ field that a bare value fills, as in `data: train.jsonl`.
 import dataclasses
 import os
 import types
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -39,6 +40,7 @@ class Located:
     """Marks a field that holds a path, or with `or_name` perhaps a hub id, a built-in's name or an object."""
 
     or_name: bool = True
+    or_plain: bool = False  # what is not a path is plain data, which `dump` writes out
 
     def resolve(self, value: Any) -> Any:
         if not isinstance(value, str | os.PathLike):
@@ -50,8 +52,18 @@ class Located:
         return os.path.abspath(path) if is_local else str(text)
 
 
-_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".jinja"}
+_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".jinja", ".gz", ".xlsx"}
 Source = Annotated[Any, Located()]
+
+
+class Custom(ABC):
+    """Marks a field that builds and dumps its own value."""
+
+    @abstractmethod
+    def build(self, value: Any, where: str) -> Any: ...
+
+    @abstractmethod
+    def dump(self, value: Any) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,6 +98,8 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
     hint, marks = _unwrap(kind)
     if value is None and _allows_none(kind):
         return value  # type: ignore[return-value]
+    if custom := _mark(marks, Custom):  # type: ignore[type-abstract]
+        return custom.build(value, where)  # type: ignore[no-any-return]
     if choice := _mark(marks, Choice):
         return choice.build(hint, value, where)  # type: ignore[no-any-return]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
@@ -102,12 +116,14 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
 def dump(value: Any, hint: Any = Any) -> Any:
     """Plain data from which `build` makes `value` again. Python objects become descriptions."""
     hint, marks = _unwrap(hint)
+    if custom := _mark(marks, Custom):  # type: ignore[type-abstract]
+        return custom.dump(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and hint is not Any:
         choice, hints = _mark(marks, Choice), _hints(type(value))
         plain = {name: dump(getattr(value, name), hints[name]) for name in hints}
         plain |= plain.pop(getattr(value, "other_keys", ""), {})
         return {choice.key: choice.name(value), **plain} if choice else plain
-    if _mark(marks, Located) and not isinstance(value, str | None):
+    if (located := _mark(marks, Located)) and not located.or_plain and not isinstance(value, str | None):
         return plugins.reference_to(value)
     if isinstance(value, list | tuple):
         return [dump(item, (get_args(hint) or [Any])[0]) for item in value]
@@ -120,9 +136,9 @@ def dump(value: Any, hint: Any = Any) -> Any:
 
 def overlay(base: Any, extra: Any) -> Any:
     """`extra` over `base`, key by key. Naming another part with `use` drops the settings of the one it replaces."""
-    if base is None or extra is None or not (isinstance(base, Mapping) or isinstance(extra, Mapping)):
+    if base is None or extra is None or not (is_keyed(base) or is_keyed(extra)):
         return extra
-    old, new = (dict(value) if isinstance(value, Mapping) else {_BARE: value} for value in (base, extra))
+    old, new = (dict(value) if is_keyed(value) else {_BARE: value} for value in (base, extra))
     if "use" in old and new.get("use", new.get(_BARE, old["use"])) != old["use"]:
         return extra
     # The newer keys go last, where they win over a bare value and a bare value over them.
@@ -130,9 +146,14 @@ def overlay(base: Any, extra: Any) -> Any:
     return old | merged
 
 
+def is_keyed(value: Any) -> bool:
+    """Whether it is a mapping of settings. The splits of a `datasets` object are a mapping too, but one value."""
+    return isinstance(value, Mapping) and not type(value).__module__.startswith("datasets.")
+
+
 def _keyed(value: Any, key: str) -> dict[str, Any]:
     """`value` as a mapping, with a bare value under `key`."""
-    items = value.items() if isinstance(value, Mapping) else () if value is None else [(_BARE, value)]
+    items = value.items() if is_keyed(value) else () if value is None else [(_BARE, value)]
     return {key if name == _BARE else name: item for name, item in items}
 
 

@@ -1,12 +1,73 @@
 """`covey data`."""
 
 import json
-from collections.abc import Sequence
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from covey.data.rows import Rows
-from covey.data.source import Data
+from covey import parts
+from covey.cli import flags
+from covey.data.preparing import check_renames, prepared
+from covey.data.rows import TRAINING, Rows
+from covey.data.source import Data, Mix
+from covey.errors import InputError
+from covey.parts import Whole
+from covey.records import Row
+from covey.run import runfile
+
+# What JSON leaves as it is, but a terminal acts on or cannot show.
+_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The part of a run that decides its rows. The whole of it cannot be built without torch."""
+
+    data: Data
+    seed: Whole = 0
 
 
 def show(words: Sequence[str]) -> None:
-    for _, row in Rows(Data(words[0])):
-        print(json.dumps(row))
+    in_ascii = not (sys.stdout.encoding or "").lower().startswith("utf")
+    try:
+        for row in _rows(_settings(words)):
+            ordered = {str(name): row[name] for name in sorted(row, key=lambda name: (name != "prompt", str(name)))}
+            line = json.dumps(ordered, ensure_ascii=in_ascii, default=_described, skipkeys=True)
+            print(_ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+
+
+def _settings(words: Sequence[str]) -> _Settings:
+    file, overrides = flags.parse(words, _Settings)
+    given: dict[str, Any] = {}
+    if file and file.suffix.lower() in (".yaml", ".yml"):
+        given = {key: value for key, value in runfile.read(file).items() if key in ("data", "seed")}
+    elif file:
+        given = {"data": str(file) if str(file) in words else file}  # a bare name may be a hub id, unlike ./name
+    elif "data" not in overrides:
+        raise InputError("Name a data file or a run file: covey data train.jsonl")
+    return parts.build(_Settings, parts.overlay(given, overrides))
+
+
+def _rows(settings: _Settings) -> Iterator[Row]:
+    data = settings.data
+    if isinstance(data.path, Mix) or data.rows or data.holdout or data.weight != 1:
+        rows = Rows(data, settings.seed)
+        if rows.held_out:
+            print(f"{len(rows.held_out):,} held-out row(s) are not shown.", file=sys.stderr)
+        yield from (row for _, row in rows)
+        return
+    stored: set[str] = set()  # with nothing to choose among them, rows can be shown as they are read
+    yield from (row for _, row in prepared(data, TRAINING, stored))
+    if not stored:
+        raise InputError(f"There are no rows in {data.name}.")
+    check_renames(data, stored)
+
+
+def _described(value: Any) -> Any:
+    return f"<{len(value):,} bytes>" if isinstance(value, bytes) else str(value)

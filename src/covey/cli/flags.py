@@ -24,7 +24,7 @@ def parse(words: Sequence[str], schema: type) -> tuple[Path | None, dict[str, An
             flags.append((name, [value] if equals else []))
         else:
             (flags[-1][1] if flags else leading).append(word)
-    if not leading and flags and len(flags[-1][1]) > 1 and flags[-1][1][-1].endswith((".yaml", ".yml")):
+    if not leading and flags and len(flags[-1][1]) > 1 and flags[-1][1][-1].lower().endswith((".yaml", ".yml")):
         leading.append(flags[-1][1].pop())
     if len(leading) > 1:
         raise InputError(f"Unexpected '{leading[1]}'. Give one run file, then settings as flags: --steps 10.")

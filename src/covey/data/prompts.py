@@ -1,57 +1,106 @@
 """The prompts that fit, in the order a run takes them."""
 
+import heapq
 import random
-from collections.abc import Iterator
-from itertools import count
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 
+from covey.data.bounds import Bounds
 from covey.data.rows import Rows
 from covey.data.template import Template
 from covey.errors import InputError
-from covey.records import Prompt
+from covey.records import Prompt, Row
+
+WINDOW = 1000  # a stream is shuffled this many rows at a time
+_ALWAYS_ENCODED = 1000  # the first rows, which show what only a real try can
+_LONGEST_ENCODED = 64
+_REMEDY = "The limit is data.max_prompt_tokens, or the model's context less sampling.max_tokens."
 
 
 class Prompts:
     """Rows are tokenised when they are drawn. A prompt is never cut: one that is too long is skipped or refused."""
 
     def __init__(self, rows: Rows, template: Template, room: int | None) -> None:
-        self.rows, self._template = rows, template
+        self.rows, self.template = rows, template
         self.limit = min((limit for limit in (rows.data.max_prompt_tokens, room) if limit is not None), default=None)
-        self.skipped: list[str] = []
         self.longest = 0
-        self._kept: list[int] = []
-        for index, (where, row) in enumerate(rows):
-            try:
-                length = len(template.encode(row))
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            if self.limit is None or length <= self.limit:
-                self._kept.append(index)
-                self.longest = max(self.longest, length)
-            elif rows.data.overlong == "refuse":
-                raise InputError(f"{where}: the prompt has {length} tokens, over the limit of {self.limit}. {_REMEDY}")
-            else:
-                self.skipped.append(where)
+        self._skipped: dict[str, None] = {}
+        self._kept = array("q")
+        self._check()
         if not self._kept:
             raise InputError(f"Every prompt in {rows.name} is over the limit of {self.limit} tokens. {_REMEDY}")
 
+    @property
+    def skipped(self) -> list[str]:
+        """Where the over-long prompts stand. Of a stream, those met so far."""
+        return list(self._skipped)
+
+    @property
+    def size(self) -> int | None:
+        """None for a stream."""
+        return None if self.rows.is_stream else len(self._kept)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __len__(self) -> int:
-        return len(self._kept)
+        if self.size is None:
+            raise TypeError("a stream has no length")
+        return self.size
 
     def __iter__(self) -> Iterator[Prompt]:
-        return (self._prompt(index, serial) for serial, index in enumerate(self._kept))
+        return self._prompts(self._epoch(None), count())
 
     def endless(self, seed: int, shuffle: bool) -> Iterator[Prompt]:
         """Epoch after epoch, each with every row once."""
+        serials = count()
         for epoch in count():
-            order = list(self._kept)
-            if shuffle:
-                random.Random(f"{seed}/{epoch}").shuffle(order)
-            for serial, index in enumerate(order, epoch * len(order)):
-                yield self._prompt(index, serial)
+            yield from self._prompts(self._epoch(random.Random(f"{seed}/{epoch}") if shuffle else None), serials)
 
-    def _prompt(self, index: int, serial: int) -> Prompt:
-        where, row = self.rows[index]
-        return Prompt(row, self._template.encode(row), where, serial)
+    def _epoch(self, shuffler: random.Random | None) -> Iterator[tuple[str, Row]]:
+        if not self.rows.is_stream:
+            order = self._kept[:]
+            if shuffler:
+                shuffler.shuffle(order)
+            yield from map(self.rows.__getitem__, order)
+            return
+        entries = iter(self.rows)
+        while window := list(islice(entries, WINDOW if shuffler else 1)):
+            if shuffler:
+                shuffler.shuffle(window)
+            yield from window
 
+    def _prompts(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
+        for where, row in entries:
+            if tokens := self._fitting(where, row):
+                if not row["prompt"]:  # ready ids: rewards and logs still want text
+                    row["prompt"] = self.template.render(row)
+                yield Prompt(row, tokens, where, next(serials))
 
-_REMEDY = "The limit is data.max_prompt_tokens, or the model's context less sampling.max_tokens."
+    def _check(self) -> None:
+        bounds = Bounds(self.template)
+        largest: list[tuple[int, int]] = []
+        for index in range(len(self.rows)):
+            where, row = self.rows[index]
+            bound = bounds.of(row) if index >= _ALWAYS_ENCODED else None
+            if bound is not None and (self.limit is None or bound <= self.limit):
+                (heapq.heappush if len(largest) < _LONGEST_ENCODED else heapq.heappushpop)(largest, (bound, index))
+            elif not self._fitting(where, row):
+                continue
+            self._kept.append(index)
+        for _, index in largest:
+            self._fitting(*self.rows[index])
+
+    def _fitting(self, where: str, row: Row) -> tuple[int, ...] | None:
+        try:
+            tokens = self.template.encode(row)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+        if self.limit is None or len(tokens) <= self.limit:
+            self.longest = max(self.longest, len(tokens))
+            return tokens
+        if self.rows.data.overlong == "refuse":
+            raise InputError(f"{where}: the prompt has {len(tokens)} tokens, over the limit of {self.limit}. {_REMEDY}")
+        self._skipped[where] = None
+        return None

@@ -1,40 +1,131 @@
-"""A source's rows, checked and held in memory."""
+"""The rows of a run: read, checked, mixed, and parted into training and held-out ones."""
 
 import copy
-from collections.abc import Iterator
+import random
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
-from covey.data.reading import read
-from covey.data.shapes import normalise
-from covey.data.source import Data
-from covey.errors import InputError, suggest
+from covey.data.preparing import check_renames, prepared
+from covey.data.source import Data, Mix
+from covey.data.store import Store
+from covey.errors import InputError
 from covey.records import Row
+
+TRAINING = ("train",)
+EVALUATION = ("test", "validation", "valid", "val", "dev", "eval")
+LOOKAHEAD = 100  # how many of a stream's rows are checked before the model loads
 
 
 class Rows:
-    def __init__(self, data: Data) -> None:
-        self.data = data
-        self.name = data.path if isinstance(data.path, str) else "the rows given"
+    """Of a stream, the length, indices, `columns` and `has_images` cover only the rows read ahead."""
+
+    def __init__(self, data: Data, seed: int = 0, usual: Sequence[str] = TRAINING) -> None:
+        self.data, self.name, self.is_stream = data, data.name, data.is_stream
         self.columns: set[str] = set()
-        self._rows: list[tuple[str, Row]] = []
-        stored: set[str] = set()
-        for where, row in read(data.path):
-            stored.update(row)
-            try:
-                self._rows.append((where, normalise(row, data)))
-            except InputError as error:
-                raise InputError(f"{where}: {error}") from None
-            self.columns.update(self._rows[-1][1])
-        if not self._rows:
-            raise InputError(f"There are no rows in {self.name}.")
-        for name in data.columns.keys() - stored:
-            raise InputError(f"columns: {self.name} has no column '{name}' to rename. {suggest(name, stored)}")
+        self.has_images = False
+        self.held_out: Rows | None = None
+        self._store, self._seed, self._usual = Store(), seed, usual
+        self._order: Sequence[int] = ()
+        if self.is_stream:
+            self._read_ahead()
+        else:
+            self._read_all()
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._order)
 
     def __getitem__(self, index: int) -> tuple[str, Row]:
         """A row and where it stands. The row is a copy, so user code cannot alter the dataset."""
-        return copy.deepcopy(self._rows[index])
+        return self._store[self._order[index]]
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
-        return iter(self._rows)
+        return self._streamed() if self.is_stream else map(self._store.__getitem__, self._order)
+
+    def _read_all(self) -> None:
+        data, stored, is_mix = self.data, set[str](), isinstance(self.data.path, Mix)
+        spans: list[tuple[range, float]] = []
+        chosen = array("q")
+        for number, (member, written) in enumerate(zip(data.members, data.path if is_mix else [data], strict=True)):
+            start, own = len(self._store), set[str]()
+            for where, row in islice(prepared(member, self._usual, own), member.rows if member.lacks_length else None):
+                if is_mix:
+                    row.setdefault("dataset", member.path if isinstance(member.path, str) else f"source {number + 1}")
+                    where = where if isinstance(member.path, str) else f"source {number + 1}, {where}"
+                self._keep(where, row)
+            span = range(start, len(self._store))
+            if not span:
+                raise InputError(f"There are no rows in {member.name}.")
+            check_renames(written, own)
+            stored |= own
+            spans.append((span, member.weight * (data.weight if is_mix else 1)))
+            chosen.extend(self._limited(span, member, f"rows/{number}"))
+        check_renames(data, stored)
+        self._order = self._limited(chosen, data, "rows") if is_mix else chosen
+        if data.holdout is not None:
+            self._hold_out()
+        if any(
+            weight != 1 for _, weight in spans
+        ):  # after the holdout, so that no copy of a held-out row is trained on
+            self._order = array("q", (index for span, weight in spans for index in self._weighted(span, weight)))
+
+    def _limited(self, indices: Sequence[int], data: Data, purpose: str) -> Sequence[int]:
+        if data.rows is not None and data.rows > len(indices):
+            raise InputError(
+                f"rows is {data.rows:,}, but {data.name} has only {len(indices):,}. To repeat rows, use `weight`."
+            )
+        return indices if data.rows is None else self._sample(indices, data.rows, purpose)
+
+    def _hold_out(self) -> None:
+        asked, size = self.data.holdout or 0, len(self._order)
+        number = asked if isinstance(asked, int) else max(1, round(asked * size))
+        if number >= size:
+            raise InputError(f"holdout takes {number:,} of the {size:,} rows, which leaves none to train on.")
+        held = set(self._sample(self._order, number, "holdout"))
+        self.held_out = self._only(sorted(held))
+        self._order = array("q", (index for index in self._order if index not in held))
+
+    def _weighted(self, span: range, weight: float) -> list[int]:
+        own = [index for index in self._order if index in span]
+        times, rest = divmod(max(1, round(weight * len(own))), len(own)) if own else (0, 0)
+        return own * times + self._sample(own, rest, f"weight/{span.start}")
+
+    def _sample(self, indices: Sequence[int], number: int, purpose: str) -> list[int]:
+        places = random.Random(f"{self._seed}/{purpose}").sample(range(len(indices)), number)
+        return [indices[place] for place in sorted(places)]
+
+    def _only(self, indices: Sequence[int]) -> "Rows":
+        part = copy.copy(self)
+        part._order, part.is_stream = indices, False
+        return part
+
+    def _keep(self, where: str, row: Row) -> None:
+        self.columns.update(row)
+        self.has_images = self.has_images or bool(row.get("images"))
+        self._store.append(where, row)
+
+    def _read_ahead(self) -> None:
+        stored, held = set[str](), int(self.data.holdout or 0)
+        self._unread = prepared(self.data, self._usual, stored)
+        for where, row in islice(self._unread, held + LOOKAHEAD):
+            self._keep(where, row)
+        if len(self._store) <= held:
+            raise InputError(f"There are no rows in {self.name}{' beyond those held out' if held else ''}.")
+        check_renames(self.data, stored)
+        self._order = range(held, len(self._store))
+        self.held_out = self._only(range(held)) if held else None
+
+    def _streamed(self) -> Iterator[tuple[str, Row]]:
+        """One pass from the start. An iterator cannot go back, so what it has given is kept."""
+        index = self._order[0]
+        while True:
+            if index == len(self._store):
+                if not isinstance(self.data.path, Iterator):
+                    break
+                if (entry := next(self._unread, None)) is None:
+                    return
+                self._store.append(*entry)
+            yield self._store[index]
+            index += 1
+        rest, self._unread = self._unread, islice(prepared(self.data, self._usual, set()), index, None)
+        yield from map(copy.deepcopy, rest)

@@ -1,33 +1,157 @@
 """Finding the prompt in a row."""
 
+import os
+import re
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
+from covey import parts
+from covey.data import columns, images
+from covey.data.messages import conversation, from_history, structured, text_of
 from covey.data.source import Data
+from covey.data.text import read_text
 from covey.errors import InputError, brief
 from covey.records import Message, Row
 
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_CHAT_COLUMNS = frozenset((*columns.SYSTEMS, *columns.IMAGES, "history", "tools", "chat_template_kwargs"))
+_READ = columns.KNOWN | _CHAT_COLUMNS | {"attention_mask"}
 
-def normalise(row: Row, data: Data) -> Row:
-    """The row with its columns renamed, and `prompt` as either raw text or a list of messages."""
-    renamed = {new: row[old] for old, new in data.columns.items() if old in row}
-    row = {name: value for name, value in row.items() if name not in data.columns} | renamed
-    chat = data.system is not None if data.chat is None else data.chat
-    if "prompt" not in row and "question" in row:
-        row["prompt"], chat = row["question"], data.chat is not False
-    if "prompt" not in row:
-        raise InputError(f"there is no prompt among {', '.join(row)}. Name it with `columns: {{NAME: prompt}}`.")
-    prompt = row["prompt"]
-    if not isinstance(prompt, str | list) or not prompt:
-        raise InputError(f"the prompt must be text or a list of messages, not {brief(prompt)}.")
-    if isinstance(prompt, str) and not chat:
+
+class Shaper:
+    """Makes `prompt` raw text or a list of messages. A row of ready `input_ids` gets an empty one."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._arguments = parts.dump(data.template_args)
+        tools = read_text(Path(data.tools)) if isinstance(data.tools, str) else parts.dump(data.tools)
+        self._tools = None if tools is None else _schemas(tools)
+        keys = ("system", "chat_template", "template_args", "tools")
+        self._needing_chat = [key for key in keys if getattr(data, key) not in (None, {})]
+
+    def __call__(self, row: Row, folder: Path) -> Row:
+        given = {name: row[name] for name in _READ & row.keys() if not _is_empty(row[name])}
+        for name in columns.UNSUPPORTED_MEDIA:
+            if name in given:
+                raise InputError(
+                    f"the row has `{name}`, but covey trains on text and images only. If the model need not see it, "
+                    f"rename it with `columns: {{{name}: NAME}}`."
+                )
+        prompt, is_question = _prompt(row, given)
+        chat = self._data.chat
+        if chat is None:
+            chat = bool(prompt and (is_question or self._needing_chat or _CHAT_COLUMNS & row.keys()))
+        if isinstance(prompt, list) or (prompt and chat):
+            return self._as_chat(row, given, prompt, folder)
+        lost = [*self._needing_chat, *(name for name in (*columns.IMAGES, "history") if name in given)]
+        if lost or chat:
+            kind = "text sent as it is. Leave out `chat: false`" if prompt else "ready input_ids. Leave it out"
+            raise InputError(f"`{(lost or ['chat'])[0]}` has no effect on {kind}.")
+        return row | {"prompt": prompt} | ({} if prompt else {"input_ids": _ids(given)})
+
+    def _as_chat(self, row: Row, given: Row, prompt: str | list[Message], folder: Path) -> Row:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        row = dict(row)
+        if messages and messages[-1]["role"] == "assistant":
+            last = messages.pop()
+            name = "response" if _is_empty(row.get("response")) else "removed_response"
+            row[name] = last if "tool_calls" in last else text_of(last["content"])
+        if not messages:
+            raise InputError("the prompt has no message for the model to answer. Add a user's message.")
+        if "history" in given and isinstance(prompt, str):
+            messages[:0] = from_history(structured(given["history"], "history"))
+        system = _one_of(columns.SYSTEMS, given, "system")
+        if messages[0]["role"] != "system" and (system or self._data.system is not None):
+            messages[:0] = conversation([{"role": "system", "content": given[system] if system else self._data.system}])
+        row["prompt"], pictures = images.place(messages, _listed_images(given))
+        if len(pictures) > self._data.max_images:
+            raise InputError(f"the prompt has {len(pictures)} images, and max_images is {self._data.max_images}.")
+        if pictures or "images" in row:
+            row["images"] = [images.checked(picture, folder) for picture in pictures]
+        if "tools" in given or self._tools:
+            row["tools"] = _schemas(given["tools"]) if "tools" in given else self._tools
+        if "chat_template_kwargs" in given or self._arguments:
+            own = structured(given.get("chat_template_kwargs", {}), "chat_template_kwargs", dict)
+            row["chat_template_kwargs"] = self._arguments | {key: own[key] for key in own if own[key] is not None}
         return row
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(_message, prompt))
-    if data.system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": data.system})
-    return {**row, "prompt": messages}
 
 
-def _message(turn: Any) -> Message:
-    if not (isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)):
-        raise InputError(f"a message needs a `role` and a text `content`, unlike {brief(turn)}.")
-    return turn
+def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
+    """The prompt, and whether its column says that it is a user's message."""
+    if "prompt" in given:
+        return _text_or_messages(given["prompt"]), False
+    if name := _one_of(columns.CONVERSATIONS, given, "prompt"):
+        return conversation(structured(given[name], name)), True
+    # An empty `prompt` cell is a broken row, not a reason to send the `input` beside it.
+    if not isinstance(row.get("prompt"), str):
+        if "instruction" in given and "input" in given:
+            return f"{given['instruction']}\n{given['input']}", True
+        if name := _one_of(columns.QUESTIONS, given, "prompt"):
+            return _text_or_messages(given[name]), True
+    if "chosen" in given and "rejected" in given:
+        return _shared_start(_text_or_messages(given["chosen"]), _text_or_messages(given["rejected"])), False
+    if "input_ids" in given:
+        return "", False
+    for name in sorted(columns.PROMPTS & row.keys() - given.keys()):
+        raise InputError(f"the prompt is empty: `{name}` is {brief(row[name])}. Fill it in or remove the row.")
+    among = ", ".join(map(str, row)) or "no columns"
+    raise InputError(f"there is no prompt among {among}. Name it with `columns: {{NAME: prompt}}`.")
+
+
+def _text_or_messages(cell: Any) -> str | list[Message]:
+    if isinstance(cell, str) and not _MESSAGES_AS_TEXT.match(cell):
+        return cell
+    if not isinstance(cell, str | list | tuple):
+        raise InputError(f"the prompt must be text or a list of messages, not {brief(cell)}.")
+    return conversation(structured(cell, "prompt"))
+
+
+def _shared_start(chosen: Any, rejected: Any) -> str | list[Message]:
+    shared: str | list[Message]
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        shared = os.path.commonprefix([chosen, rejected])
+        if " " in shared and not shared[-1].isspace():  # the answers may begin with the same letters
+            shared = shared[: max(shared.rfind(" "), shared.rfind("\n") + 1)]
+        shared = shared.rstrip(" ")
+    else:
+        shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))]
+    if not shared:
+        raise InputError("`chosen` and `rejected` do not start alike, so they hold no prompt. Add a `prompt` column.")
+    return shared
+
+
+def _ids(given: Row) -> list[int]:
+    ids = structured(given["input_ids"], "input_ids")
+    mask = structured(given.get("attention_mask", [1] * len(ids)), "attention_mask")
+    if len(mask) != len(ids) or not all(type(token) is int and token >= 0 for token in ids):
+        raise InputError("`input_ids` must be token ids, and as many as `attention_mask` has entries.")
+    return [token for token, attended in zip(ids, mask, strict=True) if attended]
+
+
+def _listed_images(given: Row) -> list[Any]:
+    if "images" in given and "image" in given:
+        raise InputError("the row has both `image` and `images`. Rename the one not to use with `columns`.")
+    listed = given.get("images", given.get("image", []))
+    if isinstance(listed, str) and listed.startswith(('["', "['", "[]")):
+        listed = structured(listed, "images")
+    return list(listed) if isinstance(listed, list | tuple) else [listed]
+
+
+def _schemas(tools: Any) -> list[dict[str, Any]]:
+    listed = [tools] if isinstance(tools, dict) else structured(tools, "tools")
+    return [structured(tool, "tools", dict) for tool in listed]
+
+
+def _one_of(names: tuple[str, ...], given: Row, target: str) -> str | None:
+    found = [name for name in names if name in given]
+    if len(found) > 1 and any(given[name] != given[found[0]] for name in found):
+        raise InputError(
+            f"both `{found[0]}` and `{found[1]}` could be the {target}. Rename the other one, as in "
+            f"`columns: {{{found[1]}: NAME}}`, or join them in a `transform`."
+        )
+    return found[0] if found else None
+
+
+def _is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str | list | tuple) and not cell)

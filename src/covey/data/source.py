@@ -1,23 +1,121 @@
 """Where rows come from, and how they become prompts."""
 
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+import io
+import os
+from collections.abc import Iterable, Mapping, Sized
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from covey.parts import Count, Source
+from annotated_types import Gt, Lt
+
+from covey import parts
+from covey.data import splits
+from covey.data.columns import PROMPTS
+from covey.errors import InputError
+from covey.parts import Count, Located, Positive, Source, Whole
+
+MOST_IMAGES = 64
+
+_SHAPING = ("columns", "system", "chat", "transform", "template_args", "tools", "max_images")
+_READING = ("split", "subset", "encoding", "stream")
+_WHOLE_MIX = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
+
+
+class Mix(tuple["Data", ...]):
+    """Several sources, as opposed to a sequence of rows."""
+
+
+class _PathOrMix(parts.Custom):
+    def build(self, value: Any, where: str) -> Any:
+        if not (isinstance(value, list | tuple) and value and self._is_source(value[0])):
+            return Located().resolve(value)
+        where = where.removesuffix(".path")
+        return Mix(parts.build(Data, item, f"{where}[{index}]") for index, item in enumerate(value))
+
+    def dump(self, value: Any) -> Any:
+        return [parts.dump(data, Data) for data in value] if isinstance(value, Mix) else parts.dump(value, Source)
+
+    @staticmethod
+    def _is_source(item: Any) -> bool:
+        if not parts.is_keyed(item):
+            return isinstance(item, str | os.PathLike | Data | Iterable) and not isinstance(item, tuple)
+        # Rows too can have a column named `path`.
+        is_written = isinstance(item.get("path"), parts.FileText) and not PROMPTS & item.keys()
+        return is_written or ("path" in item and item.keys() <= {each.name for each in fields(Data)})
 
 
 @dataclass(frozen=True)
 class Data:
-    path: Source  # a file, or in Python the rows themselves
+    path: Annotated[Any, _PathOrMix()]  # a file, folder or hub id, in Python the rows themselves, or a list of sources
+    split: str | None = None
+    subset: str | None = None
+    encoding: str | None = None  # None: worked out from the file
+    stream: bool = False  # read rows only as training reaches them
+    rows: Count | None = None  # use only this many
+    weight: Positive = 1.0  # how often each row comes in an epoch
+    holdout: Count | Annotated[float, Gt(0), Lt(1)] | None = None
     columns: dict[str, str] = field(default_factory=dict)  # old name: new name
+    transform: Source = None
     system: str | None = None  # for rows that have no system message
-    chat: bool | None = None  # whether a text `prompt` is a user's message; None: only if there is a system message
+    chat: bool | None = None  # whether a text `prompt` is a user's message; None: only if something needs a template
+    chat_template: Annotated[str | None, Located()] = None  # Jinja text, or a file of it
+    template_args: dict[str, Any] = field(default_factory=dict)
+    tools: Annotated[Any, Located(or_plain=True)] = None  # schemas, or a JSON file of them
+    max_images: Whole = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
     overlong: Literal["skip", "refuse"] = "skip"
 
     shorthand: ClassVar = "path"
+    aliases: ClassVar = {"name": "subset", "config": "subset", "streaming": "stream", "system_prompt": "system"}
+
+    def __post_init__(self) -> None:
+        splits.parse(self.split)
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(f"there is no encoding '{self.encoding}'. Use a name such as cp1251 or gbk.") from None
+        if len(set(self.columns.values())) < len(self.columns):
+            raise InputError("columns gives two columns the same name. Rename only one of them.")
+        for member in self.members if isinstance(self.path, Mix) else ():
+            if isinstance(member.path, Mix):
+                raise InputError("a list of sources cannot hold another list. Write them as one list.")
+            for key in member._set(_WHOLE_MIX):
+                raise InputError(f"{key} applies to all the sources. Set it beside `path: [...]`, not on one of them.")
+            if member.is_stream:
+                raise InputError("a stream in a list of sources needs `rows`, the number to take from it.")
+        if self.is_stream and self.weight != 1:
+            raise InputError("weight has no effect on a stream, which has no epochs. Leave it out, or give `rows`.")
+        if self.is_stream and isinstance(self.holdout, float):
+            raise InputError("a stream has no length to take a share of. Give holdout as a number of rows.")
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.path, Mix):
+            return " + ".join(data.name for data in self.path)
+        return self.path if isinstance(self.path, str) else "the rows given"
+
+    @property
+    def members(self) -> list["Data"]:
+        """The single sources, each with the settings that it leaves to the list."""
+        if not isinstance(self.path, Mix):
+            return [self]
+        return [data._filled_from(self, (*_SHAPING, *_READING)) for data in self.path]
+
+    @property
+    def lacks_length(self) -> bool:
+        held = self.path.values() if isinstance(self.path, Mapping) else [self.path]
+        return self.stream or any(isinstance(rows, Iterable) and not isinstance(rows, Sized) for rows in held)
+
+    @property
+    def is_stream(self) -> bool:
+        return self.lacks_length and self.rows is None and not isinstance(self.path, Mix)
 
     def like(self, training: "Data") -> "Data":
         """Held-out prompts are built like the training ones, unless they say otherwise."""
-        unset = [key for key in ("columns", "system", "chat") if getattr(self, key) in (None, {})]
-        return replace(self, **{key: getattr(training, key) for key in unset})
+        return self._filled_from(training, (*_SHAPING, "chat_template"))
+
+    def _filled_from(self, other: "Data", keys: tuple[str, ...]) -> "Data":
+        return replace(self, **{key: getattr(other, key) for key in keys if key not in self._set(keys)})
+
+    def _set(self, keys: tuple[str, ...]) -> list[str]:
+        return [key for key in keys if getattr(self, key) != getattr(Data, key, {})]

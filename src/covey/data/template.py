@@ -1,11 +1,15 @@
 """From a prompt to its token ids."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
-from covey.errors import InputError, first_line
+from covey.data.messages import text_of
+from covey.data.text import read_text
+from covey.errors import InputError, brief, first_line
 from covey.records import Row
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -15,34 +19,83 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 class Template:
     tokenizer: Any
     embedded: int | None = None  # how many ids the model has embeddings for
+    chat_template: str | None = None  # Jinja text to use instead of the tokenizer's
+
+    takes_images: ClassVar[bool] = False
 
     def render(self, row: Row) -> str:
         prompt = row["prompt"]
         if isinstance(prompt, str):
-            return prompt
-        if not self.tokenizer.chat_template:
-            raise InputError("the prompt is a conversation, but this model has no chat template. Use text prompts.")
+            return prompt or str(self.tokenizer.decode(row["input_ids"]))
+        arguments = self.arguments(row)
+        if self.is_plain:
+            return _plainly(row)
         try:
-            return str(self.tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True))
+            return str(self.tokenizer.apply_chat_template(prompt, tokenize=False, **arguments))
         except Exception as error:  # templates are programs, and raise what they like
             raise InputError(f"the model's chat template rejects this prompt: {first_line(error)}") from None
 
+    def arguments(self, row: Row) -> dict[str, Any]:
+        """The keywords of `apply_chat_template` for this row. One that the template never reads is refused."""
+        given = dict(row.get("chat_template_kwargs") or {})
+        if row.get("tools"):
+            given["tools"] = row["tools"]
+        for name in given.keys() - self._words:
+            raise InputError(
+                f"the chat template makes no use of '{name}'. Leave it out, rename its column with `columns`, or "
+                "give a `chat_template` that reads it."
+            )
+        return {"add_generation_prompt": True, "chat_template": self.chat_template} | given
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is no chat template, so that conversations are written out as plain text."""
+        return not (self.chat_template or self.tokenizer.chat_template)
+
     def encode(self, row: Row) -> tuple[int, ...]:
-        text = self.render(row)
-        if broken := _HALF_CHARACTER.search(text):
-            raise InputError(f"the prompt holds half of a character, {broken[0]!a}. It was probably cut short.")
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        # A chat template writes its own start token, if its model wants one.
-        if isinstance(row["prompt"], str) and tokens[: len(self._start)] != self._start:
-            tokens = self._start + tokens
+        if row.get("images") and not self.takes_images:
+            raise InputError("the prompt has images, but this model reads only text. Use a vision-language model.")
+        tokens: list[int] = row["input_ids"] if row["prompt"] == "" else self._tokenised(row)
         if not tokens:
             raise InputError("the prompt has no tokens.")
         if self.embedded and max(tokens) >= self.embedded:
             raise InputError(f"the model has no embedding for token {max(tokens)}. Is this its own tokenizer?")
         return tuple(tokens)
 
+    def _tokenised(self, row: Row) -> list[int]:
+        text = self.render(row)
+        if broken := _HALF_CHARACTER.search(text):
+            raise InputError(f"the prompt holds half of a character, {broken[0]!a}. It was probably cut short.")
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        # A chat template writes its own start token, if its model wants one.
+        if (isinstance(row["prompt"], str) or self.is_plain) and tokens[: len(self._start)] != self._start:
+            return self._start + tokens
+        return tokens
+
+    @cached_property
+    def _words(self) -> set[str]:
+        source = self.chat_template or self.tokenizer.chat_template or "tools"
+        return set(re.findall(r"\w+", str(source)))
+
     @cached_property
     def _start(self) -> list[int]:
         """What the tokenizer puts before a text. What it puts after, such as an end token, a prompt must not have."""
         bare, full = (self.tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
         return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+
+
+def jinja(setting: str | None) -> str | None:
+    """The text of the setting `chat_template`, which may name a file."""
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    if not Path(setting).is_absolute():
+        raise InputError(f"chat_template must be Jinja text or a file of it, not {brief(setting)}.")
+    return read_text(Path(setting))
+
+
+def _plainly(row: Row) -> str:
+    turns = [f"Tools: {json.dumps(row['tools'], ensure_ascii=False)}"] if row.get("tools") else []
+    for message in row["prompt"]:
+        calls = json.dumps(message["tool_calls"], ensure_ascii=False) if message.get("tool_calls") else ""
+        turns.append(f"{message['role'].capitalize()}: {text_of(message['content'])}{calls}")
+    return "\n\n".join([*turns, "Assistant:"])

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from covey.data.prompts import WINDOW
+from covey.data.rows import LOOKAHEAD
 from covey.model.hardware import bfloat16_is_fast
 from covey.objectives.objective import Objective
 from covey.objectives.terms import TERMS, Cispo, Clipped
@@ -16,8 +18,11 @@ def about_prompts(plan: Plan) -> Iterator[str]:
     for prompts in filter(None, (plan.prompts, plan.eval_prompts)):
         if skipped := prompts.skipped:
             yield f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
-    is_text = isinstance(next(iter(plan.prompts)).row["prompt"], str)
-    if is_text and plan.blueprint.tokenizer.chat_template and run.data.chat is None:
+    first = next(iter(plan.prompts)).row
+    is_text = isinstance(first["prompt"], str)
+    if not is_text and plan.prompts.template.is_plain:
+        yield "The model has no chat template, so turns are written as 'User: ...'. data.chat_template gives it one."
+    if is_text and "input_ids" not in first and plan.blueprint.tokenizer.chat_template and run.data.chat is None:
         yield "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
     if any("\\n" in stop for stop in run.sampling.stop):
         yield 'A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.'
@@ -27,6 +32,12 @@ def about_prompts(plan: Plan) -> Iterator[str]:
 
 def about_training(plan: Plan) -> Iterator[str]:
     run, objective = plan.run, plan.run.objective
+    if plan.prompts.size is None:
+        order = f"shuffled {WINDOW:,} rows at a time" if run.shuffle else "taken in order"
+        yield (
+            f"The data is a stream: it is {order}, starts again if it ends, and only its first {LOOKAHEAD} rows have "
+            "been checked."
+        )
     if run.optimizer.warmup > plan.updates:
         yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."
     if run.sampling.distorts:

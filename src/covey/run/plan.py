@@ -4,7 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from covey.data.prompts import Prompts
-from covey.data.rows import Rows
-from covey.data.template import Template
+from covey.data.rows import EVALUATION, Rows
+from covey.data.template import Template, jinja
 from covey.engines.base import Sampling
 from covey.errors import InputError, suggest
 from covey.model.hardware import choose_device, choose_dtype
@@ -54,20 +54,19 @@ class Plan:
         }.items():
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
-        rows = Rows(run.data)
-        eval_rows = None
-        if run.eval_data is not None:
-            eval_rows = Rows(run.eval_data.like(run.data))
+        rows, eval_rows = _rows(run)
         for scorer in scorers:
             for source in filter(None, (rows, eval_rows)):
                 scorer.check_columns(source.columns, source.name)
         blueprint = Blueprint.of(run.model, run.tokenizer)
-        template = Template(blueprint.tokenizer, blueprint.embedded)
+        template = Template(blueprint.tokenizer, blueprint.embedded, jinja(run.data.chat_template))
         prompts = Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         eval_prompts = None
         if eval_rows is not None:
             eval_prompts = Prompts(
-                eval_rows, template, _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling")
+                eval_rows,
+                replace(template, chat_template=jinja(eval_rows.data.chat_template)),
+                _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling"),
             )
         return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, dtype)
 
@@ -100,6 +99,25 @@ class Plan:
 def new_folder(prefix: str = "") -> Path:
     # The suffix keeps apart the runs of a sweep that start in the same second.
     return Path("runs", f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
+
+
+def _rows(run: Run) -> tuple[Rows, Rows | None]:
+    """The rows to train on, and those to evaluate on."""
+    data, held = run.data, run.eval_data
+    only_evaluating = held is data
+    if held is not None and not only_evaluating:
+        if data.holdout is not None:
+            raise InputError("Give `eval_data` or `data.holdout`, not both.")
+        if held.holdout is not None:
+            raise InputError("eval_data.holdout has no effect. To evaluate on fewer rows, set eval_data.rows.")
+    if held is not None and held.is_stream and held.holdout is None:
+        raise InputError("Evaluation needs an end, which a stream may not have. Set `rows` to the number to score.")
+    if data.is_stream and run.steps is None and not only_evaluating:
+        raise InputError("The data is a stream, which has no length and so no epochs. Set `steps`, or `data.rows`.")
+    rows = Rows(data, run.seed)
+    if held is None or only_evaluating:
+        return rows, rows.held_out or (rows if only_evaluating else None)
+    return rows, Rows(held.like(data), run.seed, EVALUATION)
 
 
 def _room(blueprint: Blueprint, sampling: Sampling, key: str) -> int | None:

@@ -12,6 +12,7 @@ from covey.parts import FileText
 
 MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000
+_NO_BREAK = re.compile("[\u00a0\u2007\u202f]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,7 +61,7 @@ def read(path: Path) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a run file. If it is data, pass it with --data.")
     try:
-        settings = parse(read_text(path), path.absolute().parent)
+        settings = parse(_as_meant(read_text(path)), path.absolute().parent)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
@@ -80,6 +81,22 @@ def parse(text: str, folder: Path) -> Any:
     except RecursionError:
         raise yaml.YAMLError("it is nested too deeply, or contains itself") from None
     return value
+
+
+def _as_meant(text: str) -> str:
+    """Undoes copying from a web page: a code fence around it all, and no-break spaces anywhere but inside a value."""
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1] + fenced[2]
+    spaced = _NO_BREAK.sub(" ", text)
+    if spaced == text:
+        return text
+    characters = list(spaced)
+    for token in yaml.scan(spaced, _Loader):
+        if isinstance(token, yaml.ScalarToken):
+            for word in re.finditer(r"\S(?:.*\S)?", spaced[token.start_mark.index : token.end_mark.index]):
+                start, end = (token.start_mark.index + at for at in word.span())
+                characters[start:end] = text[start:end]
+    return "".join(characters)
 
 
 def render(settings: dict[str, Any]) -> str:

@@ -1,0 +1,14 @@
+"""The column names that mean something to covey."""
+
+CONVERSATIONS = ("messages", "conversation", "conversations")
+QUESTIONS = ("query", "question", "problem", "instruction", "input")
+PROMPTS = frozenset(("prompt", *CONVERSATIONS, *QUESTIONS, "chosen", "input_ids"))
+SYSTEMS = ("system", "system_prompt")
+IMAGES = ("images", "image")
+UNSUPPORTED_MEDIA = ("video", "videos", "audio", "audios")
+KNOWN = PROMPTS | {*SYSTEMS, *IMAGES, *UNSUPPORTED_MEDIA, "history", "rejected", "tools", "answer", "solution"}
+
+
+def folded(name: object) -> str:
+    """A name without its letter case and stray spaces."""
+    return str(name).strip().strip("\ufeff\u200b").lower()

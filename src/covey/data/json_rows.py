@@ -1,0 +1,127 @@
+"""Rows in JSON, whether one a line, indented, in an array, or in an array inside one object."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, TextIO
+
+from covey.data import text as texts
+from covey.data.columns import folded
+from covey.errors import InputError, brief
+
+_CHUNK = 1 << 18
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_REMARKS = "/#`"  # these begin comment lines and code fences
+
+
+def read(text: TextIO, name: str, prompts: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """An object without any of the columns `prompts` that is alone in its file may hold the rows."""
+    scanner, first = _Scanner(text, name), True
+    while start := scanner.peek():
+        if start == "[":
+            yield from _array(scanner)
+        elif start == "," and not first:
+            scanner.skip()
+        else:
+            where, value = scanner.where, scanner.value()
+            if first and not scanner.peek() and (key := _key_of_rows(value, prompts, name)):
+                yield from ((f"{name}, row {number}", row) for number, row in enumerate(value[key], 1))
+            else:
+                yield where, value
+        first = False
+
+
+def _array(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
+    opened, number = scanner.where, 0
+    scanner.skip()
+    while (start := scanner.peek()) != "]":
+        if not start:
+            raise InputError(f"{opened}: not valid JSON: this array never ends. Was the file cut short?")
+        if start == ",":
+            scanner.skip()
+        else:
+            number += 1
+            yield f"{scanner.where}, row {number}", scanner.value()
+    scanner.skip()
+
+
+def _key_of_rows(value: Any, prompts: Collection[str], name: str) -> str | None:
+    if not isinstance(value, dict) or any(folded(key) in prompts for key in value):
+        return None
+    keys = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    keys = [key for key in keys if any(folded(column) in prompts for column in value[key][0])] or keys
+    if len(keys) > 1:
+        raise InputError(f"{name} holds several arrays of rows: {', '.join(keys)}. Save each in a file of its own.")
+    return keys[0] if keys else None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    made = dict(pairs)
+    if len(made) < len(pairs):
+        raise ValueError(f"'{next(key for key, value in pairs if made.pop(key, pairs) is pairs)}' is given twice")
+    return made
+
+
+class _Scanner:
+    """Hands the standard decoder one value at a time, so that a large file is never in memory whole."""
+
+    def __init__(self, text: TextIO, name: str) -> None:
+        self._text, self._name = text, name
+        self._buffer, self._at, self._line = "", 0, 1
+        self._decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
+
+    @property
+    def where(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that matters, or nothing at the end."""
+        while True:
+            self._move(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at == len(self._buffer):
+                if not self._extend():
+                    return ""
+            elif self._buffer[self._at] not in _REMARKS:
+                return self._buffer[self._at]
+            elif (end := self._buffer.find("\n", self._at)) >= 0:
+                self._move(end)
+            elif not self._extend():
+                return ""
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                may_go_on = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < 16
+                if not (may_go_on and self._extend()):
+                    raise self._explained(error) from None
+            except (ValueError, RecursionError) as error:
+                reason = error if isinstance(error, ValueError) else "it is nested too deeply"
+                raise InputError(f"{self.where}: not valid JSON: {reason}. Mend or remove the row.") from None
+            else:
+                self._move(end)
+                return value
+
+    def _explained(self, error: json.JSONDecodeError) -> InputError:
+        line = self._line + self._buffer.count("\n", self._at, error.pos)
+        found = self._buffer[error.pos : error.pos + 30].partition("\n")[0]
+        place = f"{brief(found)} on line {line}" if found else "the end of the line"
+        return InputError(
+            f"{self.where}: not valid JSON: {error.msg.removesuffix(' at')} at {place}. Mend or remove the row."
+        )
+
+    def _move(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _extend(self) -> bool:
+        held = len(self._buffer) - self._at
+        if held >= texts.MOST_CHARACTERS:
+            raise texts.too_large(self.where)
+        if more := self._text.read(min(max(_CHUNK, held), texts.MOST_CHARACTERS - held)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

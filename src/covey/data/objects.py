@@ -1,0 +1,78 @@
+"""Rows in Python objects, and what `datasets` loads."""
+
+import re
+from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+from covey.errors import InputError, brief, first_line, user_code
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def from_hub(name: str, subset: str | None, stream: bool) -> Any:
+    if name.startswith("<Python"):
+        raise InputError(f"The rows were given in Python, as {name}, and are not saved. Pass them again as `data`.")
+    if not _HUB_ID.fullmatch(name):
+        raise InputError(f'{brief(name)} is no file, folder or hub id. A row is written as {{"prompt": "..."}}.')
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, subset, streaming=stream)
+    except Exception as error:  # the hub, the network and each format have errors of their own
+        raise InputError(
+            f"'{name}' is no file or folder, and cannot be loaded from the hub: {first_line(error)} "
+            "(check its name, `subset` and your access)."
+        ) from None
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and any(folder.glob("*.arrow"))
+    )
+
+
+def from_disk(folder: Path) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise InputError(f"Cannot load the dataset saved in {folder}: {first_line(error)}") from None
+
+
+def read(rows: Any, name: str | None) -> Iterator[tuple[str, Any]]:
+    prefix = f"{name}, " if name else ""
+    if not (isinstance(rows, Iterable) or (isinstance(rows, Sized) and hasattr(rows, "__getitem__"))):
+        raise InputError(f"Data must be a file, a folder, a hub id or rows, not {brief(rows)}.")
+    with user_code(f"Reading {name or 'the rows given'}"):
+        for number, row in enumerate(_each(rows), 1):
+            yield f"{prefix}row {number}", row
+
+
+def _each(rows: Any) -> Iterable[Any]:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(rows).__mro__}
+    if "pandas" in libraries and hasattr(rows, "columns"):
+        cells = rows.astype(object).where(rows.notna(), None).itertuples(index=False, name=None)
+        return (dict(zip(rows.columns, map(_plain, row), strict=True)) for row in cells)
+    if "datasets" in libraries and isinstance(rows, Sized):
+        return _undecoded(rows)
+    if isinstance(rows, Iterable):
+        return rows
+    return (rows[index] for index in range(len(rows)))
+
+
+def _plain(cell: Any) -> Any:
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
+def _undecoded(dataset: Any) -> Iterable[Any]:
+    """A copy whose images stay as bytes. One with a transform of its own is left to decode what that expects."""
+    if dataset.format["type"] != "custom":
+        dataset = dataset.with_format(None)
+        for feature in dataset.info.features.values():
+            while hasattr(feature, "feature"):
+                feature = feature.feature
+            if hasattr(feature, "decode"):
+                feature.decode = False
+    return iter(dataset)

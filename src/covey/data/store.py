@@ -1,0 +1,55 @@
+"""Holding many rows in little memory."""
+
+import copy
+import pickle
+import tempfile
+import threading
+import weakref
+from array import array
+
+from covey.errors import InputError
+from covey.records import Row
+
+_IN_MEMORY = 16 << 20
+
+
+class Store:
+    """Rows are pickled, past 16 MiB into a private temporary file. Each read is a copy that user code may alter."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])
+        self._unpicklable: dict[int, tuple[str, Row]] = {}
+        self._at_end = True
+        self._lock = threading.Lock()
+
+    def append(self, where: str, row: Row) -> None:
+        try:
+            packed = pickle.dumps((where, row), pickle.HIGHEST_PROTOCOL)
+        except Exception:  # rows made in Python can hold functions and the like
+            self._unpicklable[len(self)], packed = (where, row), b""
+        with self._lock:
+            try:
+                if not self._at_end:
+                    self._file.seek(self._offsets[-1])
+                self._file.write(packed)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot keep the rows in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with "
+                    "room for them, or use `stream: true`."
+                ) from None
+            self._at_end = True
+            self._offsets.append(self._offsets[-1] + len(packed))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> tuple[str, Row]:
+        if index in self._unpicklable:
+            return copy.deepcopy(self._unpicklable[index])
+        with self._lock:
+            self._at_end = False
+            self._file.seek(self._offsets[index])
+            packed = self._file.read(self._offsets[index + 1] - self._offsets[index])
+        return pickle.loads(packed)  # type: ignore[no-any-return]
