@@ -64,9 +64,14 @@ def test_scalars_are_read_as_people_mean_them(load):
     assert (run.optimizer.lr, run.shuffle, run.sampling.stop, run.seed) == (5e-5, False, ("no", "007", "1:30"), 10)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_a_run_file_saved_on_windows(load, encoding):
     assert load("sampling:\r\n  stop: é\r\n", encoding=encoding).sampling.stop == ("é",)
+
+
+def test_no_break_spaces_count_as_spaces_except_inside_a_value(load):
+    run = load("sampling:\u00a0\n\u00a0\u00a0stop:\u00a0[a\u00a0b,\u00a0'c\u00a0']\nsteps\u00a0: 3\u00a0\n")
+    assert (run.sampling.stop, run.steps) == (("a\u00a0b", "c\u00a0"), 3)
 
 
 def test_a_dumped_run_loads_as_itself(load, tmp_path):

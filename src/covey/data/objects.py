@@ -75,4 +75,4 @@ def _undecoded(dataset: Any) -> Iterable[Any]:
                 feature = feature.feature
             if hasattr(feature, "decode"):
                 feature.decode = False
-    return iter(dataset)
+    yield from dataset

@@ -59,9 +59,9 @@ def _files(data: Data, path: Path, split: str, usual: Sequence[str]) -> Iterator
     else:
         splits.choose(split, ["train"], usual, str(path))
         paths = [path]
-    # A transform may make the prompt from any column, and a cell that reads "input" must not pass for the header.
-    is_free = data.transform is not None and ".json" not in path.name.lower()
-    prompts = {*map(folded, data.columns), *(() if is_free else PROMPTS)}
     for file in paths:
+        # A transform may make the prompt from any column, and a cell that reads "input" must not pass for the header.
+        is_free = data.transform is not None and ".json" not in file.name.lower()
+        prompts = {*map(folded, data.columns), *(() if is_free else PROMPTS)}
         folder = file.parent
         yield from ((where, row, folder) for where, row in files.read(file, data.encoding, prompts))

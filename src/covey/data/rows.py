@@ -127,5 +127,12 @@ class Rows:
                 self._store.append(*entry)
             yield self._store[index]
             index += 1
-        rest, self._unread = self._unread, islice(prepared(self.data, self._usual, set()), index, None)
+        rest, self._unread = self._unread, self._again(index)
         yield from map(copy.deepcopy, rest)
+
+    def _again(self, held: int) -> Iterator[tuple[str, Row]]:
+        """A new pass, without the rows that were read ahead."""
+        entries = prepared(self.data, self._usual, set())
+        if not list(islice(entries, held)):
+            raise InputError("The stream has ended, and gives no rows when started again. Pass iter(stream) instead.")
+        yield from entries

@@ -1,6 +1,5 @@
 """Finding the prompt in a row."""
 
-import os
 import re
 from itertools import takewhile
 from pathlib import Path
@@ -109,13 +108,14 @@ def _text_or_messages(cell: Any) -> str | list[Message]:
 
 def _shared_start(chosen: Any, rejected: Any) -> str | list[Message]:
     shared: str | list[Message]
-    if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = os.path.commonprefix([chosen, rejected])
+    alike = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))]
+    if isinstance(chosen, str):
+        shared = "".join(alike)
         if " " in shared and not shared[-1].isspace():  # the answers may begin with the same letters
             shared = shared[: max(shared.rfind(" "), shared.rfind("\n") + 1)]
         shared = shared.rstrip(" ")
     else:
-        shared = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(chosen, rejected, strict=False))]
+        shared = alike
     if not shared:
         raise InputError("`chosen` and `rejected` do not start alike, so they hold no prompt. Add a `prompt` column.")
     return shared

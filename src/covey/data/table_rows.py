@@ -15,6 +15,7 @@ from covey.data.columns import folded
 from covey.errors import InputError, brief
 
 _SAMPLE = 50  # the header is among the first this many rows
+_MOST_DETAILS = 4  # rows above the header that are as wide as the table, such as "Exported,today"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
 
@@ -91,11 +92,15 @@ def _try(text: TextIO, name: str, separator: str, prompts: Collection[str]) -> t
     with suppress(InputError):  # reading the file reports it, if this separator is the right one
         sample.extend(islice(_records(text, name, _Layout(separator), lenient=True), _SAMPLE))
     best: tuple[tuple[float, ...], _Layout] = (False, False, False, 0, 0), _Layout(separator)
-    rank = None
+    rank, full_above = None, 0
     for at, (line, cells) in enumerate(sample):
         width, below = _reach(cells), [other for _, other in sample[at + 1 :]] or [cells]
-        named = any(folded(cell).strip('"') in prompts for cell in cells)
+        names = {folded(cell).strip('"') for cell in cells} & set(prompts)
+        if full_above:  # then "question" may be a mere value, as it is when it recurs or comes late
+            names -= {folded(cell) for other in below if other != cells for cell in other}
+        named = bool(names) and full_above <= _MOST_DETAILS and not (full_above and at == len(sample) - 1)
         full = width >= median_low(map(_reach, below)) and all(map(str.strip, cells[1:width]))
+        full_above += full
         if rank is None or (named, full) > rank:
             rank = named, full
             agreeing = sum(len(other) == len(cells) for other in below) / len(below)
