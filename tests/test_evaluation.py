@@ -52,3 +52,13 @@ def test_eval_takes_flags_alone_and_refuses_those_of_training(covey, llama):
     greedy = ["--sampling.temperature", 0, "--sampling.max_tokens", 3, "--group-size", 2]
     assert json.loads(covey(*words, *greedy)[1])["eval_frac_reward_zero_std"] == 1
     assert covey(*words, "--steps", 3) == (2, "error: --steps has no effect on an evaluation. Leave it out.\n")
+
+
+def test_eval_flags_reach_the_held_out_rows_and_length_rewards(covey):
+    (covey.folder / "held.jsonl").write_text('{"question": "fig", "n": 1}\n{"question": "kiwi", "n": 3}\n')
+    (covey.folder / "rewards.py").write_text("def length(m):\n    return m\n")
+    text = (covey.folder / "run.yaml").read_text().replace("rows.jsonl", "moved.jsonl\neval_data: held.jsonl")
+    (covey.folder / "run.yaml").write_text(text.replace("max_tokens: 8", "max_tokens: 8, temperature: 0"))
+    assert json.loads(covey("eval", "run.yaml", "--data.columns", "{n: m}")[1])["eval_reward"] == 2
+    limit = ["--sampling.max_tokens", 4, "--sampling.ignore_eos", "--rewards", "{use: soft_overlong, cache_len: 2}"]
+    assert json.loads(covey("eval", "run.yaml", *limit)[1])["eval_reward"] == -1

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import covey
 from covey import InputError, UserCodeError
 from covey.objectives.advantages import ADVANTAGES
 from covey.objectives.objective import Objective
@@ -337,3 +338,39 @@ def test_a_part_that_cannot_act_is_reported(train, capsys, keys, warning):
     train(**keys)
     shown = capsys.readouterr().out
     assert warning in shown if warning else "warning" not in shown
+
+
+def test_a_reference_that_syncs_within_a_step_is_measured_again(train):
+    objective = {"kl": 0.1, "reference_sync": {"every": 1, "alpha": 1.0}}
+    assert train(objective=objective, passes=3, optimizer={"lr": 1e-2}).metrics[0]["kl"] < 1e-10
+
+
+def test_a_recipe_given_over_a_run_folders_file_replaces_its_recipe(train):
+    file = train(recipe="dapo", objective={"kl": 0.5}).out / "run.yaml"
+    keys = {"data": tiny.ROWS, "rewards": [tiny.vowels]}
+    objective = settings.load(file, keys | {"recipe": "gspo"}).objective
+    assert objective == load(recipe="gspo", objective={"kl": 0.5}).objective
+
+
+def test_the_sampler_is_still_checked_when_its_log_probs_are_the_old_ones(train):
+    result = train(objective={"old_logprobs": "sampler", "kl": 0.1, "kl_in": "reward"}, passes=2, dtype="bfloat16")
+    assert 0 < result.metrics[0]["sampler_gap"] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("base", "methods", "message"),
+    [
+        ("Term", {}, "Mine must define the method `loss`"),
+        ("Term", {"loss": lambda _, t: t.logprobs.mean()}, "Mine.loss must return a tensor of one value per token"),
+        ("Term", {"loss": lambda _, t: t.advantage}, "Mine.loss has no gradient"),
+        ("Advantage", {"of": lambda _, r: r.total[:2]}, r"one value per row \(12\), not the shape \[2\]"),
+    ],
+)
+def test_a_mistake_in_a_users_part_is_named(train, base, methods, message):
+    with pytest.raises(InputError, match=message):
+        train(objective={base.lower(): {"use": type("Mine", (getattr(covey, base),), methods)}})
+
+
+def test_a_part_that_can_be_left_out_is_switched_by_a_boolean():
+    assert load(recipe="dapo", objective={"resample": False}).objective.resample is None
+    assert load(objective={"resample": True}).objective.resample.rounds == 3

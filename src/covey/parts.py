@@ -98,6 +98,9 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
     hint, marks = _unwrap(kind)
     if value is None and _allows_none(kind):
         return value  # type: ignore[return-value]
+    if isinstance(value, bool) and _allows_none(kind) and dataclasses.is_dataclass(hint):
+        value = {} if value else None  # a part that can be left out is switched on and off
+        return build(kind, value, where)
     if custom := _mark(marks, Custom):  # type: ignore[type-abstract]
         return custom.build(value, where)  # type: ignore[no-any-return]
     if choice := _mark(marks, Choice):
@@ -151,6 +154,10 @@ def is_keyed(value: Any) -> bool:
     return isinstance(value, Mapping) and not type(value).__module__.startswith("datasets.")
 
 
+def names_path(value: Mapping[str, Any]) -> bool:
+    return "path" in value or _BARE in value
+
+
 def _keyed(value: Any, key: str) -> dict[str, Any]:
     """`value` as a mapping, with a bare value under `key`."""
     items = value.items() if is_keyed(value) else () if value is None else [(_BARE, value)]
@@ -184,6 +191,8 @@ def _build(kind: Any, value: Any, where: str) -> Any:
             and given.get(field.name) is None
         ):
             raise InputError(f"'{prefix}{field.name}' is required.")
+    if lacking := sorted(getattr(kind, "__abstractmethods__", ())):
+        raise InputError(f"{where}: {kind.__name__} must define the method `{lacking[0]}`.")
     values = {key: build(hints[key], item, prefix + key) for key, item in given.items()}
     try:
         return kind(**values)

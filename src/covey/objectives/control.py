@@ -40,10 +40,13 @@ class ReferenceSync:
     shorthand: ClassVar = "every"
 
     @torch.no_grad()
-    def apply(self, updates: int, reference: Iterable[Tensor], policy: Iterable[Tensor]) -> None:
-        if updates % self.every == 0:
-            for old, new in zip(reference, policy, strict=True):
-                old.lerp_(new, self.alpha)
+    def apply(self, updates: int, reference: Iterable[Tensor], policy: Iterable[Tensor]) -> bool:
+        """Returns whether the reference moved."""
+        if updates % self.every:
+            return False
+        for old, new in zip(reference, policy, strict=True):
+            old.lerp_(new, self.alpha)
+        return True
 
 
 @dataclass

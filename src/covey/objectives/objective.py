@@ -8,7 +8,7 @@ import torch
 from annotated_types import Gt, Le
 from torch import Tensor
 
-from covey.errors import InputError
+from covey.errors import InputError, brief
 from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
 from covey.objectives.control import ReferenceSync, Resample
 from covey.objectives.correction import Correction, diagnostics
@@ -81,12 +81,15 @@ class Objective:
                 "correction": self.correction,
                 "kimi_tau": self.kimi_tau,
                 "kl_in": self.weight_of_kl_in("advantage"),
+                "advantage": self.advantage.drops_ties
+                or not self.advantage.compares
+                or isinstance(self.advantage, Gdpo),
                 "advantage.scale": getattr(self.advantage, "scale", "none") != "none",
-                "advantage": self.advantage.drops_ties or not self.advantage.compares,
             }
             for key in (key for key, used in per_token.items() if used):
                 raise InputError(
-                    f"this term only asks which of a group's completions are better, so it cannot use that `{key}`."
+                    f"this term only asks which of a group's completions are better, so it cannot use that `{key}`. "
+                    "`recipe: real` has the settings that go with it."
                 )
 
     def weight_of_kl_in(self, place: str) -> float:
@@ -113,7 +116,7 @@ class Objective:
             penalty = weight * batch.row_sum((batch.old - batch.reference).nan_to_num(0))
         scored = Rewards(rewards, weights, batch.group, penalty)
         stays = scored.centred.abs() > 0 if self.advantage.drops_ties else torch.ones_like(penalty, dtype=torch.bool)
-        return self.advantage.of(scored).nan_to_num(0), stays
+        return _checked(self.advantage, "of", self.advantage.of(scored), len(penalty), "row").nan_to_num(0), stays
 
     def rows_with_gradient(self, batch: Batch) -> Tensor:
         present = batch.lengths > 0
@@ -136,7 +139,10 @@ class Objective:
         weight = tokens.kept.double()
         if self.correction:
             weight = weight * self.correction.weights(_known(batch.old, logprobs), batch)
-        term = self.term.loss(tokens)
+        count, unit = (len(batch.group.unique()), "group") if self.whole_groups else (len(logprobs), "token")
+        term = _checked(self.term, "loss", self.term.loss(tokens), count, unit)
+        if logprobs.requires_grad and not term.requires_grad:
+            raise InputError(f"{type(self.term).__name__}.loss has no gradient. It must depend on `tokens.logprobs`.")
         if self.whole_groups:
             loss = term.sum() / totals.groups
         else:
@@ -152,9 +158,10 @@ class Objective:
             return {}
         logprobs = _known(current, _known(batch.old, batch.sampler.nan_to_num(0)))
         tokens, old = self._tokens(logprobs, batch, totals), _known(batch.old, logprobs)
-        values = self.term.metrics(tokens)
+        values = {name: torch.as_tensor(value) for name, value in self.term.metrics(tokens).items()}
         if self.weight_of_kl_in("reward"):
-            values["kl"] = batch.row_sum(old - batch.reference)[batch.lengths > 0]
+            sampled = batch.sampler if self.old_logprobs == "sampler" else old
+            values["kl"] = batch.row_sum(sampled - batch.reference)[batch.lengths > 0]
         elif self.kl:
             values["kl"] = k3(batch.reference - logprobs)
         if self.ratio_stop is not None:
@@ -186,6 +193,16 @@ class Objective:
             )
         ratio = RATIOS[self.ratio](log_ratio, batch.spread(batch.row_mean(log_ratio)))
         return Tokens(logprobs, log_ratio, ratio, advantage, batch.spread(kept), batch)
+
+
+def _checked(part: object, method: str, values: object, count: int, unit: str) -> Tensor:
+    """A user's part that returned one number would otherwise be broadcast in silence."""
+    if isinstance(values, Tensor) and values.shape == (count,):
+        return values.double()
+    found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else brief(values)
+    raise InputError(
+        f"{type(part).__name__}.{method} must return a tensor of one value per {unit} ({count}), not {found}."
+    )
 
 
 def _known(values: Tensor, otherwise: Tensor) -> Tensor:

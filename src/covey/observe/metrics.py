@@ -32,3 +32,9 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
 
 def _std(values: list[float]) -> float:
     return stdev(values) if len(values) > 1 else 0.0
+
+
+def mean_of(reports: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Each metric's mean over the reports that have it."""
+    names = dict.fromkeys(name for report in reports for name in report)
+    return {name: fmean(report[name] for report in reports if name in report) for name in names}

@@ -76,7 +76,7 @@ def check(run: settings.Run) -> None:
 
 def evaluate(run: settings.Run) -> dict[str, float]:
     """Scores the model on `eval_data`, or without it on `data`. Writes nothing, and talks on standard error."""
-    plan, console = Plan.of(replace(run, eval_data=run.eval_data or run.data)), Console(stderr=True)
+    plan, console = Plan.of(run, training=False), Console(stderr=True)
     assert plan.eval_prompts is not None
     for warning in dict.fromkeys(cautions.about_prompts(plan)):
         console.warned(warning)

@@ -69,7 +69,8 @@ def _needing_moved_weights(objective: Objective) -> list[str]:
     is_builtin = type(objective.term) in TERMS.values()
     used = {
         "term": is_builtin and objective.term != Clipped() and not objective.whole_groups,
-        "ratio": objective.ratio != "token",
+        # A shared ratio spreads a row's gradient evenly, which shows once its tokens are weighted unevenly.
+        "ratio": objective.ratio != "token" and not (objective.needs_preview or objective.correction),
         "kimi_tau": objective.kimi_tau,
         "off_policy_mask": objective.off_policy_mask is not None,
         "ratio_stop": objective.ratio_stop,

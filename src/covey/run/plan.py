@@ -39,7 +39,7 @@ class Plan:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, run: Run) -> "Plan":
+    def of(cls, run: Run, training: bool = True) -> "Plan":
         """Cheap checks come first, so that a mistake is reported before anything is downloaded."""
         device = choose_device(run.device)
         folder = RunFolder(Path(run.out) if run.out else new_folder(), run.log_rollouts)
@@ -54,13 +54,12 @@ class Plan:
         }.items():
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
-        rows, eval_rows = _rows(run)
+        rows, eval_rows = _rows(run) if training else (None, _evaluated_rows(run))
         for scorer in scorers:
             for source in filter(None, (rows, eval_rows)):
                 scorer.check_columns(source.columns, source.name)
         blueprint = Blueprint.of(run.model, run.tokenizer)
         template = Template(blueprint.tokenizer, blueprint.embedded, jinja(run.data.chat_template))
-        prompts = Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         eval_prompts = None
         if eval_rows is not None:
             eval_prompts = Prompts(
@@ -68,6 +67,8 @@ class Plan:
                 replace(template, chat_template=jinja(eval_rows.data.chat_template)),
                 _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling"),
             )
+        prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
+        assert prompts is not None
         return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, dtype)
 
     @property
@@ -103,21 +104,25 @@ def new_folder(prefix: str = "") -> Path:
 
 def _rows(run: Run) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those to evaluate on."""
-    data, held = run.data, run.eval_data
-    only_evaluating = held is data
-    if held is not None and not only_evaluating:
-        if data.holdout is not None:
-            raise InputError("Give `eval_data` or `data.holdout`, not both.")
-        if held.holdout is not None:
-            raise InputError("eval_data.holdout has no effect. To evaluate on fewer rows, set eval_data.rows.")
-    if held is not None and held.is_stream and held.holdout is None:
-        raise InputError("Evaluation needs an end, which a stream may not have. Set `rows` to the number to score.")
-    if data.is_stream and run.steps is None and not only_evaluating:
+    if run.eval_data is not None and run.data.holdout is not None:
+        raise InputError("Give `eval_data` or `data.holdout`, not both.")
+    if run.data.is_stream and run.steps is None:
         raise InputError("The data is a stream, which has no length and so no epochs. Set `steps`, or `data.rows`.")
-    rows = Rows(data, run.seed)
-    if held is None or only_evaluating:
-        return rows, rows.held_out or (rows if only_evaluating else None)
-    return rows, Rows(held.like(data), run.seed, EVALUATION)
+    rows = Rows(run.data, run.seed)
+    return rows, rows.held_out if run.eval_data is None else _evaluated_rows(run)
+
+
+def _evaluated_rows(run: Run) -> Rows:
+    """`eval_data`, or else the rows held out of `data`, or else all of those."""
+    data = run.data if run.eval_data is None else run.eval_data.like(run.data)
+    if data.is_stream and data.holdout is None:
+        raise InputError("Evaluation needs an end, which a stream may not have. Set `rows` to the number to score.")
+    if run.eval_data is None:
+        rows = Rows(data, run.seed)
+        return rows.held_out or rows
+    if data.holdout is not None:
+        raise InputError("eval_data.holdout has no effect. To evaluate on fewer rows, set eval_data.rows.")
+    return Rows(data, run.seed, EVALUATION)
 
 
 def _room(blueprint: Blueprint, sampling: Sampling, key: str) -> int | None:

@@ -84,21 +84,39 @@ class Run:
             )
 
 
+def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
+    given = runfile.read(file) if file else {}
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if overrides.get(one) is not None:
+            given.pop(other, None)
+    if "recipe" in overrides:
+        given["objective"] = _chosen(given.get("objective"), given.get("recipe"))
+    return _build(parts.overlay(given, overrides))
+
+
 def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
-    keys = dict(overrides)
-    for key in ("sampling", "group_size"):
-        if key in keys:
-            keys[f"eval_{key}"] = (
-                parts.overlay(keys.pop(key), keys[f"eval_{key}"]) if f"eval_{key}" in keys else keys.pop(key)
-            )
-    if "data" in keys:
-        keys.setdefault("eval_data", None)
-    elif file is None and "eval_data" in keys:
-        keys["data"] = keys.pop("eval_data")
     for key in overrides.keys() & _TRAINING_ONLY:
         raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
-    return load(file, keys)
+    given, flags = runfile.read(file) if file else {}, dict(overrides)
+    for key in (*_TRAINING_ONLY, "group_size"):
+        given.pop(key, None)
+    if "group_size" in flags:
+        given["eval_group_size"] = flags.pop("group_size")
+    if (data := flags.pop("data", None)) is not None:
+        if not parts.is_keyed(data) or parts.names_path(data):
+            given["eval_data"] = data
+        else:
+            key = "data" if given.get("eval_data") is None else "eval_data"
+            given[key] = parts.overlay(given.get(key), data)
+    asked = parts.overlay(flags.pop("sampling", None) or {}, flags.pop("eval_sampling", None) or {})
+    given = parts.overlay(given, flags)
+    given.setdefault("data", given.get("eval_data"))
+    training = _sampling(given.get("sampling"))
+    given["eval_sampling"] = _sampling(parts.overlay(parts.overlay(training, given.get("eval_sampling") or {}), asked))
+    # Length rewards are scaled by this limit, as they were in training unless a flag changes it.
+    given["sampling"] = {"max_tokens": (given["eval_sampling"] if "max_tokens" in asked else training)["max_tokens"]}
+    return _build(given)
 
 
 _TRAINING_ONLY = {
@@ -107,15 +125,21 @@ _TRAINING_ONLY = {
 }
 
 
-def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
-    given = runfile.read(file) if file else {}
-    for one, other in (("steps", "epochs"), ("epochs", "steps")):
-        if overrides.get(one) is not None:
-            given.pop(other, None)
-    given = parts.overlay(given, overrides)
+def _build(given: dict[str, Any]) -> Run:
     if given.get("recipe") is not None:
         given["objective"] = parts.overlay(recipe(given["recipe"]), given.get("objective") or {})
     if given.get("eval_sampling") is not None:
-        sampling = parts.dump(parts.build(Sampling, given.get("sampling"), "sampling"), Sampling)
-        given["eval_sampling"] = parts.overlay(sampling, given["eval_sampling"])
+        given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
     return parts.build(Run, given)
+
+
+def _sampling(keys: Any) -> Any:
+    return parts.dump(parts.build(Sampling, keys, "sampling"), Sampling)
+
+
+def _chosen(objective: Any, former_recipe: str | None) -> Any:
+    """A run folder's file spells out its whole objective. Only what the user chose outlasts a change of recipe."""
+    implied = parts.dump(parts.build(Objective, recipe(former_recipe) if former_recipe else {}), Objective)
+    if not parts.is_keyed(objective) or objective.keys() != implied.keys():
+        return objective
+    return {key: value for key, value in objective.items() if value != implied[key]}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from covey.observe.metrics import describe
+from covey.observe.metrics import describe, mean_of
 from covey.observe.watch import Watch
 from covey.records import Group, Prompt
 from covey.rollout.collector import Collector
@@ -36,21 +36,21 @@ class Loop:
 
     def _collect(self, step: int, watch: Watch) -> tuple[list[Group], dict[str, float]]:
         rounds: list[list[Group]] = []
-        metrics: dict[str, float] = {}
+        logged: list[dict[str, float]] = []
 
         def sample() -> list[Group]:
             with watch.phase("sample") as progress:
                 rounds.append(self.collector.sample(next(self.batches), progress))
             with watch.phase("reward"):
-                metrics.update(self.collector.panel.score(rounds[-1], step))
+                logged.append(self.collector.panel.score(rounds[-1], step))
             return rounds[-1]
 
         if (resample := self.learner.objective.resample) is None:
-            return sample(), metrics
+            return sample(), logged[0]
         groups = resample.fill(sample, self.learner.weights)
         # The groups that are kept leave out what the model always solves, so their reward understates it.
         everything = describe([group for groups in rounds for group in groups], self.learner.weights)
-        metrics |= {
+        metrics = mean_of(logged) | {
             f"resample/{key}": everything[key] for key in ("reward", "frac_reward_zero_std") if key in everything
         }
         return groups, metrics | {"resample/rounds": len(rounds)}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from covey.errors import user_code
 from covey.model.patching import Forwards, replaced
 from covey.objectives.objective import Objective
+from covey.observe.metrics import mean_of
 from covey.records import Batch, Group
 from covey.training.optimizer import Stepper
 from covey.training.scoring import Scoring, batch_of, floats, unknown
@@ -46,10 +46,13 @@ class Learner:
             if index == 0:  # the weights are still those that sampled
                 batch.old[batch.token_index(rows)] = current
                 metrics["sampler_gap"] = self._sampler_gap(batch, groups)
-            reports.append(metrics | self._step(len(rows), metrics))
+            metrics |= self.stepper.step(len(rows), skip=not rows or bool(metrics.get("ratio_stopped")))
+            reports.append(metrics)
+            if self._sync_reference() and index + 1 < len(updates):
+                batch = self._with_reference(batch)
         trained = sum(report["tokens/trained"] for report in reports)
-        names = dict.fromkeys(name for report in reports for name in report)
-        return {name: fmean(r[name] for r in reports if name in r) for name in names} | {"tokens/trained": trained}
+        reports = [report for report, rows in zip(reports, updates, strict=True) if rows] or reports
+        return mean_of(reports) | {"tokens/trained": trained}
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
         """The step's rows and tokens, with their advantages."""
@@ -66,9 +69,9 @@ class Learner:
         if objective.mask_truncated:
             batch = batch.emptied(torch.tensor([trajectory.truncated for trajectory in batch.trajectories]))
         batch = batch.select(stays.nonzero().flatten().tolist())
-        if self.reference and objective.kl_in != "reward":
-            batch = replace(batch, reference=self.reference.measure(batch)[0])
-        return batch
+        if objective.old_logprobs == "sampler":  # `old` holds only what the trainer computed
+            batch = replace(batch, old=unknown(batch.sampler))
+        return self._with_reference(batch)
 
     def accumulate(self, batch: Batch, progress: Progress = lambda _: None) -> tuple[Metrics, Tensor]:
         """Adds one update's gradient to the parameters. Returns its metrics, and the log-probs that it computed."""
@@ -91,7 +94,8 @@ class Learner:
                 current[batch.token_index(rows)] = logprobs.detach()
                 progress((done := done + len(rows)) / int(active.sum()))
         metrics = {"loss": loss, "tokens/trained": float(batch.lengths[active].sum())}
-        metrics |= objective.metrics(current, batch, totals)
+        with _blamed_on(objective.term):
+            metrics |= objective.metrics(current, batch, totals)
         if objective.ratio_stop is not None:
             metrics["ratio_stopped"] = float(objective.stops(metrics))
             if metrics["ratio_stopped"]:
@@ -122,11 +126,18 @@ class Learner:
             gaps = (self.policy.measure(one)[0] - one.sampler).abs()
         return gaps.nanmean().item()
 
-    def _step(self, rows: int, metrics: Metrics) -> Metrics:
-        stepped = self.stepper.step(rows, skip=not rows or bool(metrics.get("ratio_stopped")))
-        if self.reference and (sync := self.objective.reference_sync):
-            sync.apply(self.stepper.done, self.reference.path.model.parameters(), self.policy.path.model.parameters())
-        return stepped
+    def _with_reference(self, batch: Batch) -> Batch:
+        """KL in the reward is part of the advantages, which stay as they were when the batch was sampled."""
+        if self.reference is None or self.objective.kl_in == "reward":
+            return batch
+        return replace(batch, reference=self.reference.measure(batch)[0])
+
+    def _sync_reference(self) -> bool:
+        if self.reference is None or (sync := self.objective.reference_sync) is None:
+            return False
+        return sync.apply(
+            self.stepper.done, self.reference.path.model.parameters(), self.policy.path.model.parameters()
+        )
 
 
 def _share_of(progress: Progress, index: int, count: int, share: float) -> None:
