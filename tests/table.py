@@ -1,6 +1,6 @@
 """The real learner, on a model whose log-probs are a table of parameters."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -25,14 +25,26 @@ class Table:
     def running(self):
         return nullcontext()
 
-    def cost(self, sequences):
-        rows = {sequence[0] for sequence in sequences}
+    def cost(self, transcripts):
+        rows = {transcript.tokens[0] for transcript in transcripts}
         return len(rows) if self.layout is None else 1 if any(rows <= set(part) for part in self.layout) else 10**9
 
-    def score(self, transcripts, temperature, entropy=False):
+    def score(self, transcripts, temperature, entropy=False, routing=False):
         self.calls.append((torch.is_grad_enabled(), [t.tokens[0] for t in transcripts]))
         index = tuple(zip(*[(t.tokens[0], at - 1) for t in transcripts for at in t.sampled], strict=True))
         return Scores(self.logprobs[index], self.entropies[index] if entropy else None)
+
+
+class TableReference:
+    def __init__(self, policy, logprobs):
+        self.policy, self.logprobs = policy, floats(logprobs)
+
+    @contextmanager
+    def in_use(self):
+        before = self.policy.logprobs, self.policy.calls
+        self.policy.logprobs, self.policy.calls = self.logprobs, []
+        yield
+        self.policy.logprobs, self.policy.calls = before
 
 
 class TableMasters(Masters):
@@ -57,7 +69,7 @@ def learner(objective, policy, weights=(1,), reference=None, rows=1000, max_toke
     objective = parts.build(Objective, objective)
     return Learner(
         policy=Scoring(policy, 1.0, rows),
-        reference=Scoring(Table(reference), 1.0, rows) if objective.kl else None,
+        reference=TableReference(policy, reference) if objective.kl else None,
         objective=objective,
         stepper=Stepper(SGD(**{"lr": 1, "max_grad_norm": None} | (optimizer or {})), TableMasters(policy), 100),
         weights={str(k): weight for k, weight in enumerate(weights)},

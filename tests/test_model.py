@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from covey import InputError
 from covey.model import hardware, head
 from covey.model.layout import Tree
-from covey.model.paths import Packed, Stock
+from covey.model.paths import Packed
 from covey.records import Trajectory, Transcript
 from covey.training.microbatches import cut
 from tests import stock, tiny
@@ -139,7 +139,7 @@ def test_what_the_backward_pass_keeps_does_not_grow_with_the_prefix_and_gives_th
 def test_a_model_that_would_be_wrong_when_packed_falls_back(architecture, dtype):
     # At the usual initial scale the error is smaller than bfloat16's own.
     network = tiny.network(tiny.model(architecture, initializer_range=0.02).to(dtype))
-    assert isinstance(network.path, Stock)
+    assert not isinstance(network.path, Packed)
     assert network.why_not_cached is None
     assert "because" in network.describe()
 

@@ -293,7 +293,7 @@ def test_users_own_parts_are_named_in_the_settings(train, llama, tmp_path):
 
 
 def load(**keys):
-    return settings.load(None, {"model": "m", "data": "d", "rewards": "r"} | keys)
+    return settings.load(None, {"model": "m", "data": "d", "rewards": "format"} | keys)
 
 
 def test_objective_keys_override_single_parts_of_a_recipe():

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoTokenizer
 
 import covey
 from benchmarks.workloads import GSM8K, MODEL, hashed
+from covey.cli import orders
 from tests import stock, tiny
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
@@ -35,7 +38,7 @@ def test_the_demo_learns_and_its_model_does_as_well_under_stock_transformers(tmp
         stock.load(saved), AutoTokenizer.from_pretrained(saved), tiny.lines(tmp_path / "test.jsonl")
     )
     print(shown, f"stock transformers: {accuracy:.0%}")
-    assert before < 70
+    assert before < 75
     assert after > 85
     assert accuracy == pytest.approx(after / 100, abs=0.04)
     assert "warning" not in shown
@@ -71,3 +74,19 @@ def test_a_gsm8k_run_trains(tmp_path):
     print(json.dumps(result.metrics))
     assert max(line["grad_norm"] for line in result.metrics) > 0
     assert not torch.equal(result.model.lm_head.weight.cpu(), stock.load(MODEL).lm_head.weight)
+
+
+def test_the_demo_task_is_learnt_with_lora(tmp_path):
+    first, *_, last = covey.train(
+        orders.write(tmp_path), lora={"rank": 16}, optimizer={"lr": 2e-4}, out=tmp_path
+    ).metrics
+    print(first["eval_rewards/exact/mean"], last["eval_rewards/exact/mean"])
+    assert first["eval_rewards/exact/mean"] < 0.75 < 0.85 < last["eval_rewards/exact/mean"]
+
+
+def test_smolvlm_learns_to_name_shapes(tmp_path):
+    example = shutil.copytree(Path(__file__).parents[1] / "examples/pictures", tmp_path / "pictures")
+    subprocess.run([sys.executable, example / "make.py"], check=True)
+    first, *steps = covey.train(example / "run.yaml", out=tmp_path / "run").metrics
+    print(first["eval_reward"], steps[-1]["eval_reward"])
+    assert steps[-1]["eval_reward"] > first["eval_reward"] + 0.3

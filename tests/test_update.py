@@ -15,9 +15,11 @@ from tests import stock, tiny
 PLAIN_SGD = {"name": "sgd", "lr": 1.0, "max_grad_norm": None}
 
 
-def assert_step_matches(result, start, tolerance=1e-4, **objective):
-    rollouts = tiny.lines(result.out / "rollouts.jsonl")
+def assert_step_matches(result, start, tolerance=1e-4, rollouts=None, frozen="nothing", **objective):
+    rollouts = rollouts or tiny.lines(result.out / "rollouts.jsonl")
     before, after = stock.load(start), stock.load(result.out / "model")
+    for name, parameter in before.named_parameters():
+        parameter.requires_grad &= frozen not in name
     loss = stock.backward(before, rollouts, **objective)
     step = stock.flat(before.parameters()) - stock.flat(after.parameters())
     assert stock.relative_error(step, stock.gradient(before)) < tolerance

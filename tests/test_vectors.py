@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from covey import parts
+from covey.model.weights import Snapshot
 from covey.objectives.control import ReferenceSync, Resample
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import reward
@@ -94,10 +95,13 @@ def schedule(case):
 
 def ref_sync(case):
     sync = ReferenceSync(case["options"]["ref_model_sync_steps"], case["options"]["ref_model_mixup_alpha"])
-    reference, values = floats(case["inputs"]["ref"]), []
+    weights, values = floats(case["inputs"]["ref"]), []
+    reference = Snapshot([weights])
     for updates, policy in enumerate(floats(case["inputs"]["policy"]), 1):
-        sync.apply(updates, [reference], [policy])
-        values.append(reference.tolist())
+        weights.copy_(policy)
+        sync.apply(updates, reference.blend)
+        with reference.in_use():
+            values.append(weights.tolist())
     return {"values": values}
 
 

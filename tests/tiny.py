@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from covey.engines.base import Request, Sampling
 from covey.engines.builtin import Builtin
 from covey.engines.draft import Vocabulary
-from covey.model.network import Network
+from covey.model.network import Needs, Network
 
 CPU = torch.device("cpu")
 START, END, TURN_END = 1, 2, 3
@@ -33,6 +33,7 @@ _COMMON = {
     "initializer_range": 0.15,
 }
 _MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 FAST = {
     "llama": {"tie_word_embeddings": True},
@@ -41,10 +42,56 @@ FAST = {
     "gemma2": {**_MIXED, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
     "phi": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": {**_EXPERTS, "num_experts": 4, "head_dim": 8},
+    "mixtral": {**_EXPERTS, "num_local_experts": 4},
+    "phi3": {},
+    "olmo3": _MIXED,
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "gemma": {"head_dim": 8},
+    "gemma3_text": _MIXED,
+    "gemma4_text": {
+        **_MIXED,
+        "num_hidden_layers": 4,
+        "layer_types": _MIXED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": len(VOCABULARY),
+    },
+    "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **_EXPERTS,
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 12,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 6,
+    },
+    "cohere": {"logit_scale": 0.5},
+    "gpt_neox": {"num_key_value_heads": None},
+    "opt": {"num_key_value_heads": None, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15},
 }
 FALLBACK = {
     "bloom": {"num_key_value_heads": None},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 8,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "llama4_text": {"head_dim": 8, "attention_chunk_size": 8, "num_local_experts": 2, "intermediate_size_mlp": 48},
+    "mamba": {"state_size": 4},
+    "falcon": {"num_key_value_heads": None, "intermediate_size": None},
 }
 ARCHITECTURES = FAST | FALLBACK
 
@@ -83,7 +130,7 @@ def save(folder, architecture="llama", **changes):
 
 
 def network(made, fast=True):
-    return Network.of(made, tokenizer(), made.device, made.dtype, fast)
+    return Network.of(made, tokenizer(), made.device, made.dtype, Needs(fast))
 
 
 def engine(made, fast=True, width=None, ends=(END, TURN_END)):
@@ -122,3 +169,19 @@ def vowels(completion):
 
 def lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def byte_tokenizer(special=(), template=TEMPLATE):
+    """One token per byte, and a few longer ones."""
+    merges = [("a", "b"), ("ab", "c"), ('"', ":"), ("1", "2")]
+    words = [*VOCABULARY[:4], *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    keys = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, extra_special_tokens=["<end>", *special], chat_template=template, **keys
+    )
+
+
+def ids(tokens):
+    return sum(tokens) / 1000

@@ -40,10 +40,11 @@ class Located:
     """Marks a field that holds a path, or with `or_name` perhaps a hub id, a built-in's name or an object."""
 
     or_name: bool = True
+    words: tuple[str, ...] = ()  # values that are never paths
     or_plain: bool = False  # what is not a path is plain data, which `dump` writes out
 
     def resolve(self, value: Any) -> Any:
-        if not isinstance(value, str | os.PathLike):
+        if not isinstance(value, str | os.PathLike) or value in self.words:
             return value
         text = os.path.expanduser(value)
         path = Path(getattr(value, "folder", Path.cwd()), text)

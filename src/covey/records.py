@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -17,6 +19,15 @@ Finish = Literal["stop", "length"]
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 
 
+@dataclass(frozen=True, eq=False)
+class Media:
+    """What a model reads of a prompt besides its ids. Pixels are large, so they are made only when needed."""
+
+    inputs: Callable[[], dict[str, Any]]
+    length: int  # of the prompt, in tokens
+    serial: int = field(default_factory=count(1).__next__)
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A dataset row, ready to sample from."""
@@ -25,20 +36,34 @@ class Prompt:
     tokens: tuple[int, ...]
     where: str  # the file and line, for messages
     serial: int  # its place in the stream of prompts, which keys its random draws
+    media: Media | None = None
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """Token ids exactly as the model saw and drew them. The three fields are equally long."""
+    """Token ids exactly as the model saw and drew them. Ids, mask and log-probs are equally long."""
 
     tokens: tuple[int, ...]
     mask: tuple[bool, ...]  # true on sampled tokens
     logprobs: tuple[float, ...]  # the sampler's; 0 where the mask is false
+    media: Media | None = None
 
     @classmethod
-    def of(cls, prompt: Sequence[int], sampled: Sequence[int], logprobs: Sequence[float]) -> Transcript:
+    def of(
+        cls, prompt: Sequence[int], sampled: Sequence[int], logprobs: Sequence[float], media: Media | None = None
+    ) -> Transcript:
         mask = (False,) * len(prompt) + (True,) * len(sampled)
-        return cls((*prompt, *sampled), mask, (0.0,) * len(prompt) + tuple(logprobs))
+        return cls((*prompt, *sampled), mask, (0.0,) * len(prompt) + tuple(logprobs), media)
+
+    @cached_property
+    def inputs(self) -> tuple[int, ...]:
+        """The last token predicts nothing, so the model never reads it."""
+        return self.tokens[:-1]
+
+    @cached_property
+    def prompt(self) -> tuple[int, ...]:
+        """All before the first sampled token."""
+        return self.inputs[: self.mask.index(True)] if any(self.mask) else self.inputs
 
     @property
     def sampled(self) -> list[int]:

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import traceback
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -76,7 +77,7 @@ def evaluate(context: typer.Context) -> None:
 
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():
-        file, overrides = file / "run.yaml", {"model": file / "model", "tokenizer": None} | overrides
+        file, overrides = file / "run.yaml", {"model": file / "model", "tokenizer": None, "lora": None} | overrides
     print(json.dumps(api.evaluate(settings.for_evaluation(file, overrides)), indent=2))
 
 
@@ -86,6 +87,26 @@ def data(context: typer.Context) -> None:
     from covey.cli.data import show
 
     show(context.args)
+
+
+class _Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="FOLDER", help="A run's folder, or an adapter's or a model's.")],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    dtype: Annotated[_Dtype, typer.Option(help="16 bits can round away a small change.")] = _Dtype.float32,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Write a plain model: merge an adapter into its base, or convert the dtype."""
+    from covey.run.export import export
+
+    export(source, out, dtype.value, trust_remote_code)
+    print(inert(f"Saved the model in {out}"))
 
 
 def _settings(context: typer.Context) -> "Run":

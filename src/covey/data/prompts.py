@@ -14,6 +14,7 @@ from covey.records import Prompt, Row
 
 WINDOW = 1000  # a stream is shuffled this many rows at a time
 _ALWAYS_ENCODED = 1000  # the first rows, which show what only a real try can
+_PICTURED_ENCODED = 32  # processing images is slow, so later rows with them are measured when drawn
 _LONGEST_ENCODED = 64
 _REMEDY = "The limit is data.max_prompt_tokens, or the model's context less sampling.max_tokens."
 
@@ -52,6 +53,10 @@ class Prompts:
     def __iter__(self) -> Iterator[Prompt]:
         return self._prompts(self._epoch(None), count())
 
+    def first_pictured(self) -> Prompt | None:
+        entries = (self.rows[index] for index in (self._kept if self.rows.has_images else ()))
+        return next(self._prompts((entry for entry in entries if entry[1].get("images")), count()), None)
+
     def endless(self, seed: int, shuffle: bool) -> Iterator[Prompt]:
         """Epoch after epoch, each with every row once."""
         serials = count()
@@ -76,15 +81,18 @@ class Prompts:
             if tokens := self._fitting(where, row):
                 if not row["prompt"]:  # ready ids: rewards and logs still want text
                     row["prompt"] = self.template.render(row)
-                yield Prompt(row, tokens, where, next(serials))
+                yield Prompt(row, tokens, where, next(serials), self.template.media(row, len(tokens)))
 
     def _check(self) -> None:
         bounds = Bounds(self.template)
         largest: list[tuple[int, int]] = []
+        pictured = count()
         for index in range(len(self.rows)):
             where, row = self.rows[index]
             bound = bounds.of(row) if index >= _ALWAYS_ENCODED else None
-            if bound is not None and (self.limit is None or bound <= self.limit):
+            if row.get("images") and next(pictured) >= _PICTURED_ENCODED:
+                pass
+            elif bound is not None and (self.limit is None or bound <= self.limit):
                 (heapq.heappush if len(largest) < _LONGEST_ENCODED else heapq.heappushpop)(largest, (bound, index))
             elif not self._fitting(where, row):
                 continue

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from covey.data.messages import text_of
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
-from covey.records import Row
+from covey.records import Media, Row
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -61,6 +61,9 @@ class Template:
         if self.embedded and max(tokens) >= self.embedded:
             raise InputError(f"the model has no embedding for token {max(tokens)}. Is this its own tokenizer?")
         return tuple(tokens)
+
+    def media(self, row: Row, length: int) -> Media | None:
+        return None
 
     def _tokenised(self, row: Row) -> list[int]:
         text = self.render(row)

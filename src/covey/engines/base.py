@@ -6,9 +6,10 @@ from typing import Annotated, ClassVar, Protocol
 
 from annotated_types import Gt, Le
 
+from covey.engines.grammar import SchemaText
 from covey.errors import InputError
 from covey.parts import Count, NonNegative, Positive, Share, Whole
-from covey.records import Finish
+from covey.records import Finish, Media
 
 
 @dataclass(frozen=True)
@@ -23,17 +24,27 @@ class Sampling:
     repetition_penalty: Positive = 1.0
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    regex: str | None = None
+    json_schema: Annotated[str | None, SchemaText()] = None
 
     aliases: ClassVar = {"max_new_tokens": "max_tokens", "max_completion_length": "max_tokens"}
 
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise InputError("an empty string in `stop` would end every completion at once. Remove it.")
+        if self.regex is not None and self.json_schema is not None:
+            raise InputError("give `regex` or `json_schema`, not both.")
+        if self.is_guided and self.ignore_eos:
+            raise InputError("a regex or schema finishes its match with an end token, so it cannot have ignore_eos.")
+
+    @property
+    def is_guided(self) -> bool:
+        return self.regex is not None or self.json_schema is not None
 
     @property
     def distorts(self) -> bool:
         """Whether tokens are drawn from another distribution than the one whose log-probs are reported."""
-        return bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1
+        return self.is_guided or bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     key: tuple[int, ...]  # decides the random draws, whatever else is in the batch
+    media: Media | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from covey.engines.draft import Draft
+from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import advance
 from covey.engines.slots import ROOT, Slots
 from covey.model.attention import KeyValueStore, Layout
@@ -48,8 +48,8 @@ class ContinuousBatch:
     A draft is admitted only if the cache can hold it at its longest, so none is ever evicted halfway.
     """
 
-    def __init__(self, path: Packed, drawable: int, width: int, capacity: int) -> None:
-        self._path, self._drawable, self._width = path, drawable, width
+    def __init__(self, path: Packed, vocabulary: Vocabulary, width: int, capacity: int) -> None:
+        self._path, self._vocabulary, self._width = path, vocabulary, width
         self._slots, self._store = Slots(capacity), KeyValueStore(capacity)
         self._running: list[_Running] = []
 
@@ -107,7 +107,7 @@ class ContinuousBatch:
         layout = Layout([Span(row.path, 1) for row in leaders], self._path.device, self._store)
         hidden = self._path.forward([row.next_token for row in leaders], layout)
         advance(
-            [[row.draft for row in lane] for lane in lanes.values()], self._path.head.logits(hidden), self._drawable
+            [[row.draft for row in lane] for lane in lanes.values()], self._path.head.logits(hidden), self._vocabulary
         )
 
 

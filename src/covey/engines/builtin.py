@@ -45,7 +45,7 @@ class BuiltinEngine:
         path = self._network.path
         with torch.no_grad(), path.running():
             if isinstance(path, Packed):
-                steps = ContinuousBatch(path, self._vocabulary.size, self.width, self._capacity(drafts)).run(drafts)
+                steps = ContinuousBatch(path, self._vocabulary, self.width, self._capacity(drafts)).run(drafts)
             else:
                 steps = self._prompt_by_prompt(drafts)
             for count, _ in enumerate(steps):
@@ -65,23 +65,23 @@ class BuiltinEngine:
 
     def _prompt_by_prompt(self, drafts: list[Draft]) -> Iterator[None]:
         """The fallback. Continuations of one prompt are equally long, so the stock model needs no padding."""
-        by_prompt: dict[tuple[int, ...], list[Draft]] = defaultdict(list)
+        by_prompt: dict[object, list[Draft]] = defaultdict(list)
         for draft in drafts:
-            by_prompt[draft.request.prompt].append(draft)
-        for prompt, members in by_prompt.items():
+            by_prompt[draft.request.prompt, draft.request.media].append(draft)
+        for members in by_prompt.values():
             for start in range(0, len(members), self.width):
-                yield from self._continue(prompt, members[start : start + self.width])
+                yield from self._continue(members[start : start + self.width])
 
-    def _continue(self, prompt: tuple[int, ...], drafts: list[Draft]) -> Iterator[None]:
-        path = self._network.path
-        continuation = Continuation(path, prompt, cached=self._network.why_not_cached is None)
-        logits, rows = path.head.logits(continuation.hidden).expand(len(drafts), -1), [0] * len(drafts)
+    def _continue(self, drafts: list[Draft]) -> Iterator[None]:
+        path, request = self._network.path, drafts[0].request
+        continuation = Continuation(path, request.prompt, request.media, cached=self._network.why_not_cached is None)
+        logits, rows = path.head.logits(continuation.hidden[:, -1]).expand(len(drafts), -1), [0] * len(drafts)
         while True:
-            advance([[draft] for draft in drafts], logits, self._vocabulary.size)
+            advance([[draft] for draft in drafts], logits, self._vocabulary)
             yield
             parents = [row for row, draft in zip(rows, drafts, strict=True) if not draft.finish]
             drafts = [draft for draft in drafts if not draft.finish]
             if not drafts:
                 return
-            continuation.extend(parents, [draft.tokens[-1] for draft in drafts])
-            logits, rows = path.head.logits(continuation.hidden), list(range(len(drafts)))
+            continuation.extend(parents, torch.tensor([draft.tokens[-1:] for draft in drafts], device=path.device))
+            logits, rows = path.head.logits(continuation.hidden[:, -1]), list(range(len(drafts)))

@@ -1,11 +1,13 @@
 """A completion in progress, and when it ends."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from covey.engines.base import Completion, Request
+from covey.engines.base import Completion, Request, Sampling
+from covey.engines.grammar import Grammars, Guide
 from covey.model.loading import Blueprint
 from covey.records import Finish
 
@@ -15,10 +17,21 @@ class Vocabulary:
     tokenizer: Any
     end_tokens: frozenset[int]
     size: int  # output rows from here on are padding: they have no text, and are never drawn
+    banned: tuple[int, ...] = ()  # nor are these, which stand for pieces of an image
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Vocabulary":
-        return cls(blueprint.tokenizer, blueprint.end_tokens, len(blueprint.tokenizer))
+        size = len(blueprint.tokenizer)
+        return cls(
+            blueprint.tokenizer, blueprint.end_tokens, size, tuple(t for t in blueprint.placeholders if t < size)
+        )
+
+    def guide(self, sampling: Sampling) -> Guide | None:
+        return self._grammars.start(sampling.regex, sampling.json_schema) if sampling.is_guided else None
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.end_tokens)
 
     def text(self, tokens: list[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
@@ -29,6 +42,7 @@ class Draft:
         self.request, self.sampling, self._vocabulary = request, request.sampling, vocabulary
         self.tokens: list[int] = []
         self.finish: Finish | None = None
+        self.guide = vocabulary.guide(self.sampling)
         self._logprobs: list[float] = []
         self._entropy = 0.0
         self._random = np.random.default_rng(request.key)
@@ -42,6 +56,8 @@ class Draft:
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._entropy += entropy
+        if self.guide:
+            self.guide.take(token)
         if self._is_end(token) or self._reached_stop_string():
             self.finish = "stop"
         elif len(self.tokens) == self.sampling.max_tokens:

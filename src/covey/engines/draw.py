@@ -3,38 +3,44 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.engines.base import Sampling
-from covey.engines.draft import Draft
+from covey.engines.draft import Draft, Vocabulary
 from covey.model.head import entropy_of, log_distribution
 
 _BLOCK = 256
 
 
-def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, drawable: int) -> None:
+def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, vocabulary: Vocabulary) -> None:
     """Adds one token to every draft. The drafts of lane i have the same history and settings, and share `logits[i]`."""
     by_settings: dict[Sampling, list[int]] = defaultdict(list)
     for index, lane in enumerate(lanes):
         by_settings[lane[0].sampling].append(index)
     for sampling, chosen in by_settings.items():
-        _advance([lanes[i] for i in chosen], logits if len(by_settings) == 1 else logits[chosen], sampling, drawable)
+        _advance([lanes[i] for i in chosen], logits if len(by_settings) == 1 else logits[chosen], sampling, vocabulary)
 
 
-def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, drawable: int) -> None:
+def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, vocabulary: Vocabulary) -> None:
     drafts = [draft for lane in lanes for draft in lane]
     rows = torch.tensor([row for row, lane in enumerate(lanes) for _ in lane], device=logits.device)
     logprobs = log_distribution(logits, sampling.temperature)
-    scores = logprobs[:, :drawable]
+    scores = logprobs
     if sampling.repetition_penalty != 1:
         seen = [[*lane[0].request.prompt, *lane[0].tokens] for lane in lanes]
         scores = log_distribution(_penalised(logits, seen, sampling.repetition_penalty), sampling.temperature)
-        scores = scores[:, :drawable]
+    scores = scores[:, : vocabulary.size]
+    if vocabulary.banned:
+        scores = scores.index_fill(1, rows.new_tensor(vocabulary.banned), -torch.inf)
+    if guides := [lane[0].guide for lane in lanes if lane[0].guide]:
+        forbidden = torch.from_numpy(np.stack([guide.forbidden()[: scores.shape[1]] for guide in guides]))
+        scores = scores.masked_fill(forbidden.to(scores.device), -torch.inf)
     if sampling.temperature == 0:
         tokens = scores.argmax(-1)[rows]
     else:
-        weights = _truncated(scores.exp() if drawable >= logits.shape[1] else scores.softmax(-1), sampling)
+        weights = _truncated(scores.softmax(-1), sampling)
         tokens = _invert(weights, rows, logits.new_tensor([draft.uniform() for draft in drafts]))
     drawn = logprobs[rows, tokens]
     if drawn.isnan().any():

@@ -154,6 +154,11 @@ class _Window:
 
     size: int
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Window":
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise Unsupported("it cuts its attention mask")
+        return self
+
 
 def _describe_mask(mask_function: Callable[..., Any], local_size: int | None = None, **options: Any) -> _Window | None:
     """Learns a layer's window from the mask that the model asks for, which is what its stock attention obeys."""

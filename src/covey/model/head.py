@@ -16,10 +16,9 @@ _KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so tha
 
 
 class Scores(NamedTuple):
-    """One value per sampled token."""
-
-    logprobs: Tensor
+    logprobs: Tensor  # per sampled token
     entropies: Tensor | None = None
+    imbalance: Tensor | None = None  # of the routers, per transcript
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Head:
             for index, chunk in enumerate(chunks)
         ]
         back = _on(hidden, np.argsort(order))
-        logprobs, entropies = zip(*scores, strict=True)
+        logprobs, entropies, _ = zip(*scores, strict=True)
         return Scores(torch.cat(logprobs)[back], torch.cat(entropies)[back] if entropy else None)
 
     def working_bytes(self, device: torch.device) -> int:

@@ -1,67 +1,83 @@
 """Reading a model, and the facts about it that are needed before its weights."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedModel,
-)
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
+from transformers.utils.import_utils import is_bitsandbytes_available
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from covey.errors import InputError, brief, first_line
+
+Quantize = Literal["nf4", "fp4"]
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A model's configuration and tokenizer, which load quickly. `source` is a name, a folder or a loaded model."""
+    """A model's configuration and tokenizer, which load quickly."""
 
-    source: Any
+    source: Any  # a name, a folder or a loaded model; for an adapter's folder, its base
     config: Any
     tokenizer: Any
     end_tokens: frozenset[int]
+    adapter: str | None = None
+    remote_code: bool = False
 
     @classmethod
-    def of(cls, source: Any, tokenizer: Any = None) -> "Blueprint":
+    def of(cls, source: Any, tokenizer: Any = None, remote_code: bool = False) -> "Blueprint":
+        adapter, generation = None, None
         if isinstance(source, str):
-            if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
-                raise InputError(f"model: {source} is not a folder with a config.json in it.")
-            with _reading("model", source):
-                config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-            if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-                raise InputError(f"model: {source} is a '{config.model_type}' model, not a causal language model.")
-            generation = None
+            if _is_adapter(source):
+                adapter, source = source, adapter_settings(source, "model").get("base_model_name_or_path")
+                if not source or (os.path.isabs(source) and not os.path.isdir(source)):
+                    raise InputError(
+                        f"model: cannot find the base of the adapter {adapter}{f', {source}' if source else ''}. Name "
+                        "the base as `model`, and the adapter as `lora.start`."
+                    )
+            config = _config(source, remote_code)
             with suppress(OSError):  # many models have no such file
                 generation = GenerationConfig.from_pretrained(source)
-        elif isinstance(source, PreTrainedModel):
-            config, generation = source.config, getattr(source, "generation_config", None)
+        elif isinstance(inner := _without_peft(source), PreTrainedModel):
+            config, generation = inner.config, getattr(inner, "generation_config", None)
         else:
             raise InputError(f"model: expected a hub id, a folder or a transformers model, not {brief(source)}.")
+        if tokenizer is None and adapter and os.path.isfile(os.path.join(adapter, "tokenizer_config.json")):
+            tokenizer = adapter
         if tokenizer is None:
             tokenizer = source if isinstance(source, str) else config.name_or_path
-            if not tokenizer:
-                raise InputError("This model was not loaded from anywhere, so pass `tokenizer` as well.")
-        if isinstance(tokenizer, str):
-            with _reading("tokenizer", tokenizer):
-                tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-        if not hasattr(tokenizer, "apply_chat_template"):
-            raise InputError(f"tokenizer: expected a hub id, a folder or a tokenizer, not {brief(tokenizer)}.")
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
-            raise InputError(f"{tokenizer.name_or_path} has no tokenizer files. Name them with `tokenizer`.")
-        return cls(source, config, tokenizer, _end_tokens(tokenizer, generation or config.get_text_config()))
+        tokenizer = _tokenizer(tokenizer, remote_code)
+        ends = _end_tokens(tokenizer, generation or config.get_text_config())
+        return cls(source, config, tokenizer, ends, adapter, remote_code)
 
     @property
     def name(self) -> str:
-        return self.source if isinstance(self.source, str) else type(self.source).__name__
+        return self.adapter or (self.source if isinstance(self.source, str) else type(self.source).__name__)
+
+    @property
+    def is_adapted(self) -> bool:
+        return self.adapter is not None or _without_peft(self.source) is not self.source
+
+    @property
+    def is_quantized(self) -> bool:
+        return getattr(self.config, "quantization_config", None) is not None
+
+    @property
+    def sees_images(self) -> bool:
+        return _sees_images(self.config)
+
+    @property
+    def placeholders(self) -> frozenset[int]:
+        """The ids that stand for a piece of an image, a video or a sound."""
+        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return frozenset(token for token in ids if isinstance(token, int))
 
     @property
     def embedded(self) -> int | None:
@@ -78,22 +94,52 @@ class Blueprint:
         limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Any:
-        """The weights, never in less precision than they were stored in. Dropout is off for good."""
-        model = self.source
-        if isinstance(model, str):
-            stored = torch.float32 if self.config.dtype in (torch.float32, torch.float16) else dtype
-            with _reading("model", model), quietly():
-                loader: Any = AutoModelForCausalLM
-                model, report = loader.from_pretrained(
-                    model, dtype=stored, output_loading_info=True, trust_remote_code=False
-                )
-            if missing := sorted(report["missing_keys"]):
-                raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
-        return model.to(device).eval()
+    def load(
+        self, device: torch.device, dtype: torch.dtype, exact: bool = True, quantize: Quantize | None = None
+    ) -> Any:
+        """The model without its adapter. With `exact`, in no less precision than it was stored in. Dropout is off."""
+        if not isinstance(self.source, str):
+            return _without_peft(self.source).to(device).eval()
+        options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": self.remote_code}
+        options["dtype"] = torch.float32 if exact and self.config.dtype in (torch.float32, torch.float16) else dtype
+        if quantize:
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_compute_dtype=dtype
+            )
+        if quantize or self.is_quantized:
+            options["device_map"] = {"": device}
+        loader: Any = (
+            transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
+        )
+        with reading("model", self.source), quietly():
+            model, report = loader.from_pretrained(self.source, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference, for good
+                module.support_avx512bf16_for_cpu = False
+        return (model if "device_map" in options else model.to(device)).eval()
 
 
-def save(model: Any, tokenizer: Any, folder: Path) -> None:
+def adapter_settings(source: str, key: str) -> dict[str, Any]:
+    with reading(key, source):
+        file = find_adapter_config_file(source) if os.path.isdir(source) or not os.path.isabs(source) else None
+        settings: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
+    if not settings:
+        raise InputError(f"{key}: {source} has no adapter_config.json. For a run's adapter, name its `model` folder.")
+    if settings.get("peft_type") != "LORA":
+        raise InputError(f"{key}: {source} is a {settings.get('peft_type')} adapter. covey trains LoRA adapters only.")
+    return settings
+
+
+def need_bitsandbytes(key: str) -> None:
+    if not is_bitsandbytes_available():
+        raise InputError(
+            f"{key} needs bitsandbytes. Install covey's `quantize` extra, or run: pip install bitsandbytes"
+        )
+
+
+def save(model: Any, folder: Path) -> None:
     """transformers refuses to save generation defaults that contradict each other, which must not cost the weights."""
     try:
         model.generation_config.validate(strict=True)
@@ -102,7 +148,6 @@ def save(model: Any, tokenizer: Any, folder: Path) -> None:
         model.generation_config = GenerationConfig(**kept)
     with quietly():
         model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 @contextmanager
@@ -118,14 +163,60 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _reading(key: str, source: str) -> Iterator[None]:
+def reading(key: str, source: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the hub, safetensors and tokenizers each have error types of their own
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{key}: {source} needs code of its own to be run. If you trust it, set `trust_remote_code: true`."
+            ) from None
         hint = "" if os.path.isabs(source) else " Give a folder, or a hub id that this machine can reach."
         raise InputError(f"{key}: could not load {source}: {first_line(error)}{hint}") from None
+
+
+def _is_adapter(source: str) -> bool:
+    if os.path.isabs(source):
+        return os.path.isfile(os.path.join(source, "adapter_config.json"))
+    with suppress(OSError, ValueError):
+        return find_adapter_config_file(source) is not None
+    return False
+
+
+def _without_peft(source: Any) -> Any:
+    return source.get_base_model() if hasattr(source, "get_base_model") else source
+
+
+def _config(source: str, remote_code: bool) -> Any:
+    if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
+        raise InputError(f"model: {source} is not a folder with a config.json in it.")
+    with reading("model", source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=remote_code)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)
+    if not (is_causal or "AutoModelForCausalLM" in getattr(config, "auto_map", ())) or config.is_encoder_decoder:
+        raise InputError(f"model: {source} is a '{config.model_type}' model, not a causal language model.")
+    return config
+
+
+def _sees_images(config: Any) -> bool:
+    has_tower = getattr(config, "vision_config", None) is not None
+    return has_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _tokenizer(source: Any, remote_code: bool) -> Any:
+    if isinstance(source, str):
+        if not source:
+            raise InputError("This model was not loaded from anywhere, so pass `tokenizer` as well.")
+        with reading("tokenizer", source):
+            source = AutoTokenizer.from_pretrained(source, trust_remote_code=remote_code)
+    tokenizer: Any = getattr(source, "tokenizer", source) if isinstance(source, transformers.ProcessorMixin) else source
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise InputError(f"tokenizer: expected a hub id, a folder or a tokenizer, not {brief(tokenizer)}.")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
+        raise InputError(f"{tokenizer.name_or_path} has no tokenizer files. Name them with `tokenizer`.")
+    return tokenizer
 
 
 def _end_tokens(tokenizer: Any, generation: Any) -> frozenset[int]:
@@ -136,10 +227,12 @@ def _end_tokens(tokenizer: Any, generation: Any) -> frozenset[int]:
 
 def _end_of_turn(tokenizer: Any) -> int | None:
     """The special token with which the chat template closes an assistant's turn; some configs omit it."""
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
-    with suppress(Exception):  # no template, or one that will not take these turns
-        after = tokenizer.apply_chat_template(turns, tokenize=False).rsplit("\N{SECTION SIGN}", 1)[1]
-        token = tokenizer.encode(after.strip(), add_special_tokens=False)[0]
-        if tokenizer.added_tokens_decoder[token].special:
-            return int(token)
+    mark = "\N{SECTION SIGN}"
+    for content in (mark, [{"type": "text", "text": mark}]):
+        turns = [{"role": "user", "content": content}, {"role": "assistant", "content": content}]
+        with suppress(Exception):  # no template, or one that will not take these turns
+            after = tokenizer.apply_chat_template(turns, tokenize=False).rsplit(mark, 1)[1]
+            token = tokenizer.encode(after.strip(), add_special_tokens=False)[0]
+            if tokenizer.added_tokens_decoder[token].special:
+                return int(token)
     return None

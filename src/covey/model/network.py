@@ -1,6 +1,5 @@
 """A loaded model together with the fastest way of running it that proved right."""
 
-import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +9,20 @@ from covey.errors import InputError
 from covey.model.attention import KeyValueStore, Layout
 from covey.model.head import Head
 from covey.model.layout import Tree
-from covey.model.paths import Packed, Path, Stock
+from covey.model.paths import Forked, Packed, Path, Stock
 from covey.model.probe import Probe
+from covey.model.vision import Eyes, is_multimodal
+from covey.records import Prompt, Transcript
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run asks of the way its model is run."""
+
+    fast: bool = True
+    forks: bool = True  # false if the update cannot go through the model's cache
+    pictured: Prompt | None = None  # a prompt with images, if there are any
+    pictures_kept: int = 1
 
 
 @dataclass(frozen=True)
@@ -22,19 +33,28 @@ class Network:
     why_not_cached: str | None = None
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype, fast: bool = True) -> "Network":
+    def of(
+        cls, model: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype, needs: Needs = Needs()
+    ) -> "Network":
         head = Head.of(model, device)
         special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
         ordinary = [token for token in range(min(len(tokenizer), head.vocabulary, 2000)) if token not in special]
-        probe = Probe(model, ordinary if len(ordinary) > 1 else [0, 1], device, dtype)
+        eyes = Eyes(model, needs.pictures_kept) if is_multimodal(model) else None
+        stock = Stock(model, head, device, eyes=eyes)
+        probe = Probe(stock, ordinary if len(ordinary) > 1 else [0, 1], dtype, needs.pictured)
         packed = Packed(model, head, device)
-        fault = probe.fault_in_path(packed) if fast else "fast_path is false"
-        if fault is None:
+        fault: str | None
+        if not needs.fast:
+            fault = "fast_path is false"
+        elif needs.pictured:
+            fault = "the prompts have images"
+        elif (fault := probe.fault_in_path(packed)) is None:
             return cls(packed, dtype)
-        for stock in (Stock(model, head, device), Stock(model, Head(None, head.vocabulary), device)):
-            if (stock_fault := probe.fault_in_path(stock)) is None:
-                return cls(stock, dtype, fault, probe.fault_in_cache(stock))
-        raise InputError(f"model: {type(model).__name__} is not causal: when later tokens are added, {stock_fault}.")
+        candidates = [stock, replace(stock, head=Head(None, head.vocabulary))]
+        for path in [Forked(model, head, device, eyes=eyes)] * (needs.fast and needs.forks) + candidates:
+            if (last_fault := probe.fault_in_path(path)) is None:
+                return cls(path, dtype, fault, probe.fault_in_cache(path))
+        raise InputError(f"model: {type(model).__name__} is not causal: when later tokens are added, {last_fault}.")
 
     @property
     def model(self) -> Any:
@@ -47,13 +67,14 @@ class Network:
     def describe(self) -> str:
         if self.why_not_packed is None:
             return "fast: shared prefixes, no padding; matches the stock forward pass"
-        text = f"stock forward pass, because {self.why_not_packed}"
+        shared = " with each prompt once" if isinstance(self.path, Forked) else ""
+        text = f"stock forward pass{shared}, because {self.why_not_packed}"
         return f"{text}; sampling without a cache, because {self.why_not_cached}" if self.why_not_cached else text
 
-    def frozen_copy(self) -> "Network":
-        model = copy.deepcopy(self.model).requires_grad_(False)
-        head = replace(self.path.head, layer=self.path.head.layer and model.get_output_embeddings())
-        return replace(self, path=replace(self.path, model=model, head=head))
+    @torch.no_grad()
+    def check_routers(self) -> None:
+        with self.path.running():
+            self.path.score([Transcript.of([0], [0], [0.0])], temperature=1, routing=True)
 
     def cache_bytes_per_token(self) -> int:
         """Measured on one token, since latent attention and mixed layers defeat any formula."""
@@ -73,5 +94,5 @@ class Network:
             return tensor.detach()
 
         with torch.enable_grad(), self.path.running(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            self.path.hidden([(0,) * count])
+            self.path.run([Transcript.of([0], [0] * count, [0.0] * count)])
         return sum(size for address, size in saved.items() if address not in weights) // count

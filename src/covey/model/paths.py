@@ -1,24 +1,34 @@
-"""The ways of running a model over transcripts: the fast one, and the stock one to fall back on."""
+"""The ways of running a model over transcripts: the fast one, and the stock ones to fall back on."""
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from covey.model import attention
+from covey.model import attention, routers
 from covey.model.head import Head, Scores
 from covey.model.layout import Indices, Tree, common_prefix
 from covey.model.patching import attention_named
-from covey.records import Transcript
+from covey.model.vision import Eyes
+from covey.records import Media, Transcript
 
 Tokens = tuple[int, ...]
+
+
+class Pass(NamedTuple):
+    """What a forward pass gives, a row per position."""
+
+    hidden: Tensor  # the head's inputs
+    rows: list[Indices]  # for each transcript, the row of each token that it reads
+    routing: Tensor | None = None  # [rows, layers, experts], if asked for
 
 
 @dataclass(frozen=True)
@@ -26,26 +36,36 @@ class Path(ABC):
     model: Any
     head: Head
     device: torch.device
+    eyes: Eyes | None = field(default=None, kw_only=True)
 
     def running(self) -> AbstractContextManager[None]:
         """Must be held around a forward pass and its backward pass."""
         return nullcontext()
 
-    def score(self, transcripts: Sequence[Transcript], temperature: float, entropy: bool = False) -> Scores:
+    def score(
+        self, transcripts: Sequence[Transcript], temperature: float, entropy: bool = False, routing: bool = False
+    ) -> Scores:
         """The log-probs of the sampled tokens, transcript after transcript."""
-        hidden, paths = self.hidden([inputs_of(transcript) for transcript in transcripts])
+        hidden, paths, routed = self.run(transcripts, routing)
         sampled = [np.array(transcript.sampled, np.int64) for transcript in transcripts]
         sources = np.concatenate([path[at - 1] for path, at in zip(paths, sampled, strict=True)])
         targets = np.concatenate([np.array(t.tokens)[at] for t, at in zip(transcripts, sampled, strict=True)])
-        return self.head.score(hidden, sources, targets, temperature, entropy)
+        scores = self.head.score(hidden, sources, targets, temperature, entropy)
+        return scores if routed is None else scores._replace(imbalance=routers.imbalance(self.model, routed, paths))
 
     @abstractmethod
-    def hidden(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[Indices]]:
-        """The head's inputs, one per row, and for each sequence the row of each of its tokens."""
+    def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass: ...
 
     @abstractmethod
-    def cost(self, sequences: Sequence[Tokens]) -> int:
-        """How many positions `hidden` would compute."""
+    def cost(self, transcripts: Sequence[Transcript]) -> int:
+        """How many positions `run` would compute."""
+
+    def seeing(self, media: Media | None, length: int) -> AbstractContextManager[dict[str, Any]]:
+        return nullcontext({}) if self.eyes is None else self.eyes.on(media, length)
+
+    def _up_to_head(self, routing: bool, **inputs: Any) -> tuple[Tensor, Tensor | None]:
+        hidden, outputs = self.head.run_up_to(self.model, **inputs, **routers.request(routing))
+        return hidden.flatten(0, 1), routers.logits(outputs, hidden.shape[:2].numel()) if routing else None
 
 
 class Packed(Path):
@@ -54,14 +74,22 @@ class Packed(Path):
     def running(self) -> AbstractContextManager[None]:
         return attention_named(self.model.config.get_text_config(), attention.NAME)
 
-    def hidden(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[Indices]]:
-        tree = Tree.of(sequences)
-        return self.forward(tree.tokens, attention.Layout(tree.spans, self.device)), tree.paths
+    def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass:
+        tree = Tree.of([transcript.inputs for transcript in transcripts])
+        hidden, routed = self._forward(tree.tokens, attention.Layout(tree.spans, self.device), routing)
+        return Pass(hidden, tree.paths, routed)
 
     def forward(self, tokens: Sequence[int], layout: attention.Layout) -> Tensor:
+        return self._forward(tokens, layout, routing=False)[0]
+
+    def cost(self, transcripts: Sequence[Transcript]) -> int:
+        ordered = sorted(transcript.inputs for transcript in transcripts)
+        return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *ordered]))
+
+    def _forward(self, tokens: Sequence[int], layout: attention.Layout, routing: bool) -> tuple[Tensor, Tensor | None]:
         ids = torch.tensor([tokens], device=self.device)
-        hidden, _ = self.head.run_up_to(
-            self.model,
+        result = self._up_to_head(
+            routing,
             input_ids=ids,
             position_ids=layout.positions[None],
             attention_mask=torch.ones_like(ids, dtype=torch.bool),  # or transformers guesses a packing of its own
@@ -70,25 +98,62 @@ class Packed(Path):
         )
         if not layout.calls:
             raise attention.Unsupported("it does not use transformers' attention interface")
-        return hidden.squeeze(0)
-
-    def cost(self, sequences: Sequence[Tokens]) -> int:
-        return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *sorted(sequences)]))
+        return result
 
 
 class Stock(Path):
-    """The model's own forward pass, on whole sequences."""
+    """The model's own forward pass, on whole sequences. One with images goes through alone."""
 
-    def hidden(self, sequences: Sequence[Tokens]) -> tuple[Tensor, list[Indices]]:
-        width = max(map(len, sequences))
-        # Padding comes last, where a causal model's earlier positions cannot see it.
-        ids = torch.tensor([sequence + sequence[-1:] * (width - len(sequence)) for sequence in sequences])
-        ids = ids.to(self.device)
-        hidden, _ = self.head.run_up_to(self.model, input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return hidden.flatten(0, 1), [row * width + np.arange(len(s)) for row, s in enumerate(sequences)]
+    def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass:
+        parts, rows, start = [], {}, 0
+        for media, indices in self._batches(transcripts):
+            ids = _padded([transcripts[index].inputs for index in indices], self.device)
+            with self.seeing(media, ids.shape[1]) as seen:
+                mask = torch.ones_like(ids)
+                parts.append(self._up_to_head(routing, input_ids=ids, attention_mask=mask, use_cache=False, **seen))
+            for index in indices:
+                rows[index], start = start + np.arange(len(transcripts[index].inputs)), start + ids.shape[1]
+        if self.eyes:
+            self.eyes.forget_if_trained()
+        hidden, routed = zip(*parts, strict=True)
+        return Pass(torch.cat(hidden), [rows[i] for i in sorted(rows)], torch.cat(routed) if routing else None)
 
-    def cost(self, sequences: Sequence[Tokens]) -> int:
-        return len(sequences) * max(map(len, sequences))
+    def cost(self, transcripts: Sequence[Transcript]) -> int:
+        return sum(len(at) * max(len(transcripts[i].inputs) for i in at) for _, at in self._batches(transcripts))
+
+    @staticmethod
+    def _batches(transcripts: Sequence[Transcript]) -> Iterator[tuple[Media | None, list[int]]]:
+        if texts := [index for index, transcript in enumerate(transcripts) if transcript.media is None]:
+            yield None, texts
+        yield from ((t.media, [index]) for index, t in enumerate(transcripts) if t.media is not None)
+
+
+class Forked(Path):
+    """The model's own forward pass, with each prompt computed once and its cache handed to all that follows it."""
+
+    def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass:
+        assert not routing
+        parts, rows, start = [], {}, 0
+        for (prompt, media), indices in _by_prompt(transcripts).items():
+            continuation = Continuation(self, prompt, media, cached=True)
+            if not all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in continuation.cache.layers):
+                raise attention.Unsupported("its cache holds more than keys and values")
+            parts.append(continuation.hidden[0])
+            shared, start = start + np.arange(len(prompt)), start + len(prompt)
+            tails = [transcripts[index].inputs[len(prompt) :] for index in indices]
+            width = max(map(len, tails))
+            if width:
+                continuation.extend([0] * len(tails), _padded(tails, self.device))
+                parts.append(continuation.hidden.flatten(0, 1))
+            for index, tail in zip(indices, tails, strict=True):
+                rows[index], start = np.concatenate([shared, start + np.arange(len(tail))]), start + width
+        return Pass(torch.cat(parts), [rows[index] for index in sorted(rows)])
+
+    def cost(self, transcripts: Sequence[Transcript]) -> int:
+        return sum(
+            len(prompt) + len(indices) * (max(len(transcripts[index].inputs) for index in indices) - len(prompt))
+            for (prompt, _), indices in _by_prompt(transcripts).items()
+        )
 
 
 class Continuation:
@@ -97,30 +162,48 @@ class Continuation:
     With `cached` false, for a model whose cache cannot be copied, every token computes its whole sequence again.
     """
 
-    def __init__(self, path: Path, prompt: Tokens, cached: bool) -> None:
-        self._path, self._cached = path, cached
+    def __init__(self, path: Path, prompt: Tokens, media: Media | None, cached: bool) -> None:
+        self._path, self._media, self._cached = path, media, cached
         accepted = inspect.signature(path.model.forward).parameters
         self._keyword = next((name for name in ("cache", "cache_params") if name in accepted), "past_key_values")
-        self._cache: Any = None
+        self.cache: Any = None
         self._ids = torch.tensor([prompt], device=path.device)
-        self.hidden = self._forward(self._ids)
+        self.hidden = self._from_the_start(self._ids)  # [rows, the positions last added, width]
 
-    def extend(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
+    def extend(self, parents: Sequence[int], tokens: Tensor) -> None:
         """Row i becomes the former row `parents[i]` followed by `tokens[i]`. Rows not named are dropped."""
-        rows, new = self._ids.new_tensor(parents), self._ids.new_tensor(tokens)[:, None]
+        rows = self._ids.new_tensor(parents)
         if self._cached and list(parents) != list(range(len(self._ids))):
-            self._cache.reorder_cache(rows)
-        self._ids = torch.cat([self._ids[rows], new], 1)
-        self.hidden = self._forward(new if self._cached else self._ids)
+            self.cache.reorder_cache(rows)
+        self._ids = torch.cat([self._ids[rows], tokens], 1)
+        self.hidden = self._forward(tokens) if self._cached else self._from_the_start(self._ids)[:, -tokens.shape[1] :]
 
-    def _forward(self, ids: Tensor) -> Tensor:
-        past = {} if self._cache is None else {self._keyword: self._cache}
-        hidden, outputs = self._path.head.run_up_to(self._path.model, input_ids=ids, use_cache=self._cached, **past)
+    def _from_the_start(self, ids: Tensor) -> Tensor:
+        parts = []
+        for batch in [ids] if self._media is None else ids.split(1):
+            with self._path.seeing(self._media, ids.shape[1]) as seen:
+                parts.append(self._forward(batch, **seen))
+        if self._path.eyes:
+            self._path.eyes.forget_if_trained()
+        return torch.cat(parts)
+
+    def _forward(self, ids: Tensor, **inputs: Any) -> Tensor:
+        if self.cache is not None:
+            inputs[self._keyword] = self.cache
+        hidden, outputs = self._path.head.run_up_to(self._path.model, input_ids=ids, use_cache=self._cached, **inputs)
         if self._cached:
-            self._cache = outputs[self._keyword]
-        return hidden[:, -1]
+            self.cache = outputs[self._keyword]
+        return hidden
 
 
-def inputs_of(transcript: Transcript) -> Tokens:
-    """The last token predicts nothing, so the model never reads it."""
-    return transcript.tokens[:-1]
+def _padded(sequences: Sequence[Tokens], device: torch.device) -> Tensor:
+    """Padding comes last, where a causal model's earlier positions cannot see it."""
+    longest = max(sequences, key=len)
+    return torch.tensor([s + longest[-1:] * (len(longest) - len(s)) for s in sequences], device=device)
+
+
+def _by_prompt(transcripts: Sequence[Transcript]) -> dict[tuple[Tokens, Media | None], list[int]]:
+    groups: dict[tuple[Tokens, Media | None], list[int]] = {}
+    for index, transcript in enumerate(transcripts):
+        groups.setdefault((transcript.prompt, transcript.media), []).append(index)
+    return groups

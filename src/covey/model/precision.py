@@ -1,6 +1,8 @@
 """Computing in bfloat16 without losing small updates."""
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,9 @@ class Masters:
         self._model = model
         model.zero_grad()  # a model passed as an object may carry gradients from earlier use
         trained = {parameter: parameter.detach().float() for parameter in model.parameters() if parameter.requires_grad}
+        frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad and p.dtype != dtype]
+        self._frozen_dtypes = {parameter: parameter.dtype for parameter in frozen}
+        self._unrounded = {parameter: parameter.detach().cpu() for parameter in frozen if dtype != torch.float32}
         cast(model, dtype)
         self._pairs = {parameter: master for parameter, master in trained.items() if parameter.dtype != torch.float32}
         self.tensors: list[Tensor] = [self._pairs.get(parameter, parameter) for parameter in trained]
@@ -32,14 +37,21 @@ class Masters:
         for parameter, master in self._pairs.items():
             parameter.copy_(master)
 
-    def release(self) -> None:
-        """End of training: the model takes the float32 weights as its own."""
+    def in_place(self) -> AbstractContextManager[None]:
+        """For a while, the model holds its weights unrounded."""
+        return swapped(self._unrounded | self._pairs)
+
+    def release(self, widen_frozen: bool = True) -> None:
+        """End of training: the model takes the unrounded weights as its own."""
         for hook in self._hooks:
             hook.remove()
-        for parameter, master in self._pairs.items():
-            parameter.data = master.detach()
-        cast(self._model, torch.float32)
-        self._pairs, self._hooks = {}, []
+        for parameter, exact in (self._unrounded | self._pairs).items():
+            parameter.data = exact.detach().to(parameter.device)
+        for parameter, dtype in self._frozen_dtypes.items():
+            parameter.data = parameter.data.to(dtype)
+        if widen_frozen and self.tensors:
+            cast(self._model, torch.float32)
+        self._pairs, self._unrounded, self._frozen_dtypes, self._hooks = {}, {}, {}, []
 
 
 def cast(model: Any, dtype: torch.dtype) -> None:
@@ -48,6 +60,18 @@ def cast(model: Any, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(torch.float32 if any(re.search(p, name) for p in kept) else dtype)
+
+
+@contextmanager
+def swapped(values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+    before = {parameter: parameter.data for parameter in values}
+    try:
+        for parameter, value in values.items():
+            parameter.data = value
+        yield
+    finally:
+        for parameter, value in before.items():
+            parameter.data = value
 
 
 def _move_gradient(master: Tensor, parameter: nn.Parameter) -> None:

@@ -11,27 +11,33 @@ from covey.errors import first_line
 from covey.model.attention import Unsupported
 from covey.model.patching import attention_named
 from covey.model.paths import Continuation, Packed, Path, Tokens
+from covey.records import Prompt, Transcript
 
 # Root-mean-square difference allowed between two sets of logits, as a share of their spread.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
+_COMPARED = 10  # the last positions of each sequence
 
 
 class Probe:
-    """A few short sequences with common prefixes, and the logits that the stock model gives each when alone."""
+    """A few short sequences with common prefixes, and the logits that the stock model gives each when alone.
 
-    def __init__(self, model: Any, tokens: list[int], device: torch.device, dtype: torch.dtype) -> None:
+    With a `pictured` prompt, two of the sequences open with it.
+    """
+
+    def __init__(self, stock: Path, tokens: list[int], dtype: torch.dtype, pictured: Prompt | None = None) -> None:
         rng = random.Random(0)
 
         def some(count: int) -> Tokens:
             return tuple(rng.choices(tokens, k=count))
 
-        stem, first, second = some(5), *rng.sample(tokens, 2)
-        self.sequences = [(*stem, first, *some(4)), (*stem, second, *some(4)), some(3)]
-        self._tolerance = _TOLERANCE[dtype]
+        stem, media = (some(5), None) if pictured is None else (pictured.tokens, pictured.media)
+        tails = [(first, *some(5)) for first in rng.sample(tokens, 2)]
+        self.transcripts = [Transcript.of(stem, tail, [0.0] * 6, media) for tail in tails]
+        self.transcripts.append(Transcript.of(some(2), some(2), [0.0] * 2))
+        self._stock, self._tolerance = stock, _TOLERANCE[dtype]
         # Only eager attention is the model's full definition: SDPA leaves out soft-capping.
-        with torch.no_grad(), attention_named(model.config.get_text_config(), "eager"):
-            self._eager = self._alone(model, device)
-        self._model, self._device = model, device
+        with attention_named(stock.model.config.get_text_config(), "eager"):
+            self._eager = torch.cat([self._alone(transcript) for transcript in self.transcripts])
 
     def fault_in_path(self, path: Path) -> str | None:
         """Why `path` cannot be trusted with this model, if it cannot."""
@@ -39,11 +45,11 @@ class Probe:
         def check() -> str | None:
             with path.running():
                 with torch.no_grad():
-                    hidden, rows = path.hidden(self.sequences)
-                    logits = torch.cat([path.head.logits(hidden[row]) for row in rows])
+                    hidden, rows, _ = path.run(self.transcripts)
+                    logits = torch.cat([path.head.logits(hidden[row[-_COMPARED:]]) for row in rows])
                 if isinstance(path, Packed) and self._leaks(path):
                     return "tokens reach each other outside attention (recurrent or convolutional layers)"
-            return self._difference(logits, torch.cat(self._eager))
+            return self._difference(logits, self._eager)
 
         return _attempt(check)
 
@@ -52,21 +58,22 @@ class Probe:
 
         @torch.no_grad()
         def check() -> str | None:
-            first, second = self.sequences[:2]
-            continuation = Continuation(path, first[:5], cached=True)
-            continuation.extend([0, 0], [first[5], second[5]])
-            continuation.extend([1, 0], [second[6], first[6]])
-            continuation.extend([1], [first[7]])
-            stock = self._alone(self._model, self._device)[0][7:8]
-            return self._difference(path.head.logits(continuation.hidden), stock)
+            stem, media = self.transcripts[0].prompt, self.transcripts[0].media
+            first, second = (transcript.tokens[len(stem) :] for transcript in self.transcripts[:2])
+            continuation = Continuation(path, stem, media, cached=True)
+            steps = [([0, 0], [first[0], second[0]]), ([1, 0], [second[1], first[1]]), ([1], [first[2]])]
+            for parents, tokens in steps:
+                continuation.extend(parents, torch.tensor(tokens, device=path.device)[:, None])
+            return self._difference(path.head.logits(continuation.hidden[0]), self._alone(self.transcripts[0])[-3:-2])
 
         return _attempt(check)
 
-    def _alone(self, model: Any, device: torch.device) -> list[Tensor]:
-        return [
-            model(input_ids=torch.tensor([sequence], device=device), use_cache=False).logits[0].float()
-            for sequence in self.sequences
-        ]
+    @torch.no_grad()
+    def _alone(self, transcript: Transcript) -> Tensor:
+        ids = torch.tensor([transcript.inputs], device=self._stock.device)
+        with self._stock.seeing(transcript.media, ids.shape[1]) as seen:
+            logits: Tensor = self._stock.model(input_ids=ids, use_cache=False, **seen).logits
+        return logits[0, -_COMPARED:].float()
 
     def _difference(self, logits: Tensor, stock: Tensor) -> str | None:
         finite = stock.isfinite()
@@ -81,8 +88,8 @@ class Probe:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        with torch.enable_grad(), self._model.get_input_embeddings().register_forward_hook(watch):
-            hidden, rows = path.hidden(self.sequences)
+        with torch.enable_grad(), path.model.get_input_embeddings().register_forward_hook(watch):
+            hidden, rows, _ = path.run(self.transcripts)
             last = max(rows, key=lambda row: row[-1])
             (gradient,) = torch.autograd.grad(hidden[last, 0].sum(), embedded[0])
         gradient = gradient.flatten(0, 1).clone()

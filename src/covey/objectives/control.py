@@ -1,12 +1,9 @@
 """The parts of a method that act on the loop rather than in the loss."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, linear_regression, pstdev
 from typing import ClassVar
-
-import torch
-from torch import Tensor
 
 from covey.parts import Count, Share
 from covey.records import Group
@@ -39,14 +36,11 @@ class ReferenceSync:
 
     shorthand: ClassVar = "every"
 
-    @torch.no_grad()
-    def apply(self, updates: int, reference: Iterable[Tensor], policy: Iterable[Tensor]) -> bool:
+    def apply(self, updates: int, blend: Callable[[float], None]) -> bool:
         """Returns whether the reference moved."""
-        if updates % self.every:
-            return False
-        for old, new in zip(reference, policy, strict=True):
-            old.lerp_(new, self.alpha)
-        return True
+        if is_due := updates % self.every == 0:
+            blend(self.alpha)
+        return is_due
 
 
 @dataclass

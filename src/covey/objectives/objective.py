@@ -57,8 +57,15 @@ class Objective:
     log_mismatch: bool = False
     ratio_stop: Positive | None = None
     resample: Resample | None = None
+    router_loss: NonNegative = 0.0
 
-    aliases: ClassVar = {"beta": "kl", "loss_type": "term", "epsilon": "term.epsilon", "scale": "advantage.scale"}
+    aliases: ClassVar = {
+        "beta": "kl",
+        "loss_type": "term",
+        "epsilon": "term.epsilon",
+        "scale": "advantage.scale",
+        "router_aux_loss_coef": "router_loss",
+    }
 
     def __post_init__(self) -> None:
         if self.reference_sync and not self.kl:
@@ -120,7 +127,7 @@ class Objective:
 
     def rows_with_gradient(self, batch: Batch) -> Tensor:
         present = batch.lengths > 0
-        if not self.term.needs_advantage or self.kimi_tau or (self.kl and self.kl_in != "reward"):
+        if not self.term.needs_advantage or self.kimi_tau or self.router_loss or (self.kl and self.kl_in != "reward"):
             return present
         signal = batch.row_advantage != 0
         return present & (torch.isin(batch.group, batch.group[signal]) if self.whole_groups else signal)

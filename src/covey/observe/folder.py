@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 
 import covey
 from covey.errors import InputError
-from covey.model.loading import save
 from covey.observe.watch import Metrics, Observer
 from covey.records import Group
 
@@ -72,11 +71,12 @@ class RunFolder(Observer):
             "metrics.jsonl", [{name: value if math.isfinite(value) else None for name, value in metrics.items()}]
         )
 
-    def save(self, model: Any, tokenizer: Any) -> None:
+    def save(self, *parts: Callable[[Path], object]) -> None:
         """Written under another name first, so that `model/` is whole whenever it exists."""
         draft = self.path / "model.partial"
         shutil.rmtree(draft, ignore_errors=True)
-        save(model, tokenizer, draft)
+        for write in parts:
+            write(draft)
         draft.rename(self.path / "model")
 
     def _lines(self, step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:

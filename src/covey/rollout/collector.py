@@ -19,7 +19,7 @@ class Collector:
     def sample(self, prompts: Sequence[Prompt], progress: Progress | None = None) -> list[Group]:
         members = range(self.group_size)
         requests = [
-            Request(prompt.tokens, self.sampling, (*self.seed, prompt.serial, member))
+            Request(prompt.tokens, self.sampling, (*self.seed, prompt.serial, member), prompt.media)
             for prompt in prompts
             for member in members
         ]
@@ -31,7 +31,7 @@ def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:
     opening = prompt.row["prompt"]
     messages = [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
     return Trajectory(
-        [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs)],
+        [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs, prompt.media)],
         [*messages, {"role": "assistant", "content": completion.text}],
         completion.text,
         completion.finish,

@@ -46,10 +46,10 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
         watch = Watch([plan.folder, console, *observers], partial(wait_for, plan.device))
         with console.following(plan.steps):
             wiring.loop().run(watch)
-        wiring.masters.release()
-        plan.folder.save(wiring.model, plan.blueprint.tokenizer)
+        wiring.weights.release()
+        plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained)
     console.say(f"Saved the model in {plan.folder.path / 'model'}")
-    return Result(plan.folder.path, watch.history, wiring.model, plan.blueprint.tokenizer)
+    return Result(plan.folder.path, watch.history, wiring.weights.outer, plan.preprocessor)
 
 
 def check(run: settings.Run) -> None:

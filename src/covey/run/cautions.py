@@ -7,6 +7,7 @@ import torch
 from covey.data.prompts import WINDOW
 from covey.data.rows import LOOKAHEAD
 from covey.model.hardware import bfloat16_is_fast
+from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.terms import TERMS, Cispo, Clipped
 from covey.run.plan import Plan
@@ -41,11 +42,15 @@ def about_training(plan: Plan) -> Iterator[str]:
     if run.optimizer.warmup > plan.updates:
         yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."
     if run.sampling.distorts:
-        yield "top_k, top_p, min_p or repetition_penalty is on, which biases the gradient."
+        yield "top_k, top_p, min_p, repetition_penalty or a grammar is on, which biases the gradient."
     if isinstance(objective.term, Cispo) and objective.term.cap < 1:
         yield "CISPO's cap is below 1, which shrinks every gradient. It is the cap itself, not the paper's epsilon."
     if objective.kl_in != "loss" and not objective.kl:
         yield "objective.kl_in has no effect while objective.kl is 0."
+    if run.lora and run.lora.reference != "start" and not objective.kl:
+        yield "lora.reference has no effect while objective.kl is 0."
+    if run.vision != Vision() and not plan.prompts.rows.has_images:
+        yield "`vision` has no effect on training: no row has images."
     if objective.reference_sync and objective.reference_sync.every > plan.updates:
         yield f"objective.reference_sync has no effect: the run has only {plan.updates} updates."
     if run.updates_per_step * run.passes == 1 and (idle := _needing_moved_weights(objective)):

@@ -12,7 +12,7 @@ from covey.engines.draft import Vocabulary
 from covey.errors import InputError
 from covey.model.loading import Blueprint
 from covey.model.network import Network
-from covey.model.precision import cast
+from covey.model.weights import Setup, Weights
 from covey.records import Message
 
 
@@ -33,7 +33,6 @@ class LocalChat:
 
     @cached_property
     def _engine(self) -> Engine:
-        model = self._blueprint.load(self._device, self._dtype).requires_grad_(False)
-        cast(model, self._dtype)
+        model = Weights(self._blueprint, Setup(self._device, self._dtype), trainable=False).model
         network = Network.of(model, self._blueprint.tokenizer, self._device, self._dtype)
         return Builtin().start(network, Vocabulary.of(self._blueprint))

@@ -25,7 +25,9 @@ class Memory:
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         loaded = sum(parameter.nbytes for parameter in parameters)
         held = loaded + (0 if network.dtype == torch.float32 else 4 * trained)
-        lasting = held + run.optimizer.state_bytes * trained + (loaded if run.objective.kl else 0)
+        lasting = (
+            held + run.optimizer.state_bytes * trained + (network.dtype.itemsize * trained if run.objective.kl else 0)
+        )
         available = free_memory(network.device) + held
 
         per_token = network.activation_bytes_per_token()

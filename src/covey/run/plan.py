@@ -8,16 +8,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from covey.data.image_template import ImageTemplate
 from covey.data.prompts import Prompts
 from covey.data.rows import EVALUATION, Rows
 from covey.data.template import Template, jinja
 from covey.engines.base import Sampling
+from covey.engines.draft import Vocabulary
 from covey.errors import InputError, suggest
 from covey.model.hardware import choose_device, choose_dtype
-from covey.model.loading import Blueprint
+from covey.model.loading import Blueprint, need_bitsandbytes
+from covey.model.vision import Vision, processor_of
 from covey.observe.folder import RunFolder
 from covey.records import Prompt
 from covey.rewards import reward
@@ -33,6 +37,7 @@ class Plan:
     folder: RunFolder
     scorers: list[Scorer]
     blueprint: Blueprint
+    vocabulary: Vocabulary
     prompts: Prompts
     eval_prompts: Prompts | None
     device: torch.device
@@ -58,18 +63,27 @@ class Plan:
         for scorer in scorers:
             for source in filter(None, (rows, eval_rows)):
                 scorer.check_columns(source.columns, source.name)
-        blueprint = Blueprint.of(run.model, run.tokenizer)
-        template = Template(blueprint.tokenizer, blueprint.embedded, jinja(run.data.chat_template))
+        blueprint = Blueprint.of(run.model, run.tokenizer, run.trust_remote_code)
+        _check_weights(run, blueprint, training)
+        vocabulary = Vocabulary.of(blueprint)
+        for sampling in filter(None, (run.sampling, run.eval_sampling)):
+            vocabulary.guide(sampling)
+        template = _template(run, blueprint)
         eval_prompts = None
         if eval_rows is not None:
             eval_prompts = Prompts(
                 eval_rows,
-                replace(template, chat_template=jinja(eval_rows.data.chat_template)),
+                replace(template, chat_template=jinja(eval_rows.data.chat_template) or template.chat_template),
                 _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling"),
             )
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         assert prompts is not None
-        return cls(run, folder, scorers, blueprint, prompts, eval_prompts, device, dtype)
+        return cls(run, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
+
+    @property
+    def preprocessor(self) -> Any:
+        """What is saved beside the weights: the tokenizer, or the processor that holds it."""
+        return getattr(self.prompts.template, "processor", self.blueprint.tokenizer)
 
     @property
     def dtype_name(self) -> str:
@@ -100,6 +114,27 @@ class Plan:
 def new_folder(prefix: str = "") -> Path:
     # The suffix keeps apart the runs of a sweep that start in the same second.
     return Path("runs", f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
+
+
+def _check_weights(run: Run, blueprint: Blueprint, training: bool) -> None:
+    if run.lora:
+        run.lora.check(blueprint)
+    if run.quantize:
+        need_bitsandbytes("quantize")
+        if blueprint.is_quantized or not isinstance(blueprint.source, str):
+            raise InputError("quantize acts while a model is read from its files, unrounded. Leave it out.")
+    if training and (run.quantize or blueprint.is_quantized) and not (run.lora or blueprint.is_adapted):
+        raise InputError("Quantised weights cannot be trained, only an adapter on them. Add `lora: {rank: 16}`.")
+    if run.vision != Vision() and not blueprint.sees_images:
+        raise InputError(f"vision: {blueprint.name} reads only text. Leave it out.")
+
+
+def _template(run: Run, blueprint: Blueprint) -> Template:
+    given = jinja(run.data.chat_template)
+    if not blueprint.sees_images:
+        return Template(blueprint.tokenizer, blueprint.embedded, given)
+    processor = processor_of(blueprint, run.tokenizer, run.vision.processor)
+    return ImageTemplate(blueprint.tokenizer, blueprint.embedded, given or processor.chat_template, processor=processor)
 
 
 def _rows(run: Run) -> tuple[Rows, Rows | None]:

@@ -10,6 +10,9 @@ from covey.data.source import Data
 from covey.engines.base import Sampling
 from covey.engines.builtin import Builtin
 from covey.errors import InputError
+from covey.model.adapters import Lora
+from covey.model.loading import Quantize
+from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
@@ -36,7 +39,11 @@ class Run:
     group_size: Count = 8
     sampling: Sampling = field(default_factory=Sampling)
     optimizer: AnyOptimizer = field(default_factory=AdamW)
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    vision: Vision = field(default_factory=Vision)
     tokenizer: Source = None
+    trust_remote_code: bool = False
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
@@ -77,6 +84,10 @@ class Run:
         if self.group_size == 1 and self.objective.resample:
             raise InputError(
                 "objective.resample looks for groups whose rewards differ, so it needs a group_size of 2 or more."
+            )
+        if self.lora and self.lora.reference != "start" and self.objective.reference_sync:
+            raise InputError(
+                "objective.reference_sync blends the policy into its start, so lora.reference must be start."
             )
         if self.sampling.temperature == 0:
             raise InputError(

@@ -1,15 +1,13 @@
 """Loading the model and connecting the parts of a run."""
 
-from dataclasses import replace
 from functools import cached_property
 
 from covey import parts
 from covey.data.prompts import Prompts
-from covey.engines.draft import Vocabulary
 from covey.errors import InputError
-from covey.model.network import Network
+from covey.model.network import Needs, Network
 from covey.model.patching import Forwards, recomputed_layers
-from covey.model.precision import Masters
+from covey.model.weights import Setup, Weights
 from covey.objectives.objective import Objective
 from covey.rewards.calling import Panel
 from covey.rollout.collector import Collector
@@ -31,20 +29,25 @@ class Wiring:
 
     def __init__(self, plan: Plan, trainable: bool = True) -> None:
         self.plan, run, blueprint = plan, plan.run, plan.blueprint
-        self.model = blueprint.load(plan.device, plan.dtype)
-        if not trainable:
-            self.model.requires_grad_(False)
-        elif not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
-        self.masters = Masters(self.model, plan.dtype)
-        self.network = Network.of(self.model, blueprint.tokenizer, plan.device, plan.dtype, run.fast_path)
+        setup = Setup(plan.device, plan.dtype, run.lora, run.quantize, run.vision, run.seed)
+        self.weights = Weights(blueprint, setup, trainable)
+        self.model = self.weights.model
+        needs = Needs(
+            fast=run.fast_path,
+            forks=not (run.gradient_checkpointing or run.objective.router_loss),
+            pictured=plan.prompts.first_pictured() or (plan.eval_prompts or plan.prompts).first_pictured(),
+            pictures_kept=run.prompts_per_step,
+        )
+        self.network = Network.of(self.model, blueprint.tokenizer, plan.device, plan.dtype, needs)
+        if run.objective.router_loss:
+            self.network.check_routers()
         self.panel = Panel(plan.scorers, plan.steps)
-        self.engine = run.engine.start(self.network, Vocabulary.of(blueprint))
+        self.engine = run.engine.start(self.network, plan.vocabulary)
         self.collector = Collector(self.engine, self.panel, run.sampling, run.group_size, (run.seed, _TRAINING))
 
     def close(self) -> None:
         self.panel.close()
-        self.masters.release()
+        self.weights.release()
 
     def evaluation(self, prompts: Prompts) -> Evaluation:
         run = self.plan.run
@@ -69,9 +72,9 @@ class Wiring:
         policy = Scoring(self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens)
         learner = Learner(
             policy=policy,
-            reference=replace(policy, path=self.network.frozen_copy().path) if run.objective.kl else None,
+            reference=self.weights.reference() if run.objective.kl else None,
             objective=run.objective,
-            stepper=Stepper(run.optimizer, self.masters, plan.updates),
+            stepper=Stepper(run.optimizer, self.weights.masters, plan.updates),
             weights=self.panel.weights,
             max_tokens=run.sampling.max_tokens,
             updates_per_step=run.updates_per_step,
@@ -102,8 +105,9 @@ class Wiring:
         batch, length = f"{run.prompts_per_step} prompts x {run.group_size} completions", run.sampling.max_tokens
         return {
             "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {plan.device.type}",
+            "trained": _trained(self.weights, run),
             "path": self.network.describe(),
-            "data": f"{len(plan.prompts):,} prompts{held_out}",
+            "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
             "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
             "objective": _describe(run.recipe, run.objective),
             "steps": f"{plan.steps:,} ({plan.updates:,} updates), each {batch} of up to {length} tokens",
@@ -111,6 +115,14 @@ class Wiring:
             "memory": self.memory.describe(),
             "out": str(plan.folder.path),
         }
+
+
+def _trained(weights: Weights, run: Run) -> str:
+    size = f"{sum(parameter.numel() for parameter in weights.trained) / 1e6:,.1f}M parameters"
+    if weights.adapted is None:
+        return f"the model's own weights, {size}"
+    rank = weights.adapted.active_peft_config.r
+    return f"a LoRA adapter of rank {rank}, {size}{f', on a base in {run.quantize}' if run.quantize else ''}"
 
 
 def _describe(recipe: str | None, objective: Objective) -> str:

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from covey.model.paths import Path, Tokens, inputs_of
-from covey.records import Trajectory
+from covey.model.paths import Path
+from covey.records import Trajectory, Transcript
 
 
 def cut(trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Path, budget: int) -> Iterator[list[int]]:
     """Lists of rows that cost at most `budget` tokens each, unless one unit alone costs more. Units stay whole."""
 
-    def sequences(rows: list[int]) -> list[Tokens]:
-        return [inputs_of(transcript) for row in rows for transcript in trajectories[row].transcripts]
+    def transcripts(rows: list[int]) -> list[Transcript]:
+        return [transcript for row in rows for transcript in trajectories[row].transcripts]
 
     # Sorting brings shared prefixes together.
-    ordered = sorted(((sequences(unit), unit) for unit in units), key=lambda pair: min(pair[0]))
+    ordered = sorted(((transcripts(unit), unit) for unit in units), key=lambda pair: min(map(_order, pair[0])))
 
     def fits(start: int, end: int) -> bool:
-        return path.cost([sequence for tokens, _ in ordered[start:end] for sequence in tokens]) <= budget
+        return path.cost([transcript for some, _ in ordered[start:end] for transcript in some]) <= budget
 
     start = 0
     while start < len(ordered):
@@ -29,3 +29,7 @@ def cut(trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Pa
                 stride //= 2
         yield [row for _, unit in ordered[start:end] for row in unit]
         start = end
+
+
+def _order(transcript: Transcript) -> tuple[int, tuple[int, ...]]:
+    return transcript.media.serial if transcript.media else 0, transcript.inputs

@@ -11,6 +11,7 @@ from annotated_types import Ge, Lt
 from torch import Tensor
 
 from covey.errors import InputError
+from covey.model.loading import need_bitsandbytes
 from covey.model.precision import Masters
 from covey.objectives.control import SpreadTrend
 from covey.parts import Choice, NonNegative, Positive, Share
@@ -68,12 +69,26 @@ class AdamW(Optimizer):
 
 
 @dataclass(frozen=True)
+class AdamW8bit(AdamW):
+    state_bytes: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        need_bitsandbytes("adamw_8bit")
+
+    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+        from bitsandbytes.optim import adamw
+
+        return adamw.AdamW8bit(groups, betas=self.betas, eps=self.eps)  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
 class SGD(Optimizer):
     def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups)
 
 
-AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "sgd": SGD}, key="name")]
+AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "adamw_8bit": AdamW8bit, "sgd": SGD}, key="name")]
 
 
 class Stepper:

@@ -29,11 +29,16 @@ class Scoring:
             units.setdefault(int(batch.group[row]) if whole_groups else row, []).append(row)
         return cut(batch.trajectories, list(units.values()), self.path, self.micro_batch_tokens)
 
-    def score(self, batch: Batch, entropy: bool = False) -> Scores:
-        scores = self.path.score([t for row in batch.trajectories for t in row.transcripts], self.temperature, entropy)
-        return Scores(
-            scores.logprobs.cpu().double(), None if scores.entropies is None else scores.entropies.cpu().double()
-        )
+    def score(self, batch: Batch, entropy: bool = False, routing: bool = False) -> Scores:
+        """The routers' imbalance is given per row."""
+        transcripts = [transcript for row in batch.trajectories for transcript in row.transcripts]
+        scores = self.path.score(transcripts, self.temperature, entropy, routing)
+        logprobs, entropies, imbalance = (None if values is None else values.cpu().double() for values in scores)
+        if imbalance is not None:
+            counts = [len(row.transcripts) for row in batch.trajectories]
+            imbalance = torch.stack([values.mean() for values in imbalance.split(counts)])
+        assert logprobs is not None
+        return Scores(logprobs, entropies, imbalance)
 
     @torch.no_grad()
     def measure(self, batch: Batch, rows: Tensor | None = None, entropy: bool = False) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The update: from scored groups to new weights."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from covey.errors import user_code
 from covey.model.patching import Forwards, replaced
+from covey.model.weights import Reference, Snapshot
 from covey.objectives.objective import Objective
 from covey.observe.metrics import mean_of
 from covey.records import Batch, Group
@@ -23,7 +25,7 @@ Progress = Callable[[float], None]
 @dataclass
 class Learner:
     policy: Scoring
-    reference: Scoring | None
+    reference: Reference | None
     objective: Objective
     stepper: Stepper
     weights: Mapping[str, float]
@@ -59,7 +61,7 @@ class Learner:
         objective, batch = self.objective, batch_of([group.trajectories for group in groups])
         if self.reference and objective.kl_in == "reward":
             old = batch.sampler.clone() if objective.old_logprobs == "sampler" else self.policy.measure(batch)[0]
-            batch = replace(batch, old=old, reference=self.reference.measure(batch)[0])
+            batch = replace(batch, old=old, reference=self._under(self.reference, batch))
         rewards = floats([[t.rewards[name] for name in self.weights] for t in batch.trajectories])
         with _blamed_on(objective.advantage):
             advantage, stays = objective.advantages(batch, rewards, floats(list(self.weights.values())))
@@ -83,17 +85,21 @@ class Learner:
         elif objective.reads_every_row:
             current, _ = self.policy.measure(batch, ~active)
         totals, loss, done = objective.totals(batch, current, self.max_tokens), 0.0, 0
+        routed: Metrics = defaultdict(float)
         with self.policy.path.running(), replaced(self.recomputed):
             for rows in self.policy.micro_batches(batch, active, objective.whole_groups):
                 part = batch.select(rows)
-                logprobs = self.policy.score(part).logprobs
+                logprobs, _, imbalance = self.policy.score(part, routing=objective.router_loss > 0)
                 with _blamed_on(objective.term):
                     share = objective.loss(logprobs, part, totals)
+                if imbalance is not None:
+                    share = share + objective.router_loss * imbalance.sum() / totals.rows
+                    routed["router_loss"] += imbalance.sum().item() / totals.rows
                 share.backward()
                 loss += share.item()
                 current[batch.token_index(rows)] = logprobs.detach()
                 progress((done := done + len(rows)) / int(active.sum()))
-        metrics = {"loss": loss, "tokens/trained": float(batch.lengths[active].sum())}
+        metrics = {"loss": loss, "tokens/trained": float(batch.lengths[active].sum()), **routed}
         with _blamed_on(objective.term):
             metrics |= objective.metrics(current, batch, totals)
         if objective.ratio_stop is not None:
@@ -130,14 +136,16 @@ class Learner:
         """KL in the reward is part of the advantages, which stay as they were when the batch was sampled."""
         if self.reference is None or self.objective.kl_in == "reward":
             return batch
-        return replace(batch, reference=self.reference.measure(batch)[0])
+        return replace(batch, reference=self._under(self.reference, batch))
+
+    def _under(self, reference: Reference, batch: Batch) -> Tensor:
+        with reference.in_use():
+            return self.policy.measure(batch)[0]
 
     def _sync_reference(self) -> bool:
-        if self.reference is None or (sync := self.objective.reference_sync) is None:
+        if not isinstance(self.reference, Snapshot) or (sync := self.objective.reference_sync) is None:
             return False
-        return sync.apply(
-            self.stepper.done, self.reference.path.model.parameters(), self.policy.path.model.parameters()
-        )
+        return sync.apply(self.stepper.done, self.reference.blend)
 
 
 def _share_of(progress: Progress, index: int, count: int, share: float) -> None:

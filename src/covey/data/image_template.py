@@ -1,0 +1,49 @@
+"""From a prompt with images to its token ids and the model's other inputs."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, ClassVar
+
+from covey.data import images
+from covey.data.template import Template
+from covey.errors import InputError, first_line
+from covey.records import Media, Row
+
+
+@dataclass(frozen=True)
+class ImageTemplate(Template):
+    processor: Any = field(kw_only=True)
+
+    takes_images: ClassVar[bool] = True
+
+    def render(self, row: Row) -> str:
+        if isinstance(row["prompt"], str):
+            return super().render(row)
+        # Some of these templates read only parts, and drop plain text without a word.
+        return super().render(row | {"prompt": [_in_parts(message) for message in row["prompt"]]})
+
+    def encode(self, row: Row) -> tuple[int, ...]:
+        return tuple(self._process(row)["input_ids"][0].tolist()) if row.get("images") else super().encode(row)
+
+    def media(self, row: Row, length: int) -> Media | None:
+        return Media(partial(self._inputs, row), length) if row.get("images") else None
+
+    def _inputs(self, row: Row) -> dict[str, Any]:
+        return {name: value for name, value in self._process(row).items() if name not in _OF_THE_TEXT}
+
+    def _process(self, row: Row) -> Any:
+        if self.is_plain:
+            raise InputError("the model has no chat template to place the images. Give one as `data.chat_template`.")
+        text, opened = self.render(row), images.opened(row)
+        try:
+            return self.processor(text=[text], images=[opened], add_special_tokens=False, return_tensors="pt")
+        except Exception as error:  # each model has a processor of its own
+            raise InputError(f"the model's processor rejects this prompt: {first_line(error)}") from None
+
+
+_OF_THE_TEXT = ("input_ids", "attention_mask")
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

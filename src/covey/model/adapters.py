@@ -1,0 +1,156 @@
+"""LoRA, through peft."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from covey.errors import InputError, first_line, suggest
+from covey.model.loading import Blueprint, adapter_settings, reading
+from covey.parts import Count, Located, Positive
+
+TRAINED, REFERENCE = "default", "reference"
+_RANK = 16
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: Count | None = None  # None: 16
+    alpha: Positive | None = None  # None: twice the rank
+    targets: tuple[str, ...] = ()  # none: every linear layer but the output layer
+    modules_to_save: tuple[str, ...] = ()
+    rslora: bool = False
+    start: Annotated[str | None, Located()] = None  # an adapter to go on training
+    reference: Annotated[str, Located(words=("start", "base"))] = "start"  # or another adapter
+
+    shorthand: ClassVar = "rank"
+    aliases: ClassVar = {"r": "rank", "lora_alpha": "alpha", "target_modules": "targets", "use_rslora": "rslora"}
+
+    def check(self, blueprint: Blueprint) -> None:
+        """All that can be known before the weights load."""
+        if self.start and blueprint.is_adapted:
+            raise InputError("lora.start: `model` is an adapter already. Name its base as `model`, or drop lora.start.")
+        if self.start:
+            adapter_settings(self.start, "lora.start")
+        if self.reference not in ("start", "base"):
+            adapter_settings(self.reference, "lora.reference")
+        shape = [key for key in ("rank", "alpha", "targets", "modules_to_save", "rslora") if getattr(self, key)]
+        if shape and (self.start or blueprint.is_adapted):
+            raise InputError(
+                f"lora.{shape[0]} is fixed by the adapter that training starts from. Leave it out, or merge that "
+                "adapter with `covey export` and start a new one."
+            )
+
+    def attach(self, model: Any, blueprint: Blueprint, frozen: nn.Module | None, seed: int) -> Any:
+        """The peft model. Its layers go into `model` itself. Nothing inside `frozen` gets a new adapter."""
+        import peft
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            if isinstance(blueprint.source, peft.PeftModel):
+                adapted = blueprint.source
+                adapted.set_adapter(adapted.active_adapter)  # one loaded for inference is frozen
+            elif start := self.start or blueprint.adapter:
+                adapted = loaded_onto(model, start, "lora.start" if self.start else "model")
+            else:
+                with _through_peft("lora"):
+                    adapted = peft.get_peft_model(model, self._config(model, frozen))
+            if self.reference not in ("start", "base"):
+                with _whole("lora.reference", self.reference):
+                    missing = adapted.load_adapter(self.reference, REFERENCE, is_trainable=False).missing_keys
+                if missing:
+                    raise InputError(f"lora.reference: {self.reference} lacks weights, such as {missing[0]}.")
+        return adapted.eval()
+
+    def _config(self, model: Any, frozen: nn.Module | None) -> Any:
+        import peft
+
+        inside = set(frozen.modules()) if frozen else set()
+        names = [name for name, module in model.named_modules() if name and module not in inside]
+        wanted = [name for name in self.targets if name != "all-linear"]
+        targets = [name for each in wanted for name in _matching(each, names, "lora.targets")]
+        if len(wanted) < len(self.targets) or not self.targets:
+            targets += _linear_layers(model, inside)
+        for name in self.modules_to_save:
+            _matching(name, names, "lora.modules_to_save")
+        whole = tuple(f".{name}." for name in self.modules_to_save)
+        targets = [name for name in dict.fromkeys(targets) if not any(part in f".{name}." for part in whole)]
+        embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
+        tied = output is not None and output.weight is embedding.weight
+        saved = {name for each in self.modules_to_save for name in _matching(each, names, "")}
+        ends = {name for name, module in model.named_modules() if module in (embedding, output)}
+        rank = self.rank or _RANK
+        return peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=self.alpha or 2 * rank,  # type: ignore[arg-type]
+            target_modules=targets,
+            modules_to_save=list(self.modules_to_save) or None,
+            use_rslora=self.rslora,
+            ensure_weight_tying=tied and bool(saved & ends),
+        )
+
+
+def loaded_onto(model: Any, adapter: str, key: str) -> Any:
+    import peft
+
+    with _whole(key, adapter):
+        return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+
+
+@contextmanager
+def _whole(key: str, adapter: str) -> Iterator[None]:
+    """peft only warns of an adapter whose weights do not fit the model, and leaves those layers untrained."""
+    with reading(key, adapter), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "Found missing adapter keys")
+        yield
+
+
+@contextmanager
+def _through_peft(key: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of settings that peft corrects by itself
+            yield
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key}: {first_line(error)[:300]}") from None
+
+
+def _matching(wanted: str, names: list[str], key: str) -> list[str]:
+    if found := [name for name in names if f".{name}".endswith(f".{wanted}")]:
+        return found
+    last = {part for name in names if not (part := name.rpartition(".")[2]).isdigit()}
+    raise InputError(f"{key}: the model has no module '{wanted}' to train. {suggest(wanted, last)}")
+
+
+def _linear_layers(model: Any, frozen: set[nn.Module]) -> list[str]:
+    """Only layers that are called count: an adapter would be passed over where the model reads the weight itself."""
+    layers = {
+        module: name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module not in frozen and module != model.get_output_embeddings()
+    }
+    called: set[nn.Module] = set()
+    hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    def is_usable(module: nn.Module, name: str) -> bool:
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if name.endswith("out_proj") and "Mamba" in type(parent).__name__:  # its fused kernel reads the weight
+            return False
+        if type(module).__module__.startswith("transformers.") and type(module).__name__.endswith("Router"):
+            return False
+        return module in called or parent not in called  # idle experts and the vision tower
+
+    return [name for module, name in layers.items() if is_usable(module, name)]

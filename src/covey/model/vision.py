@@ -1,0 +1,156 @@
+"""A vision-language model's processor, and its vision tower."""
+
+import copy
+import json
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+from transformers.utils.hub import cached_file
+
+from covey.errors import InputError, suggest
+from covey.model.loading import Blueprint, reading
+from covey.model.patching import replaced
+from covey.records import Media
+
+_VIDEO_FILE = "video_preprocessor_config.json"
+
+
+@dataclass(frozen=True)
+class Vision:
+    train: bool = False  # whether the vision tower learns too
+    processor: dict[str, Any] = field(default_factory=dict, hash=False)  # settings of the image processor
+
+
+def processor_of(blueprint: Blueprint, given: Any, settings: Mapping[str, Any]) -> Any:
+    """`given` is the run's `tokenizer`, which for these models may be a whole processor."""
+    if isinstance(given, transformers.ProcessorMixin):
+        processor = copy.deepcopy(given)
+    else:
+        source = blueprint.source if isinstance(blueprint.source, str) else blueprint.config.name_or_path
+        if blueprint.adapter and os.path.isfile(os.path.join(blueprint.adapter, "processor_config.json")):
+            source = blueprint.adapter
+        if not source:
+            raise InputError("This model was not loaded from anywhere, so pass its processor as `tokenizer`.")
+        with reading("model", source):
+            processor = _load(source, blueprint)
+    known = processor.image_processor.to_dict()
+    if "size" in known and "max_pixels" in getattr(processor.image_processor.valid_kwargs, "__annotations__", ()):
+        known |= dict.fromkeys(("min_pixels", "max_pixels"))
+    for key in settings.keys() - known.keys():
+        raise InputError(f"vision.processor: the image processor has no setting '{key}'. {suggest(key, known)}")
+    if settings:
+        with reading("vision.processor", "these settings"):
+            processor.image_processor = type(processor.image_processor)(**known | dict(settings))
+    return processor
+
+
+def _load(source: str, blueprint: Blueprint) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=blueprint.remote_code)
+    except (ImportError, OSError, ValueError, TypeError):
+        kind: Any = transformers.PROCESSOR_MAPPING.get(type(blueprint.config), None)
+        if kind is None or "video_processor" not in kind.get_attributes():
+            raise
+    return _without_video(kind, source, blueprint.tokenizer)
+
+
+def _without_video(kind: Any, source: str, tokenizer: Any) -> Any:
+    """Video processors need torchvision, and images do not. Their settings are carried over to what is saved."""
+    stored = kind.get_processor_dict(source)[0]
+    video = stored.get("video_processor")
+    if file := cached_file(source, _VIDEO_FILE, _raise_exceptions_for_missing_entries=False):
+        video = json.loads(Path(file).read_text(encoding="utf-8"))
+    attributes = [name for name in kind.get_attributes() if name != "video_processor"]
+
+    class WithoutVideo(kind):  # type: ignore[misc]
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return attributes
+
+        def save_pretrained(self, folder: Path) -> None:
+            super().save_pretrained(folder)
+            self.image_processor.save_pretrained(folder)
+            if video:
+                (Path(folder) / _VIDEO_FILE).write_text(json.dumps(video), encoding="utf-8")
+
+    WithoutVideo.__name__ = kind.__name__
+    made = WithoutVideo.__new__(WithoutVideo)
+    kind.__init__(
+        made,
+        image_processor=AutoImageProcessor.from_pretrained(source, backend="pil"),
+        tokenizer=tokenizer,
+        chat_template=stored.get("chat_template") or tokenizer.chat_template,
+    )
+    return made
+
+
+def is_multimodal(model: Any) -> bool:
+    return getattr(model.config, "vision_config", None) is not None
+
+
+def tower_of(model: Any) -> nn.Module:
+    tower: nn.Module = model.get_encoder(modality="image")
+    if tower is model or tower is model.base_model:
+        raise InputError(f"Cannot tell which part of {type(model).__name__} is its vision tower. Set vision.train.")
+    return tower
+
+
+class Eyes:
+    """Feeds a prompt's images to the model, and remembers what the tower made of the last few."""
+
+    def __init__(self, model: Any, remembered: int = 1) -> None:
+        self._model, self._remembered = model, remembered
+        self._tower = model.get_encoder(modality="image")
+        self._is_fixed = not any(p.requires_grad or "lora_" in name for name, p in self._tower.named_parameters())
+        self._seen: OrderedDict[Media, tuple[dict[str, Any], list[Any]]] = OrderedDict()
+        self._offsets = [module for module in model.modules() if hasattr(module, "rope_deltas")]
+
+    def forget_if_trained(self) -> None:
+        """What a trained tower gave holds for one forward pass only."""
+        if not self._is_fixed:
+            self._seen.clear()
+
+    @contextmanager
+    def on(self, media: Media | None, length: int) -> Iterator[dict[str, Any]]:
+        """The model's further inputs, for one sequence of `length` tokens that opens with this prompt."""
+        for module in self._offsets:  # Qwen keeps the last prompt's offset of positions
+            module.rope_deltas = None
+        if media is None:
+            yield {}
+            return
+        if media not in self._seen:
+            self._seen[media] = self._on_device(media), []
+        self._seen.move_to_end(media)
+        inputs, outputs = self._seen[media]
+        if len(self._seen) > self._remembered:
+            self._seen.popitem(last=False)
+        forward, calls = self._tower.forward, count()
+
+        def once(*args: Any, **kwargs: Any) -> Any:
+            if (index := next(calls)) == len(outputs):
+                outputs.append(forward(*args, **kwargs))
+            return copy.copy(outputs[index]) if isinstance(outputs[index], Mapping) else outputs[index]
+
+        # Some inputs have a value for each token, which is zero for text.
+        padding = (0, length - media.length)
+        with replaced({self._tower: once}):
+            yield {k: nn.functional.pad(v, padding) if k.endswith("type_ids") else v for k, v in inputs.items()}
+
+    def _on_device(self, media: Media) -> dict[str, Any]:
+        like = self._model.get_input_embeddings().weight
+        return {
+            name: value.to(like.device, like.dtype if value.is_floating_point() else None)
+            if isinstance(value, torch.Tensor)
+            else value
+            for name, value in media.inputs().items()
+        }

@@ -1,0 +1,113 @@
+"""The model being trained: what in it is trained, its reference, and how it is saved."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.errors import InputError
+from covey.model.adapters import REFERENCE, Lora
+from covey.model.loading import Blueprint, Quantize, save
+from covey.model.precision import Masters, swapped
+from covey.model.vision import Vision, tower_of
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a run holds its model."""
+
+    device: torch.device
+    dtype: torch.dtype
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    vision: Vision = Vision()  # noqa: RUF009
+    seed: int = 0
+
+
+class Weights:
+    """With `trainable` false they cost no more than sampling needs."""
+
+    def __init__(self, blueprint: Blueprint, setup: Setup, trainable: bool = True) -> None:
+        self._lora = setup.lora or (Lora() if blueprint.is_adapted else None)
+        exact = trainable and self._lora is None
+        self.model = blueprint.load(setup.device, setup.dtype, exact, setup.quantize)
+        tower = tower_of(self.model) if blueprint.sees_images and not setup.vision.train else None
+        self.adapted = self._lora.attach(self.model, blueprint, tower, setup.seed) if self._lora else None
+        if tower is not None:
+            tower.requires_grad_(False)
+        if not trainable:
+            self.model.requires_grad_(False)
+        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if trainable and not self.trained:
+            raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
+        self.masters = Masters(self.model, setup.dtype)
+
+    @property
+    def outer(self) -> Any:
+        """The model as its user knows it."""
+        return self.model if self.adapted is None else self.adapted
+
+    def reference(self) -> "Reference":
+        which = self._lora.reference if self._lora else "start"
+        return Snapshot(self.trained) if which == "start" else OtherAdapter(self.adapted, self.trained, which == "base")
+
+    def release(self) -> None:
+        """End of training. The model takes its float32 weights; under an adapter, the base goes back to what it was."""
+        self.masters.release(widen_frozen=self.adapted is None)
+
+    def save(self, folder: Path) -> None:
+        with self.masters.in_place():
+            if self.adapted is None:
+                save(self.model, folder)
+            else:
+                active = [self.adapted.active_adapter]
+                self.adapted.save_pretrained(folder, selected_adapters=active, save_embedding_layers=False)
+                for file in folder.glob(f"{active[0]}/*"):  # where peft puts an adapter with a name
+                    file.rename(folder / file.name)
+                (folder / "README.md").unlink(missing_ok=True)
+
+
+class Snapshot:
+    """Earlier values of the trained parameters. Those that are frozen need no second copy."""
+
+    def __init__(self, trained: list[nn.Parameter]) -> None:
+        self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return swapped(self.values)
+
+    @torch.no_grad()
+    def blend(self, share: float) -> None:
+        """Moves that share of the way towards the policy."""
+        for parameter, value in self.values.items():
+            value.lerp_(parameter, share)
+
+
+@dataclass(frozen=True)
+class OtherAdapter:
+    adapted: Any
+    trained: list[nn.Parameter]
+    bare: bool  # no adapter at all
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        active = self.adapted.active_adapter
+        try:
+            if self.bare:
+                with self.adapted.disable_adapter():
+                    yield
+            else:
+                self.adapted.set_adapter(REFERENCE)
+                yield
+        finally:
+            self.adapted.set_adapter(active)
+            self.adapted.requires_grad_(False)  # peft has its own idea of what is trained
+            for parameter in self.trained:
+                parameter.requires_grad_()
+
+
+Reference = Snapshot | OtherAdapter

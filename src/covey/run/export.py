@@ -1,0 +1,63 @@
+"""Turning a run's result into a plain model."""
+
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from covey.errors import InputError
+from covey.model.adapters import loaded_onto
+from covey.model.loading import Blueprint, need_bitsandbytes, save
+from covey.model.precision import cast
+from covey.model.vision import processor_of
+from covey.run import runfile
+
+
+def export(source: Path, out: Path, dtype: str, remote_code: bool) -> None:
+    """`source` is a run's folder, or a model's or an adapter's. An adapter is merged into its base."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"--out: {out} already exists. Name a new folder.")
+    source = source.absolute()
+    if (source / "covey.json").exists():
+        source = source / "model"
+    if not source.is_dir():
+        raise InputError(f"There is no folder {source}. Name a finished run's folder, or an adapter's.")
+    run = runfile.read(source.parent / "run.yaml") if (source.parent / "covey.json").exists() else {}
+    blueprint = Blueprint.of(str(source), remote_code=remote_code)
+    if quantize := run.get("quantize"):
+        need_bitsandbytes("This run's quantised base")
+    model = blueprint.load(torch.device("cpu"), torch.float32, quantize=quantize)
+    if quantize or blueprint.is_quantized:  # the adapter was trained to suit the rounded weights
+        model = model.dequantize()
+    if blueprint.adapter:
+        model = _merged(loaded_onto(model, blueprint.adapter, "model"))
+    cast(model, getattr(torch, dtype))
+    draft = out.with_name(f"{out.name}.partial")
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        save(model, draft)
+        (processor_of(blueprint, None, {}) if blueprint.sees_images else blueprint.tokenizer).save_pretrained(draft)
+        draft.replace(out)
+    except OSError as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
+
+
+def _merged(adapted: Any) -> Any:
+    """An adapter on only one of two tied layers makes them differ, so they are merged apart and compared."""
+    model = adapted.get_base_model()
+    was_tied = getattr(model.config, "tie_word_embeddings", False)
+    if was_tied:
+        output = model.get_output_embeddings()
+        if isinstance(layer := getattr(output, "base_layer", output), torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(layer.weight.detach().clone())
+    with warnings.catch_warnings(action="ignore"):  # about those tied layers
+        merged = adapted.merge_and_unload()
+    if was_tied:
+        output, embedding = merged.get_output_embeddings(), merged.get_input_embeddings()
+        if is_tied := torch.equal(output.weight, embedding.weight):
+            output.weight = embedding.weight
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
+    return merged
