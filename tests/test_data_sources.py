@@ -91,6 +91,31 @@ def test_a_folder_gives_training_and_evaluation_their_own_splits(tmp_path, plan)
         load(tmp_path, split="trian")
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("training", "testing"),
+        ("trainData", "testset"),
+        ("train", "evaluation"),
+        ("train_test_split/train", "train_test_split/test"),
+        ("train/test_prep", "test/train_times"),
+    ],
+)
+def test_a_folders_held_out_files_are_not_trained_on(tmp_path, plan, names):
+    for name, text in zip(names, "ax", strict=True):
+        save(tmp_path / f"{name}.jsonl", text)
+    made = plan(data=tmp_path, eval_data=tmp_path)
+    assert (joined(made.prompts.rows), joined(made.eval_prompts.rows)) == ("a", "x")
+
+
+@pytest.mark.parametrize(("other", "message"), [("test.jsonl", "no split 'train'"), ("data.json", "the same rows")])
+def test_a_folder_that_leaves_doubt_is_refused(tmp_path, other, message):
+    for name in ("data.jsonl", other):
+        save(tmp_path / name, "a")
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
 def test_a_mix_keeps_each_sources_settings_and_its_dump_loads_again(tmp_path):
     save(tmp_path / "a.jsonl", "abc")
     (tmp_path / "b.csv").write_text("ask\nx\ny\nz\n")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from covey.errors import InputError, first_line, suggest
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+_ENDINGS = {"train": "ing", "test": "ing", "eval": "uation"}
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
 
 
@@ -41,17 +43,34 @@ def in_folder(folder: Path, subset: str | None, split: str, usual: Sequence[str]
         raise InputError(f"There is no JSON Lines, JSON, CSV, TSV or Parquet file in {folder}.")
     by_split: dict[str, list[Path]] = {}
     for path in found:
-        for name in filter(None, (split, *_SPLITS)):
-            if re.search(rf"(?<![a-z]){re.escape(name.lower())}(?![a-z])", str(path).lower()):
-                by_split.setdefault(name, []).append(path)
-                break
+        by_split.setdefault(_split_of(path, split), []).append(path)
+    unmarked = by_split.pop("", [])
     if by_split:
+        if unmarked and not split and not by_split.keys() & set(usual):
+            raise InputError(
+                f"{folder} has no split '{usual[0]}', but {unmarked[0]} and {next(iter(by_split.values()))[0]}. "
+                "Name the files to read, or choose with `split`."
+            )
         found = by_split[splits.choose(split, by_split, usual, str(folder))]
         if len(subsets := sorted({path.parts[0] for path in found if path.parent.name})) > 1:
             raise InputError(f"{folder} has this split in {', '.join(subsets)}. Choose one with `subset`.")
     else:
         splits.choose(split, ["train"], usual, str(folder))
+    stems: dict[Path, Path] = {}
+    for path in found:
+        if (other := stems.setdefault(path.with_name(path.name.removesuffix(".gz")).with_suffix(""), path)) != path:
+            raise InputError(f"{folder} has {other} and {path}, which may hold the same rows. Name the files to read.")
     return [folder / path for path in found]
+
+
+def _split_of(path: Path, asked: str) -> str:
+    """A folder that is named just as a split settles it. Otherwise the file's name does, or the nearest folder's."""
+    names = list(filter(None, (asked, *_SPLITS)))
+    parts = [part.lower() for part in reversed(path.parts)]
+    for part, name in product([*(part for part in parts if part in names), *parts], names):
+        if re.search(rf"(?<![a-z]){re.escape(name.lower())}({_ENDINGS.get(name, '')})?(data)?(set)?(?![a-z])", part):
+            return name
+    return ""
 
 
 def _holds_rows(path: Path) -> bool:
