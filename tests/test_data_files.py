@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,6 +63,9 @@ def test_encodings_and_line_ends(read, name, text, end, encoding):
         ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.csv", " PROMPT ,Want\u00a0\n" + BODY),
         ("a.csv", CSV.replace("none", "prompt,want\nnone")),
+        ("a.csv", CSV.replace("none", "\ufeffprompt,want\nnone")),
+        ("a.csv", CSV + "\x1a"),
+        ("a.json", json.dumps({key: {n: row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]})),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.json", LINES),
         ("a.jsonl", json.dumps(ROWS)),
@@ -74,6 +78,19 @@ def test_encodings_and_line_ends(read, name, text, end, encoding):
 )
 def test_other_layouts_give_the_same_rows(read, name, text):
     assert read(name, text) == ROWS
+
+
+@pytest.mark.parametrize("text", ["«\xa0été\xa0»", "thé\xa0— à lui", "a—b—c—d", "“a”—“b”", "prix€"])
+def test_windows_1252_with_typeset_punctuation(read, text):
+    assert read("a.csv", f"prompt\n{text}\n".encode("cp1252")) == [{"prompt": text}]
+
+
+def test_cells_as_pandas_saves_them(read):
+    turns = [{"role": "system", "content": "it's {a} {b}"}, {"role": "user", "content": "'a' \"b\""}]
+    csv.writer(file := io.StringIO()).writerows([["prompt"], [np.array(turns)]])
+    assert read("a.csv", file.getvalue()) == [{"prompt": turns}]
+    (row,) = read("a.jsonl", '{"instruction": "a", "input": NaN, "system": NaN}')
+    assert row["prompt"] == [{"role": "user", "content": "a"}]
 
 
 def test_plain_tables(read):

@@ -24,8 +24,8 @@ def read(text: TextIO, name: str, prompts: Collection[str]) -> Iterator[tuple[st
             scanner.skip()
         else:
             where, value = scanner.where, scanner.value()
-            if first and not scanner.peek() and (key := _key_of_rows(value, prompts, name)):
-                yield from ((f"{name}, row {number}", row) for number, row in enumerate(value[key], 1))
+            if first and not scanner.peek() and (rows := _by_column(value) or _held(value, prompts, name)):
+                yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
             else:
                 yield where, value
         first = False
@@ -45,14 +45,24 @@ def _array(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
     scanner.skip()
 
 
-def _key_of_rows(value: Any, prompts: Collection[str], name: str) -> str | None:
+def _by_column(value: Any) -> list[Any] | None:
+    """What pandas writes by default: each column's cells by row number."""
+    if not (isinstance(value, dict) and value and all(isinstance(cells, dict) for cells in value.values())):
+        return None
+    numbers = next(iter(value.values())).keys()
+    if not all(map(str.isdigit, numbers)) or any(cells.keys() != numbers for cells in value.values()):
+        return None
+    return [{column: cells[number] for column, cells in value.items()} for number in numbers]
+
+
+def _held(value: Any, prompts: Collection[str], name: str) -> list[Any] | None:
     if not isinstance(value, dict) or any(folded(key) in prompts for key in value):
         return None
     keys = [key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], dict)]
     keys = [key for key in keys if any(folded(column) in prompts for column in value[key][0])] or keys
     if len(keys) > 1:
         raise InputError(f"{name} holds several arrays of rows: {', '.join(keys)}. Save each in a file of its own.")
-    return keys[0] if keys else None
+    return value[keys[0]] if keys else None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

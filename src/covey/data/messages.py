@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +16,13 @@ _ROLES = {
 }
 _CALLS = ("function_call", "tool_call")
 _SPELLINGS = ("role", "from", "content", "value")
+_TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=['"}\]])\s+(?=['"{\[])""")
 
 
 def structured(cell: Any, column: str, kind: type = list) -> Any:
     """A list or mapping, which a table can only hold as text: JSON, or Python as pandas writes it."""
     value = cell.tolist() if hasattr(cell, "tolist") else list(cell) if isinstance(cell, tuple) else cell
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python):
         if isinstance(value, str):
             try:
                 value = parse(value)
@@ -32,6 +34,11 @@ def structured(cell: Any, column: str, kind: type = list) -> Any:
             f"else, rename it with `columns: {{{column}: NAME}}`."
         )
     return value
+
+
+def _python(text: str) -> Any:
+    """NumPy prints an array without commas, and that is what pandas and `datasets` then save in a table."""
+    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda match: match[1] or ", ", text))
 
 
 def conversation(turns: list[Any]) -> list[Message]:

@@ -1,5 +1,6 @@
 """Finding the prompt in a row."""
 
+import math
 import re
 from itertools import takewhile
 from pathlib import Path
@@ -154,4 +155,6 @@ def _one_of(names: tuple[str, ...], given: Row, target: str) -> str | None:
 
 
 def _is_empty(cell: Any) -> bool:
+    if isinstance(cell, float):
+        return math.isnan(cell)  # how pandas spells a missing cell
     return cell is None or (isinstance(cell, str | list | tuple) and not cell)

@@ -119,6 +119,8 @@ def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) ->
             size += len(line)
             if size > texts.MOST_CHARACTERS:
                 raise texts.too_large(f"{name}, line {start}")
+            if size == len(line):  # a row may open with a joined file's byte-order mark, or DOS's end of file
+                line = line.lstrip("\ufeff\x1a")
             yield "\n" if start == 1 and _SEPARATOR_LINE.fullmatch(line) else line
 
     text.seek(0)

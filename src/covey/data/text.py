@@ -24,11 +24,12 @@ _MARKS = [
 ]
 _NOT_TEXT = {b"PK\x03\x04": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"%PDF": "a PDF"}
 # Almost any bytes decode as Windows-1252, so it is assumed only when nothing speaks against it.
+_NO_MARK = rb"(?![\x85\x91-\x97\xa0\xab\xbb])"  # its quotes, dashes and no-break space stand beside anything
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]"  # bytes that it lacks
-    rb"|[\xc2\xc3][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}"  # UTF-8 with a damaged part
-    rb"|[\x80-\xff]{4}|(?:[\x81-\x9f][\x40-\xfc]){3}"  # whole words in another script
-    rb"|[a-z][\x80-\x84\x86-\x8c\x8e\x9f]"  # the accents of DOS and old Macs
+    rb"|[\xc2\xc3][\x80-\xbf]|[\xe0-\xf4]%b[\x80-\xbf]{2}"  # UTF-8 with a damaged part
+    rb"|(?:%b[\x80-\xff]){4}|(?:%b[\x81-\x9f][\x40-\xfc]){3}"  # whole words in another script
+    rb"|[a-z][\x82-\x84\x86-\x8c\x8e\x9f]" % (_NO_MARK, _NO_MARK, _NO_MARK)  # the accents of DOS and old Macs
 )
 
 
