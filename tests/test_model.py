@@ -82,8 +82,9 @@ def test_pitfall_13_the_chunked_head_is_the_models_own(architecture, changes, mo
         model.lm_head.weight.mul_(50 if changes else 1)
     transcripts = [transcript([5, 6], noise(30, seed)) for seed in range(2)]
     mix = torch.randn(60)
-    got = score(path, transcripts, 0.8)
-    (got.logprobs * mix).sum().backward()
+    with path.running():
+        got = score(path, transcripts, 0.8)
+        (got.logprobs * mix).sum().backward()
     gradient = stock.gradient(model)
     model.zero_grad()
     want = torch.cat([stock.logprobs(model, t.tokens, t.mask, 0.8) for t in transcripts])

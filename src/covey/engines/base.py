@@ -42,6 +42,11 @@ class Sampling:
         return self.regex is not None or self.json_schema is not None
 
     @property
+    def reads_history(self) -> bool:
+        """Whether each draw needs the host to have seen the tokens before it."""
+        return self.is_guided or self.repetition_penalty != 1
+
+    @property
     def distorts(self) -> bool:
         """Whether tokens are drawn from another distribution than the one whose log-probs are reported."""
         return self.is_guided or bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1

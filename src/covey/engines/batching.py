@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from covey.engines.bursts import STEPS, Bursts
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import advance
 from covey.engines.slots import ROOT, Slots
-from covey.model.attention import KeyValueStore, Layout
+from covey.model.attention import KeyValueStore
 from covey.model.layout import Span
 from covey.model.paths import Packed
 
@@ -31,12 +32,15 @@ class _Running:
     def slots_to_come(self) -> int:
         return len(self._slots) - self.length
 
-    @property
-    def next_token(self) -> int:
-        return (self.draft.tokens or self.draft.request.prompt)[-1]
+    def reserve(self, slots: Slots, most: int) -> int:
+        """Takes slots for the next tokens. Returns the position of the first."""
+        start, count = self.length, min(most, self.slots_to_come)
+        self._slots[start : start + count] = slots.private(count)
+        self.length += count
+        return start
 
     def feed(self, slots: Slots) -> int:
-        slot = slots.extend(int(self._slots[self.length - 1]) if self.length else ROOT, self.next_token)
+        slot = slots.extend(int(self._slots[self.length - 1]) if self.length else ROOT, self.draft.last_token)
         self._slots[self.length] = slot
         self.length += 1
         return slot
@@ -48,22 +52,34 @@ class ContinuousBatch:
     A draft is admitted only if the cache can hold it at its longest, so none is ever evicted halfway.
     """
 
-    def __init__(self, path: Packed, vocabulary: Vocabulary, width: int, capacity: int) -> None:
+    def __init__(self, path: Packed, vocabulary: Vocabulary, width: int, capacity: int, bursts: bool) -> None:
         self._path, self._vocabulary, self._width = path, vocabulary, width
-        self._slots, self._store = Slots(capacity), KeyValueStore(capacity)
+        self._slots, self._store = Slots(capacity), KeyValueStore(capacity + 1)  # one for the padding of bursts
+        self._may_burst = bursts
         self._running: list[_Running] = []
 
     def run(self, drafts: Iterable[Draft]) -> Iterator[None]:
         """Finishes the drafts, yielding after each step."""
         waiting = deque(drafts)
+        bursts = self._bursts_for(waiting)
         while waiting or self._running:
             self._prefill(self._admit(waiting))
-            self._decode()
+            if bursts:
+                starts = [row.reserve(self._slots, STEPS) for row in self._running]
+                bursts.run([row.draft for row in self._running], [row.path for row in self._running], starts)
+            else:
+                self._decode()
             for row in self._running:
                 if row.draft.finish:
                     self._slots.let_go(row.path)
             self._running = [row for row in self._running if not row.draft.finish]
             yield
+
+    def _bursts_for(self, drafts: deque[Draft]) -> Bursts | None:
+        sampling, *others = {draft.sampling for draft in drafts}
+        if not self._may_burst or others or sampling.reads_history:
+            return None
+        return Bursts(self._path, self._store, self._vocabulary, sampling, max(map(slots_needed, drafts)))
 
     def _admit(self, waiting: deque[Draft]) -> list[tuple[tuple[int, ...], Span]]:
         """Returns the prompt tokens that are new to the cache. A prompt's last token is left to `_decode`."""
@@ -91,12 +107,12 @@ class ContinuousBatch:
         for prompt, span in fresh:
             for piece in span.pieces(most):
                 if len(tokens) + piece.count > most:
-                    self._path.forward(tokens, Layout(spans, self._path.device, self._store))
+                    self._path.feed(tokens, spans, self._store)
                     tokens, spans = [], []
                 tokens += prompt[len(piece.path) - piece.count : len(piece.path)]
                 spans.append(piece)
         if spans:
-            self._path.forward(tokens, Layout(spans, self._path.device, self._store))
+            self._path.feed(tokens, spans, self._store)
 
     def _decode(self) -> None:
         # Drafts that are identical so far land on one slot, and are computed once.
@@ -104,8 +120,8 @@ class ContinuousBatch:
         for row in self._running:
             lanes[row.feed(self._slots), row.draft.sampling].append(row)
         leaders = [lane[0] for lane in lanes.values()]
-        layout = Layout([Span(row.path, 1) for row in leaders], self._path.device, self._store)
-        hidden = self._path.forward([row.next_token for row in leaders], layout)
+        spans = [Span(row.path, 1) for row in leaders]
+        hidden = self._path.feed([row.draft.last_token for row in leaders], spans, self._store)
         advance(
             [[row.draft for row in lane] for lane in lanes.values()], self._path.head.logits(hidden), self._vocabulary
         )

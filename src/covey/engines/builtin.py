@@ -45,7 +45,10 @@ class BuiltinEngine:
         path = self._network.path
         with torch.no_grad(), path.running():
             if isinstance(path, Packed):
-                steps = ContinuousBatch(path, self._vocabulary, self.width, self._capacity(drafts)).run(drafts)
+                batch = ContinuousBatch(
+                    path, self._vocabulary, self.width, self._capacity(drafts), self._network.bursts
+                )
+                steps = batch.run(drafts)
             else:
                 steps = self._prompt_by_prompt(drafts)
             for count, _ in enumerate(steps):

@@ -1,5 +1,6 @@
 """A completion in progress, and when it ends."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,7 +53,18 @@ class Draft:
     def uniform(self) -> float:
         return self._random.random()
 
+    def uniforms(self, count: int) -> np.ndarray:
+        return self._random.random(count)
+
+    @property
+    def last_token(self) -> int:
+        return (self.tokens or self.request.prompt)[-1]
+
     def add(self, token: int, logprob: float, entropy: float) -> None:
+        if math.isnan(logprob):
+            raise FloatingPointError(
+                "The model's logits are not finite. If this follows an update, lower optimizer.lr."
+            )
         self.tokens.append(token)
         self._logprobs.append(logprob)
         self._entropy += entropy

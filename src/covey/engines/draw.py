@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.engines.base import Sampling
 from covey.engines.draft import Draft, Vocabulary
-from covey.model.head import entropy_of, log_distribution
+from covey.model.softmax import Softmax
 
 _BLOCK = 256
 
@@ -26,29 +26,42 @@ def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, vocabulary: Vocabu
 def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, vocabulary: Vocabulary) -> None:
     drafts = [draft for lane in lanes for draft in lane]
     rows = torch.tensor([row for row, lane in enumerate(lanes) for _ in lane], device=logits.device)
-    logprobs = log_distribution(logits, sampling.temperature)
-    scores = logprobs
+    scores = logits
     if sampling.repetition_penalty != 1:
         seen = [[*lane[0].request.prompt, *lane[0].tokens] for lane in lanes]
-        scores = log_distribution(_penalised(logits, seen, sampling.repetition_penalty), sampling.temperature)
-    scores = scores[:, : vocabulary.size]
-    if vocabulary.banned:
-        scores = scores.index_fill(1, rows.new_tensor(vocabulary.banned), -torch.inf)
+        scores = _penalised(logits, seen, sampling.repetition_penalty)
+    scores = drawable(scores, vocabulary)
     if guides := [lane[0].guide for lane in lanes if lane[0].guide]:
         forbidden = torch.from_numpy(np.stack([guide.forbidden()[: scores.shape[1]] for guide in guides]))
         scores = scores.masked_fill(forbidden.to(scores.device), -torch.inf)
+    drawn = draw(logits, scores, rows, logits.new_tensor([draft.uniform() for draft in drafts]), sampling)
+    for draft, *values in zip(drafts, *(column.tolist() for column in drawn), strict=True):
+        draft.add(*values)
+
+
+def drawable(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
+    if vocabulary.size >= logits.shape[1] and not vocabulary.banned:
+        return logits
+    scores = logits[:, : vocabulary.size].clone()
+    for token in vocabulary.banned:
+        scores[:, token].fill_(-torch.inf)
+    return scores
+
+
+def draw(
+    logits: Tensor, scores: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A token, its log-prob and the entropy, for each of `rows`. `scores` decide only the draw."""
+    softmax = Softmax.of(logits, sampling.temperature, entropy=True)
+    assert softmax.entropy is not None
     if sampling.temperature == 0:
         tokens = scores.argmax(-1)[rows]
     else:
-        weights = _truncated(scores.softmax(-1), sampling)
-        tokens = _invert(weights, rows, logits.new_tensor([draft.uniform() for draft in drafts]))
-    drawn = logprobs[rows, tokens]
-    if drawn.isnan().any():
-        raise FloatingPointError("The model's logits are not finite. If this follows an update, lower optimizer.lr.")
-    for draft, *values in zip(
-        drafts, tokens.tolist(), drawn.tolist(), entropy_of(logprobs)[rows].tolist(), strict=True
-    ):
-        draft.add(*values)
+        weights = (
+            softmax.weights if scores is logits else Softmax.of(scores, sampling.temperature, overwrite=True).weights
+        )
+        tokens = _invert(_truncated(weights, sampling), rows, uniforms)
+    return tokens, softmax.logprobs(rows, logits[rows, tokens]), softmax.entropy[rows]
 
 
 def _penalised(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
@@ -71,7 +84,8 @@ def _truncated(weights: Tensor, sampling: Sampling) -> Tensor:
 
 def _nucleus_floor(weights: Tensor, share: float) -> Tensor:
     """The least weight inside the nucleus. It is usually among the top few, so the vocabulary is rarely sorted."""
-    needed, count = share * weights.sum(-1, keepdim=True), 64
+    # A GPU sorts quickly, and looking at the result in between would make it wait.
+    needed, count = share * weights.sum(-1, keepdim=True), 64 if weights.is_cpu else weights.shape[1]
     while True:
         top = weights.topk(min(count, weights.shape[1])).values
         short = top.cumsum(-1) < needed

@@ -7,7 +7,7 @@ import numpy as np
 
 from covey.model.layout import Indices
 
-ROOT = -1
+ROOT, _NOWHERE = -1, -2
 
 
 class Slots:
@@ -41,6 +41,10 @@ class Slots:
             self._edge[slot] = edge
         self._users[self._child[edge]] += 1
         return self._child[edge]
+
+    def private(self, count: int) -> list[int]:
+        """Holds slots for tokens that are not known yet, and so cannot be shared."""
+        return [self.extend(_NOWHERE, self._free[-1]) for _ in range(count)]
 
     def let_go(self, path: Indices) -> None:
         self._let_go.append(path)

@@ -1,39 +1,27 @@
 """Attention over spans, registered with transformers so that its models run unmodified."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from covey.model.layout import Span
+from covey.model.blocks import MaskedSpans
+from covey.model.cuda import paged
+from covey.model.cuda.flash import FlashSpans
+from covey.model.layout import Span, Style
+from covey.model.native.attention import NativeSpans
 
 NAME = "covey"
-
-# Queries are attended in blocks. Short spans are gathered so that they read their common keys once; long ones are
-# cut so that little of a block's mask is wasted.
-# A GPU would rather waste arithmetic than launch many small kernels.
-_ENOUGH_QUERIES = {"cuda": 1024, "mps": 256, "cpu": 64}
 
 
 class Unsupported(Exception):
     """The model asks for attention that spans cannot express. The message completes "because ..."."""
-
-
-@dataclass(frozen=True)
-class Style:
-    """How one layer turns scores into weights."""
-
-    scale: float
-    window: int | None
-    cap: float | None
-    sinks: Tensor | None
 
 
 class KeyValueStore:
@@ -51,101 +39,54 @@ class KeyValueStore:
         return self.layers[index]
 
 
-@dataclass(frozen=True)
-class _Blocks:
-    keys: Tensor  # all blocks' keys, end to end
-    masks: list[Tensor]  # per block, [queries, keys], added to the scores
+class Layout(ABC):
+    """Where the tokens of one forward pass stand, and which keys each sees."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
-        heights, widths = zip(*(mask.shape for mask in self.masks), strict=True)
-        # One gather and one split: slicing per block would make each backward pass fill a whole tensor with zeros.
-        pieces = zip(
-            query.split(heights),
-            key.index_select(0, self.keys).split(widths),
-            value.index_select(0, self.keys).split(widths),
-            self.masks,
-            strict=True,
-        )
-        return torch.cat([_attend_block(*piece, style) for piece in pieces])
-
-
-class Layout:
-    """One forward pass over some spans. Paths index the store if there is one, and otherwise the pass's own tokens."""
-
-    def __init__(self, spans: Sequence[Span], device: torch.device, store: KeyValueStore | None = None) -> None:
-        self.spans, self.device, self.store = spans, device, store
-        self.positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
-        self.slots = torch.from_numpy(np.concatenate([span.own for span in spans])).to(device)
+    def __init__(self, positions: Tensor, slots: Tensor, store: KeyValueStore | None) -> None:
+        self.positions, self._slots, self._store = positions, slots, store
         self.calls = 0
-        self._blocks: dict[tuple[int | None, torch.dtype], _Blocks] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         """All three are [tokens, heads, width], and so is the result."""
-        if self.store is not None:
-            keys, values = self.store.layer(self.calls, key, value)
-            key, value = keys.index_copy_(0, self.slots, key), values.index_copy_(0, self.slots, value)
+        if self._store is not None:
+            keys, values = self._store.layer(self.calls, key, value)
+            key, value = keys.index_copy_(0, self._slots, key), values.index_copy_(0, self._slots, value)
         self.calls += 1
-        blocks = self._blocks_for(style.window, query.dtype)
-        if query.requires_grad and len(blocks.keys) > 2 * len(key):
-            # Each block gathers its own copy of a long prefix. Keeping those would grow as the square of the length.
-            return checkpoint(blocks.attend, query, key, value, style, use_reentrant=False)  # type: ignore[no-any-return]
-        return blocks.attend(query, key, value, style)
+        return self._attend(query, key, value, style)
 
-    def _blocks_for(self, window: int | None, dtype: torch.dtype) -> _Blocks:
-        if (window, dtype) not in self._blocks:
-            keys, hidden = zip(
-                *(_visibility(spans, window) for spans in _gather(self.spans, _ENOUGH_QUERIES[self.device.type])),
-                strict=True,
-            )
-            masks = [
-                torch.zeros(mask.shape, dtype=dtype).masked_fill_(torch.from_numpy(mask), -torch.inf).to(self.device)
-                for mask in hidden
-            ]
-            self._blocks[window, dtype] = _Blocks(torch.from_numpy(np.concatenate(keys)).to(self.device), masks)
-        return self._blocks[window, dtype]
+    @abstractmethod
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor: ...
 
 
-def _gather(spans: Sequence[Span], enough: int) -> Iterator[list[Span]]:
-    block: list[Span] = []
-    for piece in (piece for span in spans for piece in span.pieces(4 * enough)):
-        block.append(piece)
-        if len(block) == enough // 8 or sum(span.count for span in block) >= enough:
-            yield block
-            block = []
-    if block:
-        yield block
+class SpanLayout(Layout):
+    """Paths index the store if there is one, and otherwise the pass's own tokens."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, store: KeyValueStore | None, kernels: bool) -> None:
+        positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
+        super().__init__(positions, torch.from_numpy(np.concatenate([span.own for span in spans])).to(device), store)
+        self._plain = MaskedSpans(spans, device)
+        self._kernel = _KERNELS[device.type](spans, device) if kernels and device.type in _KERNELS else None
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        out = self._kernel.attend(query, key, value, style) if self._kernel else None
+        return self._plain.attend(query, key, value, style) if out is None else out
 
 
-def _visibility(spans: list[Span], window: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The keys that any of these queries sees, and which of them are hidden from each."""
-    paths = [span.path if window is None else span.path[-(window + span.count - 1) :] for span in spans]
-    keys, columns = np.unique(np.concatenate(paths), return_inverse=True)
-    hidden = np.ones((sum(span.count for span in spans), len(keys)), bool)
-    row = column = 0
-    for span, path in zip(spans, paths, strict=True):
-        distance = np.arange(len(path) - span.count, len(path))[:, None] - np.arange(len(path))
-        hidden[row : row + span.count, columns[column : column + len(path)]] = (distance < 0) | (
-            distance >= (window or len(path))
-        )
-        row, column = row + span.count, column + len(path)
-    return keys, hidden
+class TableLayout(Layout):
+    """One token for each row of `table`, which lists that sequence's slots. No shape depends on a length."""
+
+    def __init__(self, table: Tensor, positions: Tensor, store: KeyValueStore) -> None:
+        super().__init__(positions, table.gather(1, positions[:, None])[:, 0], store)
+        self._table = table
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        return paged.attend(query, key, value, self._table, self.positions, style)
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, style: Style) -> Tensor:
-    # Query heads that share a key head become a batch over one unrepeated copy of it.
-    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-    key, value = (x.transpose(0, 1).unsqueeze(1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    if style.cap is None and style.sinks is None:
-        out = scaled_dot_product_attention(query, key, value, mask, scale=style.scale)
-    else:
-        scores = (query @ key.mT).float() * style.scale
-        if style.cap is not None:
-            scores = torch.tanh(scores / style.cap) * style.cap
-        scores = scores + mask
-        if style.sinks is not None:
-            scores = torch.cat([scores, style.sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)], -1)
-        out = scores.softmax(-1)[..., : mask.shape[1]].to(value.dtype) @ value
-    return out.permute(2, 0, 1, 3).flatten(1, 2)
+_KERNELS: dict[str, Callable[[Sequence[Span], torch.device], NativeSpans | FlashSpans]] = {
+    "cpu": lambda spans, _: NativeSpans(spans),
+    "cuda": FlashSpans,
+}
 
 
 @dataclass(frozen=True)
@@ -165,7 +106,7 @@ def _describe_mask(mask_function: Callable[..., Any], local_size: int | None = N
     if mask_function is causal_mask_function:
         return None
     if local_size is not None and not options.get("use_vmap"):
-        query = torch.tensor(2 * local_size, device=options.get("device"))
+        query = torch.tensor(2 * local_size)
         sees = [bool(mask_function(0, 0, query, query - back)) for back in (-1, 0, local_size - 1, local_size)]
         if sees == [False, True, True, False]:
             return _Window(local_size)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from covey.model.layout import Indices
 from covey.model.patching import replaced
+from covey.model.softmax import pick
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
 _KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
@@ -91,25 +92,17 @@ class Head:
 
     def working_bytes(self, device: torch.device) -> int:
         """The most that `score` and its backward pass hold at once."""
-        return 4 * _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 2)
+        return 4 * _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 1)
 
     def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
-        logprobs = log_distribution(self.logits(hidden), temperature)
-        return Scores(logprobs[rows, targets], entropy_of(logprobs.detach())[rows] if entropy else None)
+        logits = self.logits(hidden)
+        is_ours = type(self.layer) is nn.Linear and not self.layer._forward_hooks  # or something else may keep them
+        return Scores(*pick(logits if is_ours else logits.clone(), rows, targets, temperature, entropy))
 
     def _after_layer(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
-
-
-def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """The one definition of a log-prob, shared by sampler and trainer. Greedy sampling reports temperature 1."""
-    return (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
-
-
-def entropy_of(logprobs: Tensor) -> Tensor:
-    return -logprobs.exp().mul_(logprobs).nansum(-1)
 
 
 def _on(like: Tensor, values: Indices) -> Tensor:

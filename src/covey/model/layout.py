@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 Indices = NDArray[np.int64]
 
@@ -68,3 +69,13 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
     return low
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one layer turns scores into weights."""
+
+    scale: float
+    window: int | None
+    cap: float | None
+    sinks: Tensor | None

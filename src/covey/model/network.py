@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from covey.errors import InputError
-from covey.model.attention import KeyValueStore, Layout
+from covey.model.attention import KeyValueStore
+from covey.model.fusion import Fusion
 from covey.model.head import Head
 from covey.model.layout import Tree
+from covey.model.native.library import why_absent
 from covey.model.paths import Forked, Packed, Path, Stock
 from covey.model.probe import Probe
 from covey.model.vision import Eyes, is_multimodal
@@ -31,6 +33,9 @@ class Network:
     dtype: torch.dtype
     why_not_packed: str | None = None
     why_not_cached: str | None = None
+    why_not_fused: str | None = None
+    why_not_bursts: str | None = None
+    bursts: bool = False  # whether to decode in fixed shapes
 
     @classmethod
     def of(
@@ -42,19 +47,32 @@ class Network:
         eyes = Eyes(model, needs.pictures_kept) if is_multimodal(model) else None
         stock = Stock(model, head, device, eyes=eyes)
         probe = Probe(stock, ordinary if len(ordinary) > 1 else [0, 1], dtype, needs.pictured)
-        packed = Packed(model, head, device)
-        fault: str | None
-        if not needs.fast:
-            fault = "fast_path is false"
-        elif needs.pictured:
-            fault = "the prompts have images"
-        elif (fault := probe.fault_in_path(packed)) is None:
-            return cls(packed, dtype)
-        candidates = [stock, replace(stock, head=Head(None, head.vocabulary))]
-        for path in [Forked(model, head, device, eyes=eyes)] * (needs.fast and needs.forks) + candidates:
-            if (last_fault := probe.fault_in_path(path)) is None:
-                return cls(path, dtype, fault, probe.fault_in_cache(path))
-        raise InputError(f"model: {type(model).__name__} is not causal: when later tokens are added, {last_fault}.")
+        try:
+            return cls._fastest(probe, stock, dtype, needs)
+        finally:
+            model.zero_grad()
+
+    @classmethod
+    def _fastest(cls, probe: Probe, stock: Stock, dtype: torch.dtype, needs: Needs) -> "Network":
+        shared = {"model": stock.model, "head": stock.head, "device": stock.device, "eyes": stock.eyes}
+        fusion = Fusion.of(stock.model) if needs.fast else None
+        why_not_packed = (
+            "fast_path is false" if not needs.fast else "the prompts have images" if needs.pictured else None
+        )
+        candidates: list[Path] = [] if why_not_packed else [Packed(**shared)]
+        candidates += [Forked(**shared)] if needs.fast and needs.forks else []
+        for plain in (*candidates, stock, replace(stock, head=Head(None, stock.head.vocabulary))):
+            if fault := probe.fault_in_path(plain):
+                why_not_packed = why_not_packed or fault
+                continue
+            why_not_fused = probe.fault_in_path(fused := replace(plain, fusion=fusion)) if fusion else None
+            path = plain if why_not_fused else fused
+            if not isinstance(path, Packed):
+                return cls(path, dtype, why_not_packed, probe.fault_in_cache(path), why_not_fused)
+            why_not_bursts = probe.fault_in_table(path) if path.device.type == "cuda" else None
+            bursts = path.device.type == "cuda" and why_not_bursts is None
+            return cls(path, dtype, why_not_fused=why_not_fused, why_not_bursts=why_not_bursts, bursts=bursts)
+        raise InputError(f"model: {type(stock.model).__name__} is not causal: when later tokens are added, {fault}.")
 
     @property
     def model(self) -> Any:
@@ -65,11 +83,17 @@ class Network:
         return self.path.device
 
     def describe(self) -> str:
-        if self.why_not_packed is None:
-            return "fast: shared prefixes, no padding; matches the stock forward pass"
-        shared = " with each prompt once" if isinstance(self.path, Forked) else ""
-        text = f"stock forward pass{shared}, because {self.why_not_packed}"
-        return f"{text}; sampling without a cache, because {self.why_not_cached}" if self.why_not_cached else text
+        text = "fast: shared prefixes, no padding; matches the stock forward pass"
+        if self.why_not_packed:
+            shared = " with each prompt once" if isinstance(self.path, Forked) else ""
+            text = f"stock forward pass{shared}, because {self.why_not_packed}"
+        lacking = {
+            "sampling without a cache": self.why_not_cached,
+            "without fused layers": self.why_not_fused,
+            "without CUDA graphs": self.why_not_bursts,
+            "without the CPU kernels": self.path.fusion and self.device.type == "cpu" and why_absent(),
+        }
+        return "; ".join([text, *(f"{what}, because {why}" for what, why in lacking.items() if why)])
 
     @torch.no_grad()
     def check_routers(self) -> None:
@@ -81,7 +105,7 @@ class Network:
         assert isinstance(self.path, Packed)
         store = KeyValueStore(1)
         with torch.no_grad(), self.path.running():
-            self.path.forward([0], Layout(Tree.of([(0,)]).spans, self.device, store))
+            self.path.feed([0], Tree.of([(0,)]).spans, store)
         return sum(tensor.nbytes for layer in store.layers for tensor in layer)
 
     def activation_bytes_per_token(self) -> int:

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,8 +14,9 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from covey.model import attention, routers
+from covey.model.fusion import Fusion
 from covey.model.head import Head, Scores
-from covey.model.layout import Indices, Tree, common_prefix
+from covey.model.layout import Indices, Span, Tree, common_prefix
 from covey.model.patching import attention_named
 from covey.model.vision import Eyes
 from covey.records import Media, Transcript
@@ -37,10 +38,11 @@ class Path(ABC):
     head: Head
     device: torch.device
     eyes: Eyes | None = field(default=None, kw_only=True)
+    fusion: Fusion | None = field(default=None, kw_only=True)  # None: no kernel of covey's own is used
 
     def running(self) -> AbstractContextManager[None]:
         """Must be held around a forward pass and its backward pass."""
-        return nullcontext()
+        return self.fusion.applied() if self.fusion else nullcontext()
 
     def score(
         self, transcripts: Sequence[Transcript], temperature: float, entropy: bool = False, routing: bool = False
@@ -71,23 +73,34 @@ class Path(ABC):
 class Packed(Path):
     """Sequences end to end, with no padding and each distinct prefix once."""
 
-    def running(self) -> AbstractContextManager[None]:
-        return attention_named(self.model.config.get_text_config(), attention.NAME)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), attention_named(self.model.config.get_text_config(), attention.NAME):
+            yield
 
     def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass:
         tree = Tree.of([transcript.inputs for transcript in transcripts])
-        hidden, routed = self._forward(tree.tokens, attention.Layout(tree.spans, self.device), routing)
+        hidden, routed = self._forward(self._ids(tree.tokens), self._layout(tree.spans, None), routing)
         return Pass(hidden, tree.paths, routed)
 
-    def forward(self, tokens: Sequence[int], layout: attention.Layout) -> Tensor:
-        return self._forward(tokens, layout, routing=False)[0]
+    def feed(self, tokens: Sequence[int], spans: Sequence[Span], store: attention.KeyValueStore) -> Tensor:
+        return self.forward(self._ids(tokens), self._layout(spans, store))
+
+    def forward(self, ids: Tensor, layout: attention.Layout) -> Tensor:
+        return self._forward(ids, layout, routing=False)[0]
 
     def cost(self, transcripts: Sequence[Transcript]) -> int:
         ordered = sorted(transcript.inputs for transcript in transcripts)
         return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *ordered]))
 
-    def _forward(self, tokens: Sequence[int], layout: attention.Layout, routing: bool) -> tuple[Tensor, Tensor | None]:
-        ids = torch.tensor([tokens], device=self.device)
+    def _ids(self, tokens: Sequence[int]) -> Tensor:
+        return torch.tensor(tokens, device=self.device)
+
+    def _layout(self, spans: Sequence[Span], store: attention.KeyValueStore | None) -> attention.Layout:
+        return attention.SpanLayout(spans, self.device, store, kernels=self.fusion is not None)
+
+    def _forward(self, ids: Tensor, layout: attention.Layout, routing: bool) -> tuple[Tensor, Tensor | None]:
+        ids = ids[None]
         result = self._up_to_head(
             routing,
             input_ids=ids,

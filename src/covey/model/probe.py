@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.errors import first_line
-from covey.model.attention import Unsupported
+from covey.model.attention import KeyValueStore, TableLayout, Unsupported
 from covey.model.patching import attention_named
 from covey.model.paths import Continuation, Packed, Path, Tokens
 from covey.records import Prompt, Transcript
@@ -65,6 +65,23 @@ class Probe:
             for parents, tokens in steps:
                 continuation.extend(parents, torch.tensor(tokens, device=path.device)[:, None])
             return self._difference(path.head.logits(continuation.hidden[0]), self._alone(self.transcripts[0])[-3:-2])
+
+        return _attempt(check)
+
+    def fault_in_table(self, path: Packed) -> str | None:
+        """Why decoding in fixed shapes cannot be trusted with this model on this device, if it cannot."""
+
+        @torch.no_grad()
+        def check() -> str | None:
+            ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]], device=path.device)
+            table, store = torch.arange(ids.numel(), device=path.device).view_as(ids), KeyValueStore(ids.numel())
+            with path.running():
+                steps = [
+                    path.forward(ids[:, at], TableLayout(table, ids.new_full([2], at), store))
+                    for at in table[0].tolist()
+                ]
+                logits = path.head.logits(torch.stack(steps, 1).flatten(0, 1))
+            return self._difference(logits, self._eager[: len(logits)])
 
         return _attempt(check)
 

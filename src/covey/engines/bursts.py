@@ -1,0 +1,123 @@
+"""Decoding several tokens at a time in tensors of fixed shape, so that a step can be replayed as a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.engines.base import Sampling
+from covey.engines.draft import Draft, Vocabulary
+from covey.engines.draw import draw, drawable
+from covey.model.attention import KeyValueStore, TableLayout
+from covey.model.layout import Indices
+from covey.model.paths import Packed
+
+STEPS = 16  # between looks at what was drawn; a sequence that ends sooner idles for the rest
+_SMALLEST = 8
+
+Step = Callable[[], object]
+
+
+class Bursts:
+    """Rows are padded to a power of two, and each such bucket is captured once. Padding writes to the `spare` slot."""
+
+    def __init__(
+        self, path: Packed, store: KeyValueStore, vocabulary: Vocabulary, sampling: Sampling, longest: int
+    ) -> None:
+        self._path, self._store, self._vocabulary, self._sampling = path, store, vocabulary, sampling
+        self._longest, self._spare = longest, store.capacity - 1
+        self._buckets: dict[int, _Bucket] = {}
+        self._capture = Capture() if path.device.type == "cuda" else plainly
+
+    def run(self, drafts: Sequence[Draft], paths: Sequence[Indices], starts: Sequence[int]) -> None:
+        """Adds up to `STEPS` tokens to each draft. Its path has slots for them, from the position `start` on."""
+        size = max(_SMALLEST, 1 << (len(drafts) - 1).bit_length())
+        if size not in self._buckets:
+            self._buckets[size] = _Bucket(size, self._longest, self._path.device)
+        bucket = self._buckets[size]
+        table, state = np.full((size, self._longest), self._spare), np.zeros((3, size), np.int64)
+        uniforms = np.zeros((STEPS, size), np.float32)
+        for row, (draft, path, start) in enumerate(zip(drafts, paths, starts, strict=True)):
+            table[row, : len(path)], uniforms[:, row] = path, draft.uniforms(STEPS)
+            state[:, row] = draft.last_token, start, len(path) - 1
+        bucket.load(table, state, uniforms)
+        steps = int((state[2] - state[1]).max()) + 1
+        for _ in range(steps):
+            if bucket.replay is None:
+                bucket.replay = self._capture(lambda: self._step(bucket))
+            else:
+                bucket.replay()
+        columns = (column[:steps].T.tolist() for column in bucket.drawn)
+        for draft, *drawn in zip(drafts, *columns, strict=False):
+            for values in zip(*drawn, strict=True):
+                if not draft.finish:
+                    draft.add(*values)
+
+    def _step(self, bucket: "_Bucket") -> None:
+        tokens, positions, last = bucket.state
+        logits = self._path.head.logits(self._path.forward(tokens, TableLayout(bucket.table, positions, self._store)))
+        uniforms = bucket.uniforms.index_select(0, bucket.done)[0]
+        drawn = draw(logits, drawable(logits, self._vocabulary), bucket.rows, uniforms, self._sampling)
+        for column, values in zip(bucket.drawn, drawn, strict=True):
+            column.index_copy_(0, bucket.done, values[None])
+        tokens.copy_(drawn[0])
+        positions.copy_(torch.minimum(positions + 1, last))  # a row that has run out rewrites its own last slot
+        bucket.done.add_(1)
+
+
+class _Bucket:
+    """All that a step reads and writes."""
+
+    def __init__(self, size: int, longest: int, device: torch.device) -> None:
+        def whole(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.long, device=device)
+
+        self.table, self.state, self.done = whole(size, longest), whole(3, size), whole(1)
+        self.rows = torch.arange(size, device=device)
+        self.uniforms = whole(STEPS, size).float()
+        self.drawn = whole(STEPS, size), whole(STEPS, size).float(), whole(STEPS, size).float()
+        self.replay: Step | None = None
+
+    def load(self, table: np.ndarray, state: np.ndarray, uniforms: np.ndarray) -> None:
+        for tensor, values in ((self.table, table), (self.state, state), (self.uniforms, uniforms)):
+            tensor.copy_(torch.from_numpy(values))
+        self.done.zero_()
+
+
+def plainly(step: Step) -> Step:
+    """Makes the step once, and gives a way to make it again."""
+    step()
+    return step
+
+
+class Capture:
+    """As `plainly`, but gives a graph, unless the model waits on the device in mid-step, as some routers do."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step) -> Step:
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            step()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            torch.cuda.set_sync_debug_mode(mode)
+            return plainly(step)  # the failed try changed nothing but cache slots, which are written again
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+        graph = torch.cuda.CUDAGraph()
+        # `torch.cuda.graph` would also empty the allocator's cache, at each bucket of each batch.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay

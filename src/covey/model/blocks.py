@@ -1,0 +1,102 @@
+"""Attention over spans in plain torch: for any device and style, and the measure of the kernels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from covey.model.layout import Span, Style
+
+# Queries are attended in blocks. Short spans are gathered so that they read their common keys once; long ones are
+# cut so that little of a block's mask is wasted.
+# A GPU would rather waste arithmetic than launch many small kernels.
+_ENOUGH_QUERIES = {"cuda": 1024, "mps": 256, "cpu": 64}
+
+
+class MaskedSpans:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self._spans, self._device = spans, device
+        self._blocks: dict[tuple[int | None, torch.dtype], _Blocks] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        blocks = self._blocks_for(style.window, query.dtype)
+        if query.requires_grad and len(blocks.keys) > 2 * len(key):
+            # Each block gathers its own copy of a long prefix. Keeping those would grow as the square of the length.
+            return checkpoint(blocks.attend, query, key, value, style, use_reentrant=False)  # type: ignore[no-any-return]
+        return blocks.attend(query, key, value, style)
+
+    def _blocks_for(self, window: int | None, dtype: torch.dtype) -> "_Blocks":
+        if (window, dtype) not in self._blocks:
+            gathered = _gather(self._spans, _ENOUGH_QUERIES[self._device.type])
+            keys, hidden = zip(*(_visibility(spans, window) for spans in gathered), strict=True)
+            masks = [
+                torch.zeros(mask.shape, dtype=dtype).masked_fill_(torch.from_numpy(mask), -torch.inf).to(self._device)
+                for mask in hidden
+            ]
+            self._blocks[window, dtype] = _Blocks(torch.from_numpy(np.concatenate(keys)).to(self._device), masks)
+        return self._blocks[window, dtype]
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    keys: Tensor  # all blocks' keys, end to end
+    masks: list[Tensor]  # per block, [queries, keys], added to the scores
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+        heights, widths = zip(*(mask.shape for mask in self.masks), strict=True)
+        # One gather and one split: slicing per block would make each backward pass fill a whole tensor with zeros.
+        pieces = zip(
+            query.split(heights),
+            key.index_select(0, self.keys).split(widths),
+            value.index_select(0, self.keys).split(widths),
+            self.masks,
+            strict=True,
+        )
+        return torch.cat([_attend_block(*piece, style) for piece in pieces])
+
+
+def _gather(spans: Sequence[Span], enough: int) -> Iterator[list[Span]]:
+    block: list[Span] = []
+    for piece in (piece for span in spans for piece in span.pieces(4 * enough)):
+        block.append(piece)
+        if len(block) == enough // 8 or sum(span.count for span in block) >= enough:
+            yield block
+            block = []
+    if block:
+        yield block
+
+
+def _visibility(spans: list[Span], window: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The keys that any of these queries sees, and which of them are hidden from each."""
+    paths = [span.path if window is None else span.path[-(window + span.count - 1) :] for span in spans]
+    keys, columns = np.unique(np.concatenate(paths), return_inverse=True)
+    hidden = np.ones((sum(span.count for span in spans), len(keys)), bool)
+    row = column = 0
+    for span, path in zip(spans, paths, strict=True):
+        distance = np.arange(len(path) - span.count, len(path))[:, None] - np.arange(len(path))
+        hidden[row : row + span.count, columns[column : column + len(path)]] = (distance < 0) | (
+            distance >= (window or len(path))
+        )
+        row, column = row + span.count, column + len(path)
+    return keys, hidden
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, style: Style) -> Tensor:
+    # Query heads that share a key head become a batch over one unrepeated copy of it.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (x.transpose(0, 1).unsqueeze(1).expand(-1, query.shape[1], -1, -1) for x in (key, value))
+    if style.cap is None and style.sinks is None:
+        out = scaled_dot_product_attention(query, key, value, mask, scale=style.scale)
+    else:
+        scores = (query @ key.mT).float() * style.scale
+        if style.cap is not None:
+            scores = torch.tanh(scores / style.cap) * style.cap
+        scores = scores + mask
+        if style.sinks is not None:
+            scores = torch.cat([scores, style.sinks.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)], -1)
+        out = scores.softmax(-1)[..., : mask.shape[1]].to(value.dtype) @ value
+    return out.permute(2, 0, 1, 3).flatten(1, 2)

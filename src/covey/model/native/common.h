@@ -1,0 +1,103 @@
+// What the CPU kernels share. They use the vector extensions of GCC and Clang, and so suit whatever CPU compiles them.
+#pragma once
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+constexpr int ROWS = 6, PANEL = 2 * LANES;  // a tile of twelve accumulators fits in sixteen registers
+constexpr float INFINITE = __builtin_inff();
+
+using Index = int64_t;
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+struct BFloat16 {
+    uint16_t bits;
+    BFloat16(float value) {
+        uint32_t wide;
+        memcpy(&wide, &value, 4);
+        bits = value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+    }
+    operator float() const {
+        uint32_t wide = uint32_t(bits) << 16;
+        float value;
+        memcpy(&value, &wide, 4);
+        return value;
+    }
+};
+
+// Exports `name` for both element types, chosen by its first argument.
+#define EXPORT_TYPED(name, parameters, arguments) \
+    extern "C" void name parameters { half ? name##_of<BFloat16> arguments : name##_of<float> arguments; }
+
+template <class T>
+struct Scratch {
+    T* data;
+    explicit Scratch(Index count) : data((T*)aligned_alloc(64, (count * sizeof(T) / 64 + 1) * 64)) {}
+    ~Scratch() { free(data); }
+    operator T*() const { return data; }
+};
+
+INLINE Index least(Index a, Index b) { return a < b ? a : b; }
+INLINE Index most(Index a, Index b) { return a > b ? a : b; }
+INLINE Index rounded_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
+INLINE Vector& at(float* address) { return *(Vector*)address; }
+INLINE Vector load(const float* address) { return *(const Vector*)address; }
+
+INLINE Vector load(const BFloat16* address) {
+    typedef uint16_t Narrow __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t Wide __attribute__((vector_size(4 * LANES)));
+    return (Vector)(__builtin_convertvector(*(const Narrow*)address, Wide) << 16);
+}
+
+INLINE float sum_of(Vector vector) {
+    typedef float Quad __attribute__((vector_size(16)));
+    Quad parts[LANES / 4];
+    memcpy(parts, &vector, sizeof vector);
+    UNROLLED for (int part = 1; part < LANES / 4; part++) parts[0] += parts[part];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// Within two units in the last place, and without branches so that loops over it vectorise. Zero below -87.
+INLINE float exponential(float x) {
+    const float shifter = 12582912.0f;  // adding it rounds to a whole number, which lands in the low bits
+    float shifted = (x > 88.0f ? 88.0f : x) * 1.44269504089f + shifter, whole = shifted - shifter;
+    float r = (x > 88.0f ? 88.0f : x) - whole * 0.693359375f + whole * 2.12194440e-4f, series = 1.0f / 5040;
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    UNROLLED for (float term : terms) series = series * r + term;
+    uint32_t bits;
+    memcpy(&bits, &shifted, 4);
+    bits = (bits + 127) << 23;
+    float power;
+    memcpy(&power, &bits, 4);
+    return x < -87.0f ? 0.0f : series * power;
+}
+
+// sums[r] += the sum over k of scalar(r, k) * panel[k]. Scalars are broadcast from where they lie, so nothing on
+// that side is ever packed or gathered.
+template <int WIDTH, class Scalar>
+INLINE void multiply(Vector (&sums)[ROWS][WIDTH], Scalar scalar, const float* panel, Index stride, Index from, Index to) {
+    _Pragma("GCC unroll 4") for (Index k = from; k < to; k++) {
+        Vector column[WIDTH];
+        UNROLLED for (int w = 0; w < WIDTH; w++) column[w] = load(panel + k * stride + w * LANES);
+        UNROLLED for (int r = 0; r < ROWS; r++) {
+            float value = scalar(r, k);
+            UNROLLED for (int w = 0; w < WIDTH; w++) sums[r][w] += value * column[w];
+        }
+    }
+}
+
+template <int WIDTH>
+INLINE void store(Vector (&sums)[ROWS][WIDTH], float* to, Index stride) {
+    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int w = 0; w < WIDTH; w++) at(to + r * stride + w * LANES) = sums[r][w];
+}

@@ -1,0 +1,120 @@
+"""Calling the kernels of single layers. Callers first ask `suits` about the tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads
+
+from covey.model.native.library import kernels
+
+THIN_ROWS = 96  # from here on, torch's matrix product is as fast
+
+Adapter = tuple[Tensor, Tensor, float]  # down, up, scale
+
+
+def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapter | None = None) -> Tensor:
+    outputs, inputs = weight.shape
+    y = x.new_empty((*x.shape[:-1], outputs))
+    down, up, rank, scale = (
+        (adapter[0].data_ptr(), adapter[1].data_ptr(), len(adapter[0]), adapter[2]) if adapter else _NONE
+    )
+    pointers = x.data_ptr(), weight.data_ptr(), None if bias is None else bias.data_ptr(), down, up, y.data_ptr()
+    kernels().thin_linear(*pointers, x.numel() // inputs, inputs, outputs, rank, scale, get_num_threads())
+    return y
+
+
+_NONE = None, None, 0, 0.0
+
+
+def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+    """x / rms(x) * (offset + weight)"""
+    if torch.is_grad_enabled():
+        return _Norm.apply(x, weight, epsilon, offset)  # type: ignore[no-any-return]
+    y = torch.empty_like(x)
+    kernels().norm(
+        _is_half(x), x.data_ptr(), weight.data_ptr(), y.data_ptr(), *_size(x), epsilon, offset, get_num_threads()
+    )
+    return y
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.constants = epsilon, offset
+        return norm(x, weight, epsilon, offset)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (x, weight), dy, threads = ctx.saved_tensors, dy.contiguous(), get_num_threads()
+        dx, d_weights = torch.empty_like(x), x.new_zeros(threads, len(weight), dtype=torch.float32)
+        addresses = map(Tensor.data_ptr, (x, weight, dy, dx, d_weights))
+        kernels().norm_backward(_is_half(x), *addresses, *_size(x), *ctx.constants, threads)
+        return dx, d_weights.sum(0).to(weight.dtype), None, None
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up"""
+    if torch.is_grad_enabled():
+        return _Gated.apply(gate, up)  # type: ignore[no-any-return]
+    out = torch.empty_like(up)
+    addresses = gate.data_ptr(), up.data_ptr(), out.data_ptr(), None, None, None
+    kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
+    return out
+
+
+def gated_backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The product again, which then need not be kept, and the gradients of `gate` and `up`."""
+    d_out, out, d_gate, d_up = d_out.contiguous(), torch.empty_like(up), torch.empty_like(up), torch.empty_like(up)
+    addresses = map(Tensor.data_ptr, (gate, up, out, d_out, d_gate, d_up))
+    kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
+    return out, d_gate, d_up
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return gated(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        return gated_backward(gate, up, d_out)[1:]
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
+    """`x` is [1, tokens, heads, size], and the angles [1, tokens, size]."""
+    if torch.is_grad_enabled():
+        return _Rotated.apply(x, cos, sin)  # type: ignore[no-any-return]
+    y = torch.empty_like(x)
+    addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
+    kernels().rotate(_is_half(x), *addresses, *x.shape[1:], backward, get_num_threads())
+    return y
+
+
+class _Rotated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return rotated(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        cos, sin = ctx.saved_tensors
+        return rotated(dy.contiguous(), cos, sin, backward=True), None, None
+
+
+def weigh(logits: Tensor, weights: Tensor, scale: float) -> Tensor:
+    """Fills `weights`. Gives each row's largest logit, total weight and entropy."""
+    facts = logits.new_empty(len(logits), 3)
+    kernels().weigh(logits.data_ptr(), weights.data_ptr(), facts.data_ptr(), *logits.shape, scale, get_num_threads())
+    return facts
+
+
+def _is_half(x: Tensor) -> bool:
+    return x.dtype != torch.float32
+
+
+def _size(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
