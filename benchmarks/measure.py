@@ -12,12 +12,16 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
+import torch
 
 
-def measure(module: str, *arguments: object) -> dict[str, float]:
-    """The mean of each figure over the steps after the first, and peak resident memory in GB, children included."""
+def measure(module: str, *arguments: object, python: str = sys.executable) -> dict[str, float]:
+    """The mean of each figure over the steps after the first, and peak resident memory in GB, children included.
+
+    On a GPU, the memory is the device's.
+    """
     with tempfile.TemporaryFile("w+") as output:
-        command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+        command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         peak = 0
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
@@ -32,7 +36,18 @@ def measure(module: str, *arguments: object) -> dict[str, float]:
     # Polling misses short peaks; the kernel's own high-water mark misses children.
     peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     figures = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
-    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": peak / 1e9}
+    memory = figures.pop("gpu_memory") or peak
+    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": memory / 1e9}
+
+
+def report(figures: dict[str, list[float]]) -> None:
+    """Ends a contender's output with its figures, a value for each step."""
+    print(json.dumps(figures | {"gpu_memory": torch.cuda.is_available() and torch.cuda.max_memory_reserved()}))
+
+
+def wait() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def processor() -> str:

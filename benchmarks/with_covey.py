@@ -5,27 +5,39 @@ import sys
 import tempfile
 
 import covey
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, PROMPTS_PER_STEP, WORKLOADS, hashed
+from benchmarks.measure import report
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
+from covey.model.layout import distinct_prefixes
 
 
 def main(name: str, dtype: str, steps: str) -> None:
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as out:
         result = covey.train(
-            model=MODEL,
+            model=workload.model(out),
             data=workload.rows(int(steps)),
             rewards=[hashed],
             steps=int(steps),
-            prompts_per_step=PROMPTS_PER_STEP,
+            prompts_per_step=workload.prompts_per_step,
             group_size=GROUP_SIZE,
             sampling={"max_tokens": workload.max_tokens, "ignore_eos": workload.ignore_eos},
             optimizer={"lr": LEARNING_RATE},
+            lora=workload.lora_rank,
+            objective={"kl": workload.kl},
+            log_rollouts="tokens",
             dtype=dtype,
             shuffle=False,
-            out=out,
+            out=f"{out}/run",
         )
+        rollouts = [json.loads(line) for line in (result.out / "rollouts.jsonl").read_text().splitlines()]
+    size = sum(parameter.numel() for name, parameter in result.model.named_parameters() if "lora_" not in name)
+    # Two operations per parameter and token to sample, and six to train; with LoRA four, and two for the reference.
+    operations = [
+        8 * size * distinct_prefixes(tuple(r["sequences"][0]["tokens"][:-1]) for r in rollouts if r["step"] == step)
+        for step in range(1, int(steps) + 1)
+    ]
     keys = {"step": "time/step", "sample": "time/sample", "update": "time/update", "length": "completions/mean_length"}
-    print(json.dumps({short: [line[key] for line in result.metrics] for short, key in keys.items()}))
+    report({short: [line[key] for line in result.metrics] for short, key in keys.items()} | {"operations": operations})
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
 """One workload under TRL. Prints a JSON line with the seconds of each step."""
 
-import json
 import sys
 import tempfile
 import time
 
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, PROMPTS_PER_STEP, WORKLOADS, hashed
-
-MICRO_BATCH = 4
+from benchmarks.measure import report, wait
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
 
 
 class Stopwatch(TrainerCallback):
@@ -22,6 +21,7 @@ class Stopwatch(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, args, state, control, **kwargs):
+        wait()
         self.seconds.append(time.perf_counter() - self.started)
 
 
@@ -32,22 +32,30 @@ def reward(completions, **_):
 def main(name: str, dtype: str, steps: str, sampler: str) -> None:
     workload, stopwatch = WORKLOADS[name], Stopwatch()
     continuous = sampler == "continuous"
-    never_stop = {"eos_token_id": -1} if continuous else {"min_new_tokens": workload.max_tokens}
+    never_stop = {
+        "generate": {"min_new_tokens": workload.max_tokens},
+        "continuous": {"eos_token_id": -1},
+        "vllm": {"ignore_eos": True},
+    }[sampler]
+    lora = workload.lora_rank and LoraConfig(
+        r=workload.lora_rank, lora_alpha=2 * workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             output_dir=out,
             model_init_kwargs={"dtype": dtype},
             bf16=False,
             gradient_checkpointing=False,
-            per_device_train_batch_size=MICRO_BATCH,
-            gradient_accumulation_steps=PROMPTS_PER_STEP * GROUP_SIZE // MICRO_BATCH,
+            per_device_train_batch_size=workload.trl_micro_batch,
+            gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // workload.trl_micro_batch,
             num_generations=GROUP_SIZE,
             max_completion_length=workload.max_tokens,
             generation_kwargs=never_stop if workload.ignore_eos else None,
             use_transformers_continuous_batching=continuous,
             # Its default cache takes half of all memory, which would count against it.
             transformers_continuous_batching_config={"max_memory_percent": 0.06} if continuous else None,
-            beta=0.0,
+            use_vllm=sampler == "vllm",
+            beta=workload.kl,
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             max_steps=int(steps),
@@ -58,7 +66,8 @@ def main(name: str, dtype: str, steps: str, sampler: str) -> None:
             disable_tqdm=True,
         )
         trainer = GRPOTrainer(
-            MODEL,
+            workload.model(out),
+            peft_config=lora,
             reward_funcs=reward,
             args=config,
             train_dataset=Dataset.from_list(workload.rows(int(steps))),
@@ -66,7 +75,7 @@ def main(name: str, dtype: str, steps: str, sampler: str) -> None:
         )
         trainer.train()
     lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line]
-    print(json.dumps({"step": stopwatch.seconds, "length": lengths}))
+    report({"step": stopwatch.seconds, "length": lengths})
 
 
 if __name__ == "__main__":

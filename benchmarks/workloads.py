@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS_PER_STEP = 4
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SYSTEM = "Solve the problem step by step, then give the final number after ####."
@@ -20,10 +19,23 @@ class Workload:
     max_tokens: int
     ignore_eos: bool
     worked_examples: int = 0
+    lora_rank: int | None = None
+    kl: float = 0.0
+    prompts_per_step: int = 4
+    random_qwen: dict | None = None  # the shape of a model with random weights, in place of MODEL
+    trl_micro_batch: int = 4
+
+    def model(self, folder: str) -> str:
+        if self.random_qwen is None:
+            return MODEL
+        from benchmarks import random_model
+
+        return random_model.save(self.random_qwen, f"{folder}/random")
 
     def rows(self, steps: int) -> list[dict]:
-        problems = _problems(steps * PROMPTS_PER_STEP + self.worked_examples)
-        asked, worked = problems[: steps * PROMPTS_PER_STEP], problems[steps * PROMPTS_PER_STEP :]
+        count = steps * self.prompts_per_step
+        problems = _problems(count + self.worked_examples)
+        asked, worked = problems[:count], problems[count:]
         system = "\n\n".join([SYSTEM, *(f"Problem: {p['question']}\nSolution: {p['answer']}" for p in worked)])
         return [
             {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": p["question"]}]}
@@ -31,10 +43,24 @@ class Workload:
         ]
 
 
+QWEN_1_5B = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+TOY = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2}
+
 WORKLOADS = {
     "math": Workload(max_tokens=128, ignore_eos=True),
     "fewshot": Workload(max_tokens=48, ignore_eos=True, worked_examples=4),
     "ragged": Workload(max_tokens=256, ignore_eos=False),
+    "lora": Workload(max_tokens=128, ignore_eos=True, lora_rank=16, kl=0.04),
+    "gpu": Workload(max_tokens=512, ignore_eos=True, prompts_per_step=32, random_qwen=QWEN_1_5B, trl_micro_batch=16),
+    "toy": Workload(max_tokens=8, ignore_eos=True, random_qwen=TOY),  # tries the benchmark itself in seconds
 }
 
 

@@ -1,6 +1,7 @@
 """LoRA, quantised bases and `covey export`, against peft and stock transformers."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -146,13 +147,14 @@ def test_eval_scores_a_runs_adapter(covey):
     assert json.loads(covey("eval", "o")[1])["eval_entropy"] == pytest.approx(last["eval_entropy"], abs=1e-5)
 
 
-def test_an_adapter_learns_on_a_quantised_base_and_exports(train, covey, tmp_path):
-    base = tiny.save(tmp_path / "base", hidden_size=64, intermediate_size=128, initializer_range=0.08)
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_an_adapter_learns_on_a_quantised_base_and_exports(train, covey, tmp_path, architecture):
+    base = tiny.save(tmp_path / "base", architecture, hidden_size=64, intermediate_size=128, initializer_range=0.08)
     result = train(model=base, quantize="nf4", lora=4, steps=15, optimizer={"lr": 1e-2})
-    assert result.model.get_base_model().model.layers[0].mlp.up_proj.base_layer.weight.dtype == torch.uint8
+    assert torch.uint8 in {parameter.dtype for parameter in result.model.parameters()}
     assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.2
     assert max(line["sampler_gap"] for line in result.metrics) < 1e-4
-    assert covey("export", result.out, "--out", "merged")[0] == 0
+    assert covey("export", shutil.copytree(result.out / "model", tmp_path / "copy"), "--out", "merged")[0] == 0
     merged = stock.distributions(stock.load("merged"), TOKENS)
     torch.testing.assert_close(merged, stock.distributions(result.model, TOKENS), atol=1e-3, rtol=0)
 
@@ -198,3 +200,36 @@ def test_export_converts_the_dtype_and_overwrites_nothing(train, covey):
     assert {value.dtype for value in load_file("half/model.safetensors").values()} == {torch.bfloat16}
     assert covey("export", out, "--out", "half") == (2, "error: --out: half already exists. Name a new folder.\n")
     assert "There is no folder" in covey("export", "nowhere", "--out", "x")[1]
+
+
+def test_an_adapter_is_exported_only_onto_the_base_it_was_trained_on(train, covey, llama, tmp_path):
+    other = tiny.save(tmp_path / "other", seed=1)
+    moved = train(model=other, lora={"start": adapter(llama, tmp_path / "start")})
+    in_memory = train(model=moved.model.merge_and_unload(), lora=2)
+    assert "trained on other weights" in covey("export", in_memory.out, "--out", "wrong")[1]
+    shutil.move(other, tmp_path / "elsewhere")
+    assert covey("export", moved.out, "--out", "right", "--base", "elsewhere")[0] == 0
+    in_memory.model.unload()
+    torch.testing.assert_close(*(stock.distributions(m, TOKENS) for m in (stock.load("right"), moved.model)))
+
+
+def test_a_model_that_holds_an_earlier_runs_adapter_is_refused(train, llama):
+    train(model=(model := stock.load(llama)), lora=2)
+    with pytest.raises(InputError, match="holds an adapter's layers"):
+        train(model=model)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_an_adapter_for_another_depth_is_refused(train, llama, tmp_path, layers):
+    with pytest.raises(InputError, match="Was it made for this model"):
+        train(
+            model=tiny.save(tmp_path / "base", num_hidden_layers=layers), lora={"start": adapter(llama, tmp_path / "a")}
+        )
+
+
+@pytest.mark.parametrize("targets", [["lm_head"], ["experts.gate_up_proj", "experts.down_proj", "q_proj"]])
+def test_the_head_alone_and_stacked_experts_take_adapters(train, tmp_path, targets):
+    base = tiny.save(tmp_path / "base", "mixtral")
+    start = train(model=base, lora={"rank": 2, "targets": targets}, optimizer=PLAIN_SGD).out / "model"
+    assert any(targets[0].split(".")[0] in name for name in load_file(start / "adapter_model.safetensors"))
+    assert_step_matches(train(model=start, optimizer=PLAIN_SGD, seed=1), start)

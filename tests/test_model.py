@@ -53,7 +53,7 @@ def test_any_packing_gives_each_sequence_its_own_logprobs(packed, given_sequence
 @given(sequences, st.integers(1, 30))
 def test_micro_batches_hold_every_row_once_within_the_budget(packed, given_sequences, budget):
     rows = [Trajectory([transcript(s[:1], s[1:])], [], "", "stop") for s in given_sequences]
-    batches = list(cut(rows, [[row] for row in range(len(rows))], packed, budget))
+    batches = [batch for batch, _ in cut(rows, [[row] for row in range(len(rows))], packed, budget)]
     assert sorted(row for batch in batches for row in batch) == list(range(len(rows)))
     sizes = [len(Tree.of([given_sequences[row][:-1] for row in batch]).tokens) for batch in batches]
     assert all(size <= budget or len(batch) == 1 for size, batch in zip(sizes, batches, strict=True))

@@ -100,12 +100,13 @@ def export(
     source: Annotated[Path, typer.Argument(metavar="FOLDER", help="A run's folder, or an adapter's or a model's.")],
     out: Annotated[Path, typer.Option(help="A new folder.")],
     dtype: Annotated[_Dtype, typer.Option(help="16 bits can round away a small change.")] = _Dtype.float32,
+    base: Annotated[str | None, typer.Option(help="The adapter's base, if it has moved.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Write a plain model: merge an adapter into its base, or convert the dtype."""
     from covey.run.export import export
 
-    export(source, out, dtype.value, trust_remote_code)
+    export(source, out, dtype.value, trust_remote_code, base)
     print(inert(f"Saved the model in {out}"))
 
 

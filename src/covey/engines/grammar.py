@@ -25,7 +25,8 @@ class SchemaText(parts.Custom):
         try:
             schema = json.loads(value) if isinstance(value, str) else value
             if isinstance(schema, Mapping):
-                return json.dumps(schema)
+                is_wrapped = isinstance(schema.get("schema"), Mapping)  # as OpenAI's API takes it, beside a name
+                return json.dumps(schema["schema"] if is_wrapped else schema)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{where} is not valid JSON: {first_line(error)}") from None
         raise InputError(f"{where} takes a JSON schema or a file of one, not {brief(value)}.")

@@ -61,10 +61,7 @@ class Lora:
                 with _through_peft("lora"):
                     adapted = peft.get_peft_model(model, self._config(model, frozen))
             if self.reference not in ("start", "base"):
-                with _whole("lora.reference", self.reference):
-                    missing = adapted.load_adapter(self.reference, REFERENCE, is_trainable=False).missing_keys
-                if missing:
-                    raise InputError(f"lora.reference: {self.reference} lacks weights, such as {missing[0]}.")
+                _load_weights(adapted, self.reference, REFERENCE, "lora.reference")
         return adapted.eval()
 
     def _config(self, model: Any, frozen: nn.Module | None) -> Any:
@@ -72,17 +69,26 @@ class Lora:
 
         inside = set(frozen.modules()) if frozen else set()
         names = [name for name, module in model.named_modules() if name and module not in inside]
-        wanted = [name for name in self.targets if name != "all-linear"]
+        # The experts of a mixture are stacked in parameters, not modules.
+        stacks = [name for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name]
+        experts = [
+            stack for stack in stacks if any(stack.endswith(f".{name}") for name in self.targets if "experts." in name)
+        ]
+        wanted = [
+            name
+            for name in self.targets
+            if name != "all-linear" and not any(s.endswith(name) and "experts." in name for s in experts)
+        ]
         targets = [name for each in wanted for name in _matching(each, names, "lora.targets")]
-        if len(wanted) < len(self.targets) or not self.targets:
+        if "all-linear" in self.targets or not self.targets:
             targets += _linear_layers(model, inside)
-        for name in self.modules_to_save:
-            _matching(name, names, "lora.modules_to_save")
+        saved = {name for each in self.modules_to_save for name in _matching(each, names, "lora.modules_to_save")}
+        if any(not p.is_floating_point() for name in saved for p in model.get_submodule(name).parameters()):
+            raise InputError("lora.modules_to_save: a quantised layer cannot be trained whole. Make it a target.")
         whole = tuple(f".{name}." for name in self.modules_to_save)
         targets = [name for name in dict.fromkeys(targets) if not any(part in f".{name}." for part in whole)]
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         tied = output is not None and output.weight is embedding.weight
-        saved = {name for each in self.modules_to_save for name in _matching(each, names, "")}
         ends = {name for name, module in model.named_modules() if module in (embedding, output)}
         rank = self.rank or _RANK
         return peft.LoraConfig(
@@ -90,6 +96,7 @@ class Lora:
             r=rank,
             lora_alpha=self.alpha or 2 * rank,  # type: ignore[arg-type]
             target_modules=targets,
+            target_parameters=experts or None,
             modules_to_save=list(self.modules_to_save) or None,
             use_rslora=self.rslora,
             ensure_weight_tying=tied and bool(saved & ends),
@@ -99,17 +106,19 @@ class Lora:
 def loaded_onto(model: Any, adapter: str, key: str) -> Any:
     import peft
 
-    with _whole(key, adapter):
-        return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    with reading(key, adapter), warnings.catch_warnings(action="ignore"):
+        adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    _load_weights(adapted, adapter, TRAINED, key)
+    return adapted
 
 
-@contextmanager
-def _whole(key: str, adapter: str) -> Iterator[None]:
-    """peft only warns of an adapter whose weights do not fit the model, and leaves those layers untrained."""
-    with reading(key, adapter), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "Found missing adapter keys")
-        yield
+def _load_weights(adapted: Any, adapter: str, name: str, key: str) -> None:
+    """At most, peft warns of weights that do not fit the model."""
+    with reading(key, adapter), warnings.catch_warnings(action="ignore"):
+        report = adapted.load_adapter(adapter, name, is_trainable=name == TRAINED)
+    for fault, names in (("lacks", report.missing_keys), ("has no place in this model for", report.unexpected_keys)):
+        if names:
+            raise InputError(f"{key}: {adapter} {fault} {names[0]}. Was it made for this model?")
 
 
 @contextmanager
@@ -118,8 +127,13 @@ def _through_peft(key: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of settings that peft corrects by itself
             yield
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{key}: {first_line(error)[:300]}") from None
+    except torch.OutOfMemoryError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        if "is not supported" in str(error):
+            kind = first_line(error).removeprefix("Target module ").partition("(")[0]
+            raise InputError(f"{key}.targets: a {kind} cannot take an adapter. Name the linear layers in it.") from None
+        raise InputError(f"{key}: peft cannot adapt this model with these settings: {first_line(error)}") from None
 
 
 def _matching(wanted: str, names: list[str], key: str) -> list[str]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,26 +32,30 @@ class KeyValueStore:
         self.capacity = capacity
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if index == len(self.layers):
+    def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer == len(self.layers):
             self.layers.append(
                 (key.new_empty(self.capacity, *key.shape[1:]), value.new_empty(self.capacity, *value.shape[1:]))
             )
-        return self.layers[index]
+        keys, values = self.layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+# Takes a layer's number and its new keys and values. Gives all those that the paths index.
+Keeper = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Layout(ABC):
     """Where the tokens of one forward pass stand, and which keys each sees."""
 
-    def __init__(self, positions: Tensor, slots: Tensor, store: KeyValueStore | None) -> None:
-        self.positions, self._slots, self._store = positions, slots, store
+    def __init__(self, positions: Tensor, keeper: Keeper | None) -> None:
+        self.positions, self._keeper = positions, keeper
         self.calls = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         """All three are [tokens, heads, width], and so is the result."""
-        if self._store is not None:
-            keys, values = self._store.layer(self.calls, key, value)
-            key, value = keys.index_copy_(0, self._slots, key), values.index_copy_(0, self._slots, value)
+        if self._keeper:
+            key, value = self._keeper(self.calls, key, value)
         self.calls += 1
         return self._attend(query, key, value, style)
 
@@ -59,11 +64,10 @@ class Layout(ABC):
 
 
 class SpanLayout(Layout):
-    """Paths index the store if there is one, and otherwise the pass's own tokens."""
+    """Without a keeper, paths index the pass's own tokens."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device, store: KeyValueStore | None, kernels: bool) -> None:
-        positions = torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device)
-        super().__init__(positions, torch.from_numpy(np.concatenate([span.own for span in spans])).to(device), store)
+    def __init__(self, spans: Sequence[Span], device: torch.device, keeper: Keeper | None, kernels: bool) -> None:
+        super().__init__(torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device), keeper)
         self._plain = MaskedSpans(spans, device)
         self._kernel = _KERNELS[device.type](spans, device) if kernels and device.type in _KERNELS else None
 
@@ -76,7 +80,7 @@ class TableLayout(Layout):
     """One token for each row of `table`, which lists that sequence's slots. No shape depends on a length."""
 
     def __init__(self, table: Tensor, positions: Tensor, store: KeyValueStore) -> None:
-        super().__init__(positions, table.gather(1, positions[:, None])[:, 0], store)
+        super().__init__(positions, partial(store.write, table.gather(1, positions[:, None])[:, 0]))
         self._table = table
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:

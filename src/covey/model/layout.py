@@ -1,6 +1,6 @@
 """Which keys each query sees, when sequences share their prefixes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -61,6 +61,11 @@ class Tree:
                 tree.spans.append(Span(path, fresh))
             previous = sequence
         return tree
+
+
+def distinct_prefixes(sequences: Iterable[tuple[int, ...]]) -> int:
+    """The size of their tree."""
+    return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *sorted(sequences)]))
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.model.native import ops
-from covey.model.native.library import suits
+from covey.model.native.library import kernels, suits
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: ops.Adapter | None = None) -> Tensor:
@@ -15,11 +15,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: ops.Adapter 
         if suits(x, weight, *others, half=False):
             return ops.thin_linear(x, weight, bias, adapter)
     rows = x.reshape(-1, x.shape[-1])
-    y: Tensor = _Linear.apply(rows, weight, bias) if accumulates(weight) else nn.functional.linear(rows, weight, bias)
+    if weight.requires_grad and torch.is_grad_enabled() and not accumulates(weight):
+        y = nn.functional.linear(rows, weight, bias)
+    else:
+        y = _Linear.apply(rows, weight, bias) if torch.is_grad_enabled() else _affine(rows, weight, bias)
     if adapter:
         down, up, scale = adapter
-        y = y.addmm_(rows @ down.T, up.T, alpha=scale)
+        y = _Adapter.apply(y, rows, down, up, scale)
     return y.view(*x.shape[:-1], len(weight))
+
+
+def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`left @ right`, added to `onto` if given. Without a gradient."""
+    laid_out = [x if x.is_contiguous() else x.T for x in (left, right, *(() if onto is None else (onto,)))]
+    is_sound = left.shape[1] == len(right) and left.numel() and right.numel() and (onto is None or onto.is_contiguous())
+    if is_sound and suits(*laid_out, half=False) and kernels().outruns_blas():
+        return ops.product(left, right, onto)
+    return left @ right if onto is None else onto.addmm_(left, right)
 
 
 def accumulates(weight: Tensor) -> bool:
@@ -30,32 +42,61 @@ def accumulates(weight: Tensor) -> bool:
 
 def gated_down(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
     """linear(silu(gate) * up), without keeping the product for the backward pass."""
-    return _GatedDown.apply(gate, up, weight)  # type: ignore[no-any-return]
+    y: Tensor = _GatedDown.apply(gate.flatten(0, -2), up.flatten(0, -2), weight)
+    return y.view(*up.shape[:-1], len(weight))
 
 
 def embedded(ids: Tensor, layer: nn.Embedding) -> Tensor:
     return _Embedding.apply(ids, layer.weight, layer.padding_idx)  # type: ignore[no-any-return]
 
 
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None or (x.is_cpu and x.dtype == torch.float32):
+        return product(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
+    return nn.functional.linear(x, weight, bias)
+
+
 def _add_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> None:
-    if weight.grad is None:
-        weight.grad = dy.T @ x
-    else:
-        weight.grad.addmm_(dy.T, x)
+    weight.grad = product(dy.T, x, weight.grad)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight = weight
-        return nn.functional.linear(x, weight, bias)
+        return _affine(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        _add_gradient(ctx.weight, dy, *ctx.saved_tensors)
-        wants_x, _, wants_bias = ctx.needs_input_grad
-        return dy @ ctx.weight if wants_x else None, None, dy.sum(0) if wants_bias else None
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        if wants_weight:
+            _add_gradient(ctx.weight, dy, *ctx.saved_tensors)
+        return product(dy, ctx.weight) if wants_x else None, None, dy.sum(0) if wants_bias else None
+
+
+class _Adapter(torch.autograd.Function):
+    """Adds `scale * x down^T up^T` to `y` in place."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        low = product(x, down.T).mul_(scale)
+        ctx.save_for_backward(x, down, up, low)
+        ctx.scale = scale
+        ctx.mark_dirty(y)
+        return product(low, up.T, y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, down, up, low = ctx.saved_tensors
+        d_low = product(dy, up).mul_(ctx.scale)
+        return (
+            dy,
+            product(d_low, down) if ctx.needs_input_grad[1] else None,
+            product(d_low.T, x),
+            product(dy.T, low),
+            None,
+        )
 
 
 class _GatedDown(torch.autograd.Function):
@@ -63,13 +104,13 @@ class _GatedDown(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.weight = weight
-        return nn.functional.linear(ops.gated(gate, up), weight)
+        return product(ops.gated(gate, up), weight.T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        product, d_gate, d_up = ops.gated_backward(gate, up, dy @ ctx.weight)
-        _add_gradient(ctx.weight, dy.flatten(0, -2), product.flatten(0, -2))
+        x, d_gate, d_up = ops.gated_backward(gate, up, product(dy, ctx.weight))
+        _add_gradient(ctx.weight, dy, x)
         return d_gate, d_up, None
 
 

@@ -18,6 +18,7 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from covey.errors import InputError, brief, first_line
 
 Quantize = Literal["nf4", "fp4"]
+BASE_NOTES = "covey_base.json"
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,26 @@ class Blueprint:
     remote_code: bool = False
 
     @classmethod
-    def of(cls, source: Any, tokenizer: Any = None, remote_code: bool = False) -> "Blueprint":
+    def of(cls, source: Any, tokenizer: Any = None, remote_code: bool = False, base: str | None = None) -> "Blueprint":
+        """`base` replaces the one that an adapter names."""
         adapter, generation = None, None
         if isinstance(source, str):
             if _is_adapter(source):
-                adapter, source = source, adapter_settings(source, "model").get("base_model_name_or_path")
+                adapter, source = source, base or adapter_settings(source, "model").get("base_model_name_or_path")
                 if not source or (os.path.isabs(source) and not os.path.isdir(source)):
                     raise InputError(
                         f"model: cannot find the base of the adapter {adapter}{f', {source}' if source else ''}. Name "
-                        "the base as `model`, and the adapter as `lora.start`."
+                        "the base as `model` and the adapter as `lora.start`, or for `covey export` pass --base."
                     )
             config = _config(source, remote_code)
             with suppress(OSError):  # many models have no such file
                 generation = GenerationConfig.from_pretrained(source)
         elif isinstance(inner := _without_peft(source), PreTrainedModel):
+            if inner is source and any(hasattr(module, "lora_A") for module in inner.modules()):
+                raise InputError(
+                    "model: it holds an adapter's layers. Pass the peft model around it (an earlier result's `model`) "
+                    "to go on training them, or call that one's `merge_and_unload()` first."
+                )
             config, generation = inner.config, getattr(inner, "generation_config", None)
         else:
             raise InputError(f"model: expected a hub id, a folder or a transformers model, not {brief(source)}.")
@@ -60,6 +67,10 @@ class Blueprint:
     @property
     def name(self) -> str:
         return self.adapter or (self.source if isinstance(self.source, str) else type(self.source).__name__)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return notes_on(self.adapter)
 
     @property
     def is_adapted(self) -> bool:
@@ -132,6 +143,14 @@ def adapter_settings(source: str, key: str) -> dict[str, Any]:
     return settings
 
 
+def notes_on(adapter: str | None) -> dict[str, Any]:
+    """What covey noted beside an adapter about the base that it was trained on."""
+    if adapter is None or not (file := Path(adapter, BASE_NOTES)).is_file():
+        return {}
+    with reading("model", str(file)):
+        return dict(json.loads(file.read_text(encoding="utf-8")))
+
+
 def need_bitsandbytes(key: str) -> None:
     if not is_bitsandbytes_available():
         raise InputError(
@@ -191,7 +210,8 @@ def _without_peft(source: Any) -> Any:
 
 def _config(source: str, remote_code: bool) -> Any:
     if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
-        raise InputError(f"model: {source} is not a folder with a config.json in it.")
+        hint = f" Did you mean {source}/model?" if os.path.isdir(os.path.join(source, "model")) else ""
+        raise InputError(f"model: {source} is not a folder with a config.json in it.{hint}")
     with reading("model", source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=remote_code)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from covey.model import attention, routers
 from covey.model.fusion import Fusion
 from covey.model.head import Head, Scores
-from covey.model.layout import Indices, Span, Tree, common_prefix
+from covey.model.layout import Indices, Span, Tree, distinct_prefixes
 from covey.model.patching import attention_named
+from covey.model.trunk import Trunk, stem
 from covey.model.vision import Eyes
 from covey.records import Media, Transcript
 
@@ -84,20 +85,28 @@ class Packed(Path):
         return Pass(hidden, tree.paths, routed)
 
     def feed(self, tokens: Sequence[int], spans: Sequence[Span], store: attention.KeyValueStore) -> Tensor:
-        return self.forward(self._ids(tokens), self._layout(spans, store))
+        slots = torch.from_numpy(np.concatenate([span.own for span in spans])).to(self.device)
+        return self.forward(self._ids(tokens), self._layout(spans, partial(store.write, slots)))
 
     def forward(self, ids: Tensor, layout: attention.Layout) -> Tensor:
         return self._forward(ids, layout, routing=False)[0]
 
     def cost(self, transcripts: Sequence[Transcript]) -> int:
-        ordered = sorted(transcript.inputs for transcript in transcripts)
-        return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *ordered]))
+        return distinct_prefixes(transcript.inputs for transcript in transcripts)
+
+    @contextmanager
+    def on_trunk(self, transcripts: Sequence[Transcript]) -> Iterator["Grafted"]:
+        """A path for any of these transcripts that does not compute their prompts again."""
+        trunk = Trunk(transcripts)
+        self.forward(self._ids(trunk.tree.tokens), self._layout(trunk.tree.spans, trunk.record))
+        yield Grafted(self.model, self.head, self.device, trunk, fusion=self.fusion)
+        trunk.backward()
 
     def _ids(self, tokens: Sequence[int]) -> Tensor:
         return torch.tensor(tokens, device=self.device)
 
-    def _layout(self, spans: Sequence[Span], store: attention.KeyValueStore | None) -> attention.Layout:
-        return attention.SpanLayout(spans, self.device, store, kernels=self.fusion is not None)
+    def _layout(self, spans: Sequence[Span], keeper: attention.Keeper | None) -> attention.Layout:
+        return attention.SpanLayout(spans, self.device, keeper, kernels=self.fusion is not None)
 
     def _forward(self, ids: Tensor, layout: attention.Layout, routing: bool) -> tuple[Tensor, Tensor | None]:
         ids = ids[None]
@@ -112,6 +121,19 @@ class Packed(Path):
         if not layout.calls:
             raise attention.Unsupported("it does not use transformers' attention interface")
         return result
+
+
+@dataclass(frozen=True)
+class Grafted(Packed):
+    trunk: Trunk
+
+    def run(self, transcripts: Sequence[Transcript], routing: bool = False) -> Pass:
+        assert not routing
+        tokens, spans, rows = self.trunk.branches(transcripts)
+        return Pass(self.forward(self._ids(tokens), self._layout(spans, self.trunk.prepend)), rows)
+
+    def cost(self, transcripts: Sequence[Transcript]) -> int:
+        return distinct_prefixes(t.inputs for t in transcripts) - distinct_prefixes(map(stem, transcripts))
 
 
 class Stock(Path):

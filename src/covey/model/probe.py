@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from covey.errors import first_line
+from covey.errors import InputError, first_line
 from covey.model.attention import KeyValueStore, TableLayout, Unsupported
 from covey.model.patching import attention_named
 from covey.model.paths import Continuation, Packed, Path, Tokens
@@ -37,7 +37,15 @@ class Probe:
         self._stock, self._tolerance = stock, _TOLERANCE[dtype]
         # Only eager attention is the model's full definition: SDPA leaves out soft-capping.
         with attention_named(stock.model.config.get_text_config(), "eager"):
-            self._eager = torch.cat([self._alone(transcript) for transcript in self.transcripts])
+            try:
+                self._eager = torch.cat([self._alone(transcript) for transcript in self.transcripts])
+            except (RuntimeError, ValueError) as error:
+                if pictured is None or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise InputError(
+                    f"{pictured.where}: the model cannot read what its processor made of the images "
+                    f"({first_line(error)}). Check vision.processor."
+                ) from None
 
     def fault_in_path(self, path: Path) -> str | None:
         """Why `path` cannot be trusted with this model, if it cannot."""

@@ -31,14 +31,15 @@ class Vision:
     processor: dict[str, Any] = field(default_factory=dict, hash=False)  # settings of the image processor
 
 
-def processor_of(blueprint: Blueprint, given: Any, settings: Mapping[str, Any]) -> Any:
+def processor_of(blueprint: Blueprint, given: Any, settings: Mapping[str, Any], adapter: str | None = None) -> Any:
     """`given` is the run's `tokenizer`, which for these models may be a whole processor."""
     if isinstance(given, transformers.ProcessorMixin):
         processor = copy.deepcopy(given)
     else:
         source = blueprint.source if isinstance(blueprint.source, str) else blueprint.config.name_or_path
-        if blueprint.adapter and os.path.isfile(os.path.join(blueprint.adapter, "processor_config.json")):
-            source = blueprint.adapter
+        adapter = adapter or blueprint.adapter
+        if adapter and os.path.isfile(os.path.join(adapter, "processor_config.json")):
+            source = adapter
         if not source:
             raise InputError("This model was not loaded from anywhere, so pass its processor as `tokenizer`.")
         with reading("model", source):

@@ -1,5 +1,7 @@
 """The model being trained: what in it is trained, its reference, and how it is saved."""
 
+import json
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from covey.errors import InputError
 from covey.model.adapters import REFERENCE, Lora
-from covey.model.loading import Blueprint, Quantize, save
+from covey.model.loading import BASE_NOTES, Blueprint, Quantize, save
 from covey.model.precision import Masters, swapped
 from covey.model.vision import Vision, tower_of
 
@@ -34,7 +36,10 @@ class Weights:
     def __init__(self, blueprint: Blueprint, setup: Setup, trainable: bool = True) -> None:
         self._lora = setup.lora or (Lora() if blueprint.is_adapted else None)
         exact = trainable and self._lora is None
-        self.model = blueprint.load(setup.device, setup.dtype, exact, setup.quantize)
+        self._source, self.quantize = blueprint.source, setup.quantize or blueprint.notes.get("quantize")
+        self.model = blueprint.load(setup.device, setup.dtype, exact, self.quantize)
+        self._fingerprint = fingerprint(self.model) if self._lora else None
+        check_base(blueprint, self._fingerprint)
         tower = tower_of(self.model) if blueprint.sees_images and not setup.vision.train else None
         self.adapted = self._lora.attach(self.model, blueprint, tower, setup.seed) if self._lora else None
         if tower is not None:
@@ -44,6 +49,8 @@ class Weights:
         self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if trainable and not self.trained:
             raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
+        if trainable and setup.vision.train and not any(p.requires_grad for p in tower_of(self.model).parameters()):
+            raise InputError("vision.train is true, but the adapter has no layer in the vision tower. Leave it out.")
         self.masters = Masters(self.model, setup.dtype)
 
     @property
@@ -65,10 +72,33 @@ class Weights:
                 save(self.model, folder)
             else:
                 active = [self.adapted.active_adapter]
+                base = self._source if isinstance(self._source, str) else self.model.name_or_path
+                self.adapted.active_peft_config.base_model_name_or_path = base or None
                 self.adapted.save_pretrained(folder, selected_adapters=active, save_embedding_layers=False)
                 for file in folder.glob(f"{active[0]}/*"):  # where peft puts an adapter with a name
                     file.rename(folder / file.name)
                 (folder / "README.md").unlink(missing_ok=True)
+                notes = {"format": 1, "quantize": self.quantize, "fingerprint": self._fingerprint}
+                (folder / BASE_NOTES).write_text(json.dumps(notes), encoding="utf-8")
+
+
+def fingerprint(model: Any) -> dict[str, str]:
+    """Tells a base from one that was changed in memory. Signs are the same in every dtype, and flip in any training."""
+    signs = {
+        name.replace(".base_layer", "").replace(".original_module", ""): parameter.detach().flatten()[:65536].signbit()
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and "lora_" not in name and "modules_to_save" not in name
+    }
+    return {name: f"{zlib.crc32(bits.cpu().numpy().tobytes()):08x}" for name, bits in signs.items()}
+
+
+def check_base(blueprint: Blueprint, found: dict[str, str] | None) -> None:
+    noted = blueprint.notes.get("fingerprint") or {}
+    if found and any(found.get(name, signs) != signs for name, signs in noted.items()):
+        raise InputError(
+            f"model: the adapter {blueprint.adapter} was trained on other weights than those in {blueprint.source}. "
+            "Name the right base as `model` and the adapter as `lora.start`, or for `covey export` pass --base."
+        )
 
 
 class Snapshot:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from covey.model.allocator import reusing_memory
 from covey.model.hardware import wait_for
 from covey.observe.console import Console
 from covey.observe.terminal import one_line
@@ -44,7 +45,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
     plan.folder.check()
     with torch.enable_grad(), closing(_announced(plan, console)) as wiring, plan.folder.claimed(wiring.resolved()):
         watch = Watch([plan.folder, console, *observers], partial(wait_for, plan.device))
-        with console.following(plan.steps):
+        with console.following(plan.steps), reusing_memory():
             wiring.loop().run(watch)
         wiring.weights.release()
         plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained)

@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError
 from covey.model.adapters import loaded_onto
 from covey.model.loading import Blueprint, need_bitsandbytes, save
 from covey.model.precision import cast
 from covey.model.vision import processor_of
-from covey.run import runfile
+from covey.model.weights import check_base, fingerprint
+from covey.parts import Located
 
 
-def export(source: Path, out: Path, dtype: str, remote_code: bool) -> None:
+def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | None) -> None:
     """`source` is a run's folder, or a model's or an adapter's. An adapter is merged into its base."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"--out: {out} already exists. Name a new folder.")
@@ -24,12 +26,16 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool) -> None:
         source = source / "model"
     if not source.is_dir():
         raise InputError(f"There is no folder {source}. Name a finished run's folder, or an adapter's.")
-    run = runfile.read(source.parent / "run.yaml") if (source.parent / "covey.json").exists() else {}
-    blueprint = Blueprint.of(str(source), remote_code=remote_code)
-    if quantize := run.get("quantize"):
+    blueprint = Blueprint.of(str(source), remote_code=remote_code, base=Located().resolve(base))
+    if base and not blueprint.adapter:
+        raise InputError(f"--base has no effect: {source} is not an adapter. Leave it out.")
+    if quantize := blueprint.notes.get("quantize"):
         need_bitsandbytes("This run's quantised base")
     model = blueprint.load(torch.device("cpu"), torch.float32, quantize=quantize)
-    if quantize or blueprint.is_quantized:  # the adapter was trained to suit the rounded weights
+    check_base(blueprint, fingerprint(model))
+    if quantize:  # the adapter was trained to suit the rounded weights
+        model = _with_rounded_weights(blueprint.load(torch.device("cpu"), torch.float32), model)
+    elif blueprint.is_quantized:
         model = model.dequantize()
     if blueprint.adapter:
         model = _merged(loaded_onto(model, blueprint.adapter, "model"))
@@ -43,6 +49,17 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool) -> None:
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
+
+
+@torch.no_grad()
+def _with_rounded_weights(plain: Any, quantized: Any) -> Any:
+    from bitsandbytes.functional import dequantize_4bit
+
+    for name, layer in quantized.named_modules():
+        if state := getattr(getattr(layer, "weight", None), "quant_state", None):
+            target, weight = plain.get_submodule(name), dequantize_4bit(layer.weight.data, state)
+            target.weight.copy_(weight.T if isinstance(target, Conv1D) else weight)
+    return plain
 
 
 def _merged(adapted: Any) -> Any:

@@ -30,7 +30,7 @@ class Memory:
         )
         available = free_memory(network.device) + held
 
-        per_token = network.activation_bytes_per_token()
+        per_token = max(network.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
         if recomputed_layers:  # one layer's activations, and each layer's input
             per_token = per_token // recomputed_layers + per_token // 16
         longest = plan.prompts.longest + run.sampling.max_tokens

@@ -119,7 +119,7 @@ def new_folder(prefix: str = "") -> Path:
 def _check_weights(run: Run, blueprint: Blueprint, training: bool) -> None:
     if run.lora:
         run.lora.check(blueprint)
-    if run.quantize:
+    if run.quantize or blueprint.notes.get("quantize"):
         need_bitsandbytes("quantize")
         if blueprint.is_quantized or not isinstance(blueprint.source, str):
             raise InputError("quantize acts while a model is read from its files, unrounded. Leave it out.")
@@ -133,7 +133,7 @@ def _template(run: Run, blueprint: Blueprint) -> Template:
     given = jinja(run.data.chat_template)
     if not blueprint.sees_images:
         return Template(blueprint.tokenizer, blueprint.embedded, given)
-    processor = processor_of(blueprint, run.tokenizer, run.vision.processor)
+    processor = processor_of(blueprint, run.tokenizer, run.vision.processor, run.lora.start if run.lora else None)
     return ImageTemplate(blueprint.tokenizer, blueprint.embedded, given or processor.chat_template, processor=processor)
 
 

@@ -34,7 +34,7 @@ class Wiring:
         self.model = self.weights.model
         needs = Needs(
             fast=run.fast_path,
-            forks=not (run.gradient_checkpointing or run.objective.router_loss),
+            forks=_may_split(run),
             pictured=plan.prompts.first_pictured() or (plan.eval_prompts or plan.prompts).first_pictured(),
             pictures_kept=run.prompts_per_step,
         )
@@ -69,7 +69,7 @@ class Wiring:
 
     def loop(self) -> Loop:
         plan, run = self.plan, self.plan.run
-        policy = Scoring(self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens)
+        policy = Scoring(self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens, _may_split(run))
         learner = Learner(
             policy=policy,
             reference=self.weights.reference() if run.objective.kl else None,
@@ -105,7 +105,7 @@ class Wiring:
         batch, length = f"{run.prompts_per_step} prompts x {run.group_size} completions", run.sampling.max_tokens
         return {
             "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {plan.device.type}",
-            "trained": _trained(self.weights, run),
+            "trained": _trained(self.weights),
             "path": self.network.describe(),
             "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
             "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
@@ -117,12 +117,17 @@ class Wiring:
         }
 
 
-def _trained(weights: Weights, run: Run) -> str:
+def _may_split(run: Run) -> bool:
+    """Whether a prompt and its completion can go through the model in separate passes."""
+    return not (run.gradient_checkpointing or run.objective.router_loss)
+
+
+def _trained(weights: Weights) -> str:
     size = f"{sum(parameter.numel() for parameter in weights.trained) / 1e6:,.1f}M parameters"
     if weights.adapted is None:
         return f"the model's own weights, {size}"
     rank = weights.adapted.active_peft_config.r
-    return f"a LoRA adapter of rank {rank}, {size}{f', on a base in {run.quantize}' if run.quantize else ''}"
+    return f"a LoRA adapter of rank {rank}, {size}{f', on a base in {weights.quantize}' if weights.quantize else ''}"
 
 
 def _describe(recipe: str | None, objective: Objective) -> str:

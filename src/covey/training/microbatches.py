@@ -1,34 +1,70 @@
 """Cutting an update into pieces that fit in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from covey.model.paths import Path
+from covey.model.layout import distinct_prefixes
+from covey.model.paths import Packed, Path
+from covey.model.trunk import stem
 from covey.records import Trajectory, Transcript
 
+Cost = Callable[[Sequence[Transcript]], int]
 
-def cut(trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Path, budget: int) -> Iterator[list[int]]:
-    """Lists of rows that cost at most `budget` tokens each, unless one unit alone costs more. Units stay whole."""
 
-    def transcripts(rows: list[int]) -> list[Transcript]:
-        return [transcript for row in rows for transcript in trajectories[row].transcripts]
+class _Unit(NamedTuple):
+    rows: list[int]
+    transcripts: list[Transcript]
 
-    # Sorting brings shared prefixes together.
-    ordered = sorted(((transcripts(unit), unit) for unit in units), key=lambda pair: min(map(_order, pair[0])))
 
-    def fits(start: int, end: int) -> bool:
-        return path.cost([transcript for some, _ in ordered[start:end] for transcript in some]) <= budget
+def cut(
+    trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Path, budget: int, trunks: bool = False
+) -> Iterator[tuple[list[int], Path]]:
+    """Lists of rows of at most `budget` tokens, unless one unit alone has more, and the path to run each on.
 
+    Units stay whole. With `trunks`, prompts are computed apart and held, within the same budget, while their
+    completions go through. Their gradient is then complete only when the iterator has been used up.
+    """
+    ordered = [_Unit(rows, [t for row in rows for t in trajectories[row].transcripts]) for rows in units]
+    ordered.sort(key=lambda unit: min(map(_order, unit.transcripts)))  # brings shared prefixes together
+    if not (trunks and isinstance(path, Packed)):
+        yield from ((_rows(part), path) for part in _runs(ordered, path.cost, budget))
+        return
+    for section in _runs(ordered, _stems, budget // 2, same=lambda unit: stem(unit.transcripts[0])):
+        transcripts = _transcripts(section)
+        if len(section) == 1 or path.cost(transcripts) <= budget or not _stems(transcripts):
+            yield from ((_rows(part), path) for part in _runs(section, path.cost, budget))
+            continue
+        with path.on_trunk(transcripts) as grafted:
+            left = budget - _stems(transcripts)
+            yield from ((_rows(part), grafted) for part in _runs(section, grafted.cost, left))
+
+
+def _runs(units: list[_Unit], cost: Cost, budget: int, same: Callable[[_Unit], object] = id) -> Iterator[list[_Unit]]:
+    """The longest runs within the budget. A run takes at least its first unit and those that are the `same`."""
     start = 0
-    while start < len(ordered):
-        # Gallop, then narrow: costing every length in turn would be quadratic.
+    while start < len(units):
         end, stride = start + 1, 1
-        while stride:
-            if end + stride <= len(ordered) and fits(start, end + stride):
+        while end < len(units) and same(units[end]) == same(units[start]):
+            end += 1
+        while stride:  # gallop, then narrow: costing every length in turn would be quadratic
+            if end + stride <= len(units) and cost(_transcripts(units[start : end + stride])) <= budget:
                 end, stride = end + stride, stride * 2
             else:
                 stride //= 2
-        yield [row for _, unit in ordered[start:end] for row in unit]
+        yield units[start:end]
         start = end
+
+
+def _stems(transcripts: Sequence[Transcript]) -> int:
+    return distinct_prefixes(set(map(stem, transcripts)))
+
+
+def _rows(units: list[_Unit]) -> list[int]:
+    return [row for unit in units for row in unit.rows]
+
+
+def _transcripts(units: list[_Unit]) -> list[Transcript]:
+    return [transcript for unit in units for transcript in unit.transcripts]
 
 
 def _order(transcript: Transcript) -> tuple[int, tuple[int, ...]]:

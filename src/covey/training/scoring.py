@@ -1,7 +1,7 @@
 """A batch's columns: from trajectories, and from models."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -21,13 +21,17 @@ class Scoring:
     path: Path
     temperature: float
     micro_batch_tokens: int
+    trunks: bool = False
 
-    def micro_batches(self, batch: Batch, rows: Tensor, whole_groups: bool = False) -> Iterator[list[int]]:
-        """Cuts up the rows marked true."""
+    def micro_batches(
+        self, batch: Batch, rows: Tensor, whole_groups: bool = False
+    ) -> Iterator[tuple[list[int], "Scoring"]]:
+        """Cuts up the rows marked true, and gives with each piece the means to score it."""
         units: dict[int, list[int]] = {}
         for row in rows.nonzero().flatten().tolist():
             units.setdefault(int(batch.group[row]) if whole_groups else row, []).append(row)
-        return cut(batch.trajectories, list(units.values()), self.path, self.micro_batch_tokens)
+        pieces = cut(batch.trajectories, list(units.values()), self.path, self.micro_batch_tokens, self.trunks)
+        return ((part, replace(self, path=path)) for part, path in pieces)
 
     def score(self, batch: Batch, entropy: bool = False, routing: bool = False) -> Scores:
         """The routers' imbalance is given per row."""
@@ -46,8 +50,8 @@ class Scoring:
         logprobs, entropies = unknown(batch.sampler), unknown(batch.sampler)
         present = batch.lengths > 0
         with self.path.running():
-            for part in self.micro_batches(batch, present if rows is None else present & rows):
-                index, scores = batch.token_index(part), self.score(batch.select(part), entropy)
+            for part, scoring in self.micro_batches(batch, present if rows is None else present & rows):
+                index, scores = batch.token_index(part), scoring.score(batch.select(part), entropy)
                 logprobs[index] = scores.logprobs
                 if scores.entropies is not None:
                     entropies[index] = scores.entropies

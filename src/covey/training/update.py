@@ -87,9 +87,9 @@ class Learner:
         totals, loss, done = objective.totals(batch, current, self.max_tokens), 0.0, 0
         routed: Metrics = defaultdict(float)
         with self.policy.path.running(), replaced(self.recomputed):
-            for rows in self.policy.micro_batches(batch, active, objective.whole_groups):
+            for rows, scoring in self.policy.micro_batches(batch, active, objective.whole_groups):
                 part = batch.select(rows)
-                logprobs, _, imbalance = self.policy.score(part, routing=objective.router_loss > 0)
+                logprobs, _, imbalance = scoring.score(part, routing=objective.router_loss > 0)
                 with _blamed_on(objective.term):
                     share = objective.loss(logprobs, part, totals)
                 if imbalance is not None:

@@ -28,6 +28,7 @@ _FLAGS = [
 _TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _SIGNATURES = {
     "thin_linear": "ppppppiiiidi",
+    "product": "pppiiiiiiiii",
     "attend": "pppppp",
     "attend_backward": "ppppppppppi",
     "attend_last": "pipppp",

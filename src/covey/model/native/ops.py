@@ -26,6 +26,15 @@ def thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: Adapter
 _NONE = None, None, 0, 0.0
 
 
+def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`left @ right`, added to `onto` if given. Either may be a transposed view."""
+    out = left.new_empty(len(left), right.shape[1]) if onto is None else onto
+    strides = [(x.shape[1], 1) if x.is_contiguous() else (1, len(x)) for x in (left, right)]
+    addresses = left.data_ptr(), right.data_ptr(), out.data_ptr()
+    kernels().product(*addresses, *out.shape, len(right), *strides[0], *strides[1], onto is not None, get_num_threads())
+    return out
+
+
 def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     """x / rms(x) * (offset + weight)"""
     if torch.is_grad_enabled():

@@ -1,0 +1,44 @@
+"""How a step's time and memory grow, on a small random model: with the prompts, and with long completions."""
+
+import sys
+import tempfile
+
+import covey
+from benchmarks import random_model
+from benchmarks.measure import measure, report
+from benchmarks.workloads import TOY, Workload, hashed
+
+
+def run(prompts: int, group_size: int, tokens: int, vocabulary: int, steps: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        result = covey.train(
+            model=random_model.save(TOY | {"vocab_size": vocabulary}, f"{folder}/random"),
+            data=Workload(tokens, True, prompts_per_step=prompts).rows(steps),
+            rewards=[hashed],
+            steps=steps,
+            prompts_per_step=prompts,
+            group_size=group_size,
+            sampling={"max_tokens": tokens, "ignore_eos": True},
+            out=f"{folder}/run",
+        )
+    report({"step": [line["time/step"] for line in result.metrics]})
+
+
+def main() -> None:
+    print("| Prompts | Group | Tokens each | Vocabulary | Step | Peak memory |\n|---|---|---|---|---|---|")
+    for case in [
+        (16, 8, 64, 8000, 4),
+        (160, 8, 64, 8000, 3),
+        (1, 2, 256, 150_000, 2),
+        (1, 2, 2048, 150_000, 2),
+        (1, 4, 2048, 150_000, 2),
+    ]:
+        figures = measure("scaling", *case)
+        print(
+            f"| {' | '.join(f'{n:,}' for n in case[:4])} | {figures['step']:.2f} s | {figures['memory']:.2f} GB |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    run(*map(int, sys.argv[1:])) if sys.argv[1:] else main()
