@@ -14,6 +14,7 @@ from covey.model.layout import Span
 from covey.model.paths import Packed
 
 _PREFILL_TOKENS = {"cuda": 8192, "mps": 1024, "cpu": 1024}
+_RUN = 33  # slots that a sequence takes at a time; odd, so that the runs do not compete for the same cache sets
 
 
 class _Running:
@@ -23,6 +24,7 @@ class _Running:
         self.draft, self.length = draft, len(slots)
         self._slots = np.empty(slots_needed(draft), np.int64)
         self._slots[: self.length] = slots
+        self.spare: list[int] = []
 
     @property
     def path(self) -> np.ndarray:
@@ -30,7 +32,7 @@ class _Running:
 
     @property
     def slots_to_come(self) -> int:
-        return len(self._slots) - self.length
+        return max(len(self._slots) - self.length - len(self.spare), 0)
 
     def reserve(self, slots: Slots, most: int) -> int:
         """Takes slots for the next tokens. Returns the position of the first."""
@@ -40,7 +42,10 @@ class _Running:
         return start
 
     def feed(self, slots: Slots) -> int:
-        slot = slots.extend(int(self._slots[self.length - 1]) if self.length else ROOT, self.draft.last_token)
+        self.spare = self.spare or slots.take(min(_RUN, self.slots_to_come))
+        slot = slots.extend(
+            int(self._slots[self.length - 1]) if self.length else ROOT, self.draft.last_token, self.spare
+        )
         self._slots[self.length] = slot
         self.length += 1
         return slot
@@ -71,7 +76,7 @@ class ContinuousBatch:
                 self._decode()
             for row in self._running:
                 if row.draft.finish:
-                    self._slots.let_go(row.path)
+                    self._slots.let_go(row.path, row.spare)
             self._running = [row for row in self._running if not row.draft.finish]
             yield
 

@@ -33,11 +33,11 @@ class Slots:
         self._users[path] += 1
         return path
 
-    def extend(self, parent: int, token: int) -> int:
-        """Holds the slot of `token` after `parent`, making it if it is new."""
+    def extend(self, parent: int, token: int, spare: list[int] | None = None) -> int:
+        """Holds the slot of `token` after `parent`. A new one comes from `spare`, if that has any."""
         edge = (parent, token)
         if edge not in self._child:
-            self._child[edge] = slot = self._free.pop()
+            self._child[edge] = slot = (spare or self._free).pop()
             self._edge[slot] = edge
         self._users[self._child[edge]] += 1
         return self._child[edge]
@@ -46,7 +46,13 @@ class Slots:
         """Holds slots for tokens that are not known yet, and so cannot be shared."""
         return [self.extend(_NOWHERE, self._free[-1]) for _ in range(count)]
 
-    def let_go(self, path: Indices) -> None:
+    def take(self, count: int) -> list[int]:
+        """Free slots for one sequence's use. They tend to be neighbours, which a processor's caches like."""
+        taken, self._free[len(self._free) - count :] = self._free[len(self._free) - count :], []
+        return taken
+
+    def let_go(self, path: Indices, spare: Sequence[int] = ()) -> None:
+        self._free += spare
         self._let_go.append(path)
 
     def make_room(self, count: int) -> bool:

@@ -1,22 +1,32 @@
 """Keeping freed memory for the next tensor, instead of faulting it in again page by page."""
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_NEVER = -1
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """By default glibc hands each micro-batch's activations back to the system."""
+    """By default glibc hands each micro-batch's activations back to the system, and maps them in small pages."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(_MMAP_MAX, 0)
-    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_TRIM_THRESHOLD, _NEVER)
+    # Stretch the heap once, without touching it, so that all of it can be marked for huge pages.
+    size = psutil.virtual_memory().available // 2
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
     try:
         yield
     finally:

@@ -7,10 +7,11 @@ import torch
 from covey.engines.builtin import BuiltinEngine
 from covey.model.hardware import free_memory
 from covey.model.network import Network
+from covey.model.paths import Packed
 from covey.run.plan import Plan
 
 # Past this many tokens, larger matrix products are no faster.
-_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 768}
+_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 640}
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Memory:
         longest = plan.prompts.longest + run.sampling.max_tokens
         tokens = run.micro_batch_tokens
         if tokens == "auto":
-            # A prompt is computed again in each micro-batch that holds part of its group, so long ones want room.
-            wanted = max(_ENOUGH_TOKENS[network.device.type], 3 * plan.prompts.longest)
+            # A prompt is held beside its completions, or else computed again with each few. Long ones want room.
+            enough, prompt = _ENOUGH_TOKENS[network.device.type], plan.prompts.longest
+            is_held = isinstance(network.path, Packed) and run.splits_sequences
+            wanted = max(enough, prompt * 3 // 2 + enough * 2 // 3 if is_held else 3 * prompt)
             affordable = (available - lasting - 4 * trained) // 2 // per_token
             tokens = max(min(wanted, affordable), 1)
         step = run.prompts_per_step * run.group_size

@@ -94,6 +94,11 @@ class Run:
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
 
+    @property
+    def splits_sequences(self) -> bool:
+        """Whether a prompt and its completion can go through the model in separate passes."""
+        return not (self.gradient_checkpointing or self.objective.router_loss)
+
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     given = runfile.read(file) if file else {}

@@ -34,7 +34,7 @@ class Wiring:
         self.model = self.weights.model
         needs = Needs(
             fast=run.fast_path,
-            forks=_may_split(run),
+            forks=run.splits_sequences,
             pictured=plan.prompts.first_pictured() or (plan.eval_prompts or plan.prompts).first_pictured(),
             pictures_kept=run.prompts_per_step,
         )
@@ -69,7 +69,9 @@ class Wiring:
 
     def loop(self) -> Loop:
         plan, run = self.plan, self.plan.run
-        policy = Scoring(self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens, _may_split(run))
+        policy = Scoring(
+            self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens, run.splits_sequences
+        )
         learner = Learner(
             policy=policy,
             reference=self.weights.reference() if run.objective.kl else None,
@@ -115,11 +117,6 @@ class Wiring:
             "memory": self.memory.describe(),
             "out": str(plan.folder.path),
         }
-
-
-def _may_split(run: Run) -> bool:
-    """Whether a prompt and its completion can go through the model in separate passes."""
-    return not (run.gradient_checkpointing or run.objective.router_loss)
 
 
 def _trained(weights: Weights) -> str:

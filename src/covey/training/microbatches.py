@@ -29,7 +29,12 @@ def cut(
     if not (trunks and isinstance(path, Packed)):
         yield from ((_rows(part), path) for part in _runs(ordered, path.cost, budget))
         return
-    for section in _runs(ordered, _stems, budget // 2, same=lambda unit: stem(unit.transcripts[0])):
+
+    def excess(transcripts: Sequence[Transcript]) -> int:
+        """Prompts may take a third of the budget, or more if that spares computing a long common opening again."""
+        return _stems(transcripts) - max(budget // 3, min(len(stem(transcripts[0])) * 3 // 2, budget * 3 // 4))
+
+    for section in _runs(ordered, excess, 0, same=lambda unit: stem(unit.transcripts[0])):
         transcripts = _transcripts(section)
         if len(section) == 1 or path.cost(transcripts) <= budget or not _stems(transcripts):
             yield from ((_rows(part), path) for part in _runs(section, path.cost, budget))

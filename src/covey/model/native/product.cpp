@@ -82,7 +82,7 @@ extern "C" void product(const float* left, const float* right, float* out, Index
     const Operand a = {left, left_down, left_across}, b = {right, right_down, right_across};
     const Index depth = rounded_up(inner, rounded_up(inner, DEPTH) / DEPTH) / (rounded_up(inner, DEPTH) / DEPTH);
     // Several pieces for each thread, so that a slow thread takes fewer. A piece covers all of `inner`, so the result is the same.
-    const Index wanted = 3 * threads, breadth = width >= wanted * BREADTH ? BREADTH : BREADTH / 2;
+    const Index wanted = 3 * threads, breadth = width >= wanted * BREADTH || (a.across != 1 && height >= 2 * BREADTH) ? BREADTH : BREADTH / 2;
     const Index blocks = rounded_up(width, breadth) / breadth, slabs = most(1, least(rounded_up(wanted, blocks) / blocks, height / 192));
     const Index slab = rounded_up(rounded_up(height, slabs) / slabs, BAND);
 #pragma omp parallel num_threads(threads)
