@@ -1,5 +1,7 @@
 """The fast paths, against the plain ones."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -143,3 +145,10 @@ def test_cuda_graphs_draw_the_same_tokens(architecture, sampling):
     model = tiny.model(architecture).cuda()
     assert tiny.network(model).bursts
     assert_same_completions(engines(model), tiny.requests(PROMPTS, each=5, max_tokens=40, **sampling))
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_random_weights():
+    command = [sys.executable, "-m", "benchmarks", "--workloads", "toy", "--trl"]
+    table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "| `toy` | generate, padded update |" in table

@@ -140,7 +140,9 @@ def dump(value: Any, hint: Any = Any) -> Any:
 
 def overlay(base: Any, extra: Any) -> Any:
     """`extra` over `base`, key by key. Naming another part with `use` drops the settings of the one it replaces."""
-    if base is None or extra is None or not (is_keyed(base) or is_keyed(extra)):
+    if extra is True and is_keyed(base):
+        return base
+    if base is None or isinstance(extra, bool | None) or not (is_keyed(base) or is_keyed(extra)):
         return extra
     old, new = (dict(value) if is_keyed(value) else {_BARE: value} for value in (base, extra))
     if "use" in old and new.get("use", new.get(_BARE, old["use"])) != old["use"]:

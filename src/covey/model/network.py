@@ -65,7 +65,8 @@ class Network:
             if fault := probe.fault_in_path(plain):
                 why_not_packed = why_not_packed or fault
                 continue
-            why_not_fused = probe.fault_in_path(fused := replace(plain, fusion=fusion)) if fusion else None
+            fused = replace(plain, fusion=fusion)
+            why_not_fused = probe.fault_in_path(fused) if fusion else None
             path = plain if why_not_fused else fused
             if not isinstance(path, Packed):
                 return cls(path, dtype, why_not_packed, probe.fault_in_cache(path), why_not_fused)

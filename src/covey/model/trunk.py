@@ -64,4 +64,4 @@ class Trunk:
         ]
         self._computed, self._leaves = [], []
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([x for x, _ in pairs], [gradient for _, gradient in pairs])

@@ -116,12 +116,15 @@ class Stepper:
         factor = self._trend.factor * float(max(rows, 1) ** self._settings.rows_power)
         return self._settings.rate(self.done, self._total) * factor
 
+    def begin(self) -> None:
+        """Gives every tensor a gradient. Made ahead of the activations, they do not break up the memory."""
+        for tensor in self._masters.tensors:
+            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+
     def step(self, rows: int = 1, skip: bool = False) -> dict[str, float]:
         """A skipped update leaves weights and momentum alone, but still counts in the schedule."""
         tensors = self._masters.tensors
-        for tensor in tensors:
-            # Skipped rows add zero, so momentum and decay must act as if they had been computed.
-            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+        self.begin()  # skipped rows add zero, so momentum and decay must act as if they had been computed
         norm = _norm([tensor.grad for tensor in tensors if tensor.grad is not None])
         rate, limit = self.rate(rows), self._settings.max_grad_norm
         if math.isfinite(norm) and not skip:

@@ -85,6 +85,7 @@ class Learner:
         elif objective.reads_every_row:
             current, _ = self.policy.measure(batch, ~active)
         totals, loss, done = objective.totals(batch, current, self.max_tokens), 0.0, 0
+        self.stepper.begin()
         routed: Metrics = defaultdict(float)
         with self.policy.path.running(), replaced(self.recomputed):
             for rows, scoring in self.policy.micro_batches(batch, active, objective.whole_groups):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from covey.model.layout import Span, Style
-from covey.model.native.library import kernels, suits
+from covey.model.native.library import empty, kernels, suits
 
 _NARROWEST = 6  # a tile's height
 _MOST_COPIES = 16  # of the keys' gradient, one for each thread
@@ -62,7 +62,7 @@ class NativeSpans:
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: _Spans, owner: NativeSpans) -> Tensor:
-        out, log_sum = query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2])
+        out, log_sum = empty(query, (*query.shape[:2], value.shape[2])), query.new_empty(query.shape[:2])
         kernels().attend(ctypes.byref(spans), *map(Tensor.data_ptr, (query, key, value, out, log_sum)))
         ctx.save_for_backward(query, key, value, out, log_sum)
         ctx.spans, ctx.owner = spans, owner  # `spans` points into its owner's arrays
@@ -73,7 +73,7 @@ class _Attend(torch.autograd.Function):
         saved, d_out, panel = ctx.saved_tensors, d_out.contiguous(), kernels().panel()
         query, key, value = saved[:3]
         ctx.spans.threads = copies = min(ctx.spans.threads, _MOST_COPIES)
-        d_query = torch.empty_like(query)
+        d_query = empty(query, query.shape)
         d_key, d_value = (x.new_zeros(copies, *x.shape[:2], -(-x.shape[2] // panel) * panel) for x in (key, value))
         addresses = map(Tensor.data_ptr, (*saved, d_out, d_query, d_key, d_value))
         kernels().attend_backward(ctypes.byref(ctx.spans), *addresses, len(key))

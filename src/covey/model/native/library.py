@@ -2,14 +2,17 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,6 +59,15 @@ def suits(*tensors: Tensor, half: bool = True) -> bool:
         if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()):
             return False
     return (dtype == torch.float32 or (half and dtype == torch.bfloat16)) and kernels() is not None
+
+
+def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """torch asks glibc for aligned blocks, which do not fit the holes that equal blocks left. So align by hand."""
+    count = math.prod(shape)
+    if count < 65536:
+        return like.new_empty(shape)
+    block = np.empty(count * like.element_size() + 64, np.uint8)
+    return torch.frombuffer(block, dtype=like.dtype, count=count, offset=-block.ctypes.data % 64).resize_(shape)
 
 
 _PLAIN = (Tensor, torch.nn.Parameter)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from covey.model.native.library import kernels
+from covey.model.native.library import empty, kernels
 
 THIN_ROWS = 96  # from here on, torch's matrix product is as fast
 
@@ -28,7 +28,7 @@ _NONE = None, None, 0, 0.0
 
 def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     """`left @ right`, added to `onto` if given. Either may be a transposed view."""
-    out = left.new_empty(len(left), right.shape[1]) if onto is None else onto
+    out = empty(left, (len(left), right.shape[1])) if onto is None else onto
     strides = [(x.shape[1], 1) if x.is_contiguous() else (1, len(x)) for x in (left, right)]
     addresses = left.data_ptr(), right.data_ptr(), out.data_ptr()
     kernels().product(*addresses, *out.shape, len(right), *strides[0], *strides[1], onto is not None, get_num_threads())
@@ -39,7 +39,7 @@ def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     """x / rms(x) * (offset + weight)"""
     if torch.is_grad_enabled():
         return _Norm.apply(x, weight, epsilon, offset)  # type: ignore[no-any-return]
-    y = torch.empty_like(x)
+    y = empty(x, x.shape)
     kernels().norm(
         _is_half(x), x.data_ptr(), weight.data_ptr(), y.data_ptr(), *_size(x), epsilon, offset, get_num_threads()
     )
@@ -56,7 +56,7 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, weight), dy, threads = ctx.saved_tensors, dy.contiguous(), get_num_threads()
-        dx, d_weights = torch.empty_like(x), x.new_zeros(threads, len(weight), dtype=torch.float32)
+        dx, d_weights = empty(x, x.shape), x.new_zeros(threads, len(weight), dtype=torch.float32)
         addresses = map(Tensor.data_ptr, (x, weight, dy, dx, d_weights))
         kernels().norm_backward(_is_half(x), *addresses, *_size(x), *ctx.constants, threads)
         return dx, d_weights.sum(0).to(weight.dtype), None, None
@@ -66,7 +66,7 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up"""
     if torch.is_grad_enabled():
         return _Gated.apply(gate, up)  # type: ignore[no-any-return]
-    out = torch.empty_like(up)
+    out = empty(up, up.shape)
     addresses = gate.data_ptr(), up.data_ptr(), out.data_ptr(), None, None, None
     kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
     return out
@@ -74,7 +74,7 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
 
 def gated_backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The product again, which then need not be kept, and the gradients of `gate` and `up`."""
-    d_out, out, d_gate, d_up = d_out.contiguous(), torch.empty_like(up), torch.empty_like(up), torch.empty_like(up)
+    d_out, out, d_gate, d_up = d_out.contiguous(), empty(up, up.shape), empty(up, up.shape), empty(up, up.shape)
     addresses = map(Tensor.data_ptr, (gate, up, out, d_out, d_gate, d_up))
     kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
     return out, d_gate, d_up
@@ -96,7 +96,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tens
     """`x` is [1, tokens, heads, size], and the angles [1, tokens, size]."""
     if torch.is_grad_enabled():
         return _Rotated.apply(x, cos, sin)  # type: ignore[no-any-return]
-    y = torch.empty_like(x)
+    y = empty(x, x.shape)
     addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
     kernels().rotate(_is_half(x), *addresses, *x.shape[1:], backward, get_num_threads())
     return y
