@@ -79,7 +79,8 @@ def main() -> None:
             )
         peers = {"generate, padded update": measure("with_generate", *given)} if WORKLOADS[name].random_qwen else {}
         if tried := {f"TRL, {sampler}": measure("with_trl", *given, sampler) for sampler in options.trl}:
-            peers |= [min(tried.items(), key=lambda pair: pair[1]["step"])]
+            fastest = min(tried, key=lambda sampler: tried[sampler]["step"])
+            peers[fastest] = tried[fastest] | {"memory": min(figures["memory"] for figures in tried.values())}
         for peer, theirs in (peers or {"none": dict.fromkeys(ours, float("nan"))}).items():
             compared[name] = ours, theirs
             print(

@@ -1,14 +1,16 @@
 """The fast paths, against the plain ones."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from covey.engines import bursts
+from covey.engines import batching, bursts
 from covey.engines.builtin import Builtin
 from covey.engines.draft import Vocabulary
 from covey.model import paths
@@ -152,3 +154,25 @@ def test_the_benchmark_runs_on_random_weights():
     command = [sys.executable, "-m", "benchmarks", "--workloads", "toy", "--trl"]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "| `toy` | generate, padded update |" in table
+
+
+@pytest.mark.parametrize("bursting", [False, True])
+def test_the_cache_is_freed_as_soon_as_sampling_ends(monkeypatch, bursting):
+    stores, make = [], batching.KeyValueStore
+    monkeypatch.setattr(batching, "KeyValueStore", lambda size: stores.append(weakref.ref(made := make(size))) or made)
+    engine = engines(tiny.model())[bursting]
+    gc.disable()
+    try:
+        engine.sample(tiny.requests(PROMPTS, max_tokens=3))
+        assert [store() for store in stores] == [None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+def test_graphs_do_not_pile_up_from_batch_to_batch():
+    engine, reserved = tiny.engine(tiny.model(vocab_size=150_000).cuda()), []
+    for _ in range(20):
+        engine.sample(tiny.requests(PROMPTS, each=16, max_tokens=4))
+        reserved.append(torch.cuda.memory_reserved())
+    assert max(reserved[10:]) <= max(reserved[:10])

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey.model import softmax
-from covey.model.blocks import MaskedSpans
+from covey.model.blocks import MaskedSpans, copies
 from covey.model.cuda import flash, paged
 from covey.model.layout import Span, Style, Tree
 from covey.model.native import library, ops
@@ -219,6 +219,7 @@ def flash_in_torch(query, key, value, lengths, scale, back):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("window", [None, 5])
 def test_spans_through_flash_attention(monkeypatch, device, window):
+    monkeypatch.setattr(flash, "_MOST_KEYS", 70)
     if device == "cpu":
         monkeypatch.setattr(flash, "fits", lambda *_: True)
         monkeypatch.setattr(flash, "kernel", flash_in_torch)
@@ -231,3 +232,9 @@ def test_spans_through_flash_attention(monkeypatch, device, window):
     assert_same_with_gradients(
         lambda *qkv: spans.attend(*(x.to(device) for x in qkv), style).cpu(), attention(tree.spans, style), *inputs
     )
+
+
+def test_the_gradient_of_a_key_with_many_copies_is_summed_in_float32():
+    key = torch.ones(1, 4, dtype=torch.bfloat16, requires_grad=True)
+    copies(key, torch.zeros(1024, dtype=torch.long)).sum().backward()
+    assert key.grad.tolist() == [[1024] * 4]

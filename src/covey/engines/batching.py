@@ -67,6 +67,13 @@ class ContinuousBatch:
         """Finishes the drafts, yielding after each step."""
         waiting = deque(drafts)
         bursts = self._bursts_for(waiting)
+        try:
+            yield from self._steps(waiting, bursts)
+        finally:
+            if bursts:
+                bursts.close()
+
+    def _steps(self, waiting: deque[Draft], bursts: Bursts | None) -> Iterator[None]:
         while waiting or self._running:
             self._prefill(self._admit(waiting))
             if bursts:

@@ -10,6 +10,7 @@ from covey.engines.base import Completion, Progress, Request
 from covey.engines.batching import ContinuousBatch, slots_needed
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import advance
+from covey.model.allocator import held_for_reuse
 from covey.model.hardware import free_memory
 from covey.model.network import Network
 from covey.model.paths import Continuation, Packed
@@ -63,7 +64,9 @@ class BuiltinEngine:
         longest = max(map(slots_needed, drafts))
         prompts = {draft.request.prompt for draft in drafts}
         everything = sum(map(len, prompts)) + sum(draft.sampling.max_tokens for draft in drafts)
-        affordable = int(free_memory(self._network.device) * _SHARE_OF_FREE_MEMORY) // self.bytes_per_token
+        device = self._network.device
+        free = free_memory(device) + (held_for_reuse() if device.type == "cpu" else 0)
+        affordable = int(free * _SHARE_OF_FREE_MEMORY) // self.bytes_per_token
         return max(longest, min(everything, self.width * longest, affordable))
 
     def _prompt_by_prompt(self, drafts: list[Draft]) -> Iterator[None]:

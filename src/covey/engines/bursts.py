@@ -1,6 +1,9 @@
 """Decoding several tokens at a time in tensors of fixed shape, so that a step can be replayed as a CUDA graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,6 +57,10 @@ class Bursts:
                 if not draft.finish:
                     draft.add(*values)
 
+    def close(self) -> None:
+        """The steps refer back to this object, and would keep the whole cache alive."""
+        self._buckets.clear()
+
     def _step(self, bucket: "_Bucket") -> None:
         tokens, positions, last = bucket.state
         logits = self._path.head.logits(self._path.forward(tokens, TableLayout(bucket.table, positions, self._store)))
@@ -95,29 +102,47 @@ class Capture:
     """As `plainly`, but gives a graph, unless the model waits on the device in mid-step, as some routers do."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool: Any = None
+        self._is_possible = True
 
     def __call__(self, step: Step) -> Step:
-        mode = torch.cuda.get_sync_debug_mode()
+        if not (self._is_possible and _runs_without_waiting(step)):
+            self._is_possible = False
+            return plainly(step)  # a failed try changed nothing but cache slots, which are written again
+        if self._pool is None:
+            torch.cuda.empty_cache()  # the last batch's pool is given back only now, and a capture cannot ask for it
+            self._pool = torch.cuda.graph_pool_handle()
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        except RuntimeError:  # not every wait can be seen beforehand
+            self._is_possible = False
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay if self._is_possible else step
+
+
+@cache
+def _side_stream() -> Any:
+    """One for all captures: memory and cuBLAS workspaces are kept per stream."""
+    return torch.cuda.Stream()
+
+
+def _runs_without_waiting(step: Step) -> bool:
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
         try:
             torch.cuda.set_sync_debug_mode("error")
             step()
         except RuntimeError as error:
             if "synchronizing" not in str(error):
                 raise
-            torch.cuda.set_sync_debug_mode(mode)
-            return plainly(step)  # the failed try changed nothing but cache slots, which are written again
+            return False
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-        graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would also empty the allocator's cache, at each bucket of each batch.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                step()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph.replay
+    return True

@@ -34,3 +34,16 @@ def reusing_memory() -> Iterator[None]:
         for option, value in ((_MMAP_MAX, 2**16), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+class _Statistics(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in "arena a b c mapped d e used free top".split())
+
+
+def held_for_reuse() -> int:
+    """Resident bytes that the system counts as taken, though new tensors can have them."""
+    if platform.libc_ver()[0] != "glibc" or not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
+        return 0
+    libc.mallinfo2.restype = _Statistics
+    heap, memory = libc.mallinfo2(), psutil.Process().memory_info()
+    return int(max(0, min(heap.free, memory.rss - memory.shared - heap.used - heap.mapped)))

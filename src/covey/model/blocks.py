@@ -51,12 +51,19 @@ class _Blocks:
         # One gather and one split: slicing per block would make each backward pass fill a whole tensor with zeros.
         pieces = zip(
             query.split(heights),
-            key.index_select(0, self.keys).split(widths),
-            value.index_select(0, self.keys).split(widths),
+            copies(key, self.keys).split(widths),
+            copies(value, self.keys).split(widths),
             self.masks,
             strict=True,
         )
         return torch.cat([_attend_block(*piece, style) for piece in pieces])
+
+
+def copies(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`. A key may be copied hundreds of times, so its gradient is summed in float32."""
+    if rows.requires_grad and torch.is_grad_enabled():
+        return rows.float().index_select(0, index).to(rows.dtype)
+    return rows.index_select(0, index)
 
 
 def _gather(spans: Sequence[Span], enough: int) -> Iterator[list[Span]]:

@@ -1,6 +1,7 @@
 """Prefill and training through flash attention. A span is one of its sequences, with fewer queries than keys."""
 
 from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from covey.model.blocks import copies
 from covey.model.layout import Span, Style
+
+_MOST_KEYS = 1 << 17
 
 
 class Lengths(NamedTuple):
@@ -19,24 +23,41 @@ class Lengths(NamedTuple):
 
 
 class FlashSpans:
+    """Each span reads its own copy of its keys, so spans go in runs that copy a bounded number."""
+
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        sizes = np.array([(0, 0), *((span.count, len(span.path)) for span in spans)])
-        query_starts, key_starts = torch.from_numpy(sizes.cumsum(0).T.astype(np.int32, order="C")).to(device)
-        self._lengths = Lengths(query_starts, key_starts, *sizes.max(0).tolist())
-        self._keys = torch.from_numpy(np.concatenate([span.path for span in spans])).to(device)
+        ends = accumulate(len(span.path) for span in spans)
+        runs = groupby(zip(spans, ends, strict=True), key=lambda pair: pair[1] // _MOST_KEYS)
+        self._runs = [_Run([span for span, _ in run], device) for _, run in runs]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor | None:
         """None if the kernel does not fit."""
         if style.cap is not None or style.sinks is not None or not fits(query, value):
             return None
-        if query.requires_grad and len(self._keys) > 2 * len(key):  # rather than keep a long prefix for each span
-            return checkpoint(self._attend, query, key, value, style, use_reentrant=False)  # type: ignore[no-any-return]
-        return self._attend(query, key, value, style)
+        # Rather than keep a long prefix for each span, copy it again in the backward pass.
+        again = query.requires_grad and sum(len(run.keys) for run in self._runs) > 2 * len(key)
+        outs = [
+            checkpoint(run.attend, part, key, value, style, use_reentrant=False)
+            if again
+            else run.attend(part, key, value, style)
+            for run, part in zip(self._runs, query.split([run.queries for run in self._runs]), strict=True)
+        ]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+
+class _Run:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        sizes = np.array([(0, 0), *((span.count, len(span.path)) for span in spans)])
+        query_starts, key_starts = torch.from_numpy(sizes.cumsum(0).T.astype(np.int32, order="C")).to(device)
+        self._lengths = Lengths(query_starts, key_starts, *sizes.max(0).tolist())
+        self.queries = int(sizes[:, 0].sum())
+        self.keys = torch.from_numpy(np.concatenate([span.path for span in spans])).to(device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
         back = -1 if style.window is None else style.window - 1
-        key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        return kernel(query.contiguous(), key, value, self._lengths, style.scale, back)
+        return kernel(
+            query.contiguous(), copies(key, self.keys), copies(value, self.keys), self._lengths, style.scale, back
+        )
 
 
 def fits(query: Tensor, value: Tensor) -> bool:
