@@ -15,6 +15,7 @@ def run(prompts: int, group_size: int, tokens: int, vocabulary: int, steps: int)
             model=random_model.save(TOY | {"vocab_size": vocabulary}, f"{folder}/random"),
             data=Workload(tokens, True, prompts_per_step=prompts).rows(steps),
             rewards=[hashed],
+            keep_checkpoints=0,
             steps=steps,
             prompts_per_step=prompts,
             group_size=group_size,

@@ -27,6 +27,7 @@ def main(name: str, dtype: str, steps: str) -> None:
             log_rollouts="tokens",
             dtype=dtype,
             shuffle=False,
+            keep_checkpoints=0,
             out=f"{out}/run",
         )
         rollouts = [json.loads(line) for line in (result.out / "rollouts.jsonl").read_text().splitlines()]

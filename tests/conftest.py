@@ -42,6 +42,8 @@ def train(llama, tmp_path):
             "device": "cpu",
             "dtype": "float32",
             "log_rollouts": "tokens",
+            "reward_workers": 0,  # each would import torch, as the tests do
+            "keep_checkpoints": 0,
             "out": tmp_path / f"run{next(numbers)}",
         }
         return covey_train(**defaults | keys | {"sampling": {"max_tokens": 12} | keys.get("sampling", {})})

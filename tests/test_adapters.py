@@ -112,7 +112,7 @@ def test_the_reference_of_an_adapter_copies_no_weight_of_the_base(train, monkeyp
     from covey.model.weights import Snapshot
 
     made, original = [], Snapshot.__init__
-    monkeypatch.setattr(Snapshot, "__init__", lambda self, trained: made.append(self) or original(self, trained))
+    monkeypatch.setattr(Snapshot, "__init__", lambda self, *args: made.append(self) or original(self, *args))
     result = train(lora=2, objective={"kl": 0.1}, steps=2, optimizer={"lr": 1e-2})
     names = {parameter: name for name, parameter in result.model.named_parameters()}
     assert all("lora_" in names[parameter] for parameter in made[0].values)

@@ -1,8 +1,12 @@
-"""The two kinds of failure that are not covey's own."""
+"""The ways in which a run ends early through no fault of covey's, and the wording of messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# Control characters can move the cursor or retitle the window; direction marks can reorder what is shown.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -11,6 +15,23 @@ class InputError(ValueError):
 
 class UserCodeError(RuntimeError):
     """The user's own code raised. The message says where; `__cause__` is the original exception."""
+
+    def __init__(self, message: str, trace: str = "") -> None:
+        super().__init__(message)
+        self.trace = trace  # the traceback, if the code ran in another process
+        if trace:
+            self.add_note(trace)
+
+
+class Abandoned(Exception):
+    """Sampling or scoring was cut short on request. The weights are those of the last whole step."""
+
+
+class Interrupted(BaseException):
+    """A signal ended the run, in good order."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 @contextmanager
@@ -34,6 +55,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def brief(value: object, limit: int = 80) -> str:
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def inert(text: str) -> str:
+    """Safe to show in a terminal."""
+    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def first_line(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from covey.errors import InputError, suggest, user_code
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
+_files: dict[str, Path] = {}  # by module name
 
 
 def is_reference(text: str) -> bool:
@@ -24,7 +25,7 @@ def load(reference: str) -> Any:
     if reference.endswith(".py"):
         raise InputError(f"'{reference}' names a file but nothing in it. Write {Path(reference).name}:NAME.")
     if match := _IN_FILE.fullmatch(reference):
-        found: Any = _import_file(Path(match["file"]))
+        found: Any = import_file(Path(match["file"]))
     elif match := _DOTTED.fullmatch(reference):
         found = _import_module(match["module"])
     else:
@@ -46,7 +47,11 @@ def reference_to(thing: Any) -> str:
     return f"{module.__name__}.{name}" if module.__package__ else f"{module.__file__}:{name}"
 
 
-def _import_file(path: Path) -> ModuleType:
+def imported_files() -> list[Path]:
+    return list(dict.fromkeys(_files.values()))
+
+
+def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Paths in a run file are relative to that file.")
     source = path.read_bytes()
@@ -63,6 +68,7 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+    _files[name] = path.resolve()
     return sys.modules[name]
 
 

@@ -34,15 +34,17 @@ def run_demo(words: Sequence[str]) -> None:
     file, overrides = flags.parse(words, settings.Run)
     if file is not None:
         raise InputError(f"The demo takes no run file. Did you mean `covey train {file}`, or `--out {file}`?")
-    if fixed := overrides.keys() & {"data", "eval_data", "rewards"}:
+    if fixed := overrides.keys() & {"data", "eval_data", "rewards", "save_every", "keep_checkpoints"}:
         raise InputError(f"The demo has its own {fixed.pop()}. To use yours, run `covey train`.")
     if not isinstance(overrides.get("out"), str | None):
         raise InputError("--out takes one folder.")
     folder = Path(overrides.get("out") or new_folder("demo-")).expanduser().absolute()
     RunFolder(folder, "text").check()
+    if RunFolder(folder, "text").is_finished():
+        raise InputError(f"--out: {folder} already holds a run. Name another folder.")
     file, console, exams = orders.write(folder), Console(), _Exams()
     console.say("A small model learns to turn a one-line order into JSON. After one example, it gets only scores.\n")
-    execute(settings.load(file, {**overrides, "out": folder}), [exams])
+    execute(settings.load(file, {"keep_checkpoints": 0, **overrides, "out": folder}), [exams])
 
     before, after = exams.taken[0], exams.taken[-1]
     missed = [pair for pair in zip(before, after, strict=True) if _accuracy(pair[:1]) < 1]

@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-import traceback
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import covey
-from covey.errors import InputError, UserCodeError
-from covey.observe.terminal import inert
+from covey.errors import InputError, Interrupted, UserCodeError, inert
 
 if TYPE_CHECKING:
     from covey.run.settings import Run
@@ -45,7 +43,7 @@ def demo(context: typer.Context) -> None:
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
 def train(context: typer.Context) -> None:
-    """Train a model.
+    """Train a model. Run again with the same --out, it goes on from its last checkpoint.
 
     Any key of a run file is also a flag, and overrides the file:
 
@@ -78,7 +76,8 @@ def evaluate(context: typer.Context) -> None:
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():
         file, overrides = file / "run.yaml", {"model": file / "model", "tokenizer": None, "lora": None} | overrides
-    print(json.dumps(api.evaluate(settings.for_evaluation(file, overrides)), indent=2))
+    if metrics := api.evaluate(settings.for_evaluation(file, overrides)):
+        print(json.dumps(metrics, indent=2))
 
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--data.KEY VALUE ...]")
@@ -97,7 +96,7 @@ class _Dtype(StrEnum):
 
 @app.command()
 def export(
-    source: Annotated[Path, typer.Argument(metavar="FOLDER", help="A run's folder, or an adapter's or a model's.")],
+    source: Annotated[Path, typer.Argument(metavar="FOLDER", help="Of a run, a checkpoint, an adapter or a model.")],
     out: Annotated[Path, typer.Option(help="A new folder.")],
     dtype: Annotated[_Dtype, typer.Option(help="16 bits can round away a small change.")] = _Dtype.float32,
     base: Annotated[str | None, typer.Option(help="The adapter's base, if it has moved.")] = None,
@@ -127,13 +126,9 @@ def main() -> None:
         print(inert(f"error: {error}"), file=sys.stderr)
         sys.exit(2)
     except UserCodeError as error:
-        print(inert(f"{_users_traceback(error)}error: {error}"), file=sys.stderr)
+        from covey.rewards.worker import users_traceback
+
+        print(inert(f"{error.trace or users_traceback(error.__cause__ or error)}error: {error}"), file=sys.stderr)
         sys.exit(1)
-
-
-def _users_traceback(error: UserCodeError) -> str:
-    assert error.__cause__ is not None
-    report = traceback.TracebackException.from_exception(error.__cause__)
-    ours = Path(covey.__file__).parent
-    report.stack[:] = [frame for frame in report.stack if not Path(frame.filename).is_relative_to(ours)]
-    return "".join(report.format())
+    except Interrupted as stop:
+        sys.exit(128 + stop.signal)

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
@@ -51,17 +52,20 @@ class Prompts:
         return self.size
 
     def __iter__(self) -> Iterator[Prompt]:
-        return self._prompts(self._epoch(None), count())
+        return self.encoded(self._epoch(None), count())
 
     def first_pictured(self) -> Prompt | None:
         entries = (self.rows[index] for index in (self._kept if self.rows.has_images else ()))
-        return next(self._prompts((entry for entry in entries if entry[1].get("images")), count()), None)
+        return next(self.encoded((entry for entry in entries if entry[1].get("images")), count()), None)
 
-    def endless(self, seed: int, shuffle: bool) -> Iterator[Prompt]:
+    def endless(self, seed: int, shuffle: bool) -> Iterator[tuple[str, Row]]:
         """Epoch after epoch, each with every row once."""
-        serials = count()
         for epoch in count():
-            yield from self._prompts(self._epoch(random.Random(f"{seed}/{epoch}") if shuffle else None), serials)
+            yield from self._epoch(random.Random(f"{seed}/{epoch}") if shuffle else None)
+
+    def checksum(self) -> int:
+        """Of the rows in their order, wherever their files are. Of a stream, the first few."""
+        return zlib.crc32(array("I", map(self.rows.checksum, self._kept)))
 
     def _epoch(self, shuffler: random.Random | None) -> Iterator[tuple[str, Row]]:
         if not self.rows.is_stream:
@@ -76,7 +80,7 @@ class Prompts:
                 shuffler.shuffle(window)
             yield from window
 
-    def _prompts(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
+    def encoded(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
         for where, row in entries:
             if tokens := self._fitting(where, row):
                 if not row["prompt"]:  # ready ids: rewards and logs still want text

@@ -39,6 +39,9 @@ class Rows:
         """A row and where it stands. The row is a copy, so user code cannot alter the dataset."""
         return self._store[self._order[index]]
 
+    def checksum(self, index: int) -> int:
+        return self._store.checksums[self._order[index]]
+
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return self._streamed() if self.is_stream else map(self._store.__getitem__, self._order)
 

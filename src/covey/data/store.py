@@ -2,15 +2,18 @@
 
 import copy
 import pickle
+import re
 import tempfile
 import threading
 import weakref
+import zlib
 from array import array
 
 from covey.errors import InputError
 from covey.records import Row
 
 _IN_MEMORY = 16 << 20
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 
 
 class Store:
@@ -20,6 +23,7 @@ class Store:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
+        self.checksums = array("I")  # of each row, but for what depends on where files or objects lie
         self._unpicklable: dict[int, tuple[str, Row]] = {}
         self._at_end = True
         self._lock = threading.Lock()
@@ -40,6 +44,10 @@ class Store:
                     "room for them, or use `stream: true`."
                 ) from None
             self._at_end = True
+            text = _ADDRESS.sub(
+                "", repr([value for key, value in row.items() if key not in ("images", "image", "dataset")])
+            )
+            self.checksums.append(zlib.crc32(text.encode(errors="replace")))
             self._offsets.append(self._offsets[-1] + len(packed))
 
     def __len__(self) -> int:

@@ -71,11 +71,14 @@ class Completion:
 
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
+Finished = Callable[[int, Completion], None]  # takes the index of a request, and its completion
 
 
 class Engine(Protocol):
-    def sample(self, requests: Sequence[Request], progress: Progress | None = None) -> list[Completion]:
-        """One completion per request, in the same order."""
+    def sample(
+        self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
+    ) -> list[Completion]:
+        """One completion per request, in the same order. Each is also given to `finished` as soon as it ends."""
 
     def load(self, version: int) -> None:
         """The trainer's weights have changed; later completions must come from them, and carry this version."""

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from covey.engines.base import Completion, Progress, Request
+from covey.engines.base import Completion, Finished, Progress, Request
 from covey.engines.batching import ContinuousBatch, slots_needed
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import advance
@@ -39,8 +40,17 @@ class BuiltinEngine:
     def load(self, version: int) -> None:
         self._version = version
 
-    def sample(self, requests: Sequence[Request], progress: Progress | None = None) -> list[Completion]:
-        drafts = [Draft(request, self._vocabulary) for request in requests]
+    def sample(
+        self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
+    ) -> list[Completion]:
+        completions: dict[int, Completion] = {}
+
+        def ended(index: int) -> None:
+            completions[index] = drafts[index].complete(self._version)
+            if finished:
+                finished(index, completions[index])
+
+        drafts = [Draft(request, self._vocabulary, partial(ended, index)) for index, request in enumerate(requests)]
         if not drafts:
             return []
         path = self._network.path
@@ -57,7 +67,8 @@ class BuiltinEngine:
                     progress(
                         sum(1 if d.finish else len(d.tokens) / d.sampling.max_tokens for d in drafts) / len(drafts)
                     )
-        return [draft.complete(self._version) for draft in drafts]
+        drafts.clear()  # they and `ended` refer to each other
+        return [completions[index] for index in range(len(requests))]
 
     def _capacity(self, drafts: list[Draft]) -> int:
         """Slots for a full batch at its longest, or as many as fit."""

@@ -1,6 +1,7 @@
 """A completion in progress, and when it ends."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,7 +40,8 @@ class Vocabulary:
 
 
 class Draft:
-    def __init__(self, request: Request, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: Request, vocabulary: Vocabulary, ended: Callable[[], None]) -> None:
+        self._ended = ended
         self.request, self.sampling, self._vocabulary = request, request.sampling, vocabulary
         self.tokens: list[int] = []
         self.finish: Finish | None = None
@@ -74,6 +76,8 @@ class Draft:
             self.finish = "stop"
         elif len(self.tokens) == self.sampling.max_tokens:
             self.finish = "length"
+        if self.finish:
+            self._ended()
 
     def complete(self, version: int) -> Completion:
         assert self.finish is not None

@@ -1,5 +1,9 @@
 """Choosing the device and the dtype."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -36,7 +40,19 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return int(psutil.virtual_memory().available)
+    return min([int(psutil.virtual_memory().available), *_room_in_control_groups()])
+
+
+def _room_in_control_groups(
+    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    """A container or a Slurm job may be allowed less than its machine has."""
+    with suppress(OSError):
+        group = root / own.read_text().rpartition("0::/")[2].strip()
+        for folder in (folder for folder in (group, *group.parents) if folder.is_relative_to(root)):
+            with suppress(OSError, ValueError, KeyError):  # "max" is no limit
+                used = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())["anon"]
+                yield int((folder / "memory.max").read_text()) - int(used)
 
 
 def wait_for(device: torch.device) -> None:

@@ -90,9 +90,11 @@ class Head:
         logprobs, entropies, _ = zip(*scores, strict=True)
         return Scores(torch.cat(logprobs)[back], torch.cat(entropies)[back] if entropy else None)
 
-    def working_bytes(self, device: torch.device) -> int:
+    def working_bytes(self, device: torch.device, positions: int) -> int:
         """The most that `score` and its backward pass hold at once."""
-        return 4 * _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 1)
+        logits = positions * self.vocabulary
+        chunked = min(logits, _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 1))
+        return 4 * (chunked + 2 * logits * (self.layer is None))
 
     def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
         logits = self.logits(hidden)

@@ -1,5 +1,6 @@
 """Reading a model, and the facts about it that are needed before its weights."""
 
+import copy
 import json
 import os
 from collections.abc import Iterator
@@ -105,6 +106,19 @@ class Blueprint:
         limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
+    def count_parameters(self) -> int | None:
+        with suppress(Exception), torch.device("meta"):  # an estimate can do without
+            return int(
+                self._loader.from_config(
+                    copy.deepcopy(self.config), trust_remote_code=self.remote_code
+                ).num_parameters()
+            )
+        return None
+
+    @property
+    def _loader(self) -> Any:
+        return transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
+
     def load(
         self, device: torch.device, dtype: torch.dtype, exact: bool = True, quantize: Quantize | None = None
     ) -> Any:
@@ -119,11 +133,8 @@ class Blueprint:
             )
         if quantize or self.is_quantized:
             options["device_map"] = {"": device}
-        loader: Any = (
-            transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
-        )
         with reading("model", self.source), quietly():
-            model, report = loader.from_pretrained(self.source, **options)
+            model, report = self._loader.from_pretrained(self.source, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
         for module in model.modules():

@@ -58,8 +58,9 @@ def cast(model: Any, dtype: torch.dtype) -> None:
     """Parameters only: `model.to` would also round buffers such as the rotary frequencies."""
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(torch.float32 if any(re.search(p, name) for p in kept) else dtype)
+        wanted = torch.float32 if any(re.search(pattern, name) for pattern in kept) else dtype
+        if parameter.is_floating_point() and parameter.dtype != wanted:
+            parameter.data = parameter.data.to(wanted)
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from covey.model.adapters import REFERENCE, Lora
 from covey.model.loading import BASE_NOTES, Blueprint, Quantize, save
 from covey.model.precision import Masters, swapped
 from covey.model.vision import Vision, tower_of
+from covey.parallel.sharding import Sharding
+
+Swap = Callable[[Mapping[nn.Parameter, Tensor]], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Setup:
     quantize: Quantize | None = None
     vision: Vision = Vision()  # noqa: RUF009
     seed: int = 0
+    sharded: bool = False
 
 
 class Weights:
@@ -37,21 +41,28 @@ class Weights:
         self._lora = setup.lora or (Lora() if blueprint.is_adapted else None)
         exact = trainable and self._lora is None
         self._source, self.quantize = blueprint.source, setup.quantize or blueprint.notes.get("quantize")
-        self.model = blueprint.load(setup.device, setup.dtype, exact, self.quantize)
+        self.model = blueprint.load(
+            torch.device("cpu") if setup.sharded else setup.device, setup.dtype, exact, self.quantize
+        )
         self._fingerprint = fingerprint(self.model) if self._lora else None
         check_base(blueprint, self._fingerprint)
+        is_borrowed = self._lora and not isinstance(self._source, str) and not blueprint.is_adapted
+        self._lent = {parameter: parameter.requires_grad for parameter in self.model.parameters() if is_borrowed}
         tower = tower_of(self.model) if blueprint.sees_images and not setup.vision.train else None
         self.adapted = self._lora.attach(self.model, blueprint, tower, setup.seed) if self._lora else None
         if tower is not None:
             tower.requires_grad_(False)
         if not trainable:
             self.model.requires_grad_(False)
-        self.trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        if trainable and not self.trained:
+        self.names = [name for name, parameter in self.model.named_parameters() if parameter.requires_grad]
+        self.frozen_checksum = zlib.crc32(repr(fingerprint(self.model, set(self.names))).encode())
+        if trainable and not self.names:
             raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
         if trainable and setup.vision.train and not any(p.requires_grad for p in tower_of(self.model).parameters()):
             raise InputError("vision.train is true, but the adapter has no layer in the vision tower. Leave it out.")
-        self.masters = Masters(self.model, setup.dtype)
+        self.sharding = Sharding(self.model, setup.device, setup.dtype) if setup.sharded else None
+        self.trained = [self.model.get_parameter(name) for name in self.names]
+        self.masters = Masters(self.model, torch.float32 if self.sharding else setup.dtype)
 
     @property
     def outer(self) -> Any:
@@ -60,11 +71,28 @@ class Weights:
 
     def reference(self) -> "Reference":
         which = self._lora.reference if self._lora else "start"
-        return Snapshot(self.trained) if which == "start" else OtherAdapter(self.adapted, self.trained, which == "base")
+        if which == "start":
+            return Snapshot(self.trained, self.sharding.exchanged if self.sharding else swapped)
+        return OtherAdapter(self.adapted, self.trained, which == "base")
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """While this is held, the model can be run without the other ranks."""
+        return self.sharding.gathered() if self.sharding else nullcontext()
+
+    def finish(self) -> None:
+        """End of training. The model takes its float32 weights; under an adapter, the base goes back to what it was."""
+        self._lent = {}
+        if self.sharding:
+            self.sharding.undo()
+        self.release()
 
     def release(self) -> None:
-        """End of training. The model takes its float32 weights; under an adapter, the base goes back to what it was."""
+        """A model passed as an object loses an unfinished adapter, so that the same call can be made again."""
         self.masters.release(widen_frozen=self.adapted is None)
+        if self._lent and self.adapted is not None and not self.sharding:
+            self.adapted.unload()
+            for parameter, requires_grad in self._lent.items():
+                parameter.requires_grad_(requires_grad)
 
     def save(self, folder: Path) -> None:
         with self.masters.in_place():
@@ -82,12 +110,15 @@ class Weights:
                 (folder / BASE_NOTES).write_text(json.dumps(notes), encoding="utf-8")
 
 
-def fingerprint(model: Any) -> dict[str, str]:
+def fingerprint(model: Any, without: Container[str] = ()) -> dict[str, str]:
     """Tells a base from one that was changed in memory. Signs are the same in every dtype, and flip in any training."""
     signs = {
         name.replace(".base_layer", "").replace(".original_module", ""): parameter.detach().flatten()[:65536].signbit()
         for name, parameter in model.named_parameters()
-        if parameter.is_floating_point() and "lora_" not in name and "modules_to_save" not in name
+        if name not in without
+        and parameter.is_floating_point()
+        and "lora_" not in name
+        and "modules_to_save" not in name
     }
     return {name: f"{zlib.crc32(bits.cpu().numpy().tobytes()):08x}" for name, bits in signs.items()}
 
@@ -104,11 +135,12 @@ def check_base(blueprint: Blueprint, found: dict[str, str] | None) -> None:
 class Snapshot:
     """Earlier values of the trained parameters. Those that are frozen need no second copy."""
 
-    def __init__(self, trained: list[nn.Parameter]) -> None:
+    def __init__(self, trained: list[nn.Parameter], swap: Swap = swapped) -> None:
+        self._swap = swap
         self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
 
     def in_use(self) -> AbstractContextManager[None]:
-        return swapped(self.values)
+        return self._swap(self.values)
 
     @torch.no_grad()
     def blend(self, share: float) -> None:

@@ -13,7 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from covey.observe.terminal import duration, inert, one_line
+from covey.errors import inert
+from covey.observe.terminal import duration, one_line
 from covey.observe.watch import Metrics, Observer
 from covey.records import Group
 
@@ -22,8 +23,8 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 
 class Console(Observer):
-    def __init__(self, stderr: bool = False) -> None:
-        self._out = RichConsole(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
+        self._out = RichConsole(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._step = self._steps = 0
         self._phase, self._share = "sample", 0.0
         self._recent: deque[Metrics] = deque(maxlen=40)
@@ -39,9 +40,9 @@ class Console(Observer):
             self._out.print(Text.assemble((name.ljust(width + 2), "bold"), inert(text)))
 
     @contextmanager
-    def following(self, steps: int) -> Iterator[None]:
-        self._steps = steps
-        if not self._out.is_terminal or self._out.is_dumb_terminal:
+    def following(self, steps: int, done: int = 0) -> Iterator[None]:
+        self._steps, self._step = steps, done
+        if self._out.quiet or not self._out.is_terminal or self._out.is_dumb_terminal:
             yield
             return
         with Live(console=self._out, get_renderable=self._panel, refresh_per_second=2, transient=True):

@@ -1,13 +1,6 @@
 """Showing other people's text in a terminal."""
 
-import re
-
-# Control characters can move the cursor or retitle the window; direction marks can reorder what is shown.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def inert(text: str) -> str:
-    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+from covey.errors import inert
 
 
 def one_line(text: str, limit: int) -> str:

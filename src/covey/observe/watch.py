@@ -1,6 +1,5 @@
 """Timing the loop's phases, and telling every observer what happens."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,13 +29,19 @@ class Watch:
         self._warned: set[str] = set()
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[Callable[[float], None]]:
+    def phase(self, name: str, check: Callable[[], None] = lambda: None) -> Iterator[Callable[[float], None]]:
+        """`check` is called at each report of progress, and may cut the phase short by raising."""
+
         def progress(share: float) -> None:
+            check()
+            tell(share)
+
+        def tell(share: float) -> None:
             for observer in self._observers:
                 observer.progressed(name, share)
 
         started = time.perf_counter()
-        progress(0)
+        tell(0)
         yield progress
         self._settle()
         self._seconds[f"time/{name}"] = self._seconds.get(f"time/{name}", 0) + time.perf_counter() - started
@@ -51,21 +56,45 @@ class Watch:
         self.history.append(line)
         for observer in self._observers:
             observer.recorded(step, line, groups)
-        if (trouble := _trouble(line)) and trouble not in self._warned:
-            self._warned.add(trouble)
+        warnings = {
+            key: f"Step {step}: {text} Later ones are only counted." for key, text in reward_faults(line).items()
+        }
+        if line.get("skipped_updates"):
+            warnings[f"skipped {step}"] = (
+                f"Step {step}: the loss or its gradient was not finite, so the update was skipped."
+            )
+        elif trouble := _trouble(line):
+            warnings[trouble] = f"Step {step} taught nothing: {trouble}"
+        for key in [key for key in warnings if key not in self._warned]:
+            self._warned.add(key)
             for observer in self._observers:
-                observer.warned(f"Step {step} taught nothing: {trouble}")
+                observer.warned(warnings[key])
+
+
+_FAULTS = {
+    "timeouts": "passed reward_timeout, and were stopped and counted as missing",
+    "crashes": "crashed their worker, and were counted as missing",
+    "errors": "raised, and were counted as missing",
+    "late": "passed reward_timeout, but cannot be stopped in the trainer's process",
+}
+
+
+def reward_faults(metrics: Metrics) -> dict[str, str]:
+    found = {}
+    for key, count in metrics.items():
+        name, _, kind = key.removeprefix("eval_").removeprefix("rewards/").rpartition("/")
+        if kind in _FAULTS and "rewards/" in key:
+            found[key] = f"{count:g} call(s) of the reward '{name}' {_FAULTS[kind]}."
+    return found
 
 
 def _trouble(line: Metrics) -> str | None:
-    if not math.isfinite(line.get("grad_norm", 0)):
-        return "its gradient was not finite, so the update was skipped."
     if line.get("ratio_stopped") == 1:
         return "the mean ratio was over objective.ratio_stop in every update."
     if line.get("tokens/trained") != 0:
         return None
     if "reward" not in line:
-        return "every reward returned None."
+        return "every reward was missing."
     if line["frac_reward_zero_std"] == 1:
         return "within each group all completions had the same reward."
     return "the completions that mattered were truncated and are masked. Raise sampling.max_tokens."

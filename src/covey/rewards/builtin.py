@@ -4,7 +4,7 @@ import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from covey import parts
 from covey.errors import InputError, suggest
@@ -32,6 +32,8 @@ _BUILTIN = {
 class Builtin:
     """A built-in reward. Its fields are its keys in a run file."""
 
+    holds_state: ClassVar[bool] = False  # a model or a connection, which stays in the trainer's process
+
     @classmethod
     def of(cls, settings: Mapping[str, Any], where: str) -> Self:
         return parts.build(cls, settings, where)
@@ -55,7 +57,7 @@ def build(name: str, settings: Mapping[str, Any]) -> Builtin:
         )
     module, class_name = _BUILTIN[name]
     kind: type[Builtin] = getattr(importlib.import_module(f"covey.rewards.{module}"), class_name)
-    keys = ["weight", "name", *(field.name for field in fields(kind))]
+    keys = ["weight", "name", "in_process", "on_error", *(field.name for field in fields(kind))]
     for key in settings:
         if key not in keys:
             raise InputError(f"'{name}' has no setting '{key}'. {suggest(str(key), keys)}")

@@ -1,176 +1,166 @@
-"""Calling rewards with the arguments they name, and checking what they return."""
+"""Scoring a batch with all of a run's rewards."""
 
-import asyncio
-import copy
-import inspect
-import math
-import threading
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import Any
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 
-from covey.errors import InputError, brief, user_code
-from covey.records import Group, Prompt, Trajectory
+import cloudpickle
+
+from covey.errors import InputError, UserCodeError, first_line
+from covey.records import Group
+from covey.rewards.call import Attempt, Call
+from covey.rewards.inline import MOST_AT_ONCE, Inline
+from covey.rewards.pool import Pool
 from covey.rewards.scorer import Scorer
+from covey.rewards.worker import Outcome
 
-Attempt = tuple[Prompt, Trajectory]
-_MOST_AT_ONCE = 64  # calls of async rewards
-_LARGEST = 1e100  # its square must still be finite
+_PATIENCE = 3  # steps running in which most of a reward's calls time out
 
 
 @dataclass
-class _Call:
-    scorer: Scorer
-    attempts: Sequence[Attempt]
-    result: Any = None
+class Tally:
+    """What scoring leaves besides the scores."""
 
-    def __str__(self) -> str:
-        places = list(dict.fromkeys(prompt.where for prompt, _ in self.attempts))
-        if len(places) > 1:
-            return f"Reward '{self.scorer.name}', on a batch of {len(places)} rows that starts with {places[0]},"
-        return f"Reward '{self.scorer.name}', on {places[0]} {brief(self.attempts[0][0].row, 300)},"
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by reward: its calls, and each kind of fault
+
+    @classmethod
+    def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.counts.update(tally.counts)
+            for name, values in tally.logged.items():
+                total.logged[name] += values
+        return total
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        faults = {f"rewards/{name}/{kind}": count for (name, kind), count in self.counts.items() if kind != "calls"}
+        return {name: fmean(values) for name, values in self.logged.items()} | faults
 
 
 class Panel:
-    """All of a run's rewards. Plain functions run on the calling thread, async ones together on one lasting loop."""
+    """With no `workers`, every reward runs in this process."""
 
-    def __init__(self, scorers: Sequence[Scorer], steps: int) -> None:
-        self.scorers, self._steps = scorers, steps
-        self._loop: asyncio.AbstractEventLoop | None = None
+    def __init__(
+        self, scorers: Sequence[Scorer], steps: int, workers: int = 0, deadline: float | None = None, seed: int = 0
+    ) -> None:
+        self.scorers, self.steps, self.deadline, self.seed = scorers, steps, deadline, seed
+        remote = {scorer.name: scorer.function for scorer in scorers if not scorer.in_process}
+        self.pool = Pool(remote, workers, deadline) if workers and remote else None
+        self.inline, self._strikes = Inline(), Counter[str]()
 
     @property
     def weights(self) -> dict[str, float]:
         return {scorer.name: scorer.weight for scorer in self.scorers}
 
-    def score(self, groups: Sequence[Group], step: int) -> dict[str, float]:
-        """Fills in each trajectory's rewards. Returns the metrics that the functions logged."""
-        attempts = [(group.prompt, trajectory) for group in groups for trajectory in group.trajectories]
-        logged: dict[str, list[float]] = defaultdict(list)
-        calls = [
-            _Call(scorer, share)
-            for scorer in self.scorers
-            for share in ([attempts] if scorer.batched else [[attempt] for attempt in attempts])
-        ]
-        for call in calls:
-            arguments = self._arguments(call, step, logged)
-            with user_code(str(call)):
-                call.result = call.scorer.function(**arguments)
-        if pending := [call for call in calls if inspect.isawaitable(call.result)]:
-            self._wait_for(_gather(pending))
-        for call in calls:
-            for (_, trajectory), value in zip(call.attempts, _numbers(call), strict=True):
-                trajectory.rewards[call.scorer.name] = None if value is None else call.scorer.adjust(value, trajectory)
-        return {name: sum(values) / len(values) for name, values in logged.items()}
+    @cached_property
+    def unsendable(self) -> dict[str, str]:
+        """The rewards that were meant for workers but must run here, and why."""
+        return self.pool.unsendable() if self.pool else {}
+
+    def is_remote(self, scorer: Scorer) -> bool:
+        return self.pool is not None and not scorer.in_process and scorer.name not in self.unsendable
+
+    def score(self, groups: Sequence[Group], step: int) -> Tally:
+        """Fills in each trajectory's rewards."""
+        return Round(self, step).finish(groups)
+
+    def check_timeouts(self, tally: Tally) -> None:
+        """Call once per step."""
+        for name in self.weights:
+            mostly = 2 * tally.counts[name, "timeouts"] > tally.counts[name, "calls"]
+            self._strikes[name] = self._strikes[name] + 1 if mostly else 0
+            if self._strikes[name] >= _PATIENCE:
+                raise InputError(
+                    f"Reward '{name}' timed out on more than half its calls for {_PATIENCE} steps running. Make it "
+                    f"faster, or raise reward_timeout from {self.deadline:g} seconds."
+                )
 
     def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
-
-    def _arguments(self, call: _Call, step: int, logged: dict[str, list[float]]) -> dict[str, Any]:
-        scorer, attempts = call.scorer, call.attempts
-        columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
-        getters = {name: partial(_column, name) for name in columns} | _GETTERS
-        whole: dict[str, Any] = {"step": step}
-        if scorer.batched:
-            getters |= _BATCH_GETTERS
-            whole |= {
-                "trainer_state": SimpleNamespace(global_step=step - 1, max_steps=self._steps),
-                "log_metric": lambda name, value: logged[name].append(float(value)),
-                "log_extra": partial(_log_extra, attempts),
-            }
-        # A column that only other rows have is None here, unless the function has a default for it.
-        names = [name for name in scorer.wanted if name in getters or name in whole or name not in scorer.optional]
-        if scorer.takes_all:
-            fixed = getattr(scorer.function, "keywords", {})
-            names += [name for name in (*getters, *whole) if name not in fixed]
-        arguments = {}
-        for name in names:
-            values = [getters.get(name, partial(_column, name))(*attempt) for attempt in attempts]
-            arguments[name] = whole[name] if name in whole else values if scorer.batched else values[0]
-        return arguments
-
-    def _wait_for(self, work: Any) -> None:
-        # One loop for the whole run, since clients bind to the loop that first uses them; on its own thread, since a
-        # notebook's thread already runs one.
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], name="covey-rewards", daemon=True).start()
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        self.inline.close()
+        if self.pool:
+            self.pool.close()
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+class Round:
+    """The scoring of one batch, which begins while the rest of it is still being sampled."""
+
+    def __init__(self, panel: Panel, step: int) -> None:
+        self._panel, self._step = panel, step
+        self._sent: list[tuple[list[Call], Future[list[Outcome]]]] = []
+        self._offered: set[int] = set()
+
+    def offer(self, attempts: Sequence[Attempt]) -> None:
+        """Starts the workers on finished trajectories."""
+        attempts = [attempt for attempt in attempts if id(attempt[1]) not in self._offered]
+        self._offered.update(id(trajectory) for _, trajectory in attempts)
+        for scorer in self._panel.scorers:
+            if self._panel.is_remote(scorer) and not scorer.batched and not scorer.is_async:
+                for attempt in attempts:
+                    self._send([Call(scorer, [attempt])])
+
+    def finish(self, groups: Sequence[Group], waiting: Callable[[float], None] = lambda _: None) -> Tally:
+        panel, tally, here = self._panel, Tally(), list[Call]()
+        attempts = [(group.prompt, trajectory) for group in groups for trajectory in group.trajectories]
+        self.offer(attempts)
+        for scorer in panel.scorers if attempts else ():
+            calls = [Call(scorer, attempts)] if scorer.batched else [Call(scorer, [attempt]) for attempt in attempts]
+            for _, trajectory in attempts:
+                trajectory.rewards[scorer.name] = None
+            if not panel.is_remote(scorer):
+                here += calls
+            elif scorer.batched or scorer.is_async:
+                for start in range(0, len(calls), MOST_AT_ONCE):
+                    self._send(calls[start : start + MOST_AT_ONCE])
+        results = panel.inline.run([(c.scorer.function, c.arguments(self._step, panel.steps)) for c in here])
+        for call, (outcome, seconds) in zip(here, results, strict=True):
+            _record(call, outcome, tally)
+            if panel.deadline and seconds > panel.deadline:
+                tally.counts[call.scorer.name, "late"] += 1
+        for done, (calls, future) in enumerate(self._sent):
+            while wait([future], timeout=0.25).not_done:
+                waiting(done / len(self._sent))
+            for call, outcome in zip(calls, future.result(), strict=True):
+                _record(call, outcome, tally)
+        return tally
+
+    def _send(self, calls: list[Call]) -> None:
+        assert self._panel.pool is not None
+        jobs = []
+        for call in calls:
+            prompt, trajectory = call.attempts[0]
+            seed = zlib.crc32(repr((self._panel.seed, self._step, prompt.serial, trajectory.tokens)).encode())
+            arguments = call.arguments(self._step, self._panel.steps)
+            try:
+                jobs.append((cloudpickle.dumps(arguments), seed))
+            except Exception as error:  # rows made in Python can hold anything
+                raise InputError(
+                    f"{call} cannot be sent its arguments ({first_line(error)}). Give it `in_process: true`."
+                ) from None
+        self._sent.append((calls, self._panel.pool.submit(calls[0].scorer.name, jobs)))
 
 
-async def _gather(calls: list[_Call]) -> None:
-    gate = asyncio.Semaphore(_MOST_AT_ONCE)
-
-    async def finish(call: _Call, work: Awaitable[Any]) -> None:
-        async with gate:
-            with user_code(str(call)):
-                call.result = await work
-
-    tasks = [asyncio.create_task(finish(call, call.result)) for call in calls]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-
-def _column(name: str, prompt: Prompt, _: Trajectory) -> Any:
-    return copy.deepcopy(prompt.row.get(name))
-
-
-def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
-    opening = prompt.row["prompt"]
-    return trajectory.completion if isinstance(opening, str) else copy.deepcopy(trajectory.messages[len(opening) :])
-
-
-_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
-    "completion": lambda _, trajectory: trajectory.completion,
-    "prompt": partial(_column, "prompt"),
-    "messages": lambda _, trajectory: copy.deepcopy(trajectory.messages),
-    "tokens": lambda _, trajectory: trajectory.tokens,
-    "truncated": lambda _, trajectory: trajectory.truncated,
-    "row": lambda prompt, _: copy.deepcopy(prompt.row),
-}
-_BATCH_GETTERS = {
-    "completions": _as_trl_completion,
-    "prompts": _GETTERS["prompt"],
-    "completion_ids": _GETTERS["tokens"],
-}
-
-
-def _log_extra(attempts: Sequence[Attempt], column: str, values: Sequence[Any]) -> None:
-    for (_, trajectory), value in zip(attempts, values, strict=True):
-        trajectory.extras[column] = value
-
-
-def _numbers(call: _Call) -> list[float | None]:
-    if not call.scorer.batched:
-        return [_number(call, call.result)]
-    values = call.result.tolist() if hasattr(call.result, "tolist") else call.result
-    if not isinstance(values, list | tuple):
-        raise InputError(f"{call} returned {brief(values)}. It takes `completions`, so it must return a list.")
-    if len(values) != len(call.attempts):
-        raise InputError(f"{call} returned {len(values)} values for {len(call.attempts)} completions.")
-    return [_number(call, value) for value in values]
-
-
-def _number(call: _Call, value: Any) -> float | None:
-    if value is None:
-        return None
-    try:
-        number = math.inf if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        number = math.inf
-    if abs(number) > _LARGEST:
-        raise InputError(f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply.")
-    return None if math.isnan(number) else number
+def _record(call: Call, outcome: Outcome, tally: Tally) -> None:
+    scorer, error = call.scorer, outcome.error
+    if isinstance(error, InputError | UserCodeError):
+        raise error
+    if error is not None and scorer.on_error == "stop":
+        raise UserCodeError(f"{call} raised {type(error).__name__}: {error}", outcome.trace) from error
+    tally.counts[scorer.name, "calls"] += 1
+    if outcome.fault:
+        tally.counts[scorer.name, outcome.fault] += 1
+        return
+    for name, logged in outcome.metrics:
+        tally.logged[name].append(logged)
+    for column, values in outcome.extras.items():
+        if len(values) != len(call.attempts):
+            raise InputError(f"{call} gave log_extra {len(values)} values for {len(call.attempts)} completions.")
+        for (_, trajectory), extra in zip(call.attempts, values, strict=True):
+            trajectory.extras[column] = extra
+    for (_, trajectory), value in zip(call.attempts, call.numbers(outcome.value), strict=True):
+        trajectory.rewards[scorer.name] = None if value is None else scorer.adjust(value, trajectory)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import torch
+from typing import TYPE_CHECKING
 
 from covey.records import Message
+
+if TYPE_CHECKING:  # reward workers import this, and must start quickly
+    import torch
 
 Chat = Callable[[Sequence[list[Message]]], list[str | None]]
 
@@ -13,8 +15,8 @@ Chat = Callable[[Sequence[list[Message]]], list[str | None]]
 @dataclass(frozen=True)
 class Context:
     max_tokens: int  # the run's longest completion
-    device: torch.device
-    dtype: torch.dtype
+    device: "torch.device"
+    dtype: "torch.dtype"
     # Takes a model's name and the longest reply. The result answers conversations greedily, or with None where one is
     # too long for the model. The name is checked at once; the weights load on first use.
     local_chat: Callable[[str, int], Chat]

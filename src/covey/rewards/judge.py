@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from covey.errors import InputError
@@ -34,6 +34,8 @@ class Judge(Builtin):
     timeout: Positive | None = None
     retries: Whole | None = None
     concurrency: Count | None = None
+
+    holds_state: ClassVar[bool] = True
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], where: str) -> Self:

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from covey import plugins
 from covey.errors import InputError, brief
@@ -28,6 +28,8 @@ class Reward:
     use: Annotated[Any, _NameOrCode()]
     weight: float = 1.0
     name: str | None = None
+    in_process: bool = False  # run in the trainer's process, not in a worker
+    on_error: Literal["stop", "missing"] = "stop"
     # Any other keys: a built-in's settings, or fixed arguments of a function.
     arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -41,15 +43,20 @@ class Reward:
             object.__setattr__(self, "arguments", {f.name: _plain(getattr(part, f.name)) for f in fields(part)})
 
     def scorer(self, context: Context) -> Scorer:
+        made = self._bare(context)
+        return replace(made, weight=self.weight, in_process=made.in_process or self.in_process, on_error=self.on_error)
+
+    def _bare(self, context: Context) -> Scorer:
         if builtin.is_name(self.use):
-            made = builtin.build(self.use, self.arguments).scorer(context)
-            return replace(made, name=self.name or self.use, weight=self.weight)
+            part = builtin.build(self.use, self.arguments)
+            made = part.scorer(context)
+            return replace(made, name=self.name or self.use, in_process=made.in_process or part.holds_state)
         function = plugins.load(self.use) if isinstance(self.use, str) else self.use
         if not callable(function):
             raise InputError(f"rewards: {brief(self.use)} is not a function.")
         if isinstance(function, type):
             raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
-        return replace(scorer_of(function, self.name or _name_of(function), self.arguments), weight=self.weight)
+        return scorer_of(function, self.name or _name_of(function), self.arguments)
 
 
 def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from covey import plugins
 from covey.data.text import read_text
@@ -28,6 +28,8 @@ class RewardModel(Builtin):
     max_len: Count | None = None  # None: the model's context
     batch_size: Count | None = None
     plugin: Source = None
+
+    holds_state: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.plugin is not None and (self.max_len or self.batch_size):

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from covey.errors import InputError, suggest
 from covey.records import Trajectory
@@ -23,6 +23,15 @@ class Scorer:
     takes_all: bool  # it has **kwargs
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
+    in_process: bool = False
+    on_error: Literal["stop", "missing"] = "stop"
+
+    @property
+    def is_async(self) -> bool:
+        function = self.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
     @property
     def batched(self) -> bool:

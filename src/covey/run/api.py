@@ -1,6 +1,7 @@
 """Training and checking, for Python and for the command line alike."""
 
 import os
+import signal
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -11,14 +12,19 @@ from typing import Any
 
 import torch
 
+from covey.errors import Interrupted
 from covey.model.allocator import reusing_memory
 from covey.model.hardware import wait_for
 from covey.observe.console import Console
 from covey.observe.terminal import one_line
-from covey.observe.watch import Observer, Watch
+from covey.observe.watch import Observer, Watch, reward_faults
+from covey.parallel.ranks import joined
 from covey.run import cautions, settings
+from covey.run.keeper import Keeper
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
+from covey.training.signals import StopRequest
+from covey.training.state import State
 
 
 @dataclass(frozen=True)
@@ -32,65 +38,85 @@ class Result:
 
 
 def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:
-    """Train a model. Keywords are the keys of a run file, and override those in `file`.
+    """Train a model, or go on with the run in `out`. Keywords are the keys of a run file, and override those in `file`.
 
     Rows, reward functions, a loaded model and its tokenizer can be passed as objects. A loaded model is trained in
-    place. Raises `InputError` for a mistake in the settings or data, and `UserCodeError` if a reward raises.
+    place. Raises `InputError` for a mistake in the settings or data, and `UserCodeError` if a reward raises. After
+    saving a checkpoint, Ctrl-C raises `KeyboardInterrupt` and SIGTERM `SystemExit`.
     """
-    return execute(settings.load(None if file is None else Path(file), keys))
+    try:
+        return execute(settings.load(None if file is None else Path(file), keys))
+    except Interrupted as stop:
+        raise KeyboardInterrupt() if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
 
 
 def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
-    plan, console = Plan.of(run), Console()
-    plan.folder.check()
-    with torch.enable_grad(), closing(_announced(plan, console)) as wiring, plan.folder.claimed(wiring.resolved()):
-        watch = Watch([plan.folder, console, *observers], partial(wait_for, plan.device))
-        with console.following(plan.steps), reusing_memory():
-            wiring.loop().run(watch)
-        wiring.weights.release()
-        plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained)
-    console.say(f"Saved the model in {plan.folder.path / 'model'}")
+    with joined(run.device) as ranks, torch.enable_grad():
+        plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
+        keeper, stop = Keeper(plan, console.warned), StopRequest()
+        with keeper.locked(), closing(_announced(plan, keeper, console)) as wiring:
+            loop = wiring.loop(keeper.place, keeper.saved)
+            state = State(wiring.weights, loop.learner, ranks)
+            watch = Watch([plan.folder, console, *observers] * ranks.is_first, partial(wait_for, plan.device))
+            watch.history += keeper.begin(state, wiring.resolved())
+            try:
+                with console.following(loop.steps, loop.done), reusing_memory(), stop.listening():
+                    loop.run(watch, stop, partial(keeper.save, loop, state, watch.history))
+            except Interrupted:
+                again = f"Run again with --out {plan.folder.path} to go on from step {keeper.saved}."
+                console.say(f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}")
+                raise
+            del loop, state  # and with them the optimiser, which leaves room for saving
+            wiring.weights.finish()
+            ranks.first_does(lambda: plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained))
+        console.say(f"Saved the model in {plan.folder.path / 'model'}")
     return Result(plan.folder.path, watch.history, wiring.weights.outer, plan.preprocessor)
 
 
 def check(run: settings.Run) -> None:
     """Does all that training would before its first update, on one prompt, and writes nothing."""
-    plan, console = Plan.of(run), Console()
-    plan.folder.check()
-    with closing(_announced(plan, console)) as wiring:
-        collector = replace(wiring.collector, group_size=2)
-        (group,) = collector.sample(list(islice(plan.prompts, 1)))
-        wiring.panel.score([group], step=1)
+    with joined(run.device) as ranks:
+        plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
+        with closing(_announced(plan, Keeper(plan, console.warned), console)) as wiring:
+            (group,), tally = replace(wiring.collector, group_size=2).collect(list(islice(plan.prompts, 1)), step=1)
     console.say(f"Tried the rewards on {group.prompt.where}:")
     for trajectory in group.trajectories:
         values = ", ".join(
             f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()
         )
         console.say(f"  {values}  <-  {one_line(trajectory.completion, 100)}")
+    for fault in (faults := list(reward_faults(tally.metrics).values())):
+        console.warned(fault)
     for name in wiring.panel.weights:
-        if all(trajectory.rewards[name] is None for trajectory in group.trajectories):
+        if not faults and all(trajectory.rewards[name] is None for trajectory in group.trajectories):
             console.warned(
                 f"Reward '{name}' gave no score here. If it should apply to this row, does it lack a `return`?"
             )
     console.say("Ready to train.", "green")
 
 
-def evaluate(run: settings.Run) -> dict[str, float]:
-    """Scores the model on `eval_data`, or without it on `data`. Writes nothing, and talks on standard error."""
-    plan, console = Plan.of(run, training=False), Console(stderr=True)
-    assert plan.eval_prompts is not None
-    for warning in dict.fromkeys(cautions.about_prompts(plan)):
-        console.warned(warning)
-    with closing(Wiring(plan, trainable=False)) as wiring, console.following(steps=0):
-        return wiring.evaluation(plan.eval_prompts).run(0, Watch([console], partial(wait_for, plan.device)))
+def evaluate(run: settings.Run) -> dict[str, float] | None:
+    """Scores the model on `eval_data`, or without it on `data`. Talks on standard error. Later ranks give None."""
+    with joined(run.device) as ranks:
+        plan, console = Plan.of(run, ranks, training=False), Console(stderr=True, quiet=not ranks.is_first)
+        assert plan.eval_prompts is not None
+        for warning in dict.fromkeys(cautions.about_prompts(plan)):
+            console.warned(warning)
+        with closing(Wiring(plan)) as wiring, console.following(steps=0):
+            watch = Watch([console], partial(wait_for, plan.device))
+            metrics = wiring.evaluation(plan.eval_prompts).run(0, watch, StopRequest())
+    for fault in reward_faults(metrics).values():
+        console.warned(fault)
+    return metrics if ranks.is_first else None
 
 
-def _announced(plan: Plan, console: Console) -> Wiring:
+def _announced(plan: Plan, keeper: Keeper, console: Console) -> Wiring:
+    keeper.inspect()
     for warning in (*cautions.about_prompts(plan), *cautions.about_training(plan)):
         console.warned(warning)
-    wiring = Wiring(plan)
-    console.table(wiring.summary())
-    if wiring.memory.needed > wiring.memory.available:
-        console.warned("This run may not fit in memory. Try gradient_checkpointing, or a lower sampling.max_tokens.")
+    wiring = Wiring(plan, keeper.steps, keeper.micro_batch_tokens)
+    for name, why in wiring.panel.unsendable.items():
+        console.warned(f"Reward '{name}' runs in this process, with no deadline: a worker cannot load it ({why}).")
+    console.table(wiring.summary() | ({"resuming": f"after step {keeper.saved}"} if keeper.saved else {}))
     console.say()
     return wiring

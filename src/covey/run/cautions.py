@@ -47,6 +47,12 @@ def about_training(plan: Plan) -> Iterator[str]:
         yield "CISPO's cap is below 1, which shrinks every gradient. It is the cap itself, not the paper's epsilon."
     if objective.kl_in != "loss" and not objective.kl:
         yield "objective.kl_in has no effect while objective.kl is 0."
+    if run.parallel == "fsdp" and not plan.is_sharded:
+        yield "`parallel: fsdp` has no effect on one process. Start several with torchrun."
+    if run.offload and not plan.offloads:
+        yield f"offload has no effect on {plan.device.type}, which has no memory apart from the host's."
+    if run.prompts_per_step < plan.ranks.size:
+        yield f"Groups stay whole, so only {run.prompts_per_step} of the {plan.ranks.size} processes will have work."
     if run.lora and run.lora.reference != "start" and not objective.kl:
         yield "lora.reference has no effect while objective.kl is 0."
     if run.vision != Vision() and not plan.prompts.rows.has_images:

@@ -1,6 +1,8 @@
 """Turning a run's result into a plain model."""
 
+import os
 import shutil
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,23 +11,32 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError
-from covey.model.adapters import loaded_onto
+from covey.model.adapters import Lora, loaded_onto
 from covey.model.loading import Blueprint, need_bitsandbytes, save
 from covey.model.precision import cast
-from covey.model.vision import processor_of
-from covey.model.weights import check_base, fingerprint
-from covey.parts import Located
+from covey.model.vision import Vision, processor_of
+from covey.model.weights import Setup, Weights, check_base, fingerprint
+from covey.parallel.ranks import Ranks
+from covey.parts import Located, build
+from covey.training.checkpoints import STATE, Checkpoint
+from covey.training.state import check_fit, named_weights
 
 
 def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | None) -> None:
-    """`source` is a run's folder, or a model's or an adapter's. An adapter is merged into its base."""
+    """`source` is the folder of a run, a checkpoint, a model or an adapter. An adapter is merged into its base."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"--out: {out} already exists. Name a new folder.")
     source = source.absolute()
     if (source / "covey.json").exists():
         source = source / "model"
+    if (source / STATE).exists():
+        with tempfile.TemporaryDirectory(
+            prefix=".export-", dir=source.parent if os.access(source.parent, os.W_OK) else None
+        ) as folder:
+            _unpack(source, Path(folder), remote_code, base)
+            return export(Path(folder), out, dtype, remote_code, None)
     if not source.is_dir():
-        raise InputError(f"There is no folder {source}. Name a finished run's folder, or an adapter's.")
+        raise InputError(f"There is no folder {source}. Name a finished run's folder, a checkpoint's or an adapter's.")
     blueprint = Blueprint.of(str(source), remote_code=remote_code, base=Located().resolve(base))
     if base and not blueprint.adapter:
         raise InputError(f"--base has no effect: {source} is not an adapter. Leave it out.")
@@ -49,6 +60,26 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | N
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
+
+
+def _unpack(source: Path, folder: Path, remote_code: bool, base: str | None) -> None:
+    """Writes what the run would have saved, had it ended at this checkpoint."""
+    checkpoint = Checkpoint.at(source)
+    if checkpoint is None or not checkpoint.is_whole(Ranks()):
+        raise InputError(f"The checkpoint {source} is damaged. Name an earlier one.")
+    stored = checkpoint.state["model"]
+    if (model := Located().resolve(base) or stored["model"]).startswith("<"):
+        raise InputError("This run's model was passed as an object. Name its folder or hub id with --base.")
+    tokenizer = None if str(stored["tokenizer"]).startswith("<") else stored["tokenizer"]
+    blueprint, vision = Blueprint.of(model, tokenizer, remote_code), build(Vision, stored["vision"])
+    lora = stored["lora"] and build(Lora, stored["lora"])
+    weights = Weights(blueprint, Setup(torch.device("cpu"), torch.float32, lora, stored["quantize"], vision))
+    check_fit(weights, checkpoint)
+    checkpoint.read_into(named_weights(weights), Ranks())
+    weights.save(folder)
+    (processor_of(blueprint, None, vision.processor) if blueprint.sees_images else blueprint.tokenizer).save_pretrained(
+        folder
+    )
 
 
 @torch.no_grad()

@@ -1,10 +1,12 @@
-"""Sizing micro-batches, and estimating the memory that a run's tensors need."""
+"""Estimating a run's memory at its worst, and choosing the sizes that make it fit."""
 
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from covey.engines.builtin import BuiltinEngine
+from covey.errors import InputError
 from covey.model.hardware import free_memory
 from covey.model.network import Network
 from covey.model.paths import Packed
@@ -12,48 +14,125 @@ from covey.run.plan import Plan
 
 # Past this many tokens, larger matrix products are no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 640}
+_SLACK = 1.4  # on activations, for the backward pass's own tensors and the gaps between blocks
+_OVERHEAD = {"cuda": 1.0e9, "mps": 0.5e9, "cpu": 0.5e9}  # torch, transformers and their workspaces
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A run's memory on one device, in bytes."""
+
+    lasting: int  # weights, master weights, optimiser state and reference
+    gradients: int
+    gathered: int  # under FSDP, the whole model while it samples
+    offloaded: int  # what leaves the device while it samples
+
+    @classmethod
+    def of(cls, plan: Plan, total: int, trained: int, weights: int) -> "Footprint":
+        """`weights` is the bytes of all `total` parameters, as the model computes with them."""
+        run, size = plan.run, plan.dtype.itemsize
+        has_copy = bool(run.objective.kl) and (run.lora is None or run.lora.reference == "start")
+        state = run.optimizer.state_bytes * trained
+        if plan.is_sharded:
+            ranks = plan.ranks.size
+            return cls((4 * total + state + 4 * trained * has_copy) // ranks, 4 * trained // ranks, weights, 0)
+        movable = state + 4 * trained * (size != 4) + size * trained * has_copy
+        return cls(weights + movable, 4 * trained, 0, movable * plan.offloads)
+
+    @property
+    def least(self) -> int:
+        return self.lasting + max(self.gradients, self.gathered)
 
 
 @dataclass(frozen=True)
 class Memory:
     micro_batch_tokens: int
+    width: int
     needed: int
     available: int
 
     @classmethod
-    def of(cls, plan: Plan, network: Network, engine: BuiltinEngine, recomputed_layers: int) -> "Memory":
-        run, parameters = plan.run, list(network.model.parameters())
-        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        loaded = sum(parameter.nbytes for parameter in parameters)
-        held = loaded + (0 if network.dtype == torch.float32 else 4 * trained)
-        lasting = (
-            held + run.optimizer.state_bytes * trained + (network.dtype.itemsize * trained if run.objective.kl else 0)
-        )
-        available = free_memory(network.device) + held
-
+    def of(
+        cls,
+        plan: Plan,
+        network: Network,
+        engine: BuiltinEngine,
+        recomputed_layers: int,
+        available: int,
+        chosen: int | None,
+    ) -> "Memory":
+        """`chosen` is the micro-batch size of the run that this one resumes."""
+        run, parameters, kind = plan.run, list(network.model.parameters()), plan.device.type
+        total, trained = (sum(p.numel() for p in parameters if p.requires_grad or every) for every in (True, False))
+        footprint = Footprint.of(plan, total, trained, sum(parameter.nbytes for parameter in parameters))
+        lasting = int(_OVERHEAD[kind]) + footprint.lasting
         per_token = max(network.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
         if recomputed_layers:  # one layer's activations, and each layer's input
             per_token = per_token // recomputed_layers + per_token // 16
-        longest = plan.prompts.longest + run.sampling.max_tokens
-        tokens = run.micro_batch_tokens
+        prompt, length = plan.prompts.longest, run.sampling.max_tokens
+        rows = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
+        unit = prompt + length * (run.group_size if run.objective.whole_groups else 1)
+
+        def updating(tokens: int) -> int:
+            tokens = min(max(tokens, unit), rows * (prompt + length))
+            logits = network.path.head.working_bytes(plan.device, tokens)
+            return lasting + footprint.gradients + int(_SLACK * per_token * tokens) + logits
+
+        tokens = chosen if chosen and run.micro_batch_tokens == "auto" else run.micro_batch_tokens
         if tokens == "auto":
             # A prompt is held beside its completions, or else computed again with each few. Long ones want room.
-            enough, prompt = _ENOUGH_TOKENS[network.device.type], plan.prompts.longest
             is_held = isinstance(network.path, Packed) and run.splits_sequences
-            wanted = max(enough, prompt * 3 // 2 + enough * 2 // 3 if is_held else 3 * prompt)
-            affordable = (available - lasting - 4 * trained) // 2 // per_token
-            tokens = max(min(wanted, affordable), 1)
-        step = run.prompts_per_step * run.group_size
-        update = (
-            4 * trained
-            + per_token * min(max(tokens, longest), step * longest)
-            + network.path.head.working_bytes(network.device)
-        )
-        sampling = engine.bytes_per_token * min(step, engine.width) * longest
-        return cls(tokens, lasting + max(update, sampling), available)
+            tokens = max(
+                _ENOUGH_TOKENS[kind], prompt * 3 // 2 + _ENOUGH_TOKENS[kind] * 2 // 3 if is_held else 3 * prompt
+            )
+            while tokens > unit and updating(tokens) > 0.9 * available:
+                tokens = tokens * 3 // 4
+        resident = lasting + footprint.gathered - footprint.offloaded
+        sequence = engine.bytes_per_token * (prompt + length) + 12 * network.path.head.vocabulary
+        width = run.engine.width or max(1, min(engine.width, int(0.9 * (available - resident)) // sequence))
+        return cls(tokens, width, max(updating(tokens), resident + sequence * min(rows, width)), available)
 
     def describe(self) -> str:
         return (
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
-            f"in micro-batches of {self.micro_batch_tokens:,} tokens"
+            f"in micro-batches of {self.micro_batch_tokens:,} tokens, sampling {self.width} at a time"
         )
+
+
+def available_to(plan: Plan) -> int:
+    """All that this process could hold, before it loads its model."""
+    if plan.run.max_memory is not None:
+        return int(plan.run.max_memory * 1e9)
+    if plan.device.type == "cuda":
+        return free_memory(plan.device) + torch.cuda.memory_allocated(plan.device) + int(_OVERHEAD["cuda"]) // 2
+    return free_memory(plan.device) // plan.ranks.on_this_host + psutil.Process().memory_info().rss
+
+
+def check_weights_fit(plan: Plan, available: int) -> None:
+    """From the model's shape alone, so that a hopeless run is refused before anything is downloaded."""
+    run, total = plan.run, plan.blueprint.count_parameters()
+    is_whole = run.lora is None and not plan.blueprint.is_adapted and not plan.blueprint.sees_images
+    if total and isinstance(run.model, str):
+        weights = total // 2 if run.quantize or plan.blueprint.is_quantized else total * plan.dtype.itemsize
+        check_fits(plan, Footprint.of(plan, total, total * is_whole, weights).least, available, "at least")
+
+
+def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") -> None:
+    if needed <= available:
+        return
+    run, is_adapted = plan.run, plan.run.lora is not None or plan.blueprint.is_adapted
+    remedies = {
+        "lower micro_batch_tokens": bound == "about" and run.micro_batch_tokens != "auto",
+        "lower engine.width": bound == "about" and run.engine.width is not None,
+        "set gradient_checkpointing: true": bound == "about" and not run.gradient_checkpointing,
+        "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
+        "train an adapter (lora: {rank: 16})": not is_adapted,
+        "set quantize: nf4": is_adapted and not run.quantize,
+        "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2,
+        "shard it over several devices (parallel: fsdp)": not plan.is_sharded,
+        "use more devices": plan.is_sharded,
+    }
+    raise InputError(
+        f"This run needs {bound} {needed / 1e9:.1f} GB on each device, and {available / 1e9:.1f} GB is available. "
+        f"To make it fit: {'; '.join(text for text, helps in remedies.items() if helps)}. To try anyway, raise max_memory."
+    )

@@ -3,15 +3,14 @@
 import math
 import secrets
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from covey import parts
 from covey.data.image_template import ImageTemplate
 from covey.data.prompts import Prompts
 from covey.data.rows import EVALUATION, Rows
@@ -23,7 +22,7 @@ from covey.model.hardware import choose_device, choose_dtype
 from covey.model.loading import Blueprint, need_bitsandbytes
 from covey.model.vision import Vision, processor_of
 from covey.observe.folder import RunFolder
-from covey.records import Prompt
+from covey.parallel.ranks import Ranks
 from covey.rewards import reward
 from covey.rewards.context import Context
 from covey.rewards.reward import Scorer
@@ -34,6 +33,7 @@ from covey.run.settings import Run
 @dataclass(frozen=True)
 class Plan:
     run: Run
+    ranks: Ranks
     folder: RunFolder
     scorers: list[Scorer]
     blueprint: Blueprint
@@ -44,10 +44,10 @@ class Plan:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, run: Run, training: bool = True) -> "Plan":
+    def of(cls, run: Run, ranks: Ranks, training: bool = True) -> "Plan":
         """Cheap checks come first, so that a mistake is reported before anything is downloaded."""
         device = choose_device(run.device)
-        folder = RunFolder(Path(run.out) if run.out else new_folder(), run.log_rollouts)
+        folder = RunFolder(ranks.gather(Path(run.out) if run.out else new_folder())[0], run.log_rollouts)
         dtype = choose_dtype(run.dtype, device)
         scorers = reward.load(
             run.rewards, Context(run.sampling.max_tokens, device, dtype, partial(LocalChat, device, dtype))
@@ -60,6 +60,8 @@ class Plan:
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
         rows, eval_rows = _rows(run) if training else (None, _evaluated_rows(run))
+        if run.parallel == "fsdp" and any(source.has_images for source in filter(None, (rows, eval_rows))):
+            raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
         for scorer in scorers:
             for source in filter(None, (rows, eval_rows)):
                 scorer.check_columns(source.columns, source.name)
@@ -78,7 +80,7 @@ class Plan:
             )
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         assert prompts is not None
-        return cls(run, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
+        return cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
 
     @property
     def preprocessor(self) -> Any:
@@ -102,13 +104,24 @@ class Plan:
     def updates(self) -> int:
         return self.steps * self.run.updates_per_step * self.run.passes
 
-    def batches(self) -> Iterator[list[Prompt]]:
-        """Resampling takes prompts beyond the steps' own, so then the epochs only set the number of steps."""
-        run = self.run
-        prompts = islice(
-            self.prompts.endless(run.seed, run.shuffle), None if run.objective.resample else self.total_prompts
-        )
-        return iter(lambda: list(islice(prompts, run.prompts_per_step)), [])
+    def resolved(self) -> dict[str, Any]:
+        """The settings, with every default and automatic choice written out."""
+        chosen = {"device": self.device.type, "dtype": self.dtype_name, "out": str(self.folder.path)}
+        return dict(parts.dump(self.run, Run)) | chosen | {"epochs": None if self.run.steps else self.run.epochs or 1}
+
+    def steps_from(self, done: int, drawn: int) -> int:
+        """The run's length, given the steps made and the prompts that they drew, perhaps in batches of another size."""
+        if self.total_prompts is None or self.run.objective.resample:
+            return self.steps
+        return done + math.ceil((self.total_prompts - drawn) / self.run.prompts_per_step)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.run.parallel == "fsdp" and self.ranks.size > 1
+
+    @property
+    def offloads(self) -> bool:
+        return self.run.offload and self.device.type == "cuda"
 
 
 def new_folder(prefix: str = "") -> Path:

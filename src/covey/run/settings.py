@@ -20,7 +20,7 @@ from covey.parts import Choice, Count, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
 from covey.run import runfile
 from covey.training.evaluation import Passing
-from covey.training.optimizer import AdamW, AnyOptimizer
+from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Run:
     data: Data
     eval_data: Data | None = None
     rewards: tuple[Reward, ...] = ()
+    reward_timeout: Positive | None = 60.0  # seconds for one call
+    reward_workers: Whole | None = None  # None suits the machine; with 0, rewards run in the trainer's process
     recipe: str | None = None
     objective: Objective = field(default_factory=Objective)
     steps: Count | None = None
@@ -50,12 +52,17 @@ class Run:
     gradient_checkpointing: bool = False
     fast_path: bool = True
     engine: Annotated[Builtin, Choice({"builtin": Builtin})] = field(default_factory=Builtin)
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    offload: bool = False
+    max_memory: Positive | None = None  # GB on each device; None: what is free
     seed: Whole = 0
     shuffle: bool = True
     eval_every: Count | None = None
     eval_group_size: Count = 1
     eval_sampling: Sampling | None = None  # keys left out are those of `sampling`
     eval_pass: Passing = field(default_factory=Passing)
+    save_every: Count | None = None  # None: by the clock
+    keep_checkpoints: Whole = 2  # the newest, besides the best
     log_rollouts: Detail = "text"
     out: Annotated[str | None, Located(or_name=False)] = None
 
@@ -66,6 +73,8 @@ class Run:
         "num_generations": "group_size",
         "output_dir": "out",
         "beta": "objective.kl",
+        "save_steps": "save_every",
+        "save_total_limit": "keep_checkpoints",
     }
 
     def __post_init__(self) -> None:
@@ -89,6 +98,16 @@ class Run:
             raise InputError(
                 "objective.reference_sync blends the policy into its start, so lora.reference must be start."
             )
+        if self.save_every and not self.keep_checkpoints:
+            raise InputError("save_every has no effect with keep_checkpoints: 0. Leave one of them out.")
+        if self.parallel == "fsdp":
+            whole = {
+                "quantize": self.quantize,
+                "offload": self.offload,
+                "adamw_8bit": isinstance(self.optimizer, AdamW8bit),
+            }
+            for key in (key for key, used in whole.items() if used):
+                raise InputError(f"{key} needs whole tensors, which `parallel: fsdp` splits. Use ddp, or leave it out.")
         if self.sampling.temperature == 0:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
@@ -97,7 +116,7 @@ class Run:
     @property
     def splits_sequences(self) -> bool:
         """Whether a prompt and its completion can go through the model in separate passes."""
-        return not (self.gradient_checkpointing or self.objective.router_loss)
+        return not (self.gradient_checkpointing or self.objective.router_loss or self.parallel == "fsdp")
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
@@ -138,6 +157,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
 _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
+    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints"),
 }
 
 

@@ -1,8 +1,12 @@
 """Loading the model and connecting the parts of a run."""
 
-from functools import cached_property
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 from covey import parts
+from covey.data.feed import Feed, Place
 from covey.data.prompts import Prompts
 from covey.errors import InputError
 from covey.model.network import Needs, Network
@@ -11,112 +15,137 @@ from covey.model.weights import Setup, Weights
 from covey.objectives.objective import Objective
 from covey.rewards.calling import Panel
 from covey.rollout.collector import Collector
-from covey.run import runfile
-from covey.run.memory import Memory
+from covey.run import memory, runfile
 from covey.run.plan import Plan
-from covey.run.settings import Run
 from covey.training.evaluation import Evaluation
 from covey.training.loop import Loop
+from covey.training.offload import on_host
 from covey.training.optimizer import Stepper
 from covey.training.scoring import Scoring
 from covey.training.update import Learner
 
 _TRAINING, _EVALUATION = 0, 1  # separate streams of random draws
+_MOST_WORKERS = 8
 
 
 class Wiring:
-    """The loaded model with its engine and rewards. With `trainable` false it costs no more than sampling needs."""
+    """The loaded model with its engine and rewards. With no `steps` to train, it costs only what sampling needs."""
 
-    def __init__(self, plan: Plan, trainable: bool = True) -> None:
-        self.plan, run, blueprint = plan, plan.run, plan.blueprint
-        setup = Setup(plan.device, plan.dtype, run.lora, run.quantize, run.vision, run.seed)
-        self.weights = Weights(blueprint, setup, trainable)
-        self.model = self.weights.model
+    def __init__(self, plan: Plan, steps: int = 0, micro_batch_tokens: int | None = None) -> None:
+        self.plan, self._steps, run, ranks = plan, steps, plan.run, plan.ranks
+        available = min(ranks.gather(memory.available_to(plan)))
+        if steps:
+            memory.check_weights_fit(plan, available)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        workers = (
+            min(_MOST_WORKERS, max(2, cores // ranks.on_this_host))
+            if run.reward_workers is None
+            else run.reward_workers
+        )
+        with ExitStack() as stack:
+            self.panel = Panel(plan.scorers, steps or 1, workers, run.reward_timeout, run.seed)
+            stack.callback(self.panel.close)
+            setup = Setup(plan.device, plan.dtype, run.lora, run.quantize, run.vision, run.seed, plan.is_sharded)
+            self.weights = Weights(plan.blueprint, setup, trainable=steps > 0)
+            stack.callback(self.weights.release)
+            if not plan.is_sharded:
+                ranks.copy_from_first(self.weights.masters.tensors)
+                self.weights.masters.publish()
+            self._recomputed = self._layers_to_recompute()
+            with self.weights.gathered():
+                self._network = self._probed()
+                self.engine = run.engine.start(self._network, plan.vocabulary)
+                if steps:
+                    layers = len(self._recomputed)
+                    self.memory = memory.Memory.of(
+                        plan, self._network, self.engine, layers, available, micro_batch_tokens
+                    )
+                    memory.check_fits(plan, self.memory.needed, available)
+                    self.engine.width = self.memory.width
+            self.close = stack.pop_all().close
+        seed = (run.seed, _TRAINING)
+        self.collector = Collector(
+            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self.weights.gathered
+        )
+
+    def evaluation(self, prompts: Prompts, collector: Collector | None = None) -> Evaluation:
+        run = self.plan.run
+        keys = {"sampling": run.eval_sampling or run.sampling, "seed": (run.seed, _EVALUATION)}
+        collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
+        return Evaluation(prompts, collector, run.eval_pass, run.eval_every)
+
+    def loop(self, place: Place, done: int) -> Loop:
+        plan, run, weights = self.plan, self.plan.run, self.weights
+        tokens, temperature = self.memory.micro_batch_tokens, run.sampling.temperature
+        learner = Learner(
+            policy=Scoring(self._network.path, temperature, tokens, run.splits_sequences, plan.ranks, weights.sharding),
+            reference=weights.reference() if run.objective.kl else None,
+            objective=run.objective,
+            stepper=Stepper(run.optimizer, weights.masters, self._updates, plan.ranks),
+            weights=self.panel.weights,
+            max_tokens=run.sampling.max_tokens,
+            updates_per_step=run.updates_per_step,
+            passes=run.passes,
+            recomputed=self._recomputed,
+        )
+
+        @contextmanager
+        def ready() -> Iterator[None]:
+            with on_host(learner, weights) if plan.offloads else nullcontext(), weights.gathered():
+                yield
+
+        # Resampling takes prompts beyond the steps' own, so then the epochs only set the number of steps.
+        limit = None if run.objective.resample else plan.total_prompts
+        feed = Feed(plan.prompts, run.seed, run.shuffle, run.prompts_per_step, limit, place)
+        collector = replace(self.collector, ready=ready)
+        evaluation = None if plan.eval_prompts is None else self.evaluation(plan.eval_prompts, collector)
+        return Loop(self._steps, feed, collector, learner, evaluation, done)
+
+    def resolved(self) -> str:
+        return runfile.render(self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens})
+
+    def summary(self) -> dict[str, str]:
+        plan, run = self.plan, self.plan.run
+        size = sum(parameter.numel() for parameter in self.weights.model.parameters())
+        where = plan.device.type + (f", {plan.ranks.size} processes ({run.parallel})" if plan.ranks.size > 1 else "")
+        held_out = f"; {len(plan.eval_prompts):,} held out" if plan.eval_prompts else ""
+        batch, length = f"{run.prompts_per_step} prompts x {run.group_size} completions", run.sampling.max_tokens
+        return {
+            "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {where}",
+            "trained": _trained(self.weights),
+            "path": self._network.describe(),
+            "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
+            "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
+            "objective": _describe(run.recipe, run.objective),
+            "steps": f"{self._steps:,} ({self._updates:,} updates), each {batch} of up to {length} tokens",
+            "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
+            "memory": self.memory.describe(),
+            "out": str(plan.folder.path),
+        }
+
+    @property
+    def _updates(self) -> int:
+        return self._steps * self.plan.run.updates_per_step * self.plan.run.passes
+
+    def _probed(self) -> Network:
+        plan, run = self.plan, self.plan.run
         needs = Needs(
             fast=run.fast_path,
             forks=run.splits_sequences,
             pictured=plan.prompts.first_pictured() or (plan.eval_prompts or plan.prompts).first_pictured(),
             pictures_kept=run.prompts_per_step,
         )
-        self.network = Network.of(self.model, blueprint.tokenizer, plan.device, plan.dtype, needs)
+        network = Network.of(self.weights.model, plan.blueprint.tokenizer, plan.device, plan.dtype, needs)
         if run.objective.router_loss:
-            self.network.check_routers()
-        self.panel = Panel(plan.scorers, plan.steps)
-        self.engine = run.engine.start(self.network, plan.vocabulary)
-        self.collector = Collector(self.engine, self.panel, run.sampling, run.group_size, (run.seed, _TRAINING))
+            network.check_routers()
+        return network
 
-    def close(self) -> None:
-        self.panel.close()
-        self.weights.release()
-
-    def evaluation(self, prompts: Prompts) -> Evaluation:
-        run = self.plan.run
-        sampling = run.eval_sampling or run.sampling
-        collector = Collector(self.engine, self.panel, sampling, run.eval_group_size, (run.seed, _EVALUATION))
-        return Evaluation(prompts, collector, run.eval_pass, run.eval_every)
-
-    @cached_property
-    def recomputed(self) -> Forwards:
+    def _layers_to_recompute(self) -> Forwards:
         if not self.plan.run.gradient_checkpointing:
             return {}
-        if not (layers := recomputed_layers(self.model)):
-            raise InputError(f"gradient_checkpointing: {type(self.model).__name__} does not support it.")
+        if not (layers := recomputed_layers(self.weights.model)):
+            raise InputError(f"gradient_checkpointing: {type(self.weights.model).__name__} does not support it.")
         return layers
-
-    @cached_property
-    def memory(self) -> Memory:
-        return Memory.of(self.plan, self.network, self.engine, len(self.recomputed))
-
-    def loop(self) -> Loop:
-        plan, run = self.plan, self.plan.run
-        policy = Scoring(
-            self.network.path, run.sampling.temperature, self.memory.micro_batch_tokens, run.splits_sequences
-        )
-        learner = Learner(
-            policy=policy,
-            reference=self.weights.reference() if run.objective.kl else None,
-            objective=run.objective,
-            stepper=Stepper(run.optimizer, self.weights.masters, plan.updates),
-            weights=self.panel.weights,
-            max_tokens=run.sampling.max_tokens,
-            updates_per_step=run.updates_per_step,
-            passes=run.passes,
-            recomputed=self.recomputed,
-        )
-        evaluation = None if plan.eval_prompts is None else self.evaluation(plan.eval_prompts)
-        return Loop(plan.steps, plan.batches(), self.collector, learner, evaluation)
-
-    def resolved(self) -> str:
-        """The run file with every default and every automatic choice written out."""
-        plan = self.plan
-        return runfile.render(
-            parts.dump(plan.run, Run)
-            | {
-                "device": plan.device.type,
-                "dtype": plan.dtype_name,
-                "epochs": None if plan.run.steps else plan.run.epochs or 1,
-                "micro_batch_tokens": self.memory.micro_batch_tokens,
-                "out": str(plan.folder.path),
-            }
-        )
-
-    def summary(self) -> dict[str, str]:
-        plan, run = self.plan, self.plan.run
-        size = sum(parameter.numel() for parameter in self.model.parameters())
-        held_out = f"; {len(plan.eval_prompts):,} held out" if plan.eval_prompts else ""
-        batch, length = f"{run.prompts_per_step} prompts x {run.group_size} completions", run.sampling.max_tokens
-        return {
-            "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {plan.device.type}",
-            "trained": _trained(self.weights),
-            "path": self.network.describe(),
-            "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
-            "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
-            "objective": _describe(run.recipe, run.objective),
-            "steps": f"{plan.steps:,} ({plan.updates:,} updates), each {batch} of up to {length} tokens",
-            "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
-            "memory": self.memory.describe(),
-            "out": str(plan.folder.path),
-        }
 
 
 def _trained(weights: Weights) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar
@@ -11,6 +12,7 @@ from covey.observe.metrics import describe
 from covey.observe.watch import Watch
 from covey.records import Group
 from covey.rollout.collector import Collector
+from covey.training.signals import StopRequest
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,9 @@ class Evaluation:
     def is_due(self, step: int, steps: int) -> bool:
         return step == steps or (self.every is not None and step % self.every == 0)
 
-    def run(self, step: int, watch: Watch) -> dict[str, float]:
-        with watch.phase("eval") as progress:
-            groups = self.collector.sample(list(self.prompts), progress)
-            metrics = self.collector.panel.score(groups, step)
+    def run(self, step: int, watch: Watch, stop: StopRequest) -> dict[str, float]:
+        with watch.phase("eval", stop.check) as progress:
+            groups, tally = self.collector.collect(list(self.prompts), step, lambda _: nullcontext(progress))
         watch.evaluated(step, groups)
-        metrics |= describe(groups, self.collector.panel.weights) | self.passing.rates(groups)
+        metrics = tally.metrics | describe(groups, self.collector.panel.weights) | self.passing.rates(groups)
         return {f"eval_{name}": value for name, value in metrics.items()}

@@ -1,56 +1,74 @@
 """The training loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from covey.observe.metrics import describe, mean_of
+from covey.data.feed import Feed
+from covey.errors import Abandoned, Interrupted
+from covey.observe.metrics import describe
 from covey.observe.watch import Watch
-from covey.records import Group, Prompt
+from covey.records import Group
+from covey.rewards.calling import Tally
 from covey.rollout.collector import Collector
 from covey.training.evaluation import Evaluation
+from covey.training.signals import StopRequest
 from covey.training.update import Learner
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     steps: int
-    batches: Iterator[list[Prompt]]
+    feed: Feed
     collector: Collector
     learner: Learner
     evaluation: Evaluation | None
+    done: int = 0
 
-    def run(self, watch: Watch) -> None:
-        if self.evaluation:
-            watch.record(0, self.evaluation.run(0, watch), [])
-        for step in range(1, self.steps + 1):
-            with watch.phase("step"):
-                groups, metrics = self._collect(step, watch)
-                with watch.phase("update") as progress:
-                    metrics |= self.learner.learn(groups, progress)
-                    self.collector.engine.load(version=step)
-            metrics |= describe(groups, self.learner.weights)
-            metrics["lag"] = step - 1 - min(t.version for group in groups for t in group.trajectories)
-            if self.evaluation and self.evaluation.is_due(step, self.steps):
-                metrics |= self.evaluation.run(step, watch)
-            watch.record(step, metrics, groups)
+    def run(self, watch: Watch, stop: StopRequest, save: Callable[[bool], None]) -> None:
+        """`save` is called after each step, with whether the run is about to end."""
+        self.collector.engine.load(version=self.done)
+        with suppress(Abandoned):
+            if self.evaluation and not self.done:
+                watch.record(0, self.evaluation.run(0, watch, stop), [])
+            while self.done < self.steps and not any(self.collector.ranks.gather(stop.signal)):
+                self._step(self.done + 1, watch, stop)
+                self.done += 1
+                self.feed.commit()
+                save(False)
+        save(True)
+        if self.done < self.steps:
+            raise Interrupted(max(self.collector.ranks.gather(stop.signal)))
 
-    def _collect(self, step: int, watch: Watch) -> tuple[list[Group], dict[str, float]]:
-        rounds: list[list[Group]] = []
-        logged: list[dict[str, float]] = []
+    def _step(self, step: int, watch: Watch, stop: StopRequest) -> None:
+        with watch.phase("step"):
+            groups, metrics = self._collect(step, watch, stop)
+            with watch.phase("update") as progress:
+                metrics |= self.learner.learn(groups, progress)
+                self.collector.engine.load(version=step)
+        metrics |= describe(groups, self.learner.weights)
+        metrics["lag"] = step - 1 - min(t.version for group in groups for t in group.trajectories)
+        if self.evaluation and self.evaluation.is_due(step, self.steps):
+            with suppress(Abandoned):  # the step itself is whole, and worth more than its evaluation
+                metrics |= self.evaluation.run(step, watch, stop)
+        watch.record(step, metrics, groups)
+
+    def _collect(self, step: int, watch: Watch, stop: StopRequest) -> tuple[list[Group], dict[str, float]]:
+        sampled: list[Group] = []
+        tallies: list[Tally] = []
 
         def sample() -> list[Group]:
-            with watch.phase("sample") as progress:
-                rounds.append(self.collector.sample(next(self.batches), progress))
-            with watch.phase("reward"):
-                logged.append(self.collector.panel.score(rounds[-1], step))
-            return rounds[-1]
+            groups, tally = self.collector.collect(self.feed.take(), step, lambda name: watch.phase(name, stop.check))
+            sampled.extend(groups)
+            tallies.append(tally)
+            return groups
 
-        if (resample := self.learner.objective.resample) is None:
-            return sample(), logged[0]
-        groups = resample.fill(sample, self.learner.weights)
+        resample, weights = self.learner.objective.resample, self.learner.weights
+        groups = resample.fill(sample, weights) if resample else sample()
+        self.collector.panel.check_timeouts(tally := Tally.sum(tallies))
+        if resample is None:
+            return groups, tally.metrics
         # The groups that are kept leave out what the model always solves, so their reward understates it.
-        everything = describe([group for groups in rounds for group in groups], self.learner.weights)
-        metrics = mean_of(logged) | {
-            f"resample/{key}": everything[key] for key in ("reward", "frac_reward_zero_std") if key in everything
-        }
-        return groups, metrics | {"resample/rounds": len(rounds)}
+        everything = describe(sampled, weights)
+        before = {f"resample/{key}": everything[key] for key in ("reward", "frac_reward_zero_std") if key in everything}
+        return groups, tally.metrics | before | {"resample/rounds": len(tallies)}

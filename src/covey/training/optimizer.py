@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from annotated_types import Ge, Lt
@@ -14,6 +14,8 @@ from covey.errors import InputError
 from covey.model.loading import need_bitsandbytes
 from covey.model.precision import Masters
 from covey.objectives.control import SpreadTrend
+from covey.parallel.ranks import Ranks
+from covey.parallel.sharding import local
 from covey.parts import Choice, NonNegative, Positive, Share
 
 Beta = Annotated[float, Ge(0), Lt(1)]
@@ -94,8 +96,8 @@ AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "adamw_8bit": AdamW8
 class Stepper:
     """Turns the accumulated gradient into a change of the weights."""
 
-    def __init__(self, settings: Optimizer, masters: Masters, total: int) -> None:
-        self._settings, self._masters, self._total = settings, masters, total
+    def __init__(self, settings: Optimizer, masters: Masters, total: int, ranks: Ranks | None = None) -> None:
+        self._settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
         self.done = 0
         self._steps, self._trend = 0, SpreadTrend()
         matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
@@ -105,6 +107,23 @@ class Stepper:
             {"params": vectors, "weight_decay": 0.0},
         ]
         self._optimizer = settings.make([group for group in groups if group["params"]])
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """In the schedule."""
+        return {"updates": self.done, "steps": self._steps, "spreads": self._trend.records}
+
+    @position.setter
+    def position(self, stored: dict[str, Any]) -> None:
+        self.done, self._steps, self._trend = stored["updates"], stored["steps"], SpreadTrend(stored["spreads"])
+
+    def state_of(self, tensor: Tensor) -> dict[str, Any]:
+        state: dict[str, Any] = self._optimizer.state[tensor]
+        return state
+
+    def add_up_gradients(self) -> None:
+        """Once per update. torch's DDP wrapper would need every rank to make the same passes, through autograd."""
+        self._ranks.add_up([tensor.grad for tensor in self._masters.tensors if tensor.grad is not None])
 
     def note_rewards(self, groups: Sequence[Sequence[float]]) -> None:
         """Call once per step, before its updates."""
@@ -125,11 +144,14 @@ class Stepper:
         """A skipped update leaves weights and momentum alone, but still counts in the schedule."""
         tensors = self._masters.tensors
         self.begin()  # skipped rows add zero, so momentum and decay must act as if they had been computed
-        norm = _norm([tensor.grad for tensor in tensors if tensor.grad is not None])
+        gradients = [local(tensor.grad) for tensor in tensors if tensor.grad is not None]
+        norm = _norm(gradients)
+        if local(tensors[0]) is not tensors[0]:
+            norm = math.hypot(*self._ranks.gather(norm))
         rate, limit = self.rate(rows), self._settings.max_grad_norm
         if math.isfinite(norm) and not skip:
             if limit is not None and norm > limit:
-                torch.nn.utils.clip_grads_with_norm_(tensors, limit, torch.tensor(norm))
+                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
             for group in self._optimizer.param_groups:
                 group["lr"] = rate
             self._optimizer.step()

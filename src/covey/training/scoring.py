@@ -1,20 +1,27 @@
 """A batch's columns: from trajectories, and from models."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from covey.errors import InputError
 from covey.model.head import Scores
 from covey.model.paths import Path
-from covey.records import Batch, Trajectory
+from covey.parallel.ranks import Ranks
+from covey.parallel.sharding import Sharding
+from covey.records import Batch, Trajectory, Transcript
 from covey.training.microbatches import cut
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
+
+@dataclass
 class Scoring:
     """Runs one model over batches. The objective reads a few numbers per token, so it gets float64 on the host."""
 
@@ -22,21 +29,37 @@ class Scoring:
     temperature: float
     micro_batch_tokens: int
     trunks: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    sharding: Sharding | None = None
 
     def micro_batches(
         self, batch: Batch, rows: Tensor, whole_groups: bool = False
     ) -> Iterator[tuple[list[int], "Scoring"]]:
-        """Cuts up the rows marked true, and gives with each piece the means to score it."""
-        units: dict[int, list[int]] = {}
-        for row in rows.nonzero().flatten().tolist():
-            units.setdefault(int(batch.group[row]) if whole_groups else row, []).append(row)
-        pieces = cut(batch.trajectories, list(units.values()), self.path, self.micro_batch_tokens, self.trunks)
-        return ((part, replace(self, path=path)) for part, path in pieces)
+        """Cuts up this rank's share of the rows marked true, and gives with each piece the means to score it."""
+        groups: dict[int, list[int]] = {}
+        for row, group in zip(rows.nonzero().flatten().tolist(), batch.group[rows].tolist(), strict=True):
+            groups.setdefault(group, []).append(row)
+        units = list(groups.values())
+        if self.ranks.size > 1:
+            costs = [self.path.cost(_transcripts([batch.trajectories[row] for row in unit])) for unit in units]
+            units = [units[index] for index in self.ranks.mine(costs)]
+        units = units if whole_groups else [[row] for unit in units for row in unit]
+        pieces = cut(batch.trajectories, units, self.path, self.micro_batch_tokens, self.trunks)
+        if self.sharding is None:
+            yield from ((part, replace(self, path=path)) for part, path in pieces)
+            return
+        parts = [part for part, _ in pieces]
+        passes = max(self.ranks.gather(len(parts)))
+        yield from ((part, self) for part in parts)
+        for _ in range(passes - len(parts)):  # the other ranks need this one's shards
+            idle = self._scores([Transcript.of([0], [0], [0.0])], False, False).logprobs
+            if idle.requires_grad:
+                (idle * 0).sum().backward()
+        self.sharding.settle()
 
     def score(self, batch: Batch, entropy: bool = False, routing: bool = False) -> Scores:
         """The routers' imbalance is given per row."""
-        transcripts = [transcript for row in batch.trajectories for transcript in row.transcripts]
-        scores = self.path.score(transcripts, self.temperature, entropy, routing)
+        scores = self._scores(_transcripts(batch.trajectories), entropy, routing)
         logprobs, entropies, imbalance = (None if values is None else values.cpu().double() for values in scores)
         if imbalance is not None:
             counts = [len(row.transcripts) for row in batch.trajectories]
@@ -49,13 +72,47 @@ class Scoring:
         """Log-probs and entropies without a gradient; NaN where they were not asked for."""
         logprobs, entropies = unknown(batch.sampler), unknown(batch.sampler)
         present = batch.lengths > 0
-        with self.path.running():
-            for part, scoring in self.micro_batches(batch, present if rows is None else present & rows):
-                index, scores = batch.token_index(part), scoring.score(batch.select(part), entropy)
-                logprobs[index] = scores.logprobs
-                if scores.entropies is not None:
-                    entropies[index] = scores.entropies
-        return logprobs, entropies
+
+        def fill() -> None:
+            with self.path.running():
+                for part, scoring in self.micro_batches(batch, present if rows is None else present & rows):
+                    index, scores = batch.token_index(part), scoring.score(batch.select(part), entropy)
+                    logprobs[index] = scores.logprobs
+                    if scores.entropies is not None:
+                        entropies[index] = scores.entropies
+
+        self.within_memory(fill)
+        return self.ranks.merged(logprobs), self.ranks.merged(entropies) if entropy else entropies
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Does `work` again in smaller micro-batches, for good, if it runs out of memory."""
+        while True:
+            try:
+                return work()
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+            # Under FSDP the other ranks are in the middle of an exchange with this one.
+            if self.sharding is not None or self.micro_batch_tokens == 1:
+                remedy = "Lower micro_batch_tokens, or set" if self.sharding else "Lower sampling.max_tokens, or set"
+                raise InputError(f"The update ran out of memory. {remedy} gradient_checkpointing: true, and run again.")
+            self.micro_batch_tokens //= 2
+            gc.collect()  # the failed pass's graph
+
+    def _scores(self, transcripts: list[Transcript], entropy: bool, routing: bool) -> Scores:
+        def work() -> Scores:
+            return self.path.score(transcripts, self.temperature, entropy, routing)
+
+        return self.sharding.through(work) if self.sharding else work()
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    is_told = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
+    return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def _transcripts(trajectories: Sequence[Trajectory]) -> list[Transcript]:
+    return [transcript for trajectory in trajectories for transcript in trajectory.transcripts]
 
 
 def batch_of(groups: Sequence[Sequence[Trajectory]]) -> Batch:

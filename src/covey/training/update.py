@@ -1,6 +1,6 @@
 """The update: from scored groups to new weights."""
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ from torch import Tensor
 from covey.errors import user_code
 from covey.model.patching import Forwards, replaced
 from covey.model.weights import Reference, Snapshot
-from covey.objectives.objective import Objective
+from covey.objectives.objective import Objective, Totals
 from covey.observe.metrics import mean_of
 from covey.records import Batch, Group
 from covey.training.optimizer import Stepper
@@ -42,19 +42,22 @@ class Learner:
         if len(updates) > 1:
             self._record_old(batch, after=updates[0])
         reports: list[Metrics] = []
+        skipped = 0
         for index, rows in enumerate(updates):
             share = partial(_share_of, progress, index, len(updates))
             metrics, current = self.accumulate(batch.select(rows), share)
             if index == 0:  # the weights are still those that sampled
                 batch.old[batch.token_index(rows)] = current
                 metrics["sampler_gap"] = self._sampler_gap(batch, groups)
-            metrics |= self.stepper.step(len(rows), skip=not rows or bool(metrics.get("ratio_stopped")))
+            is_sound = math.isfinite(metrics["loss"])
+            metrics |= self.stepper.step(len(rows), skip=not (rows and is_sound) or bool(metrics.get("ratio_stopped")))
+            skipped += not (is_sound and math.isfinite(metrics["grad_norm"]))
             reports.append(metrics)
             if self._sync_reference() and index + 1 < len(updates):
                 batch = self._with_reference(batch)
         trained = sum(report["tokens/trained"] for report in reports)
         reports = [report for report, rows in zip(reports, updates, strict=True) if rows] or reports
-        return mean_of(reports) | {"tokens/trained": trained}
+        return mean_of(reports) | {"tokens/trained": trained} | ({"skipped_updates": skipped} if skipped else {})
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
         """The step's rows and tokens, with their advantages."""
@@ -84,23 +87,13 @@ class Learner:
             batch = replace(batch, entropy=entropy)
         elif objective.reads_every_row:
             current, _ = self.policy.measure(batch, ~active)
-        totals, loss, done = objective.totals(batch, current, self.max_tokens), 0.0, 0
-        self.stepper.begin()
-        routed: Metrics = defaultdict(float)
-        with self.policy.path.running(), replaced(self.recomputed):
-            for rows, scoring in self.policy.micro_batches(batch, active, objective.whole_groups):
-                part = batch.select(rows)
-                logprobs, _, imbalance = scoring.score(part, routing=objective.router_loss > 0)
-                with _blamed_on(objective.term):
-                    share = objective.loss(logprobs, part, totals)
-                if imbalance is not None:
-                    share = share + objective.router_loss * imbalance.sum() / totals.rows
-                    routed["router_loss"] += imbalance.sum().item() / totals.rows
-                share.backward()
-                loss += share.item()
-                current[batch.token_index(rows)] = logprobs.detach()
-                progress((done := done + len(rows)) / int(active.sum()))
-        metrics = {"loss": loss, "tokens/trained": float(batch.lengths[active].sum()), **routed}
+        totals, ranks = objective.totals(batch, current, self.max_tokens), self.policy.ranks
+        sums = self.policy.within_memory(partial(self._backward, batch, active, totals, current, progress))
+        if self.policy.sharding is None:
+            self.stepper.add_up_gradients()
+        current, every = ranks.merged(current), ranks.gather(sums)
+        metrics = {name: sum(each[name] for each in every) for name in sums}
+        metrics["tokens/trained"] = float(batch.lengths[active].sum())
         with _blamed_on(objective.term):
             metrics |= objective.metrics(current, batch, totals)
         if objective.ratio_stop is not None:
@@ -109,6 +102,27 @@ class Learner:
                 self.stepper.discard()
                 metrics["loss"] = 0.0
         return metrics, current
+
+    def _backward(self, batch: Batch, active: Tensor, totals: Totals, current: Tensor, progress: Progress) -> Metrics:
+        """This rank's part of the gradient and of the loss, from nothing. Fills in `current`."""
+        objective, done = self.objective, 0
+        sums = {"loss": 0.0} | ({"router_loss": 0.0} if objective.router_loss else {})
+        self.stepper.discard()
+        self.stepper.begin()
+        with self.policy.path.running(), replaced(self.recomputed):
+            for rows, scoring in self.policy.micro_batches(batch, active, objective.whole_groups):
+                part = batch.select(rows)
+                logprobs, _, imbalance = scoring.score(part, routing=objective.router_loss > 0)
+                with _blamed_on(objective.term):
+                    share = objective.loss(logprobs, part, totals)
+                if imbalance is not None:
+                    share = share + objective.router_loss * imbalance.sum() / totals.rows
+                    sums["router_loss"] += imbalance.sum().item() / totals.rows
+                share.backward()
+                sums["loss"] += share.item()
+                current[batch.token_index(rows)] = logprobs.detach()
+                progress(min((done := done + len(rows)) * scoring.ranks.size / int(active.sum()), 1))
+        return sums
 
     def _split(self, batch: Batch) -> list[list[int]]:
         """The rows of each update: consecutive, and as evenly as the objective allows."""

@@ -1,0 +1,86 @@
+"""Ending every process soon after one fails, with the first cause."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import count
+
+import torch.distributed as dist
+
+from covey.errors import Interrupted, first_line, inert
+
+_BEAT = 1.0  # seconds
+_SILENCE = 40.0  # without a beat, after which a rank counts as dead
+_RUNS = count()
+
+
+class Watchdog:
+    """Each rank counts up in the rendezvous store and watches the next rank's count, on a thread of its own."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._next = rank, (rank + 1) % size
+        self._prefix = f"covey/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_RUNS)}"
+        self._done, self._heard = threading.Event(), time.monotonic()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        store = self._connect()
+        threading.Thread(target=self._watch, args=[self._connect()], name="covey-watchdog", daemon=True).start()
+        # A store that has vanished can leave a request hanging, so this thread never talks to it.
+        threading.Thread(target=self._expect_contact, name="covey-watchdog-timer", daemon=True).start()
+        try:
+            yield
+        except Interrupted:
+            raise
+        except BaseException as error:
+            cause = f"rank {self._rank} failed: {first_line(error)}"
+            if _is_lost_contact(error):  # not a cause, but a sign of one
+                with suppress(RuntimeError):
+                    store.compare_set("cause", "", "a process was killed, or its machine was lost")
+                time.sleep(_SILENCE)
+            self._done.set()
+            with suppress(RuntimeError):
+                store.compare_set("cause", "", cause)
+            time.sleep(3 * _BEAT)  # the store may end with this process, and the others have yet to read it
+            raise
+        finally:
+            self._done.set()
+
+    def _connect(self) -> dist.Store:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return dist.PrefixStore(self._prefix, dist.TCPStore(*address, timeout=timedelta(seconds=_SILENCE)))
+
+    def _watch(self, store: dist.Store) -> None:
+        last, changed = 0, time.monotonic()
+        try:
+            while not self._done.wait(_BEAT):
+                store.add(f"beat/{self._rank}", 1)
+                self._heard = time.monotonic()
+                if (beats := store.add(f"beat/{self._next}", 0)) != last:
+                    last, changed = beats, time.monotonic()
+                elif time.monotonic() - changed > _SILENCE:
+                    store.compare_set("cause", "", f"rank {self._next} has not answered for {_SILENCE:.0f} seconds")
+                if store.check(["cause"]):
+                    self._end(store.get("cause").decode())
+        except RuntimeError:
+            time.sleep(3 * _BEAT)  # at a normal end, the first machine may leave a moment before this one
+            self._end("the first machine's processes have gone")
+
+    def _expect_contact(self) -> None:
+        while not self._done.wait(_BEAT):
+            if time.monotonic() - self._heard > _SILENCE + 5:
+                self._end(f"the first machine has not answered for {_SILENCE:.0f} seconds")
+
+    def _end(self, cause: str) -> None:
+        if not self._done.is_set():
+            print(inert(f"error: rank {self._rank} is stopping, because {cause}"), file=sys.stderr, flush=True)
+            os._exit(1)  # the main thread may be waiting in a collective, which nothing else interrupts
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    is_network = isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+    return isinstance(error, RuntimeError) and is_network

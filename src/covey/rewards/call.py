@@ -1,0 +1,95 @@
+"""One call of a reward: the arguments that it names, and a check of what it returns."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from covey.errors import InputError, brief
+from covey.records import Prompt, Trajectory
+from covey.rewards.scorer import Scorer
+from covey.rewards.worker import LOGGER
+
+Attempt = tuple[Prompt, Trajectory]
+_LARGEST = 1e100  # its square must still be finite
+
+
+@dataclass(frozen=True)
+class Call:
+    scorer: Scorer
+    attempts: Sequence[Attempt]
+
+    def __str__(self) -> str:
+        places = list(dict.fromkeys(prompt.where for prompt, _ in self.attempts))
+        if len(places) > 1:
+            return f"Reward '{self.scorer.name}', on a batch of {len(places)} rows that starts with {places[0]},"
+        return f"Reward '{self.scorer.name}', on {places[0]} {brief(self.attempts[0][0].row, 300)},"
+
+    def arguments(self, step: int, steps: int) -> dict[str, Any]:
+        scorer, attempts = self.scorer, self.attempts
+        columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
+        getters = {name: partial(_column, name) for name in columns} | _GETTERS
+        whole: dict[str, Any] = {"step": step}
+        if scorer.batched:
+            getters |= _BATCH_GETTERS
+            state = SimpleNamespace(global_step=step - 1, max_steps=steps)
+            whole |= {"trainer_state": state, "log_metric": LOGGER, "log_extra": LOGGER}
+        # A column that only other rows have is None here, unless the function has a default for it.
+        names = [name for name in scorer.wanted if name in getters or name in whole or name not in scorer.optional]
+        if scorer.takes_all:
+            fixed = getattr(scorer.function, "keywords", {})
+            names += [name for name in (*getters, *whole) if name not in fixed]
+        arguments = {}
+        for name in names:
+            values = [getters.get(name, partial(_column, name))(*attempt) for attempt in attempts]
+            arguments[name] = whole[name] if name in whole else values if scorer.batched else values[0]
+        return arguments
+
+    def numbers(self, result: Any) -> list[float | None]:
+        if not self.scorer.batched:
+            return [_number(self, result)]
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple):
+            raise InputError(f"{self} returned {brief(values)}. It takes `completions`, so it must return a list.")
+        if len(values) != len(self.attempts):
+            raise InputError(f"{self} returned {len(values)} values for {len(self.attempts)} completions.")
+        return [_number(self, value) for value in values]
+
+
+def _column(name: str, prompt: Prompt, _: Trajectory) -> Any:
+    return copy.deepcopy(prompt.row.get(name))
+
+
+def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
+    opening = prompt.row["prompt"]
+    return trajectory.completion if isinstance(opening, str) else copy.deepcopy(trajectory.messages[len(opening) :])
+
+
+_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "completion": lambda _, trajectory: trajectory.completion,
+    "prompt": partial(_column, "prompt"),
+    "messages": lambda _, trajectory: copy.deepcopy(trajectory.messages),
+    "tokens": lambda _, trajectory: trajectory.tokens,
+    "truncated": lambda _, trajectory: trajectory.truncated,
+    "row": lambda prompt, _: copy.deepcopy(prompt.row),
+}
+_BATCH_GETTERS = {
+    "completions": _as_trl_completion,
+    "prompts": _GETTERS["prompt"],
+    "completion_ids": _GETTERS["tokens"],
+}
+
+
+def _number(call: Call, value: Any) -> float | None:
+    if value is None:
+        return None
+    try:
+        number = math.inf if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.inf
+    if abs(number) > _LARGEST:
+        raise InputError(f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply.")
+    return None if math.isnan(number) else number

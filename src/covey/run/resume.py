@@ -1,0 +1,79 @@
+"""Whether a run may go on from what its folder holds."""
+
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from covey import plugins
+from covey.errors import InputError, brief
+from covey.run.plan import Plan
+
+# Under a change to these, the stored weights, optimiser state or place in the data would mean something else.
+_FIXED = ("model", "tokenizer", "lora", "quantize", "vision.train", "optimizer.name", "seed", "shuffle")
+_SILENT = ("out", "micro_batch_tokens", "data.path", "eval_data.path")  # rows are compared by their content
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    """What is compared when a run resumes."""
+    settings = dict(_flat(plan.resolved(), ""))
+    files = [file for file in plugins.imported_files() if any(str(file) in str(value) for value in settings.values())]
+    return {
+        "settings": settings,
+        "data": plan.prompts.checksum(),
+        "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
+        "files": {str(file): zlib.crc32(file.read_bytes()) for file in files if file.is_file()},
+    }
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> list[str]:
+    """What has changed, in words. A change that would corrupt the run is refused."""
+    remedy = f"To go on with the run in {out}, put it back. To start another, name a new `out`."
+    found, parents = [], {key.rpartition(".")[0] for key in before["settings"]}
+    for key in dict.fromkeys([*before["settings"], *now["settings"]]):
+        old, new = before["settings"].get(key), now["settings"].get(key)
+        is_new_in_covey = key not in before["settings"] and key.rpartition(".")[0] in parents
+        if old == new or is_new_in_covey or key in _SILENT or _has_moved(old, new):
+            continue
+        found.append(f"{key} was {brief(old)}, and is now {brief(new)}.")
+        if any(_under(key, name) for name in _FIXED) and not (key == "model" and _is_object(old, new)):
+            raise InputError(f"{found[-1]} {remedy}")
+    if before["data"] != now["data"]:
+        raise InputError(f"data: the rows, or which of them fit, have changed since the checkpoint. {remedy}")
+    if before["eval_data"] != now["eval_data"]:
+        found.append("the held-out rows have changed, so their scores cannot be compared with the earlier ones.")
+    files = now["files"].items()
+    return found + [
+        f"{file} has changed." for file, checksum in files if before["files"].get(file, checksum) != checksum
+    ]
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        for index, item in enumerate(value):
+            yield from _flat(item, f"{key}[{index}]")
+    else:
+        yield key, value
+
+
+def _under(key: str, name: str) -> bool:
+    return key == name or key.startswith(f"{name}.")
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """A project can be carried to another machine. The weights are checked when they load."""
+    are_paths = (
+        isinstance(old, str)
+        and isinstance(new, str)
+        and os.path.isabs(old)
+        and not os.path.exists(old.partition(".py:")[0] + ".py" * (".py:" in old))
+    )
+    return are_paths and os.path.basename(old) == os.path.basename(new)
+
+
+def _is_object(*values: Any) -> bool:
+    return any(str(value).startswith("<") for value in values)

@@ -1,0 +1,26 @@
+"""Moving what only the update needs off the device, to leave room for sampling."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+from covey.model.weights import Snapshot, Weights
+from covey.training.update import Learner
+
+
+@contextmanager
+def on_host(learner: Learner, weights: Weights) -> Iterator[None]:
+    masters = weights.masters.tensors
+    state = [value for tensor in masters for value in learner.stepper.state_of(tensor).values()]
+    reference = learner.reference.values.values() if isinstance(learner.reference, Snapshot) else ()
+    homes = {
+        t: t.device for t in (*masters, *state, *reference) if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)
+    }
+    try:
+        for tensor in homes:
+            tensor.data = tensor.data.to("cpu", copy=True)
+        yield
+    finally:
+        for tensor, device in homes.items():
+            tensor.data = tensor.data.to(device)

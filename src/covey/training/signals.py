@@ -1,0 +1,33 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop at the next safe moment."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from covey.errors import Abandoned
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {kind: signal.signal(kind, self._note) for kind in (signal.SIGINT, signal.SIGTERM) if is_main}
+        try:
+            yield
+        finally:
+            for kind, handler in before.items():
+                signal.signal(kind, signal.SIG_DFL if handler is None else handler)
+
+    def check(self) -> None:
+        if self.signal:
+            raise Abandoned
+
+    def _note(self, kind: int, _: Any) -> None:
+        if kind == signal.SIGINT == self.signal:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self.signal = self.signal or kind
