@@ -87,7 +87,7 @@ def main() -> None:
                 f"| `{name}` | {peer} | {theirs['step']:.1f} s "
                 f"| {ours['step']:.1f} s ({ours['sample']:.1f} + {ours['update']:.1f}) "
                 f"| {theirs['step'] / ours['step']:.1f}x | {limit} | {theirs['memory']:.1f} GB "
-                f"| {ours['memory']:.1f} GB ({ours['memory'] / theirs['memory']:.0%}) "
+                f"| {ours['memory']:.1f} GB ({ours['memory'] / theirs['memory']:.0%}; estimated {ours['estimate']}) "
                 f"| {theirs['length']:.0f}, {ours['length']:.0f} |",
                 flush=True,
             )

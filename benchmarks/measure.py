@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,8 @@ def measure(module: str, *arguments: object, python: str = sys.executable) -> di
     peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     figures = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
     memory = figures.pop("gpu_memory") or peak
-    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": memory / 1e9}
+    planned = {"estimate": float(found[1]) for line in lines if (found := re.match(r"memory +about ([\d.]+) GB", line))}
+    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": memory / 1e9} | planned
 
 
 def report(figures: dict[str, list[float]]) -> None:

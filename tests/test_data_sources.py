@@ -2,15 +2,17 @@
 
 import json
 from collections import Counter
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 
 import datasets
 import pytest
 
 from covey import InputError, UserCodeError, parts
+from covey.data.feed import Feed, Place
 from covey.data.rows import Rows
 from covey.data.source import Data
+from covey.parallel.ranks import Ranks
 from covey.run import runfile, settings
 from covey.run.plan import Plan
 from tests import tiny
@@ -37,13 +39,15 @@ def save(path, text):
 @pytest.fixture
 def plan(llama):
     def plan(**keys):
-        return Plan.of(settings.load(None, {"model": llama, "rewards": [tiny.vowels], "device": "cpu"} | keys))
+        return Plan.of(settings.load(None, {"model": llama, "rewards": [tiny.vowels], "device": "cpu"} | keys), Ranks())
 
     return plan
 
 
 def drawn(plan, steps):
-    return "".join(prompt.row["prompt"] for batch in islice(plan.batches(), steps) for prompt in batch)
+    run = plan.run
+    feed = Feed(plan.prompts, run.seed, run.shuffle, run.prompts_per_step, plan.total_prompts, Place())
+    return "".join(prompt.row["prompt"] for _ in range(steps) for prompt in feed.take())
 
 
 def test_every_container_gives_the_same_rows(tmp_path):

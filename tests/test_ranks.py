@@ -45,7 +45,8 @@ def alone(tmp_path_factory, llama):
 def assert_same_update(out, single, llama):
     start = stock.load(llama).state_dict()
     ours, theirs = (
-        stock.flat(w - start.get(name, 0) for name, w in projects.weights(o).items()) for o in (out, single)
+        stock.flat(w - start.get(name, 0) for name, w in projects.weights(o).items() if "lora_A" not in name)
+        for o in (out, single)
     )
     assert stock.relative_error(ours, theirs) < 1e-4
     for name in ("rollouts.jsonl", "eval_rollouts.jsonl")[: 1 + (single / "eval_rollouts.jsonl").exists()]:

@@ -125,12 +125,19 @@ def test_the_newest_and_the_best_are_kept(train):
     assert steps_kept(result.out) == [2, 5, 6]
 
 
+def test_a_new_best_on_held_out_rows_is_saved_whenever_it_comes(train):
+    keys = {"save_every": None, "keep_checkpoints": 1, "eval_data": tiny.ROWS, "eval_every": 1}
+    assert steps_kept(train(**KEYS | keys, rewards=[lambda step: float(step == 3)]).out) == [3, 6]
+
+
 def test_a_finished_run_is_left_as_it_is_or_extended(train):
     keys = KEYS | {"optimizer": {"lr": 1e-2}}
     out = train(**keys | {"steps": 3}).out
     before = projects.weights(out)
     assert len(train(**keys | {"steps": 3}, out=out).metrics) == 3
     assert all(value.equal(before[name]) for name, value in projects.weights(out).items())
+    with pytest.raises(InputError, match=r"finished run, and group_size was 4"):
+        train(**keys | {"steps": 3}, group_size=2, out=out)
     with pytest.raises(InputError, match="more than the 2 asked"):
         train(**keys | {"steps": 2}, out=out)
     projects.assert_same_run(train(**keys, out=out).out, train(**keys).out)
@@ -236,7 +243,7 @@ def test_pitfall_32_twenty_kills_change_nothing(tmp_path, llama, keys, ranks):
     keys = (
         KEYS
         | keys
-        | {"steps": 70, "save_every": 1, "keep_checkpoints": 1, "rewards": ["rewards.py:vowels", "rewards.py:noisy"]}
+        | {"steps": 250, "save_every": 1, "keep_checkpoints": 1, "rewards": ["rewards.py:vowels", "rewards.py:noisy"]}
     )
     file, out = projects.project(tmp_path, llama, **keys), tmp_path / "out"
     projects.succeed(projects.train(file, "--out", tmp_path / "unbroken", ranks=ranks))
@@ -246,7 +253,7 @@ def test_pitfall_32_twenty_kills_change_nothing(tmp_path, llama, keys, ranks):
         projects.wait_until(lambda: max(steps_kept(out), default=0) > before, processes)  # noqa: B023
         if kill % 3 == 0:
             projects.wait_until((out / "checkpoints/partial").exists, processes)
-        time.sleep(rng.random() * (0.01 if kill % 3 == 0 else 0.15))
+        time.sleep(rng.random() * (0.01 if kill % 3 == 0 else 0.1))
         for process in processes:
             process.kill()
         projects.ended(processes)

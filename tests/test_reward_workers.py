@@ -177,7 +177,7 @@ def test_pitfall_15_a_reward_that_draws_is_repeated_by_the_seed(train):
 
 
 def test_built_ins_and_notebook_functions_run_in_workers(train, capsys):
-    cell = {"__name__": "__main__"}
+    cell, children = {"__name__": "__main__"}, psutil.Process().children()
     exec("import os\nHOME = os.getpid()\ndef elsewhere(): return os.getpid() != HOME", cell)
     rows = [{"question": "one", "answer": "1"}]
     builtins = [
@@ -195,4 +195,33 @@ def test_built_ins_and_notebook_functions_run_in_workers(train, capsys):
         tiny.lines(remote.out / "rollouts.jsonl"), tiny.lines(local.out / "rollouts.jsonl"), strict=True
     ):
         assert got["rewards"] == want["rewards"] | {"elsewhere": 1}
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= set(children)
+
+
+def test_a_worker_loads_only_the_files_it_needs_as_they_were_at_the_start(train, tmp_path):
+    (tmp_path / "heavy.py").write_text(f"open({str(tmp_path / 'loads')!r}, 'a').write('x')\ndef heavy(): return 1")
+    edits = (
+        "import os\ndef edits(want):\n    open(__file__, 'w').write('broken(')\n    return want != 'a' or os._exit(1)"
+    )
+    (tmp_path / "edits.py").write_text(edits)
+    result = train(
+        {"use": f"{tmp_path}/heavy.py:heavy", "in_process": True}, f"{tmp_path}/edits.py:edits", group_size=2
+    )
+    assert scores(result, "edits") == [None] * 4 + [1] * 2
+    assert (tmp_path / "loads").read_text() == "x"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reward_can_terminate_a_child_that_it_forked(train, workers):
+    def forks():
+        import multiprocessing
+        import time
+
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        child.start()
+        time.sleep(0.1)
+        child.terminate()
+        child.join()
+        return child.exitcode
+
+    assert scores(train(forks, reward_workers=workers, prompts_per_step=1, group_size=2), "forks") == [-15] * 2

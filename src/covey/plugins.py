@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import importlib.abc
 import importlib.util
 import re
 import sys
@@ -13,7 +14,7 @@ from covey.errors import InputError, suggest, user_code
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
-_files: dict[str, Path] = {}  # by module name
+SOURCES: dict[str, tuple[Path, bytes]] = {}  # of the files imported, as they then were, by module name
 
 
 def is_reference(text: str) -> bool:
@@ -25,7 +26,7 @@ def load(reference: str) -> Any:
     if reference.endswith(".py"):
         raise InputError(f"'{reference}' names a file but nothing in it. Write {Path(reference).name}:NAME.")
     if match := _IN_FILE.fullmatch(reference):
-        found: Any = import_file(Path(match["file"]))
+        found: Any = _import_file(Path(match["file"]))
     elif match := _DOTTED.fullmatch(reference):
         found = _import_module(match["module"])
     else:
@@ -47,11 +48,22 @@ def reference_to(thing: Any) -> str:
     return f"{module.__name__}.{name}" if module.__package__ else f"{module.__file__}:{name}"
 
 
-def imported_files() -> list[Path]:
-    return list(dict.fromkeys(_files.values()))
+class Recalled(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Lets another process import those modules, if it needs them, whatever has since become of their files."""
+
+    def __init__(self, sources: dict[str, tuple[Path, bytes]]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, *_: Any) -> Any:
+        known = self._sources.get(name)
+        return known and importlib.util.spec_from_file_location(name, known[0], loader=self)
+
+    def exec_module(self, module: ModuleType) -> None:
+        path, source = self._sources[module.__name__]
+        exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
 
 
-def import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Paths in a run file are relative to that file.")
     source = path.read_bytes()
@@ -68,7 +80,7 @@ def import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-    _files[name] = path.resolve()
+    SOURCES[name] = path.resolve(), source
     return sys.modules[name]
 
 

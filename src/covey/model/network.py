@@ -47,10 +47,7 @@ class Network:
         eyes = Eyes(model, needs.pictures_kept) if is_multimodal(model) else None
         stock = Stock(model, head, device, eyes=eyes)
         probe = Probe(stock, ordinary if len(ordinary) > 1 else [0, 1], dtype, needs.pictured)
-        try:
-            return cls._fastest(probe, stock, dtype, needs)
-        finally:
-            model.zero_grad()
+        return cls._fastest(probe, stock, dtype, needs)
 
     @classmethod
     def _fastest(cls, probe: Probe, stock: Stock, dtype: torch.dtype, needs: Needs) -> "Network":

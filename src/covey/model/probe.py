@@ -1,7 +1,8 @@
 """Comparing each shortcut with the model's stock forward pass, when the model loads."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -113,13 +114,25 @@ class Probe:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        with torch.enable_grad(), path.model.get_input_embeddings().register_forward_hook(watch):
+        with torch.enable_grad(), _frozen(path.model), path.model.get_input_embeddings().register_forward_hook(watch):
             hidden, rows, _ = path.run(self.transcripts)
             last = max(rows, key=lambda row: row[-1])
             (gradient,) = torch.autograd.grad(hidden[last, 0].sum(), embedded[0])
         gradient = gradient.flatten(0, 1).clone()
         gradient[last] = 0
         return bool(gradient.any())
+
+
+@contextmanager
+def _frozen(model: Any) -> Iterator[None]:
+    """Layers that add their gradient in place would otherwise make one for every weight."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        model.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 def _attempt(check: Callable[[], str | None]) -> str | None:

@@ -73,12 +73,14 @@ class Panel:
     def check_timeouts(self, tally: Tally) -> None:
         """Call once per step."""
         for name in self.weights:
-            mostly = 2 * tally.counts[name, "timeouts"] > tally.counts[name, "calls"]
+            timeouts, crashes, calls = (tally.counts[name, kind] for kind in ("timeouts", "crashes", "calls"))
+            mostly = 2 * (timeouts + crashes) > calls
             self._strikes[name] = self._strikes[name] + 1 if mostly else 0
             if self._strikes[name] >= _PATIENCE:
+                fault = "timed out" if timeouts >= crashes else "crashed its worker"
+                remedy = "Make it faster, or raise reward_timeout" if timeouts >= crashes else "Try it with covey check"
                 raise InputError(
-                    f"Reward '{name}' timed out on more than half its calls for {_PATIENCE} steps running. Make it "
-                    f"faster, or raise reward_timeout from {self.deadline:g} seconds."
+                    f"Reward '{name}' {fault} on more than half its calls for {_PATIENCE} steps running. {remedy}."
                 )
 
     def close(self) -> None:
@@ -94,6 +96,7 @@ class Round:
         self._panel, self._step = panel, step
         self._sent: list[tuple[list[Call], Future[list[Outcome]]]] = []
         self._offered: set[int] = set()
+        self._repeats = Counter[str]()
 
     def offer(self, attempts: Sequence[Attempt]) -> None:
         """Starts the workers on finished trajectories."""
@@ -134,7 +137,9 @@ class Round:
         jobs = []
         for call in calls:
             prompt, trajectory = call.attempts[0]
-            seed = zlib.crc32(repr((self._panel.seed, self._step, prompt.serial, trajectory.tokens)).encode())
+            key = self._panel.seed, self._step, call.scorer.name, prompt.serial, trajectory.tokens
+            self._repeats[identity := repr(key)] += 1  # equal completions in a group
+            seed = zlib.crc32(f"{identity} {self._repeats[identity]}".encode())
             arguments = call.arguments(self._step, self._panel.steps)
             try:
                 jobs.append((cloudpickle.dumps(arguments), seed))

@@ -68,6 +68,8 @@ class Pool:
 
     def _run(self, name: str, jobs: Sequence[Job]) -> list[Outcome]:
         worker, outcomes = self._worker(), dict[int, Outcome]()
+        if name in worker.faults:
+            raise InputError(f"A new worker cannot load the reward '{name}': {worker.faults[name]}")
         patience = self._deadline and self._deadline + _GRACE * (len(jobs) > 1)
         try:
             worker.send((name, jobs, self._deadline))
@@ -102,7 +104,7 @@ class _Worker:
 
     def load(self, functions: Mapping[str, bytes]) -> None:
         try:
-            self.send((sys.path, plugins.imported_files(), functions))
+            self.send((sys.path, dict(plugins.SOURCES), functions))
             self.faults = self.receive(None)
         except EOFError:
             raise InputError(

@@ -47,16 +47,16 @@ def main() -> None:
     if sys.platform == "linux":  # die with the trainer, even in mid-call
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process; the trainer needs time to save
+    if os.name == "posix":
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
     def send(message: Any) -> None:
         replies.write(pickle.dumps(message))
         replies.flush()
 
-    sys.path[:], files, packed = pickle.load(requests)
+    sys.path[:], sources, packed = pickle.load(requests)
+    sys.meta_path.append(plugins.Recalled(sources))
     functions, faults = {}, {}
-    for file in files:
-        with contextlib.suppress(Exception):  # a reward that needs it fails below
-            plugins.import_file(file)
     for name, function in packed.items():
         try:
             functions[name] = pickle.loads(function)
@@ -92,6 +92,7 @@ def _start(
         send((index, outcome))
 
     async def finish(work: Any) -> None:
+        _seed(seed)
         limit = asyncio.timeout(deadline)
         try:
             async with limit:
@@ -102,14 +103,19 @@ def _start(
         else:
             answer(value)
 
-    random.seed(seed)  # so that a score does not depend on which worker gives it
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
+    _seed(seed)
     try:
         value = function(**outcome.with_loggers(pickle.loads(packed)))
     except (Exception, SystemExit) as error:
         return answer(error=error)
     return finish(value) if inspect.isawaitable(value) else answer(value)
+
+
+def _seed(seed: int) -> None:
+    """So that a score does not depend on which worker gives it."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
 
 
 def users_traceback(error: BaseException) -> str:

@@ -61,7 +61,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
             watch.history += keeper.begin(state, wiring.resolved())
             try:
                 with console.following(loop.steps, loop.done), reusing_memory(), stop.listening():
-                    loop.run(watch, stop, partial(keeper.save, loop, state, watch.history))
+                    loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
             except Interrupted:
                 again = f"Run again with --out {plan.folder.path} to go on from step {keeper.saved}."
                 console.say(f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}")
@@ -114,7 +114,7 @@ def _announced(plan: Plan, keeper: Keeper, console: Console) -> Wiring:
     keeper.inspect()
     for warning in (*cautions.about_prompts(plan), *cautions.about_training(plan)):
         console.warned(warning)
-    wiring = Wiring(plan, keeper.steps, keeper.micro_batch_tokens)
+    wiring = Wiring(plan, keeper.steps, keeper.sizes)
     for name, why in wiring.panel.unsendable.items():
         console.warned(f"Reward '{name}' runs in this process, with no deadline: a worker cannot load it ({why}).")
     console.table(wiring.summary() | ({"resuming": f"after step {keeper.saved}"} if keeper.saved else {}))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from covey.data.feed import Place
 from covey.errors import InputError
@@ -11,7 +12,7 @@ from covey.run import resume
 from covey.run.plan import Plan
 from covey.training.checkpoints import Checkpoint, Shelf
 from covey.training.loop import Loop
-from covey.training.state import State
+from covey.training.state import State, generators
 
 _SECONDS_BETWEEN = 900  # when `save_every` is not set
 
@@ -23,6 +24,8 @@ class Keeper:
         self._identity = resume.identity(plan)
         self.checkpoint: Checkpoint | None = None
         self._saved, self._saved_at = 0, time.monotonic()
+        self._best: float | None = None  # held-out reward
+        self._generators: dict[str, Any] = {}
 
     def inspect(self) -> None:
         """Finds where the run would start, and changes nothing."""
@@ -38,9 +41,15 @@ class Keeper:
                 resume.changes(before, self._identity, folder.path)
                 self._warn(f"The run in {folder.path} ended before its first checkpoint, so it starts again.")
             return
-        for change in resume.changes(self.checkpoint.state["identity"], self._identity, folder.path):
+        changes = resume.changes(self.checkpoint.state["identity"], self._identity, folder.path)
+        self._saved, self._best = self.checkpoint.step, self.checkpoint.state["best"]
+        if changes and self._saved == self.steps and self._ranks.first_does(folder.is_finished):
+            raise InputError(
+                f"out: {folder.path} already holds a finished run, and {changes[0]} Raise `steps` to go on with it, "
+                "or name another folder."
+            )
+        for change in changes:
             self._warn(f"Since the checkpoint: {change}")
-        self._saved = self.checkpoint.step
         if self._saved > self.steps:
             raise InputError(
                 f"The run in {folder.path} has made {self._saved} steps, more than the {self.steps} asked."
@@ -55,9 +64,9 @@ class Keeper:
         return self._plan.steps_from(self.checkpoint.step if self.checkpoint else 0, self.place.prompts)
 
     @property
-    def micro_batch_tokens(self) -> int | None:
-        """Chosen once for the whole run: another cut would round differently."""
-        return self.checkpoint.state["micro_batch_tokens"] if self.checkpoint else None
+    def sizes(self) -> dict[str, int]:
+        """Chosen once for the whole run, since other batches would round differently."""
+        return self.checkpoint.state["sizes"] if self.checkpoint else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -77,20 +86,26 @@ class Keeper:
             raise InputError(f"out: not every machine can see {folder.path}. Name a folder that they share.")
         return history
 
-    def save(self, loop: Loop, state: State, history: list[Metrics], ending: bool) -> None:
+    def save(self, loop: Loop, state: State, history: list[Metrics], width: int, ending: bool) -> None:
         run, step = self._plan.run, loop.done
+        if not ending:  # an abandoned step may have drawn from them since
+            self._generators = generators()
+        held_out = history[-1].get("eval_reward") if step != self._saved else None
+        if is_best := held_out is not None and (self._best is None or held_out > self._best):
+            self._best = held_out
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN
-        is_due = ending or (step % run.save_every == 0 if run.save_every else self._ranks.gather(overdue)[0])
+        is_due = ending or is_best or (step % run.save_every == 0 if run.save_every else self._ranks.gather(overdue)[0])
         if not is_due or step == self._saved or not run.keep_checkpoints:
             return
-        tensors, numbers = state.capture()
+        tensors, numbers = state.capture(self._generators)
         numbers |= {
             "step": step,
             "place": loop.feed.place,
             "score": history[-1].get("eval_reward" if loop.evaluation else "reward"),
             "identity": self._identity,
             "model": {key: self._plan.resolved()[key] for key in ("model", "tokenizer", "lora", "quantize", "vision")},
-            "micro_batch_tokens": min(self._ranks.gather(loop.learner.policy.micro_batch_tokens)),
+            "best": self._best,
+            "sizes": {"tokens": min(self._ranks.gather(loop.learner.policy.micro_batch_tokens)), "width": width},
             "logs": self._ranks.first_does(self._plan.folder.flushed),
         }
         self._saved_at = time.monotonic()

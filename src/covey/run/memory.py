@@ -1,5 +1,6 @@
 """Estimating a run's memory at its worst, and choosing the sizes that make it fit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -59,9 +60,9 @@ class Memory:
         engine: BuiltinEngine,
         recomputed_layers: int,
         available: int,
-        chosen: int | None,
+        chosen: Mapping[str, int],
     ) -> "Memory":
-        """`chosen` is the micro-batch size of the run that this one resumes."""
+        """`chosen` has the sizes of the run that this one resumes, which are kept if they still fit."""
         run, parameters, kind = plan.run, list(network.model.parameters()), plan.device.type
         total, trained = (sum(p.numel() for p in parameters if p.requires_grad or every) for every in (True, False))
         footprint = Footprint.of(plan, total, trained, sum(parameter.nbytes for parameter in parameters))
@@ -72,13 +73,16 @@ class Memory:
         prompt, length = plan.prompts.longest, run.sampling.max_tokens
         rows = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
         unit = prompt + length * (run.group_size if run.objective.whole_groups else 1)
+        everything = rows * (prompt + length)
 
         def updating(tokens: int) -> int:
-            tokens = min(max(tokens, unit), rows * (prompt + length))
+            tokens = min(max(tokens, unit), everything)
             logits = network.path.head.working_bytes(plan.device, tokens)
             return lasting + footprint.gradients + int(_SLACK * per_token * tokens) + logits
 
-        tokens = chosen if chosen and run.micro_batch_tokens == "auto" else run.micro_batch_tokens
+        tokens = run.micro_batch_tokens
+        if tokens == "auto" and "tokens" in chosen and updating(chosen["tokens"]) <= available:
+            tokens = chosen["tokens"]
         if tokens == "auto":
             # A prompt is held beside its completions, or else computed again with each few. Long ones want room.
             is_held = isinstance(network.path, Packed) and run.splits_sequences
@@ -88,8 +92,14 @@ class Memory:
             while tokens > unit and updating(tokens) > 0.9 * available:
                 tokens = tokens * 3 // 4
         resident = lasting + footprint.gathered - footprint.offloaded
-        sequence = engine.bytes_per_token * (prompt + length) + 12 * network.path.head.vocabulary
+        longest = prompt + length
+        if plan.eval_prompts:
+            longest = max(longest, plan.eval_prompts.longest + (run.eval_sampling or run.sampling).max_tokens)
+            rows = max(rows, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
+        sequence = (engine.bytes_per_token or _stock_cache_bytes(plan)) * longest + 12 * network.path.head.vocabulary
         width = run.engine.width or max(1, min(engine.width, int(0.9 * (available - resident)) // sequence))
+        if not run.engine.width and 0 < chosen.get("width", 0) * sequence <= available - resident:
+            width = chosen["width"]
         return cls(tokens, width, max(updating(tokens), resident + sequence * min(rows, width)), available)
 
     def describe(self) -> str:
@@ -97,6 +107,16 @@ class Memory:
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
             f"in micro-batches of {self.micro_batch_tokens:,} tokens, sampling {self.width} at a time"
         )
+
+
+def _stock_cache_bytes(plan: Plan) -> int:
+    """For a token, if every layer has attention."""
+    config = plan.blueprint.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    return int(
+        2 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * shared * plan.dtype.itemsize
+    )
 
 
 def available_to(plan: Plan) -> int:
@@ -129,10 +149,12 @@ def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") ->
         "train an adapter (lora: {rank: 16})": not is_adapted,
         "set quantize: nf4": is_adapted and not run.quantize,
         "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2,
-        "shard it over several devices (parallel: fsdp)": not plan.is_sharded,
+        "shard it over several devices (parallel: fsdp)": run.parallel != "fsdp",
+        "start this command with torchrun, so that fsdp acts": run.parallel == "fsdp" and not plan.is_sharded,
         "use more devices": plan.is_sharded,
     }
     raise InputError(
         f"This run needs {bound} {needed / 1e9:.1f} GB on each device, and {available / 1e9:.1f} GB is available. "
-        f"To make it fit: {'; '.join(text for text, helps in remedies.items() if helps)}. To try anyway, raise max_memory."
+        f"To make it fit: {'; '.join(text for text, helps in remedies.items() if helps)}. "
+        "To try anyway, raise max_memory."
     )

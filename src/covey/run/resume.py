@@ -1,12 +1,13 @@
 """Whether a run may go on from what its folder holds."""
 
+import functools
 import os
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from covey import plugins
 from covey.errors import InputError, brief
 from covey.run.plan import Plan
 
@@ -18,12 +19,12 @@ _SILENT = ("out", "micro_batch_tokens", "data.path", "eval_data.path")  # rows a
 def identity(plan: Plan) -> dict[str, Any]:
     """What is compared when a run resumes."""
     settings = dict(_flat(plan.resolved(), ""))
-    files = [file for file in plugins.imported_files() if any(str(file) in str(value) for value in settings.values())]
+    parts = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
     return {
         "settings": settings,
         "data": plan.prompts.checksum(),
         "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
-        "files": {str(file): zlib.crc32(file.read_bytes()) for file in files if file.is_file()},
+        "files": {file.name: zlib.crc32(file.read_bytes()) for file in map(_users_file, parts) if file},
     }
 
 
@@ -33,7 +34,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
     found, parents = [], {key.rpartition(".")[0] for key in before["settings"]}
     for key in dict.fromkeys([*before["settings"], *now["settings"]]):
         old, new = before["settings"].get(key), now["settings"].get(key)
-        is_new_in_covey = key not in before["settings"] and key.rpartition(".")[0] in parents
+        is_new_in_covey = key not in before["settings"] and key.rpartition(".")[0] in parents and "[" not in key
         if old == new or is_new_in_covey or key in _SILENT or _has_moved(old, new):
             continue
         found.append(f"{key} was {brief(old)}, and is now {brief(new)}.")
@@ -47,6 +48,16 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
     return found + [
         f"{file} has changed." for file, checksum in files if before["files"].get(file, checksum) != checksum
     ]
+
+
+def _users_file(part: Any) -> Path | None:
+    while isinstance(part, functools.partial):
+        part = part.func
+    module = getattr(part, "__module__", None) or ""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    # A script holds its settings too, and may change without its rewards changing.
+    is_users = module != "__main__" and not module.startswith("covey.")
+    return Path(file) if file and is_users and os.path.isfile(file) else None
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,7 @@
 """Loading the model and connecting the parts of a run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ _MOST_WORKERS = 8
 class Wiring:
     """The loaded model with its engine and rewards. With no `steps` to train, it costs only what sampling needs."""
 
-    def __init__(self, plan: Plan, steps: int = 0, micro_batch_tokens: int | None = None) -> None:
+    def __init__(self, plan: Plan, steps: int = 0, sizes: Mapping[str, int] | None = None) -> None:
         self.plan, self._steps, run, ranks = plan, steps, plan.run, plan.ranks
         available = min(ranks.gather(memory.available_to(plan)))
         if steps:
@@ -57,9 +57,7 @@ class Wiring:
                 self.engine = run.engine.start(self._network, plan.vocabulary)
                 if steps:
                     layers = len(self._recomputed)
-                    self.memory = memory.Memory.of(
-                        plan, self._network, self.engine, layers, available, micro_batch_tokens
-                    )
+                    self.memory = memory.Memory.of(plan, self._network, self.engine, layers, available, sizes or {})
                     memory.check_fits(plan, self.memory.needed, available)
                     self.engine.width = self.memory.width
             self.close = stack.pop_all().close

@@ -38,8 +38,10 @@ class Checkpoint:
             return cls(folder, state) if stored["checksum"] == zlib.crc32(json.dumps(state).encode()) else None
         except InputError:
             raise
-        except (OSError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
+        except OSError as error:
+            raise _unreadable(folder / STATE, error) from None
 
     @property
     def step(self) -> int:
@@ -47,7 +49,7 @@ class Checkpoint:
 
     def is_whole(self, ranks: Ranks) -> bool:
         files = list(self.state["files"].items())[ranks.rank :: ranks.size]
-        return all(ranks.gather(all(_checksum(self.folder / name) == checksum for name, checksum in files)))
+        return all(ranks.together(lambda: all(_checksum(self.folder / name) == checksum for name, checksum in files)))
 
     def shapes(self) -> dict[str, Any]:
         """The size and dtype of each tensor, by name."""
@@ -94,7 +96,7 @@ class Shelf:
             except dcp.CheckpointException as error:  # type: ignore[attr-defined]
                 raise InputError(_cause(next(iter(error.failures.values()))[0])) from None
             names = ranks.first_does(lambda: sorted(path.name for path in draft.iterdir()))
-            sums = ranks.gather({name: _checksum(draft / name) for name in names[ranks.rank :: ranks.size]})
+            sums = ranks.together(lambda: {name: _checksum(draft / name) for name in names[ranks.rank :: ranks.size]})
             state = state | {"files": {name: checksum for some in sums for name, checksum in some.items()}}
             ranks.first_does(lambda: _refusals(lambda: self._commit(draft, final, state)))
         except InputError:
@@ -165,6 +167,13 @@ def _checksum(file: Path) -> int | None:
         with file.open("rb") as stream:
             while block := stream.read(1 << 22):
                 checksum = zlib.crc32(block, checksum)
-    except OSError:
+    except FileNotFoundError:
         return None
+    except OSError as error:
+        raise _unreadable(file, error) from None
     return checksum
+
+
+def _unreadable(file: Path, error: OSError) -> InputError:
+    """This may pass, so it must not count as damage, for which a checkpoint is deleted."""
+    return InputError(f"Cannot read {file}: {error.strerror}")

@@ -49,8 +49,7 @@ class Loop:
         metrics |= describe(groups, self.learner.weights)
         metrics["lag"] = step - 1 - min(t.version for group in groups for t in group.trajectories)
         if self.evaluation and self.evaluation.is_due(step, self.steps):
-            with suppress(Abandoned):  # the step itself is whole, and worth more than its evaluation
-                metrics |= self.evaluation.run(step, watch, stop)
+            metrics |= self.evaluation.run(step, watch, StopRequest())  # a resumed run could not make it up
         watch.record(step, metrics, groups)
 
     def _collect(self, step: int, watch: Watch, stop: StopRequest) -> tuple[list[Group], dict[str, float]]:

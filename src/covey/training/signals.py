@@ -1,5 +1,6 @@
 """Turning Ctrl-C and SIGTERM into a request to stop at the next safe moment."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from covey.errors import Abandoned
 
 class StopRequest:
     def __init__(self) -> None:
-        self.signal = 0
+        self.signal, self._process = 0, os.getpid()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -28,6 +29,9 @@ class StopRequest:
             raise Abandoned
 
     def _note(self, kind: int, _: Any) -> None:
+        if os.getpid() != self._process:  # a child that a reward forked
+            signal.signal(kind, signal.SIG_DFL)
+            signal.raise_signal(kind)
         if kind == signal.SIGINT == self.signal:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.signal = self.signal or kind

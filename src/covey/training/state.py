@@ -21,17 +21,16 @@ class State:
     learner: Learner
     ranks: Ranks
 
-    def capture(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def capture(self, generators: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         stepper, tensors = self.learner.stepper, named_weights(self.weights) | self._reference()
         numbers: dict[str, Any] = {}
         for name, tensor in zip(self.weights.names, self.weights.masters.tensors, strict=True):
             for slot, value in stepper.state_of(tensor).items():
                 (tensors if isinstance(value, Tensor) else numbers)[f"optimizer/{name}/{slot}"] = value
-        generators = self.ranks.gather(_generators())
         return tensors, {
             "optimizer": numbers,
             "schedule": stepper.position,
-            "generators": generators,
+            "generators": self.ranks.gather(generators),
             "frozen": self.weights.frozen_checksum,
         }
 
@@ -87,7 +86,7 @@ def check_fit(weights: Weights, checkpoint: Checkpoint) -> None:
         raise InputError(f"model: its frozen weights are not those that {checkpoint.folder} was trained with.")
 
 
-def _generators() -> dict[str, Any]:
+def generators() -> dict[str, Any]:
     """covey's own draws are keyed, and need no state. These are for the user's code."""
     legacy: Any = np.random.get_state()
     return {
