@@ -38,7 +38,8 @@ def measure(module: str, *arguments: object, python: str = sys.executable) -> di
     peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     figures = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
     memory = figures.pop("gpu_memory") or peak
-    planned = {"estimate": float(found[1]) for line in lines if (found := re.match(r"memory +about ([\d.]+) GB", line))}
+    found = re.search(r"^memory +about ([\d.]+) GB", "\n".join(lines), re.MULTILINE)
+    planned = {"estimate": float(found[1])} if found else {}
     return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": memory / 1e9} | planned
 
 
