@@ -125,6 +125,8 @@ class Round:
             _record(call, outcome, tally)
             if panel.deadline and seconds > panel.deadline:
                 tally.counts[call.scorer.name, "late"] += 1
+        places = {id(trajectory): place for place, (_, trajectory) in enumerate(attempts)}
+        self._sent.sort(key=lambda sent: places[id(sent[0][0].attempts[0][1])])  # errors come in the rows' order
         for done, (calls, future) in enumerate(self._sent):
             while wait([future], timeout=0.25).not_done:
                 waiting(done / len(self._sent))

@@ -1,6 +1,8 @@
 """Running rewards in worker processes, each call under a deadline."""
 
 import contextlib
+import io
+import marshal
 import os
 import pickle
 import queue
@@ -10,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -31,7 +34,7 @@ class Pool:
         self._unsendable: dict[str, str] = {}
         for name, function in functions.items():
             try:
-                self._packed[name] = cloudpickle.dumps(function)
+                self._packed[name] = _packed(function)
             except Exception as error:  # pickling runs the user's code
                 self._unsendable[name] = first_line(error)
         self._threads = ThreadPoolExecutor(size, "covey-rewards")
@@ -81,6 +84,18 @@ class Pool:
                 return [Outcome(fault="timeouts" if isinstance(error, queue.Empty) else "crashes")]
         # One call that never yields takes its neighbours with it, so those are tried again, each alone.
         return [outcomes.get(index) or self._run(name, [job])[0] for index, job in enumerate(jobs)]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):  # cloudpickle drops its file's name, which a traceback needs
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
+def _packed(function: Callable[..., Any]) -> bytes:
+    _Pickler(packed := io.BytesIO()).dump(function)
+    return packed.getvalue()
 
 
 class _Worker:
