@@ -35,7 +35,7 @@ class Workload:
     def rows(self, steps: int) -> list[dict]:
         count = steps * self.prompts_per_step
         problems = _problems(count + self.worked_examples)
-        asked, worked = problems[:count], problems[count:]
+        worked, asked = problems[: self.worked_examples], problems[self.worked_examples :]
         system = "\n\n".join([SYSTEM, *(f"Problem: {p['question']}\nSolution: {p['answer']}" for p in worked)])
         return [
             {"prompt": [{"role": "system", "content": system}, {"role": "user", "content": p["question"]}]}

@@ -103,7 +103,7 @@ class Sharding:
             for name, shard in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if shard not in whole:
                     assert isinstance(shard, DTensor)
-                    values = shard.detach().full_tensor().to("cpu" if dist.get_rank() == 0 else "meta")
+                    values = shard.full_tensor().detach().to("cpu" if dist.get_rank() == 0 else "meta")
                     whole[shard] = nn.Parameter(values, shard.requires_grad)
                 setattr(module, name, whole[shard])
         for unit in self._units:

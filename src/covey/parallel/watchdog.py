@@ -10,6 +10,7 @@ from datetime import timedelta
 from itertools import count
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from covey.errors import Interrupted, first_line, inert
 
@@ -50,11 +51,11 @@ class Watchdog:
         finally:
             self._done.set()
 
-    def _connect(self) -> dist.Store:
+    def _connect(self) -> Store:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return dist.PrefixStore(self._prefix, dist.TCPStore(*address, timeout=timedelta(seconds=_SILENCE)))
+        return PrefixStore(self._prefix, TCPStore(*address, timeout=timedelta(seconds=_SILENCE)))
 
-    def _watch(self, store: dist.Store) -> None:
+    def _watch(self, store: Store) -> None:
         last, changed = 0, time.monotonic()
         try:
             while not self._done.wait(_BEAT):

@@ -67,7 +67,10 @@ def main() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             name, calls, deadline = pickle.load(requests)
-            pending = [_start(functions[name], index, *call, deadline, send) for index, call in enumerate(calls)]
+            pending = [
+                _start(functions[name], index, arguments, seed, deadline, send)
+                for index, (arguments, seed) in enumerate(calls)
+            ]
             if tasks := [loop.create_task(work) for work in pending if work]:
                 loop.run_until_complete(asyncio.wait(tasks))
 

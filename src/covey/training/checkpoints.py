@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from covey.errors import InputError, first_line
 from covey.parallel.ranks import Ranks
@@ -53,7 +54,7 @@ class Checkpoint:
 
     def shapes(self) -> dict[str, Any]:
         """The size and dtype of each tensor, by name."""
-        return dict(dcp.FileSystemReader(self.folder).read_metadata().state_dict_metadata)
+        return dict(FileSystemReader(self.folder).read_metadata().state_dict_metadata)
 
     def read_into(self, tensors: dict[str, Tensor], ranks: Ranks) -> None:
         with warnings.catch_warnings(action="ignore"):  # that there is only one process

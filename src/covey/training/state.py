@@ -98,5 +98,6 @@ def generators() -> dict[str, Any]:
 
 def _set_generators(stored: dict[str, Any]) -> None:
     random.setstate((random.getstate()[0], tuple(stored["python"]), None))
-    np.random.set_state(("MT19937", *stored["numpy"]))
+    legacy: Any = ("MT19937", *stored["numpy"])
+    np.random.set_state(legacy)
     torch.set_rng_state(torch.frombuffer(bytearray.fromhex(stored["torch"]), dtype=torch.uint8).clone())
