@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import platform
 import subprocess
 import sys
 
@@ -238,3 +239,14 @@ def test_the_gradient_of_a_key_with_many_copies_is_summed_in_float32():
     key = torch.ones(1, 4, dtype=torch.bfloat16, requires_grad=True)
     copies(key, torch.zeros(1024, dtype=torch.long)).sum().backward()
     assert key.grad.tolist() == [[1024] * 4]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are x86's")
+@pytest.mark.parametrize("flag", ["-mno-avx", "-D__AVX512F__"], ids=["4 lanes", "16 lanes"])
+def test_the_kernels_at_other_vector_widths(flag):
+    """The compiler builds wide vectors from narrow ones where it must."""
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "linear or product or Native or decoding"]
+    done = subprocess.run(command, env=os.environ | {"CXX": f"c++ {flag}"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "7 passed" in done.stdout

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
@@ -29,7 +30,7 @@ _BUILTIN = {
 
 
 @dataclass(frozen=True)
-class Builtin:
+class Builtin(ABC):
     """A built-in reward. Its fields are its keys in a run file."""
 
     holds_state: ClassVar[bool] = False  # a model or a connection, which stays in the trainer's process
@@ -38,9 +39,9 @@ class Builtin:
     def of(cls, settings: Mapping[str, Any], where: str) -> Self:
         return parts.build(cls, settings, where)
 
+    @abstractmethod
     def scorer(self, context: Context) -> Scorer:
         """Checks what can be checked without loading weights."""
-        raise NotImplementedError
 
     def _calling(self, function: Callable[..., Any], answer_columns: tuple[str, ...] = ()) -> Scorer:
         return replace(scorer_of(function, type(self).__name__, {}), answer_columns=answer_columns)
