@@ -59,7 +59,8 @@ class Bursts:
 
     def close(self) -> None:
         """The steps refer back to this object, and would keep the whole cache alive."""
-        self._buckets.clear()
+        for bucket in self._buckets.values():
+            bucket.replay = None
 
     def _step(self, bucket: "_Bucket") -> None:
         tokens, positions, last = bucket.state
