@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.model import softmax
+from covey.model import cuda, rowwise, softmax
 from covey.model.blocks import MaskedSpans, copies
 from covey.model.cuda import flash, paged
 from covey.model.layout import Span, Style, Tree
@@ -108,7 +108,7 @@ def test_norm(rows, width, offset, dtype):
 @given(st.integers(1, 90), sizes, st.sampled_from([1, 100]), dtypes)
 def test_gated(rows, width, spread, dtype):
     gate, up = (torch.randn(2, rows, width) * spread).to(dtype)
-    assert_same_with_gradients(ops.gated, lambda gate, up: gate * gate.sigmoid() * up, gate, up)
+    assert_same_with_gradients(rowwise.gated, lambda gate, up: gate * gate.sigmoid() * up, gate, up)
 
 
 @native
@@ -116,7 +116,7 @@ def test_gated(rows, width, spread, dtype):
 def test_rotated(rows, heads, half, dtype):
     cos, sin = torch.randn(2, 1, rows, 2 * half).to(dtype)
     assert_same_with_gradients(
-        lambda x: ops.rotated(x, cos, sin),
+        lambda x: rowwise.rotated(x, cos, sin),
         lambda x: x * cos[:, :, None] + torch.cat([-x[..., half:], x[..., :half]], -1) * sin[:, :, None],
         torch.randn(1, rows, heads, 2 * half).to(dtype),
     )
@@ -125,8 +125,8 @@ def test_rotated(rows, heads, half, dtype):
 @pytest.mark.parametrize("kernel", [pytest.param(True, marks=native), False])
 @pytest.mark.parametrize(("width", "spread", "temperature"), [(3, 1, 1.0), (150_001, 3, 0.7), (1000, 200, 2.0)])
 def test_softmax(monkeypatch, kernel, width, spread, temperature):
-    monkeypatch.setattr(softmax, "suits", lambda *_, **__: kernel)
-    logits, rows, targets = torch.randn(3, width) * spread, torch.tensor([0, 0, 2, 0]), torch.tensor([1, 2, 1, 1])
+    monkeypatch.setattr(rowwise, "suits", lambda *_, **__: kernel)
+    logits, rows, targets = torch.randn(3, width) * spread, torch.tensor([0, 0, 2]), torch.tensor([1, 2, 1])
     logits[1, 0] = -torch.inf
     assert_same_with_gradients(
         lambda x: softmax.pick(x * 1, rows, targets, temperature, False)[0],
@@ -184,10 +184,13 @@ def test_attention_over_a_table(style):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-def test_the_triton_kernel_in_its_interpreter():
+def test_the_triton_kernels_in_their_interpreter():
     script = (
         "from tests.test_kernels import *; from covey.model.cuda import paged_triton\n"
-        "for style in STYLES: assert_table_attention(paged_triton.attend, style)"
+        "for style in STYLES: assert_table_attention(paged_triton.attend, style)\n"
+        "from covey.model.cuda import rowwise_triton\n"
+        "cuda.kernels = rowwise._kernels = lambda *_: rowwise_triton\n"
+        "assert_rowwise_kernels(torch.float32, 'cpu')"
     )
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
@@ -197,6 +200,37 @@ def test_the_triton_kernel_in_its_interpreter():
 @pytest.mark.parametrize("style", STYLES)
 def test_the_triton_kernel(style, dtype):
     assert_table_attention(paged.attend, style, dtype, "cuda")
+
+
+def assert_rowwise_kernels(dtype, device):
+    def noise(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    assert_same_with_gradients(rowwise.gated, lambda g, up: g * g.sigmoid() * up, noise(7, 1000) * 30, noise(7, 1000))
+    cos, sin = noise(2, 1, 5, 12)
+    assert_same_with_gradients(
+        lambda x: rowwise.rotated(x, cos, sin),
+        lambda x: x * cos[:, :, None] + torch.cat([-x[..., 6:], x[..., :6]], -1) * sin[:, :, None],
+        noise(1, 5, 3, 12),
+    )
+    logits, (rows, targets) = noise(3, 9001) * 3, torch.tensor([[0, 0, 2], [1, 2, 1]], device=device)
+    logits[1, 0], logits[2, 1] = -torch.inf, 20
+    assert_same_with_gradients(
+        lambda x: softmax._FusedPick.apply(x * 1, rows, targets, 0.7, False)[0],
+        lambda x: (x / 0.7).log_softmax(-1)[rows, targets],
+        logits,
+    )
+    chances, weights = (logits.double() / 0.7).softmax(-1), torch.empty_like(logits, dtype=torch.float32)
+    _, total, entropy = rowwise.weigh(logits.float(), weights, 1 / 0.7).unbind(1)
+    assert_near(weights / total[:, None], chances)
+    assert_near(entropy, torch.special.entr(chances).sum(-1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_rowwise_kernels_on_cuda(dtype):
+    assert cuda.kernels() is not None
+    assert_rowwise_kernels(dtype, "cuda")
 
 
 def flash_in_torch(query, key, value, lengths, scale, back):

@@ -200,3 +200,11 @@ def test_an_sgd_step_on_cuda(train, tmp_path, architecture):
 def test_cuda_learns_in_bfloat16(train):
     result = train(steps=25, optimizer={"lr": 1e-2}, device="cuda", dtype="auto", objective={"kl": 0.01})
     assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text"])
+def test_a_bfloat16_step_is_near_the_float32_one(train, tmp_path, architecture, device):
+    start = tiny.save(tmp_path / "start", architecture)
+    result = train(model=start, device=device, dtype="bfloat16", optimizer=PLAIN_SGD, micro_batch_tokens=60)
+    assert_step_matches(result, start, tolerance=0.1)

@@ -11,7 +11,7 @@ from covey.engines.base import Sampling
 from covey.engines.draft import Draft, Vocabulary
 from covey.model.softmax import Softmax
 
-_BLOCK = 256
+_BLOCK = 128  # most vocabularies are padded to a multiple of this
 
 
 def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, vocabulary: Vocabulary) -> None:

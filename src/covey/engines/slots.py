@@ -7,7 +7,8 @@ import numpy as np
 
 from covey.model.layout import Indices
 
-ROOT, _NOWHERE = -1, -2
+ROOT = -1
+_NOWHERE = (-2, 0)  # the edge of a slot that is not in the trie
 
 
 class Slots:
@@ -44,7 +45,11 @@ class Slots:
 
     def private(self, count: int) -> list[int]:
         """Holds slots for tokens that are not known yet, and so cannot be shared."""
-        return [self.extend(_NOWHERE, self._free[-1]) for _ in range(count)]
+        slots = self.take(count)
+        self._users[slots] = 1
+        for slot in slots:
+            self._edge[slot] = _NOWHERE
+        return slots
 
     def take(self, count: int) -> list[int]:
         """Free slots for one sequence's use. They tend to be neighbours, which a processor's caches like."""
@@ -61,6 +66,6 @@ class Slots:
             path = self._let_go.popleft()
             self._users[path] -= 1
             for slot in reversed(path[self._users[path] == 0].tolist()):
-                del self._child[self._edge[slot]]
+                self._child.pop(self._edge[slot], None)
                 self._free.append(slot)
         return len(self._free) >= count

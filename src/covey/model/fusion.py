@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.model import rowwise
 from covey.model.linear import accumulates, embedded, gated_down, linear
 from covey.model.native import ops
 from covey.model.native.library import suits
@@ -135,14 +136,14 @@ def _gated(layer: Any) -> Forward | None:
             return None
 
     def forward(x: Tensor, *more: Any, **named: Any) -> Any:
-        if more or named or not x.is_cpu:
+        if more or named:
             return stock(x, *more, **named)
         gates, ups = gate(x), up(x)
-        if not suits(gates, ups) or gates.shape != ups.shape:
+        if not rowwise.suits(gates, ups) or gates.shape != ups.shape:
             return down(nn.functional.silu(gates) * ups)
-        if _is_bare(down, nn.Linear) and down.bias is None and accumulates(down.weight):
+        if _is_bare(down, nn.Linear) and down.bias is None and torch.is_grad_enabled() and down.weight.requires_grad:
             return gated_down(gates, ups, down.weight)
-        return down(ops.gated(gates, ups))
+        return down(rowwise.gated(gates, ups))
 
     return forward
 
@@ -162,8 +163,8 @@ def _rotate(stock: Forward, *args: Any, **named: Any) -> Any:
         query, key, cos, sin = args[0].transpose(1, 2), args[1].transpose(1, 2), *args[2:]
         angles = (1, query.shape[1], query.shape[3])
         is_whole = angles == cos.shape == sin.shape == key.shape[:2] + key.shape[3:] and len(query) == 1
-        if is_whole and angles[2] % 2 == 0 and not cos.requires_grad and suits(query, key, cos, sin):
-            return ops.rotated(query, cos, sin).transpose(1, 2), ops.rotated(key, cos, sin).transpose(1, 2)
+        if is_whole and angles[2] % 2 == 0 and not cos.requires_grad and rowwise.suits(query, key, cos, sin):
+            return rowwise.rotated(query, cos, sin).transpose(1, 2), rowwise.rotated(key, cos, sin).transpose(1, 2)
     return stock(*args, **named)
 
 

@@ -1,7 +1,7 @@
 """Choosing the device and the dtype."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -59,3 +59,15 @@ def wait_for(device: torch.device) -> None:
     """Let queued work finish, so that a timing is charged to the right phase."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def light_host(device: torch.device) -> Iterator[None]:
+    """Beside an accelerator the host's tensors are small, and waking many threads for them costs more than the work."""
+    before = torch.get_num_threads()
+    if device.type != "cpu":
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -70,25 +70,25 @@ class Head:
 
     def score(self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool) -> Scores:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
-        rows, source = np.unique(sources, return_inverse=True)
-        order = np.argsort(source, kind="stable")
+        pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)
+        rows, source = np.unique(pairs // self.vocabulary, return_inverse=True)
         height = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.vocabulary)
         counts = np.bincount(source // height).tolist()
         chunks = zip(
             hidden.index_select(0, _on(hidden, rows)).split(height),
-            _on(hidden, source[order] % height).split(counts),
-            _on(hidden, targets[order]).split(counts),
+            _on(hidden, source % height).split(counts),
+            _on(hidden, pairs % self.vocabulary).split(counts),
             strict=True,
         )
+        back = _on(hidden, pair)  # before the work is queued: a copy to the device waits for all that went before
         scores = [
             self._score_chunk(*chunk, temperature, entropy)
             if index < _KEPT_CHUNKS or not torch.is_grad_enabled()
             else checkpoint(self._score_chunk, *chunk, temperature, entropy, use_reentrant=False)
             for index, chunk in enumerate(chunks)
         ]
-        back = _on(hidden, np.argsort(order))
         logprobs, entropies, _ = zip(*scores, strict=True)
-        return Scores(torch.cat(logprobs)[back], torch.cat(entropies)[back] if entropy else None)
+        return Scores(torch.cat(logprobs).index_select(0, back), torch.cat(entropies)[back] if entropy else None)
 
     def working_bytes(self, device: torch.device, positions: int) -> int:
         """The most that `score` and its backward pass hold at once."""
@@ -97,7 +97,7 @@ class Head:
         return 4 * (chunked + 2 * logits * (self.layer is None))
 
     def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
-        logits = self.logits(hidden)
+        logits = self.logits(hidden) if self.layer is None or self.cap or self.scale != 1 else self.layer(hidden)
         is_ours = type(self.layer) is nn.Linear and not self.layer._forward_hooks  # or something else may keep them
         return Scores(*pick(logits if is_ours else logits.clone(), rows, targets, temperature, entropy))
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.model import rowwise
 from covey.model.native import ops
 from covey.model.native.library import kernels, suits
 
@@ -42,7 +43,7 @@ def accumulates(weight: Tensor) -> bool:
 
 def gated_down(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
     """linear(silu(gate) * up), without keeping the product for the backward pass."""
-    y: Tensor = _GatedDown.apply(gate.flatten(0, -2), up.flatten(0, -2), weight)
+    y: Tensor = _GatedDown.apply(gate.flatten(0, -2), up.flatten(0, -2), weight, accumulates(weight))
     return y.view(*up.shape[:-1], len(weight))
 
 
@@ -101,17 +102,19 @@ class _Adapter(torch.autograd.Function):
 
 class _GatedDown(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.weight = weight
-        return product(ops.gated(gate, up), weight.T)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, in_place: bool) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        ctx.target = weight if in_place else None
+        return product(rowwise.gated(gate, up), weight.T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        x, d_gate, d_up = ops.gated_backward(gate, up, product(dy, ctx.weight))
-        _add_gradient(ctx.weight, dy, x)
-        return d_gate, d_up, None
+        gate, up, weight = ctx.saved_tensors
+        x, d_gate, d_up = rowwise.gated_backward(gate, up, product(dy, weight))
+        if ctx.target is None:
+            return d_gate, d_up, product(dy.T, x), None
+        _add_gradient(ctx.target, dy, x)
+        return d_gate, d_up, None, None
 
 
 class _Embedding(torch.autograd.Function):
@@ -126,7 +129,8 @@ class _Embedding(torch.autograd.Function):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         dy = dy if ctx.padding is None else dy * (ctx.ids != ctx.padding)[:, None]
-        weight.grad.index_put_((ctx.ids,), dy, accumulate=True) if dy.is_cuda else weight.grad.index_add_(
-            0, ctx.ids, dy
-        )
+        if dy.is_cuda:  # there, this one adds in a fixed order
+            weight.grad.index_put_((ctx.ids,), dy, accumulate=True)
+        else:
+            weight.grad.index_add_(0, ctx.ids, dy)
         return None, None, None

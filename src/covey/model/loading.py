@@ -126,6 +126,7 @@ class Blueprint:
         if not isinstance(self.source, str):
             return _without_peft(self.source).to(device).eval()
         options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": self.remote_code}
+        options["use_kernels"] = False  # those from the hub are chosen for inference, and may have no backward pass
         options["dtype"] = torch.float32 if exact and self.config.dtype in (torch.float32, torch.float16) else dtype
         if quantize:
             options["quantization_config"] = transformers.BitsAndBytesConfig(

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.model.native import ops
-from covey.model.native.library import suits
+from covey.model import cuda, rowwise
 
 
 class Softmax(NamedTuple):
@@ -22,8 +21,8 @@ class Softmax(NamedTuple):
     def of(cls, logits: Tensor, temperature: float, entropy: bool = False, overwrite: bool = False) -> "Softmax":
         """Greedy sampling reports temperature 1."""
         scale, weights = 1 / (temperature or 1), logits if overwrite else torch.empty_like(logits)
-        if suits(logits, half=False):
-            top, total, nats = ops.weigh(logits, weights, scale).unbind(1)
+        if rowwise.suits(logits, half=False):
+            top, total, nats = rowwise.weigh(logits, weights, scale).unbind(1)
             return cls(weights, top, total, nats, scale)
         top = logits.amax(-1)
         torch.sub(logits, top[:, None], out=weights)
@@ -40,8 +39,13 @@ class Softmax(NamedTuple):
 def pick(
     logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The targets' log-probs and their rows' entropies. `logits` is used up: one buffer serves both passes."""
-    return _Pick.apply(logits, rows, targets, temperature, entropy)  # type: ignore[no-any-return]
+    """The targets' log-probs and their rows' entropies. No target of a row may be asked for twice.
+
+    `logits` is used up: one buffer serves both passes.
+    """
+    if logits.is_cuda and cuda.suits(logits):
+        return _FusedPick.apply(logits, rows, targets, temperature, entropy)  # type: ignore[no-any-return]
+    return _Pick.apply(logits.float(), rows, targets, temperature, entropy)  # type: ignore[no-any-return]
 
 
 class _Pick(torch.autograd.Function):
@@ -62,3 +66,24 @@ class _Pick(torch.autograd.Function):
         per_row = torch.zeros_like(total).index_put_((rows,), slopes, accumulate=True)
         gradient = weights.mul_((-per_row / total)[:, None]).index_put_((rows, targets), slopes, accumulate=True)
         return gradient, None, None, None, None
+
+
+class _FusedPick(torch.autograd.Function):
+    """The logits keep their dtype, and become their own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
+        ctx.scale = 1 / (temperature or 1)
+        top, total, nats = cuda.kernels().weigh(logits, None, ctx.scale).unbind(1)
+        logprobs = Softmax(logits, top, total, nats, ctx.scale).logprobs(rows, logits[rows, targets].float())
+        ctx.save_for_backward(logits.data, top, total, rows, targets, logprobs.exp())
+        ctx.mark_non_differentiable(entropies := nats[rows])
+        return logprobs, entropies if entropy else None
+
+    @staticmethod
+    def backward(ctx: Any, slopes: Tensor, _: Any) -> Any:
+        (logits, top, total, rows, targets, chances), slopes = ctx.saved_tensors, slopes * ctx.scale
+        per_row = torch.zeros_like(total).index_put_((rows,), slopes, accumulate=True)
+        cuda.kernels().exponentiate(logits, logits, top, -per_row / total, ctx.scale)
+        at_targets = slopes - chances * per_row[rows]  # they may nearly cancel, so only the difference is rounded
+        return logits.index_put_((rows, targets), at_targets.to(logits.dtype)), None, None, None, None

@@ -14,7 +14,7 @@ import torch
 
 from covey.errors import Interrupted
 from covey.model.allocator import reusing_memory
-from covey.model.hardware import wait_for
+from covey.model.hardware import light_host, wait_for
 from covey.observe.console import Console
 from covey.observe.terminal import one_line
 from covey.observe.watch import Observer, Watch, reward_faults
@@ -60,7 +60,12 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
             watch = Watch([plan.folder, console, *observers] * ranks.is_first, partial(wait_for, plan.device))
             watch.history += keeper.begin(state, wiring.resolved())
             try:
-                with console.following(loop.steps, loop.done), reusing_memory(), stop.listening():
+                with (
+                    console.following(loop.steps, loop.done),
+                    reusing_memory(),
+                    light_host(plan.device),
+                    stop.listening(),
+                ):
                     loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
             except Interrupted:
                 again = f"Run again with --out {plan.folder.path} to go on from step {keeper.saved}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,6 +72,8 @@ def kernel(query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scale: f
     """Flash attention lines a sequence's last query up with its last key. Each sees `back` keys before its own."""
     from torch.nn.attention.varlen import varlen_attn
 
-    out = varlen_attn(query, key, value, *lengths, scale=scale, window_size=(back, 0), enable_gqa=True)
+    # Before torch 2.12, grouped queries were accepted without being asked for.
+    grouped: dict[str, Any] = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}
+    out = varlen_attn(query, key, value, *lengths, scale=scale, window_size=(back, 0), **grouped)
     assert isinstance(out, Tensor)
     return out

@@ -63,9 +63,6 @@ class _Norm(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up"""
-    if torch.is_grad_enabled():
-        return _Gated.apply(gate, up)  # type: ignore[no-any-return]
     out = empty(up, up.shape)
     addresses = gate.data_ptr(), up.data_ptr(), out.data_ptr(), None, None, None
     kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
@@ -73,49 +70,20 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def gated_backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The product again, which then need not be kept, and the gradients of `gate` and `up`."""
-    d_out, out, d_gate, d_up = d_out.contiguous(), empty(up, up.shape), empty(up, up.shape), empty(up, up.shape)
+    out, d_gate, d_up = empty(up, up.shape), empty(up, up.shape), empty(up, up.shape)
     addresses = map(Tensor.data_ptr, (gate, up, out, d_out, d_gate, d_up))
     kernels().gate(_is_half(up), *addresses, *_size(up), get_num_threads())
     return out, d_gate, d_up
 
 
-class _Gated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return gated(gate, up)
-
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        return gated_backward(gate, up, d_out)[1:]
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool = False) -> Tensor:
-    """`x` is [1, tokens, heads, size], and the angles [1, tokens, size]."""
-    if torch.is_grad_enabled():
-        return _Rotated.apply(x, cos, sin)  # type: ignore[no-any-return]
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     y = empty(x, x.shape)
     addresses = x.data_ptr(), cos.data_ptr(), sin.data_ptr(), y.data_ptr()
     kernels().rotate(_is_half(x), *addresses, *x.shape[1:], backward, get_num_threads())
     return y
 
 
-class _Rotated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return rotated(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
-        return rotated(dy.contiguous(), cos, sin, backward=True), None, None
-
-
 def weigh(logits: Tensor, weights: Tensor, scale: float) -> Tensor:
-    """Fills `weights`. Gives each row's largest logit, total weight and entropy."""
     facts = logits.new_empty(len(logits), 3)
     kernels().weigh(logits.data_ptr(), weights.data_ptr(), facts.data_ptr(), *logits.shape, scale, get_num_threads())
     return facts
