@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -50,11 +51,23 @@ def matrix_rate(device: torch.device, dtype: str) -> float:
     return 2 * size**3 / best
 
 
+def peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    if WORKLOADS[given[0]].random_qwen:
+        yield "generate, padded update", measure("with_generate", *given)
+    elif not samplers:
+        yield "none", dict.fromkeys(["step", "memory", "length"], float("nan"))
+    if tried := {f"TRL, {sampler}": measure("with_trl", *given, sampler) for sampler in samplers}:
+        fastest = min(tried, key=lambda sampler: tried[sampler]["step"])
+        yield fastest, tried[fastest] | {"memory": min(figures["memory"] for figures in tried.values())}
+
+
 def main() -> None:
     device = choose_device("auto")
     options = arguments(device.type == "cuda")
     dtype = str(choose_dtype(options.dtype, device)).removeprefix("torch.")
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    if os.environ.get("HF_HUB_OFFLINE"):  # on CUDA, transformers would fail to fetch its kernels
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor()
     print(f"{hardware}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {dtype}")
     print(", ".join(f"{name} {version(name)}" for name in ("covey", "trl", "torch", "transformers") if find_spec(name)))
@@ -77,11 +90,7 @@ def main() -> None:
                 f"| {modes[best] / ours['sample']:.1f}x | | | | |",
                 flush=True,
             )
-        peers = {"generate, padded update": measure("with_generate", *given)} if WORKLOADS[name].random_qwen else {}
-        if tried := {f"TRL, {sampler}": measure("with_trl", *given, sampler) for sampler in options.trl}:
-            fastest = min(tried, key=lambda sampler: tried[sampler]["step"])
-            peers[fastest] = tried[fastest] | {"memory": min(figures["memory"] for figures in tried.values())}
-        for peer, theirs in (peers or {"none": dict.fromkeys(ours, float("nan"))}).items():
+        for peer, theirs in peers(given, options.trl):
             compared[name] = ours, theirs
             print(
                 f"| `{name}` | {peer} | {theirs['step']:.1f} s "

@@ -14,7 +14,7 @@ from covey.model.paths import Packed
 from covey.run.plan import Plan
 
 # Past this many tokens, larger matrix products are no faster.
-_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 960}
+_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 864}
 _SLACK = 1.4  # on activations, for the backward pass's own tensors and the gaps between blocks
 _OVERHEAD = {"cuda": 1.0e9, "mps": 0.5e9, "cpu": 0.5e9}  # torch, transformers and their workspaces
 
