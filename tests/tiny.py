@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from covey.engines.base import Request, Sampling
-from covey.engines.builtin import Builtin
+from covey.engines.builtin import BuiltinEngine
 from covey.engines.draft import Vocabulary
 from covey.model.network import Needs, Network
 
@@ -134,7 +134,7 @@ def network(made, fast=True):
 
 
 def engine(made, fast=True, width=None, ends=(END, TURN_END)):
-    return Builtin(width).start(network(made, fast), Vocabulary(tokenizer(), frozenset(ends), len(VOCABULARY)))
+    return BuiltinEngine(network(made, fast), Vocabulary(tokenizer(), frozenset(ends), len(VOCABULARY)), width)
 
 
 def requests(prompts, each=1, seed=0, **sampling):

@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A mistake in the settings, files or data. The message names the cause and the remedy."""
 
 
+class SamplerError(InputError):
+    """The engine failed, or does not hold the trainer's weights. Those are still the last whole step's."""
+
+
 class UserCodeError(RuntimeError):
     """The user's own code raised. The message says where; `__cause__` is the original exception."""
 

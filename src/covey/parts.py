@@ -77,7 +77,7 @@ class Choice:
     def build(self, base: type, value: Any, where: str) -> Any:
         if isinstance(value, base):
             return value
-        arguments = _keyed(value, self.key)
+        arguments = keyed(value, self.key)
         kind = arguments.pop(self.key, next(iter(self.builtin)))
         if isinstance(kind, base):
             kind, arguments = type(kind), vars(kind) | arguments
@@ -161,7 +161,7 @@ def names_path(value: Mapping[str, Any]) -> bool:
     return "path" in value or _BARE in value
 
 
-def _keyed(value: Any, key: str) -> dict[str, Any]:
+def keyed(value: Any, key: str) -> dict[str, Any]:
     """`value` as a mapping, with a bare value under `key`."""
     items = value.items() if is_keyed(value) else () if value is None else [(_BARE, value)]
     return {key if name == _BARE else name: item for name, item in items}
@@ -177,7 +177,7 @@ def type_at(kind: Any, keys: list[str]) -> Any:
 def _build(kind: Any, value: Any, where: str) -> Any:
     if isinstance(value, kind):
         return value
-    given = _keyed(value, getattr(kind, "shorthand", _BARE))
+    given = keyed(value, getattr(kind, "shorthand", _BARE))
     if _BARE in given:
         example = next(iter(_hints(kind)))
         raise InputError(f"{where} takes a mapping with keys such as '{example}', not {brief(given[_BARE])}.")

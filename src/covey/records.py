@@ -19,12 +19,23 @@ Finish = Literal["stop", "length"]
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 
 
+@dataclass(frozen=True)
+class Unprocessed:
+    """A prompt with images, for an engine that has a processor of its own."""
+
+    messages: list[Message]  # each content a list of parts
+    template_keys: dict[str, Any]
+    tokens: list[int]  # with one placeholder for each image
+    images: list[Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Media:
     """What a model reads of a prompt besides its ids. Pixels are large, so they are made only when needed."""
 
     inputs: Callable[[], dict[str, Any]]
     length: int  # of the prompt, in tokens
+    source: Callable[[], Unprocessed]
     serial: int = field(default_factory=count(1).__next__)
 
 

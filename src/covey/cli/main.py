@@ -88,6 +88,23 @@ def data(context: typer.Context) -> None:
     show(context.args)
 
 
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+def serve(context: typer.Context) -> None:
+    """Start a vLLM server for a run to sample from, on 127.0.0.1:8000 unless --host and --port say otherwise.
+
+    It reads the model, lora and sampling of a run file. Flags under `engine` are vLLM's own options:
+
+    \b
+      covey serve run.yaml --engine vllm --engine.tensor-parallel-size 2
+      covey train run.yaml --engine http://127.0.0.1:8000
+    """
+    from covey.cli import flags
+    from covey.observe.console import Console
+    from covey.run import serving
+
+    serving.serve(serving.Serving.load(*flags.parse(context.args, serving.Serving)), Console(stderr=True).warned)
+
+
 class _Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"

@@ -13,20 +13,17 @@ class Place(NamedTuple):
 
 
 class Feed:
-    """Batches of prompts, up to `limit` in all. `place` moves only on `commit`, so an abandoned step is taken again."""
+    """Batches of prompts, up to `limit` in all."""
 
     def __init__(self, prompts: Prompts, seed: int, shuffle: bool, size: int, limit: int | None, place: Place) -> None:
         self._prompts, self._size, self._limit = prompts, size, limit
-        self.place = self._reached = place
+        self.place = place
         self._entries = islice(prompts.endless(seed, shuffle), place.rows, None)
 
     def take(self) -> list[Prompt]:
-        rows, drawn = self._reached
+        rows, drawn = self.place
         wanted, read = self._size if self._limit is None else min(self._size, self._limit - drawn), count(rows)
         entries = (entry for entry, _ in zip(self._entries, read, strict=False))
         batch = list(islice(self._prompts.encoded(entries, count(drawn)), wanted))
-        self._reached = Place(next(read), drawn + len(batch))
+        self.place = Place(next(read), drawn + len(batch))
         return batch
-
-    def commit(self) -> None:
-        self.place = self._reached

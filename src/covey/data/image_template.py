@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from covey.data import images
 from covey.data.template import Template
 from covey.errors import InputError, first_line
-from covey.records import Media, Row
+from covey.records import Media, Row, Unprocessed
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,12 @@ class ImageTemplate(Template):
         return tuple(self._process(row)["input_ids"][0].tolist()) if row.get("images") else super().encode(row)
 
     def media(self, row: Row, length: int) -> Media | None:
-        return Media(partial(self._inputs, row), length) if row.get("images") else None
+        return Media(partial(self._inputs, row), length, partial(self._source, row)) if row.get("images") else None
+
+    def _source(self, row: Row) -> Unprocessed:
+        messages = [_in_parts(message) for message in row["prompt"]]
+        tokens = self.tokenizer.encode(self.render(row), add_special_tokens=False)
+        return Unprocessed(messages, dict(row.get("chat_template_kwargs") or {}), tokens, images.opened(row))
 
     def _inputs(self, row: Row) -> dict[str, Any]:
         return {name: value for name, value in self._process(row).items() if name not in _OF_THE_TEXT}

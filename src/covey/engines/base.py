@@ -1,8 +1,9 @@
 """What every engine takes and gives."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar
 
 from annotated_types import Gt, Le
 
@@ -56,14 +57,14 @@ class Sampling:
 class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
-    key: tuple[int, ...]  # decides the random draws, whatever else is in the batch
+    key: tuple[int, ...]  # decides the random draws, whatever else is in the batch; ends with the member of its group
     media: Media | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
     tokens: list[int]  # with the end token, or the token that completed a stop string
-    logprobs: list[float]
+    logprobs: list[float]  # NaN if the engine's are not those of softmax(logits / temperature)
     text: str  # without either
     finish: Finish
     entropy: float | None
@@ -74,11 +75,26 @@ Progress = Callable[[float], None]  # takes the share of the work that is done
 Finished = Callable[[int, Completion], None]  # takes the index of a request, and its completion
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    is_remote = False  # whether it samples on other hardware, and so can while the trainer updates
+    replicas = 1  # copies of the weights that it answers from, group after group in turn
+    max_gap: float | None = None  # past this its log-probs show other weights; None if it reads the trainer's own
+
+    @abstractmethod
     def sample(
         self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
     ) -> list[Completion]:
         """One completion per request, in the same order. Each is also given to `finished` as soon as it ends."""
 
+    @abstractmethod
     def load(self, version: int) -> None:
-        """The trainer's weights have changed; later completions must come from them, and carry this version."""
+        """Later completions must come from the trainer's present weights, and carry this version. All ranks call it."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def rest(self) -> None:  # noqa: B027
+        """Nothing is sampled until the next `load`, so the trainer may have the memory."""
+
+    def close(self) -> None:  # noqa: B027
+        pass

@@ -4,41 +4,53 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 
-from covey.engines.base import Completion, Finished, Progress, Request
+from covey.engines.base import Completion, Engine, Finished, Progress, Request
 from covey.engines.batching import ContinuousBatch, slots_needed
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import advance
+from covey.engines.setup import EngineSettings, Site
 from covey.model.allocator import held_for_reuse
 from covey.model.hardware import free_memory
 from covey.model.network import Network
 from covey.model.paths import Continuation, Packed
+from covey.model.weights import Weights
 from covey.parts import Count
 
 _WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
 _SHARE_OF_FREE_MEMORY = 0.6
 
 
+def usual_width(device: torch.device) -> int:
+    return _WIDTH[device.type]
+
+
 @dataclass(frozen=True)
-class Builtin:
+class Builtin(EngineSettings):
     width: Count | None = None  # most sequences decoded at once; None suits the device
 
-    def start(self, network: Network, vocabulary: Vocabulary) -> "BuiltinEngine":
-        return BuiltinEngine(network, vocabulary, self.width or _WIDTH[network.device.type])
+    runs_the_model: ClassVar[bool] = True
+
+    def start(self, site: Site, weights: Weights, network: Network) -> "BuiltinEngine":
+        return BuiltinEngine(network, site.vocabulary, self.width)
 
 
-class BuiltinEngine:
+class BuiltinEngine(Engine):
     """The cache lives for one call of `sample`: it cannot outlive its weights, and the update gets its memory."""
 
-    def __init__(self, network: Network, vocabulary: Vocabulary, width: int) -> None:
-        self._network, self._vocabulary, self.width = network, vocabulary, width
+    def __init__(self, network: Network, vocabulary: Vocabulary, width: int | None = None) -> None:
+        self._network, self._vocabulary, self.width = network, vocabulary, width or usual_width(network.device)
         self._version = 0
-        self.bytes_per_token = network.cache_bytes_per_token() if isinstance(network.path, Packed) else 0
+        self._bytes_per_token = network.cache_bytes_per_token() if isinstance(network.path, Packed) else 0
 
     def load(self, version: int) -> None:
         self._version = version
+
+    def describe(self) -> str:
+        return f"built in, {self.width} sequences at a time"
 
     def sample(
         self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
@@ -77,7 +89,7 @@ class BuiltinEngine:
         everything = sum(map(len, prompts)) + sum(draft.sampling.max_tokens for draft in drafts)
         device = self._network.device
         free = free_memory(device) + (held_for_reuse() if device.type == "cpu" else 0)
-        affordable = int(free * _SHARE_OF_FREE_MEMORY) // self.bytes_per_token
+        affordable = int(free * _SHARE_OF_FREE_MEMORY) // self._bytes_per_token
         return max(longest, min(everything, self.width * longest, affordable))
 
     def _prompt_by_prompt(self, drafts: list[Draft]) -> Iterator[None]:

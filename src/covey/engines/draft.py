@@ -35,6 +35,14 @@ class Vocabulary:
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self.end_tokens)
 
+    def ends(self, sampling: Sampling) -> frozenset[int]:
+        return frozenset() if sampling.ignore_eos else self.end_tokens
+
+    def completion(self, tokens: list[int], sampling: Sampling) -> str:
+        """Without its end token or stop string."""
+        text = self.text(tokens[:-1] if tokens[-1] in self.ends(sampling) else tokens)
+        return text[: min((text.index(stop) for stop in sampling.stop if stop in text), default=None)]
+
     def text(self, tokens: list[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
@@ -72,7 +80,7 @@ class Draft:
         self._entropy += entropy
         if self.guide:
             self.guide.take(token)
-        if self._is_end(token) or self._reached_stop_string():
+        if token in self._vocabulary.ends(self.sampling) or self._reached_stop_string():
             self.finish = "stop"
         elif len(self.tokens) == self.sampling.max_tokens:
             self.finish = "length"
@@ -81,12 +89,8 @@ class Draft:
 
     def complete(self, version: int) -> Completion:
         assert self.finish is not None
-        text = self._vocabulary.text(self.tokens[:-1] if self._is_end(self.tokens[-1]) else self.tokens)
-        text = text[: min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)]
+        text = self._vocabulary.completion(self.tokens, self.sampling)
         return Completion(self.tokens, self._logprobs, text, self.finish, self._entropy / len(self.tokens), version)
-
-    def _is_end(self, token: int) -> bool:
-        return token in self._vocabulary.end_tokens and not self.sampling.ignore_eos
 
     def _reached_stop_string(self) -> bool:
         if not self._tail:

@@ -46,6 +46,10 @@ class Lora:
                 "adapter with `covey export` and start a new one."
             )
 
+    def planned_rank(self, blueprint: Blueprint) -> int:
+        start = self.start or blueprint.adapter
+        return int(adapter_settings(start, "lora.start")["r"]) if start else self.rank or _RANK
+
     def attach(self, model: Any, blueprint: Blueprint, frozen: nn.Module | None, seed: int) -> Any:
         """The peft model. Its layers go into `model` itself. Nothing inside `frozen` gets a new adapter."""
         import peft

@@ -101,8 +101,8 @@ def _norm(layer: Any) -> Forward | None:
     if [(name, parameter.ndim) for name, parameter in layer.named_parameters()] != [("weight", 1)]:
         return None
     epsilon, stock = getattr(layer, "variance_epsilon", None) or layer.eps, layer.forward
-    trial, width = copy.deepcopy(layer).to("cpu", torch.float32), len(layer.weight)
-    trial.weight.copy_(_noise(width))
+    width = len(layer.weight)
+    trial = copy.deepcopy(layer, {id(layer.weight): nn.Parameter(_noise(width))}).to("cpu", torch.float32)
     x = (_noise(1, 3, width) + 0.5) * torch.tensor([[1e-3], [1.0], [1e3]])
     seen, normal = trial.forward(x), nn.functional.rms_norm(x, [width], eps=epsilon)
     offset = next((offset for offset in (0.0, 1.0) if _same(seen, normal * (offset + trial.weight))), None)

@@ -57,8 +57,10 @@ def _room_in_control_groups(
 
 def wait_for(device: torch.device) -> None:
     """Let queued work finish, so that a timing is charged to the right phase."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    if device.type == "cuda":  # not the whole device, on which another thread may be capturing a graph
+        torch.cuda.current_stream(device).synchronize()
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 @contextmanager

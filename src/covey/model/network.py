@@ -107,14 +107,16 @@ class Network:
         return sum(tensor.nbytes for layer in store.layers for tensor in layer)
 
     def activation_bytes_per_token(self) -> int:
-        """What the backward pass keeps for each token, measured on a short sequence."""
-        count, saved = 16, {}
-        weights = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
+        """What the backward pass keeps for each token. Comparing two short sequences leaves the weights out."""
+        return (self._kept_bytes(24) - self._kept_bytes(8)) // 16
+
+    def _kept_bytes(self, count: int) -> int:
+        saved = {}
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
-            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            saved[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
             return tensor.detach()
 
         with torch.enable_grad(), self.path.running(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
             self.path.run([Transcript.of([0], [0] * count, [0.0] * count)])
-        return sum(size for address, size in saved.items() if address not in weights) // count
+        return sum(saved.values())

@@ -1,5 +1,6 @@
 """Changing a module's behaviour for a while, and leaving it as it was."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+# Held while any model runs. Some patches are process-wide, and under `lag` a reward's model runs on another thread.
+TURN = threading.RLock()
 
 
 @contextmanager

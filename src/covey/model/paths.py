@@ -17,7 +17,7 @@ from covey.model import attention, routers
 from covey.model.fusion import Fusion
 from covey.model.head import Head, Scores
 from covey.model.layout import Indices, Span, Tree, distinct_prefixes
-from covey.model.patching import attention_named
+from covey.model.patching import TURN, attention_named
 from covey.model.trunk import Trunk, stem
 from covey.model.vision import Eyes
 from covey.records import Media, Transcript
@@ -41,9 +41,11 @@ class Path(ABC):
     eyes: Eyes | None = field(default=None, kw_only=True)
     fusion: Fusion | None = field(default=None, kw_only=True)  # None: no kernel of covey's own is used
 
-    def running(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def running(self) -> Iterator[None]:
         """Must be held around a forward pass and its backward pass."""
-        return self.fusion.applied() if self.fusion else nullcontext()
+        with TURN, self.fusion.applied() if self.fusion else nullcontext():
+            yield
 
     def score(
         self, transcripts: Sequence[Transcript], temperature: float, entropy: bool = False, routing: bool = False

@@ -79,6 +79,10 @@ class Weights:
         """While this is held, the model can be run without the other ranks."""
         return self.sharding.gathered() if self.sharding else nullcontext()
 
+    def in_step(self) -> AbstractContextManager[None]:
+        """While this is held, the model can be run with one layer gathered at a time, if all ranks run it alike."""
+        return self.sharding.in_step() if self.sharding else nullcontext()
+
     def finish(self) -> None:
         """End of training. The model takes its float32 weights; under an adapter, the base goes back to what it was."""
         self._lent = {}

@@ -115,7 +115,7 @@ def scores(metrics: Metrics, prefix: str = "") -> str:
 
 
 def _phase_times(metrics: Metrics) -> str:
-    return ", ".join(f"{phase} {metrics[f'time/{phase}']:.1f}s" for phase in ("sample", "reward", "update"))
+    return ", ".join(f"{phase} {metrics.get(f'time/{phase}', 0):.1f}s" for phase in ("sample", "reward", "update"))
 
 
 def _sparkline(values: list[float]) -> str:

@@ -104,9 +104,7 @@ class RunFolder(Observer):
 
     def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._append("rollouts.jsonl", self._lines(step, groups))
-        self._append(
-            "metrics.jsonl", [{name: value if math.isfinite(value) else None for name, value in metrics.items()}]
-        )
+        self._append("metrics.jsonl", [{name: _number(value) for name, value in metrics.items()}])
 
     def save(self, *parts: Callable[[Path], object]) -> None:
         """Written under another name first, so that `model/` is whole whenever it exists."""
@@ -152,7 +150,7 @@ class RunFolder(Observer):
                     line["extras"] = trajectory.extras
                 if self._detail == "tokens":
                     line["sequences"] = [
-                        {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": t.logprobs}
+                        {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(_number, t.logprobs))}
                         for t in trajectory.transcripts
                     ]
                 yield line
@@ -165,3 +163,8 @@ class RunFolder(Observer):
     def _start_of(self, name: str) -> str:
         with (self.path / name).open(encoding="utf-8", errors="replace") as file:
             return file.readline() + file.readline()
+
+
+def _number(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 T = TypeVar("T")
@@ -61,9 +62,33 @@ class Sharding:
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Each rank holds all the weights, and can run the model without the others."""
+        with self._by_hand():
+            for unit in self._units:
+                unit.unshard()
+            yield
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """The model can be called directly, by all ranks alike. Each layer is gathered for the length of its call."""
+        with self._by_hand():
+            self._units[-1].unshard()
+            for unit in self._units[:-1]:
+                unit.register_forward_pre_hook(lambda unit, _: unit.unshard())
+                unit.register_forward_hook(self._let_go, always_call=True)
+            yield
+
+    def _let_go(self, unit: Any, _: Any, output: Any) -> None:
+        def gather_for_backward(gradient: Tensor) -> None:
+            for other in self._units[:-1]:
+                other.unshard() if other is unit else other.reshard()
+
+        unit.reshard()
+        for tensor in (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad):
+            tensor.register_hook(gather_for_backward)
+
+    @contextmanager
+    def _by_hand(self) -> Iterator[None]:
         self.settle()
-        for unit in self._units:
-            unit.unshard()
         hooks = [
             (table, dict(table)) for unit in self._units for table in (unit._forward_pre_hooks, unit._forward_hooks)
         ]
@@ -73,6 +98,7 @@ class Sharding:
             yield
         finally:
             for table, entries in hooks:
+                table.clear()
                 table.update(entries)
             self._model.zero_grad()
             self.settle()

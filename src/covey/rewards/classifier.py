@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 from covey.errors import InputError, first_line
 from covey.model.loading import quietly
+from covey.model.patching import TURN
 
 Tokens = tuple[int, ...]
 _UNLIMITED = 10**9  # tokenizers state "no limit" as a huge number
@@ -44,7 +45,7 @@ class Classifier:
         loader: Any = AutoModelForSequenceClassification
         with self._reading(), quietly():
             model, report = loader.from_pretrained(
-                self._name, dtype=self._dtype, output_loading_info=True, trust_remote_code=False
+                self._name, dtype=self._dtype, output_loading_info=True, trust_remote_code=False, use_kernels=False
             )
         if missing := sorted(report["missing_keys"]):
             raise self._headless(f"its weights lack {missing[0]}")
@@ -56,7 +57,8 @@ class Classifier:
         found: dict[Tokens, float] = {}
         for start in range(0, len(distinct), batch_size):
             batch = distinct[start : start + batch_size]
-            found.update(zip(batch, self._forward(batch), strict=True))
+            with TURN:
+                found.update(zip(batch, self._forward(batch), strict=True))
         return [found.get(tokens) for tokens in inputs]
 
     @torch.no_grad()

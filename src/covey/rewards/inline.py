@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
-import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from covey.background import EventLoop
 from covey.rewards.worker import Outcome
 
 MOST_AT_ONCE = 64  # calls of async rewards
@@ -16,7 +16,7 @@ class Inline:
     """Plain functions run on the calling thread, async ones together on one lasting loop."""
 
     def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop = EventLoop("covey-rewards")
 
     def run(self, calls: Sequence[tuple[Callable[..., Any], dict[str, Any]]]) -> list[tuple[Outcome, float]]:
         """Each call's outcome, and its seconds."""
@@ -43,23 +43,8 @@ class Inline:
                 outcome.fault, outcome.error = "errors", error
             seconds[index] = time.monotonic() - started
         if pending := [index for index, outcome in enumerate(outcomes) if inspect.isawaitable(outcome.value)]:
-            asyncio.run_coroutine_threadsafe(gather(pending), self._running_loop()).result()
+            self._loop.submit(gather(pending)).result()
         return list(zip(outcomes, seconds, strict=True))
 
     def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
-
-    def _running_loop(self) -> asyncio.AbstractEventLoop:
-        # One loop for the whole run, since clients bind to the loop that first uses them; on its own thread, since a
-        # notebook's thread already runs one.
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], name="covey-rewards", daemon=True).start()
-        return self._loop
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
+        self._loop.close()

@@ -2,16 +2,37 @@
 
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
-from covey.errors import Abandoned, InputError
+from covey.errors import Abandoned, InputError, SamplerError
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Media, Prompt, Trajectory, Transcript
 from covey.rewards.calling import Panel, Round, Tally
+from covey.rollout.audit import Audit, Drawn
+from covey.rollout.lanes import Lanes
 
 Phases = Callable[[str], AbstractContextManager[Progress]]
+Scored = tuple[list[Group], Tally]
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A batch on its way. Each rank works on its share of the prompts."""
+
+    prompts: Sequence[Prompt]
+    mine: list[int]
+    lanes: Lanes
+    sampled: Future[list[Group]]
+    scored: Future[Tally]
+
+
+def _untimed(name: str) -> AbstractContextManager[Progress]:
+    return nullcontext(lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -23,29 +44,57 @@ class Collector:
     seed: tuple[int, ...]
     ranks: Ranks = field(default_factory=Ranks)
     ready: Callable[[], AbstractContextManager[None]] = nullcontext  # makes room for sampling, and gathers the weights
+    audit: Audit | None = None
 
-    def collect(
-        self, prompts: Sequence[Prompt], step: int, phase: Phases = lambda _: nullcontext(lambda _: None)
-    ) -> tuple[list[Group], Tally]:
-        """Each rank works on its share of the prompts, and all end up with every group."""
+    def collect(self, prompts: Sequence[Prompt], step: int, version: int, phase: Phases = _untimed) -> Scored:
+        return self.finish(self.begin(prompts, step, version, phase, Lanes()), phase)
+
+    def begin(self, prompts: Sequence[Prompt], step: int, version: int, phase: Phases, lanes: Lanes) -> Pending:
+        """Samples from the trainer's present weights, which have been through `version` steps."""
         mine = self.ranks.mine([len(prompt.tokens) + self.group_size * self.sampling.max_tokens for prompt in prompts])
-        scoring, done, tally = Round(self.panel, step), {}, None
+        scoring = Round(self.panel, step)
+        with phase("sample") as progress:
+            lanes.sampling.wait(progress)
+            with self.ready():
+                with phase("sync") if self.audit else nullcontext():
+                    drawn = self._load(prompts[0], version)
+                sampled = lanes.sampling.start(partial(self._sample, [prompts[i] for i in mine], scoring), progress)
+                self.ranks.together(self.engine.rest)
+            if self.audit:
+                with phase("sync"):
+                    self.audit.check(prompts[0], version, drawn)
+        with phase("reward") as progress:
+            scored = lanes.scoring.start(lambda waiting: scoring.finish(sampled.result(), waiting), progress)
+        return Pending(prompts, mine, lanes, sampled, scored)
+
+    def finish(self, pending: Pending, phase: Phases = _untimed) -> Scored:
+        """All ranks end up with every group."""
+        with phase("sample") as progress:
+            pending.lanes.sampling.wait(progress, pending.sampled)
+        with phase("reward") as progress:
+            pending.lanes.scoring.wait(progress, pending.scored)
+        prompts, done = pending.prompts, {}
         try:
-            with phase("sample") as progress, self.ready():
-                groups = self._sample([prompts[index] for index in mine], scoring, progress)
-            with phase("reward") as progress:
-                tally = scoring.finish(groups, progress)
-            done = {index: _with_media(group.trajectories, None) for index, group in zip(mine, groups, strict=True)}
-        except Abandoned:
-            pass  # the other ranks are waiting to hear
+            tally: Any = pending.scored.result()
+            groups = zip(pending.mine, pending.sampled.result(), strict=True)
+            done = {index: with_media(group.trajectories, None) for index, group in groups}
+        except (Abandoned, SamplerError) as error:  # the other ranks are waiting to hear
+            tally = error
         checksum = zlib.crc32(repr([prompt.tokens for prompt in prompts]).encode()) if self.ranks.size > 1 else 0
         shares, tallies, checksums = zip(*self.ranks.gather((done, tally, checksum)), strict=True)
-        if None in tallies:
-            raise Abandoned
+        for failure in (each for each in tallies if isinstance(each, Exception)):
+            raise failure
         if len(set(checksums)) > 1:
             raise InputError("The processes drew different prompts. `data` must give each the same rows, in one order.")
         done = {index: trajectories for share in shares for index, trajectories in share.items()}
-        return [Group(p, _with_media(done[index], p.media)) for index, p in enumerate(prompts)], Tally.sum(tallies)
+        return [Group(p, with_media(done[index], p.media)) for index, p in enumerate(prompts)], Tally.sum(tallies)
+
+    def _load(self, prompt: Prompt, version: int) -> Drawn:
+        self.ranks.together(lambda: self.engine.load(version))
+        if (audit := self.audit) is None:
+            return []
+        drawn = self.ranks.together(lambda: audit.draw(prompt, version, self.sampling.max_tokens))
+        return [replica for of_rank in drawn for replica in of_rank]
 
     def _sample(self, prompts: Sequence[Prompt], scoring: Round, progress: Progress) -> list[Group]:
         size, trajectories = self.group_size, dict[int, Trajectory]()
@@ -76,6 +125,6 @@ def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:
     )
 
 
-def _with_media(trajectories: list[Trajectory], media: Media | None) -> list[Trajectory]:
+def with_media(trajectories: list[Trajectory], media: Media | None) -> list[Trajectory]:
     """Images stay behind when trajectories travel: every rank has its own copy of the prompt."""
     return [replace(t, transcripts=[replace(each, media=media) for each in t.transcripts]) for t in trajectories]

@@ -55,7 +55,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
         plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
         keeper, stop = Keeper(plan, console.warned), StopRequest()
         with keeper.locked(), closing(_announced(plan, keeper, console)) as wiring:
-            loop = wiring.loop(keeper.place, keeper.saved)
+            loop = wiring.loop(keeper.place, keeper.saved, keeper.ahead)
             state = State(wiring.weights, loop.learner, ranks)
             watch = Watch([plan.folder, console, *observers] * ranks.is_first, partial(wait_for, plan.device))
             watch.history += keeper.begin(state, wiring.resolved())
@@ -83,7 +83,7 @@ def check(run: settings.Run) -> None:
     with joined(run.device) as ranks:
         plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
         with closing(_announced(plan, Keeper(plan, console.warned), console)) as wiring:
-            (group,), tally = replace(wiring.collector, group_size=2).collect(list(islice(plan.prompts, 1)), step=1)
+            (group,), tally = replace(wiring.collector, group_size=2).collect(list(islice(plan.prompts, 1)), 1, 0)
     console.say(f"Tried the rewards on {group.prompt.where}:")
     for trajectory in group.trajectories:
         values = ", ".join(

@@ -27,6 +27,7 @@ def about_prompts(plan: Plan) -> Iterator[str]:
         yield "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
     if any("\\n" in stop for stop in run.sampling.stop):
         yield 'A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.'
+    yield from plan.terms.cautions
     if plan.dtype == torch.bfloat16 and not bfloat16_is_fast(plan.device):
         yield "This machine has no fast bfloat16; float32 may be several times faster."
 
@@ -49,7 +50,11 @@ def about_training(plan: Plan) -> Iterator[str]:
         yield "objective.kl_in has no effect while objective.kl is 0."
     if run.parallel == "fsdp" and not plan.is_sharded:
         yield "`parallel: fsdp` has no effect on one process. Start several with torchrun."
-    if run.offload and not plan.offloads:
+    if why := plan.terms.why_no_logprobs:
+        yield f"The old log-probs come from the trainer, and there is no sampler_gap, because {why}."
+    if run.offload and not run.engine.is_local:
+        yield "offload has no effect when a server samples."
+    elif run.offload and not plan.offloads:
         yield f"offload has no effect on {plan.device.type}, which has no memory apart from the host's."
     if run.prompts_per_step < plan.ranks.size:
         yield f"Groups stay whole, so only {run.prompts_per_step} of the {plan.ranks.size} processes will have work."

@@ -24,6 +24,7 @@ class Keeper:
         self._identity = resume.identity(plan)
         self.checkpoint: Checkpoint | None = None
         self._saved, self._saved_at = 0, time.monotonic()
+        self.ahead: list[Any] = []
         self._best: float | None = None  # held-out reward
         self._generators: dict[str, Any] = {}
 
@@ -50,6 +51,8 @@ class Keeper:
             )
         for change in changes:
             self._warn(f"Since the checkpoint: {change}")
+        if all(change.startswith(("steps ", "epochs ")) for change in changes):  # or they are sampled again
+            self.ahead = self.checkpoint.ahead()
         if self._saved > self.steps:
             raise InputError(
                 f"The run in {folder.path} has made {self._saved} steps, more than the {self.steps} asked."
@@ -97,10 +100,12 @@ class Keeper:
         is_due = ending or is_best or (step % run.save_every == 0 if run.save_every else self._ranks.gather(overdue)[0])
         if not is_due or step == self._saved or not run.keep_checkpoints:
             return
+        if ahead := loop.supply.stored():  # their rewards have drawn too
+            self._generators = generators()
         tensors, numbers = state.capture(self._generators)
         numbers |= {
             "step": step,
-            "place": loop.feed.place,
+            "place": loop.supply.place,
             "score": history[-1].get("eval_reward" if loop.evaluation else "reward"),
             "identity": self._identity,
             "model": {key: self._plan.resolved()[key] for key in ("model", "tokenizer", "lora", "quantize", "vision")},
@@ -110,7 +115,7 @@ class Keeper:
         }
         self._saved_at = time.monotonic()
         try:
-            self._shelf.write(tensors, numbers)
+            self._shelf.write(tensors, numbers, ahead)
             self._saved = step
         except InputError as error:
             earlier = f"That of step {self._saved} is still whole." if self._saved else "There is none yet."

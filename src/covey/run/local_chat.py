@@ -7,11 +7,12 @@ import torch
 
 from covey.data.template import Template
 from covey.engines.base import Engine, Request, Sampling
-from covey.engines.builtin import Builtin
+from covey.engines.builtin import BuiltinEngine
 from covey.engines.draft import Vocabulary
 from covey.errors import InputError
 from covey.model.loading import Blueprint
 from covey.model.network import Network
+from covey.model.patching import TURN
 from covey.model.weights import Setup, Weights
 from covey.records import Message
 
@@ -27,7 +28,8 @@ class LocalChat:
         template, context = Template(self._blueprint.tokenizer), self._blueprint.context
         prompts = [template.encode({"prompt": messages}) for messages in conversations]
         fitting = [p for p in dict.fromkeys(prompts) if not context or len(p) + self._sampling.max_tokens <= context]
-        replies = self._engine.sample([Request(prompt, self._sampling, (0,)) for prompt in fitting])
+        with TURN:
+            replies = self._engine.sample([Request(prompt, self._sampling, (0,)) for prompt in fitting])
         texts = {prompt: reply.text for prompt, reply in zip(fitting, replies, strict=True)}
         return [texts.get(prompt) for prompt in prompts]
 
@@ -35,4 +37,4 @@ class LocalChat:
     def _engine(self) -> Engine:
         model = Weights(self._blueprint, Setup(self._device, self._dtype), trainable=False).model
         network = Network.of(model, self._blueprint.tokenizer, self._device, self._dtype)
-        return Builtin().start(network, Vocabulary.of(self._blueprint))
+        return BuiltinEngine(network, Vocabulary.of(self._blueprint))

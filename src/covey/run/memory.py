@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from covey.engines.builtin import BuiltinEngine
+from covey.engines.builtin import Builtin, usual_width
+from covey.engines.vllm.colocated import Vllm
 from covey.errors import InputError
 from covey.model.hardware import free_memory
 from covey.model.network import Network
@@ -27,6 +28,7 @@ class Footprint:
     gradients: int
     gathered: int  # under FSDP, the whole model while it samples
     offloaded: int  # what leaves the device while it samples
+    engine: int  # what an engine with weights of its own adds while it samples
 
     @classmethod
     def of(cls, plan: Plan, total: int, trained: int, weights: int) -> "Footprint":
@@ -34,21 +36,26 @@ class Footprint:
         run, size = plan.run, plan.dtype.itemsize
         has_copy = bool(run.objective.kl) and (run.lora is None or run.lora.reference == "start")
         state = run.optimizer.state_bytes * trained
+        (awake, asleep), in_use = run.engine.memory(plan.device, total * size), weights * run.engine.runs_the_model
         if plan.is_sharded:
-            ranks = plan.ranks.size
-            return cls((4 * total + state + 4 * trained * has_copy) // ranks, 4 * trained // ranks, weights, 0)
-        movable = state + 4 * trained * (size != 4) + size * trained * has_copy
-        return cls(weights + movable, 4 * trained, 0, movable * plan.offloads)
+            shard = (4 * total + state + 4 * trained * has_copy) // plan.ranks.size
+            return cls(shard + asleep, 4 * trained // plan.ranks.size, in_use, 0, awake - asleep)
+        own = weights + state + 4 * trained * (size != 4) + size * trained * has_copy
+        return cls(own + asleep, 4 * trained, 0, (own - in_use) * plan.offloads, awake - asleep)
+
+    @property
+    def sampling(self) -> int:
+        return self.lasting + self.gathered + self.engine - self.offloaded
 
     @property
     def least(self) -> int:
-        return self.lasting + max(self.gradients, self.gathered)
+        return max(self.lasting + self.gradients, self.sampling)
 
 
 @dataclass(frozen=True)
 class Memory:
     micro_batch_tokens: int
-    width: int
+    width: int  # of the built-in engine
     needed: int
     available: int
 
@@ -57,7 +64,6 @@ class Memory:
         cls,
         plan: Plan,
         network: Network,
-        engine: BuiltinEngine,
         recomputed_layers: int,
         available: int,
         chosen: Mapping[str, int],
@@ -65,7 +71,8 @@ class Memory:
         """`chosen` has the sizes of the run that this one resumes, which are kept if they still fit."""
         run, parameters, kind = plan.run, list(network.model.parameters()), plan.device.type
         total, trained = (sum(p.numel() for p in parameters if p.requires_grad or every) for every in (True, False))
-        footprint = Footprint.of(plan, total, trained, sum(parameter.nbytes for parameter in parameters))
+        stored = total * plan.dtype.itemsize if plan.is_sharded else sum(parameter.nbytes for parameter in parameters)
+        footprint = Footprint.of(plan, total, trained, stored)
         lasting = int(_OVERHEAD[kind]) + footprint.lasting
         per_token = max(network.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
         if recomputed_layers:  # one layer's activations, and each layer's input
@@ -91,13 +98,14 @@ class Memory:
             )
             while tokens > unit and updating(tokens) > 0.9 * available:
                 tokens = tokens * 3 // 4
-        resident = lasting + footprint.gathered - footprint.offloaded
-        longest = prompt + length
+        resident = int(_OVERHEAD[kind]) + footprint.sampling
+        if not isinstance(run.engine, Builtin):
+            return cls(tokens, 0, max(updating(tokens), resident), available)
         if plan.eval_prompts:
-            longest = max(longest, plan.eval_prompts.longest + (run.eval_sampling or run.sampling).max_tokens)
             rows = max(rows, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
-        sequence = (engine.bytes_per_token or _stock_cache_bytes(plan)) * longest + 12 * network.path.head.vocabulary
-        width = run.engine.width or max(1, min(engine.width, int(0.9 * (available - resident)) // sequence))
+        cached = network.cache_bytes_per_token() if isinstance(network.path, Packed) else _stock_cache_bytes(plan)
+        sequence = cached * plan.longest + 12 * network.path.head.vocabulary
+        width = run.engine.width or max(1, min(usual_width(plan.device), int(0.9 * (available - resident)) // sequence))
         if not run.engine.width and 0 < chosen.get("width", 0) * sequence <= available - resident:
             width = chosen["width"]
         return cls(tokens, width, max(updating(tokens), resident + sequence * min(rows, width)), available)
@@ -105,7 +113,7 @@ class Memory:
     def describe(self) -> str:
         return (
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
-            f"in micro-batches of {self.micro_batch_tokens:,} tokens, sampling {self.width} at a time"
+            f"in micro-batches of {self.micro_batch_tokens:,} tokens"
         )
 
 
@@ -141,9 +149,12 @@ def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") ->
     if needed <= available:
         return
     run, is_adapted = plan.run, plan.run.lora is not None or plan.blueprint.is_adapted
+    on_gpu = plan.device.type == "cuda"
     remedies = {
         "lower micro_batch_tokens": bound == "about" and run.micro_batch_tokens != "auto",
-        "lower engine.width": bound == "about" and run.engine.width is not None,
+        "lower engine.width": bound == "about" and isinstance(run.engine, Builtin) and run.engine.width is not None,
+        "lower engine.gpu_memory_utilization, or set engine.sleep: 1": isinstance(run.engine, Vllm) and on_gpu,
+        "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
         "set gradient_checkpointing: true": bound == "about" and not run.gradient_checkpointing,
         "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
         "train an adapter (lora: {rank: 16})": not is_adapted,

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from covey.data.rows import EVALUATION, Rows
 from covey.data.template import Template, jinja
 from covey.engines.base import Sampling
 from covey.engines.draft import Vocabulary
+from covey.engines.setup import Site, Terms
 from covey.errors import InputError, suggest
 from covey.model.hardware import choose_device, choose_dtype
 from covey.model.loading import Blueprint, need_bitsandbytes
@@ -42,6 +43,7 @@ class Plan:
     eval_prompts: Prompts | None
     device: torch.device
     dtype: torch.dtype
+    terms: Terms = field(default_factory=Terms)
 
     @classmethod
     def of(cls, run: Run, ranks: Ranks, training: bool = True) -> "Plan":
@@ -80,7 +82,25 @@ class Plan:
             )
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         assert prompts is not None
-        return cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
+        plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
+        plan = replace(plan, terms=run.engine.terms(plan.site))
+        _check_logprobs(run, plan.terms.why_no_logprobs if training else None)
+        return plan
+
+    @property
+    def site(self) -> Site:
+        run, blueprint = self.run, self.blueprint
+        return Site(
+            *(blueprint, self.preprocessor, self.vocabulary, run.sampling, self.longest),
+            *(run.lora is not None or blueprint.is_adapted, self.device, self.dtype, self.ranks, self.folder.path),
+        )
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt and its completion."""
+        run, held_out = self.run, self.eval_prompts
+        evaluated = held_out.longest + (run.eval_sampling or run.sampling).max_tokens if held_out else 0
+        return max(self.prompts.longest + run.sampling.max_tokens, evaluated)
 
     @property
     def preprocessor(self) -> Any:
@@ -121,7 +141,7 @@ class Plan:
 
     @property
     def offloads(self) -> bool:
-        return self.run.offload and self.device.type == "cuda"
+        return self.run.offload and self.device.type == "cuda" and self.run.engine.is_local
 
 
 def new_folder(prefix: str = "") -> Path:
@@ -140,6 +160,21 @@ def _check_weights(run: Run, blueprint: Blueprint, training: bool) -> None:
         raise InputError("Quantised weights cannot be trained, only an adapter on them. Add `lora: {rank: 16}`.")
     if run.vision != Vision() and not blueprint.sees_images:
         raise InputError(f"vision: {blueprint.name} reads only text. Leave it out.")
+
+
+def _check_logprobs(run: Run, why_none: str | None) -> None:
+    objective = run.objective
+    readers = {
+        "lag": run.lag,
+        "objective.old_logprobs: sampler": objective.old_logprobs == "sampler",
+        "objective.correction": objective.correction,
+        "objective.log_mismatch": objective.log_mismatch,
+    }
+    for key in (key for key, used in readers.items() if used and why_none):
+        raise InputError(
+            f"`{key}` needs the sampler's log-probs, but {why_none}. Sample at temperature 1 or without those filters, "
+            "and start a server from this run's file, with `covey serve FILE --engine vllm`."
+        )
 
 
 def _template(run: Run, blueprint: Blueprint) -> Template:

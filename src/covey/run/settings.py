@@ -9,6 +9,7 @@ from covey import parts
 from covey.data.source import Data
 from covey.engines.base import Sampling
 from covey.engines.builtin import Builtin
+from covey.engines.choice import AnyEngine
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.loading import Quantize
@@ -16,7 +17,7 @@ from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
-from covey.parts import Choice, Count, Located, Positive, Source, Whole
+from covey.parts import Count, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
 from covey.run import runfile
 from covey.training.evaluation import Passing
@@ -51,7 +52,8 @@ class Run:
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     gradient_checkpointing: bool = False
     fast_path: bool = True
-    engine: Annotated[Builtin, Choice({"builtin": Builtin})] = field(default_factory=Builtin)
+    engine: AnyEngine = field(default_factory=Builtin)
+    lag: Whole = 0
     parallel: Literal["ddp", "fsdp"] = "ddp"
     offload: bool = False
     max_memory: Positive | None = None  # GB on each device; None: what is free
@@ -73,6 +75,8 @@ class Run:
         "num_generations": "group_size",
         "output_dir": "out",
         "beta": "objective.kl",
+        "use_vllm": "engine",
+        "async_generate": "lag",
         "save_steps": "save_every",
         "save_total_limit": "keep_checkpoints",
     }
@@ -108,6 +112,11 @@ class Run:
             }
             for key in (key for key, used in whole.items() if used):
                 raise InputError(f"{key} needs whole tensors, which `parallel: fsdp` splits. Use ddp, or leave it out.")
+        if self.lag and self.objective.old_logprobs == "trainer" and not self.objective.correction:
+            raise InputError(
+                "Under `lag` the trainer no longer has the weights that sampled, so the ratio needs the sampler's "
+                "log-probs. Set objective.old_logprobs: sampler, or add an objective.correction."
+            )
         if self.sampling.temperature == 0:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
@@ -157,13 +166,16 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
 _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
-    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints"),
+    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag"),
 }
 
 
 def _build(given: dict[str, Any]) -> Run:
     if given.get("recipe") is not None:
         given["objective"] = parts.overlay(recipe(given["recipe"]), given.get("objective") or {})
+    objective = given.get("objective") or {}
+    if given.get("lag") not in (None, 0, "0") and parts.is_keyed(objective) and not objective.get("correction"):
+        given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
     return parts.build(Run, given)

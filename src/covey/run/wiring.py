@@ -1,20 +1,24 @@
 """Loading the model and connecting the parts of a run."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from covey import parts
 from covey.data.feed import Feed, Place
 from covey.data.prompts import Prompts
+from covey.engines.builtin import Builtin
 from covey.errors import InputError
 from covey.model.network import Needs, Network
 from covey.model.patching import Forwards, recomputed_layers
 from covey.model.weights import Setup, Weights
 from covey.objectives.objective import Objective
 from covey.rewards.calling import Panel
+from covey.rollout.audit import Audit
 from covey.rollout.collector import Collector
+from covey.rollout.supply import Supply
 from covey.run import memory, runfile
 from covey.run.plan import Plan
 from covey.training.evaluation import Evaluation
@@ -26,6 +30,7 @@ from covey.training.update import Learner
 
 _TRAINING, _EVALUATION = 0, 1  # separate streams of random draws
 _MOST_WORKERS = 8
+_TOKENS_TO_SCORE = 2048  # at a time, where nothing is trained
 
 
 class Wiring:
@@ -52,18 +57,20 @@ class Wiring:
                 ranks.copy_from_first(self.weights.masters.tensors)
                 self.weights.masters.publish()
             self._recomputed = self._layers_to_recompute()
-            with self.weights.gathered():
+            engine = run.engine
+            with self.weights.gathered() if engine.runs_the_model else self.weights.in_step():
                 self._network = self._probed()
-                self.engine = run.engine.start(self._network, plan.vocabulary)
                 if steps:
-                    layers = len(self._recomputed)
-                    self.memory = memory.Memory.of(plan, self._network, self.engine, layers, available, sizes or {})
+                    self.memory = memory.Memory.of(plan, self._network, len(self._recomputed), available, sizes or {})
                     memory.check_fits(plan, self.memory.needed, available)
-                    self.engine.width = self.memory.width
+                    engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
+                self.engine = engine.start(plan.site, self.weights, self._network)
+                stack.callback(self.engine.close)
             self.close = stack.pop_all().close
+        audit = None if self.engine.max_gap is None else Audit(self.engine, self._scoring(1.0).logprobs, ranks)
         seed = (run.seed, _TRAINING)
         self.collector = Collector(
-            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self.weights.gathered
+            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._whole, audit
         )
 
     def evaluation(self, prompts: Prompts, collector: Collector | None = None) -> Evaluation:
@@ -72,11 +79,10 @@ class Wiring:
         collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
         return Evaluation(prompts, collector, run.eval_pass, run.eval_every)
 
-    def loop(self, place: Place, done: int) -> Loop:
+    def loop(self, place: Place, done: int, ahead: Sequence[Any]) -> Loop:
         plan, run, weights = self.plan, self.plan.run, self.weights
-        tokens, temperature = self.memory.micro_batch_tokens, run.sampling.temperature
         learner = Learner(
-            policy=Scoring(self._network.path, temperature, tokens, run.splits_sequences, plan.ranks, weights.sharding),
+            policy=self._scoring(run.sampling.temperature),
             reference=weights.reference() if run.objective.kl else None,
             objective=run.objective,
             stepper=Stepper(run.optimizer, weights.masters, self._updates, plan.ranks),
@@ -89,7 +95,8 @@ class Wiring:
 
         @contextmanager
         def ready() -> Iterator[None]:
-            with on_host(learner, weights) if plan.offloads else nullcontext(), weights.gathered():
+            room = on_host(learner, weights, not run.engine.runs_the_model) if plan.offloads else nullcontext()
+            with room, self._whole():
                 yield
 
         # Resampling takes prompts beyond the steps' own, so then the epochs only set the number of steps.
@@ -97,7 +104,7 @@ class Wiring:
         feed = Feed(plan.prompts, run.seed, run.shuffle, run.prompts_per_step, limit, place)
         collector = replace(self.collector, ready=ready)
         evaluation = None if plan.eval_prompts is None else self.evaluation(plan.eval_prompts, collector)
-        return Loop(self._steps, feed, collector, learner, evaluation, done)
+        return Loop(self._steps, Supply(collector, feed, run.lag, ahead), learner, evaluation, done)
 
     def resolved(self) -> str:
         return runfile.render(self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens})
@@ -112,6 +119,7 @@ class Wiring:
             "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {where}",
             "trained": _trained(self.weights),
             "path": self._network.describe(),
+            "engine": self.engine.describe() + (f"; {run.lag} step(s) ahead" if run.lag else ""),
             "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
             "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
             "objective": _describe(run.recipe, run.objective),
@@ -124,6 +132,15 @@ class Wiring:
     @property
     def _updates(self) -> int:
         return self._steps * self.plan.run.updates_per_step * self.plan.run.passes
+
+    def _whole(self) -> AbstractContextManager[None]:
+        return self.weights.gathered() if self.plan.run.engine.runs_the_model else nullcontext()
+
+    def _scoring(self, temperature: float) -> Scoring:
+        plan, tokens = self.plan, self.memory.micro_batch_tokens if self._steps else _TOKENS_TO_SCORE
+        return Scoring(
+            self._network.path, temperature, tokens, plan.run.splits_sequences, plan.ranks, self.weights.sharding
+        )
 
     def _probed(self) -> Network:
         plan, run = self.plan, self.plan.run

@@ -6,7 +6,7 @@ import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from covey.errors import InputError, first_line
 from covey.parallel.ranks import Ranks
 
 FORMAT = 1
-STATE = "state.json"
+STATE, _AHEAD = "state.json", "ahead.json"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -51,6 +51,10 @@ class Checkpoint:
     def is_whole(self, ranks: Ranks) -> bool:
         files = list(self.state["files"].items())[ranks.rank :: ranks.size]
         return all(ranks.together(lambda: all(_checksum(self.folder / name) == checksum for name, checksum in files)))
+
+    def ahead(self) -> list[Any]:
+        """The batches that had been sampled ahead."""
+        return list(json.loads((self.folder / _AHEAD).read_bytes())) if _AHEAD in self.state["files"] else []
 
     def shapes(self) -> dict[str, Any]:
         """The size and dtype of each tensor, by name."""
@@ -86,7 +90,7 @@ class Shelf:
             raise InputError(f"Every checkpoint in {self.folder} is damaged. To start afresh, delete that folder.")
         return None
 
-    def write(self, tensors: dict[str, Tensor], state: dict[str, Any]) -> Path:
+    def write(self, tensors: dict[str, Tensor], state: dict[str, Any], ahead: Sequence[Any] = ()) -> Path:
         """Raises `InputError`, on every rank, if the disk refuses. The earlier ones are then as they were."""
         final, draft, ranks = self.folder / f"step-{state['step']:06d}", self.folder / "partial", self.ranks
         try:
@@ -96,6 +100,8 @@ class Shelf:
                     dcp.save(tensors, checkpoint_id=draft, process_group=ranks.host_group, no_dist=ranks.size == 1)  # type: ignore[attr-defined]
             except dcp.CheckpointException as error:  # type: ignore[attr-defined]
                 raise InputError(_cause(next(iter(error.failures.values()))[0])) from None
+            if ahead:
+                ranks.first_does(lambda: _refusals(lambda: _write_json(draft / _AHEAD, ahead)))
             names = ranks.first_does(lambda: sorted(path.name for path in draft.iterdir()))
             sums = ranks.together(lambda: {name: _checksum(draft / name) for name in names[ranks.rank :: ranks.size]})
             state = state | {"files": {name: checksum for some in sums for name, checksum in some.items()}}
@@ -117,10 +123,10 @@ class Shelf:
         draft.mkdir(parents=True)
 
     def _commit(self, draft: Path, final: Path, state: dict[str, Any]) -> None:
-        with (draft / STATE).open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "checksum": zlib.crc32(json.dumps(state).encode()), "state": state}, file)
-        for path in (draft / STATE, draft):
-            flush(path)
+        _write_json(
+            draft / STATE, {"format": FORMAT, "checksum": zlib.crc32(json.dumps(state).encode()), "state": state}
+        )
+        flush(draft)
         draft.rename(final)
         flush(self.folder)
         folders = self.folders()
@@ -147,6 +153,11 @@ def flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _write_json(file: Path, value: Any) -> None:
+    file.write_text(json.dumps(value, default=str), encoding="utf-8")
+    flush(file)
 
 
 def _refusals(work: Callable[[], None]) -> None:

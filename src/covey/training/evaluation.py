@@ -46,7 +46,7 @@ class Evaluation:
 
     def run(self, step: int, watch: Watch, stop: StopRequest) -> dict[str, float]:
         with watch.phase("eval", stop.check) as progress:
-            groups, tally = self.collector.collect(list(self.prompts), step, lambda _: nullcontext(progress))
+            groups, tally = self.collector.collect(list(self.prompts), step, step, lambda _: nullcontext(progress))
         watch.evaluated(step, groups)
         metrics = tally.metrics | describe(groups, self.collector.panel.weights) | self.passing.rates(groups)
         return {f"eval_{name}": value for name, value in metrics.items()}

@@ -1,16 +1,14 @@
 """The training loop."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from covey.data.feed import Feed
-from covey.errors import Abandoned, Interrupted
+from covey.errors import Abandoned, Interrupted, SamplerError
 from covey.observe.metrics import describe
 from covey.observe.watch import Watch
 from covey.records import Group
 from covey.rewards.calling import Tally
-from covey.rollout.collector import Collector
+from covey.rollout.supply import Supply
 from covey.training.evaluation import Evaluation
 from covey.training.signals import StopRequest
 from covey.training.update import Learner
@@ -19,52 +17,62 @@ from covey.training.update import Learner
 @dataclass
 class Loop:
     steps: int
-    feed: Feed
-    collector: Collector
+    supply: Supply
     learner: Learner
     evaluation: Evaluation | None
     done: int = 0
 
     def run(self, watch: Watch, stop: StopRequest, save: Callable[[bool], None]) -> None:
         """`save` is called after each step, with whether the run is about to end."""
-        self.collector.engine.load(version=self.done)
-        with suppress(Abandoned):
-            if self.evaluation and not self.done:
-                watch.record(0, self.evaluation.run(0, watch, stop), [])
-            while self.done < self.steps and not any(self.collector.ranks.gather(stop.signal)):
-                self._step(self.done + 1, watch, stop)
-                self.done += 1
-                self.feed.commit()
-                save(False)
-        save(True)
+        ranks = self.supply.collector.ranks
+        with self.supply.running(stop.check):
+            try:
+                if self.evaluation and not self.done:
+                    watch.record(0, self.evaluation.run(0, watch, stop), [])
+                while self.done < self.steps and not any(ranks.gather(stop.signal)):
+                    self._step(self.done + 1, watch, stop)
+                    save(False)
+            except Abandoned:
+                pass
+            except SamplerError:
+                save(True)
+                raise
+            save(True)
         if self.done < self.steps:
-            raise Interrupted(max(self.collector.ranks.gather(stop.signal)))
+            raise Interrupted(max(ranks.gather(stop.signal)))
 
     def _step(self, step: int, watch: Watch, stop: StopRequest) -> None:
+        collector = self.supply.collector
         with watch.phase("step"):
             groups, metrics = self._collect(step, watch, stop)
+            lag = step - 1 - min(t.version for group in groups for t in group.trajectories)
             with watch.phase("update") as progress:
-                metrics |= self.learner.learn(groups, progress)
-                self.collector.engine.load(version=step)
-        metrics |= describe(groups, self.learner.weights)
-        metrics["lag"] = step - 1 - min(t.version for group in groups for t in group.trajectories)
-        if self.evaluation and self.evaluation.is_due(step, self.steps):
-            metrics |= self.evaluation.run(step, watch, StopRequest())  # a resumed run could not make it up
-        watch.record(step, metrics, groups)
+                metrics |= self.learner.learn(groups, progress, None if lag else collector.engine.max_gap)
+        self.done = step
+        self.supply.commit()
+        metrics |= describe(groups, self.learner.weights) | {"lag": lag}
+        if collector.audit and collector.audit.gap is not None:
+            metrics["sync_gap"] = collector.audit.gap
+        try:
+            if self.evaluation and self.evaluation.is_due(step, self.steps):
+                self.supply.settle()
+                metrics |= self.evaluation.run(step, watch, StopRequest())  # a resumed run could not make it up
+        finally:
+            watch.record(step, metrics, groups)
 
     def _collect(self, step: int, watch: Watch, stop: StopRequest) -> tuple[list[Group], dict[str, float]]:
         sampled: list[Group] = []
         tallies: list[Tally] = []
 
         def sample() -> list[Group]:
-            groups, tally = self.collector.collect(self.feed.take(), step, lambda name: watch.phase(name, stop.check))
+            groups, tally = self.supply.take(step, self.steps, lambda name: watch.phase(name, stop.check))
             sampled.extend(groups)
             tallies.append(tally)
             return groups
 
         resample, weights = self.learner.objective.resample, self.learner.weights
         groups = resample.fill(sample, weights) if resample else sample()
-        self.collector.panel.check_timeouts(tally := Tally.sum(tallies))
+        self.supply.collector.panel.check_timeouts(tally := Tally.sum(tallies))
         if resample is None:
             return groups, tally.metrics
         # The groups that are kept leave out what the model always solves, so their reward understates it.

@@ -84,6 +84,10 @@ class Scoring:
         self.within_memory(fill)
         return self.ranks.merged(logprobs), self.ranks.merged(entropies) if entropy else entropies
 
+    def logprobs(self, transcripts: Sequence[Transcript]) -> list[list[float]]:
+        batch = batch_of([[Trajectory([transcript], [], "", "length") for transcript in transcripts]])
+        return [row.tolist() for row in self.measure(batch)[0].split(batch.lengths.tolist())]
+
     def within_memory(self, work: Callable[[], T]) -> T:
         """Does `work` again in smaller micro-batches, for good, if it runs out of memory."""
         while True:

@@ -15,6 +15,7 @@ from covey.model.weights import Reference, Snapshot
 from covey.objectives.objective import Objective, Totals
 from covey.observe.metrics import mean_of
 from covey.records import Batch, Group
+from covey.rollout.audit import check_gap
 from covey.training.optimizer import Stepper
 from covey.training.scoring import Scoring, batch_of, floats, unknown
 
@@ -34,10 +35,11 @@ class Learner:
     passes: int = 1
     recomputed: Forwards = field(default_factory=dict)
 
-    def learn(self, groups: Sequence[Group], progress: Progress = lambda _: None) -> Metrics:
-        """Makes one step's updates, and returns the mean of their metrics."""
+    def learn(
+        self, groups: Sequence[Group], progress: Progress = lambda _: None, max_gap: float | None = None
+    ) -> Metrics:
+        """Makes one step's updates, and returns the mean of their metrics. Past `max_gap`, it makes none."""
         batch = self.prepare(groups)
-        self.stepper.note_rewards([group.totals(self.weights) for group in groups])
         updates = self._split(batch) * self.passes
         if len(updates) > 1:
             self._record_old(batch, after=updates[0])
@@ -46,9 +48,10 @@ class Learner:
         for index, rows in enumerate(updates):
             share = partial(_share_of, progress, index, len(updates))
             metrics, current = self.accumulate(batch.select(rows), share)
-            if index == 0:  # the weights are still those that sampled
+            if index == 0:  # the weights have not moved yet
                 batch.old[batch.token_index(rows)] = current
-                metrics["sampler_gap"] = self._sampler_gap(batch, groups)
+                metrics |= self._sampler_gap(batch, groups, max_gap)
+                self.stepper.note_rewards([group.totals(self.weights) for group in groups])
             is_sound = math.isfinite(metrics["loss"])
             metrics |= self.stepper.step(len(rows), skip=not (rows and is_sound) or bool(metrics.get("ratio_stopped")))
             skipped += not (is_sound and math.isfinite(metrics["grad_norm"]))
@@ -140,12 +143,15 @@ class Learner:
             tokens = batch.spread(needed)
             batch.old[tokens] = self.policy.measure(batch, needed)[0][tokens]
 
-    def _sampler_gap(self, batch: Batch, groups: Sequence[Group]) -> float:
-        gaps = (batch.old - batch.sampler).abs()
+    def _sampler_gap(self, batch: Batch, groups: Sequence[Group], limit: float | None) -> Metrics:
+        gaps, one = (batch.old - batch.sampler).abs(), batch_of([groups[0].trajectories[:1]])
+        if one.sampler.isnan().all():  # the engine has none to compare
+            return {}
         if gaps.isnan().all():  # nothing needed scoring, but the sampler is still checked
-            one = batch_of([groups[0].trajectories[:1]])
             gaps = (self.policy.measure(one)[0] - one.sampler).abs()
-        return gaps.nanmean().item()
+        if limit is not None and not gaps.isnan().all():  # a low temperature magnifies rounding, too
+            check_gap("sampler_gap", gaps.clamp(max=1).nanmean().item(), limit / min(self.policy.temperature, 1))
+        return {"sampler_gap": gaps.nanmean().item()}
 
     def _with_reference(self, batch: Batch) -> Batch:
         """KL in the reward is part of the advantages, which stay as they were when the batch was sampled."""

@@ -1,0 +1,32 @@
+"""The setting `engine`."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from covey import parts
+from covey.engines.builtin import Builtin
+from covey.engines.setup import EngineSettings
+from covey.engines.vllm.colocated import Vllm
+from covey.engines.vllm.server import Server
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice(parts.Choice):
+    """Addresses in place of a name mean `server`."""
+
+    def build(self, base: type, value: Any, where: str) -> Any:
+        if not isinstance(value, base):
+            value = parts.keyed(value, self.key)
+            named = value.get(self.key)
+            if isinstance(named, list | tuple) or (isinstance(named, str) and _is_address(named)):
+                value = value | {self.key: "server", "url": named}
+            elif "url" in value and named in (None, "vllm"):
+                value = value | {self.key: "server"}
+        return super().build(base, value, where)
+
+
+def _is_address(text: str) -> bool:
+    return "://" in text or text.rpartition(":")[2].rstrip("/").isdigit()
+
+
+AnyEngine = Annotated[EngineSettings, _Choice({"builtin": Builtin, "vllm": Vllm, "server": Server})]

@@ -1,0 +1,323 @@
+"""vLLM in the trainer's own process."""
+
+import gc
+import os
+import random
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from annotated_types import Le
+
+from covey.engines.base import Completion, Engine, Finished, Progress, Request
+from covey.engines.setup import EngineSettings, Site, Terms
+from covey.engines.vllm import parcels
+from covey.engines.vllm.sampling import Translator, best_mode, usual_gap, why_no_logprobs
+from covey.engines.vllm.versions import ENVIRONMENT, accepted, need_vllm
+from covey.errors import Abandoned, InputError, SamplerError, first_line
+from covey.model import shipping
+from covey.model.network import Network
+from covey.model.weights import Weights
+from covey.parallel.ranks import Ranks
+from covey.parts import Count, Positive, Whole
+
+_MEMORY_SHARE = 0.3
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_OURS = ("model", "tokenizer", "skip_tokenizer_init", "logprobs_mode", "generation_config", "enable_sleep_mode")
+_STEPS_BETWEEN_VOTES = 16
+
+
+@dataclass(frozen=True)
+class Vllm(EngineSettings):
+    """Any other key is an option of vLLM's engine."""
+
+    sleep: Annotated[Whole, Le(2)] = 0  # between batches: 1 frees its cache and parks its weights, 2 drops both
+    sync: Literal["auto", "adapter", "whole"] = "auto"
+    bucket_mb: Count = 1024
+    max_gap: Positive | None = None
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    other_keys: ClassVar = "options"
+
+    def __post_init__(self) -> None:
+        for key in (key for key in _OURS if key in self.options):
+            raise InputError(f"covey sets vLLM's `{key}` from the run's own settings. Leave it out.")
+        for key in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+            if not isinstance(size := self.options.get(key, 1), int | None) or size == 0:
+                raise InputError(f"{key} must be a whole number of 1 or more.")
+
+    @property
+    def devices(self) -> int:
+        """How many one copy of the model is split over."""
+        return int((self.options.get("tensor_parallel_size") or 1) * (self.options.get("pipeline_parallel_size") or 1))
+
+    @property
+    def replicas(self) -> int:
+        return int(self.options.get("data_parallel_size") or 1)
+
+    def terms(self, site: Site) -> Terms:
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        options, cautions = accepted(self.options)
+        processes = site.ranks.size
+        if processes > 1 and processes % self.devices:
+            raise InputError(
+                f"engine: a model split over {self.devices} devices does not divide {processes} processes."
+            )
+        if self.replicas > 1 and self.replicas * self.devices != processes:
+            raise InputError(
+                f"engine.data_parallel_size: each of the trainer's processes holds its own part of vLLM, so this needs "
+                f"{self.replicas * self.devices} of them, not {processes}. Start them with torchrun, or use a server."
+            )
+        if isinstance(limit := options.get("max_model_len"), int) and 0 < limit < site.longest:
+            raise InputError(
+                f"engine.max_model_len is {limit}, but a prompt and its completion may take {site.longest}."
+            )
+        if self.sync == "adapter" and not (site.has_adapter and isinstance(site.blueprint.source, str)):
+            raise InputError(
+                "engine.sync: `adapter` needs `lora`, on a model that is named and not passed as an object."
+            )
+        if site.device.type != "cuda":
+            idle = {"sleep": self.sleep, "gpu_memory_utilization": options.get("gpu_memory_utilization")}
+            cautions += [f"engine.{key} frees or limits no memory on a CPU." for key, value in idle.items() if value]
+        return Terms(why_no_logprobs(best_mode(site.sampling), site.sampling), tuple(cautions))
+
+    def memory(self, device: torch.device, weights: int) -> tuple[int, int]:
+        if device.type != "cuda":
+            cache = os.environ.get("VLLM_CPU_KVCACHE_SPACE") or ENVIRONMENT["VLLM_CPU_KVCACHE_SPACE"]
+            return (held := weights // self.devices + int(cache) * 2**30), held
+        share = self.options.get("gpu_memory_utilization") or _MEMORY_SHARE
+        held = int(share * torch.cuda.get_device_properties(device).total_memory)
+        return held, 0 if self.sleep else held
+
+    def start(self, site: Site, weights: Weights, network: Network) -> "Colocated":
+        return Colocated(self, site, weights)
+
+
+def lora_options(rank: int, dtype: torch.dtype) -> dict[str, Any]:
+    largest = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
+    narrowed = {"lora_dtype": "bfloat16"} if dtype == torch.float32 else {}  # its kernels take no float32
+    return {"enable_lora": True, "max_lora_rank": largest} | narrowed
+
+
+class Colocated(Engine):
+    def __init__(self, settings: Vllm, site: Site, weights: Weights) -> None:
+        self._settings, self._site, self._weights = settings, site, weights
+        self._vllm = need_vllm("engine: vllm")
+        self._translator = Translator(site.vocabulary, best_mode(site.sampling))
+        self._by_adapter = self._chooses_adapter()
+        self._version: int | None = None
+        self._adapter: Any = None
+        self._is_asleep, self._serials = False, count(1)
+        self._scratch = tempfile.TemporaryDirectory(prefix="covey-")
+        self._set_threads, self._had_group = torch.set_num_threads, torch.distributed.is_initialized()
+        self._release_memory()
+        with self._calling("could not start"):
+            self.llm = self._vllm.LLM(**self._arguments())
+        config = self.llm.llm_engine.model_config
+        dtypes = {site.dtype, config.dtype, *([torch.bfloat16] * self._by_adapter)}
+        self.max_gap = settings.max_gap or usual_gap(dtypes, bool(config.quantization))
+
+    def describe(self) -> str:
+        sent = "the adapter" if self._by_adapter else "all weights"
+        return f"vLLM {self._vllm.__version__} in this process, given {sent} after each step"
+
+    def load(self, version: int) -> None:
+        self._release_memory()
+        with self._calling("could not take the weights"):
+            is_emptied = self._is_asleep and self._settings.sleep == 2
+            if self._is_asleep:
+                self.llm.wake_up(["weights"])
+            if is_emptied and self._by_adapter:
+                self.llm.collective_rpc("reload_weights")  # the base, from its files
+            if is_emptied or version != self._version:
+                self._send_adapter() if self._by_adapter else self._send_whole()
+                self._version = version
+            if self._is_asleep:
+                self._release_memory()
+                self.llm.wake_up(["kv_cache"])
+            self._is_asleep = False
+            if not self.llm.reset_prefix_cache():
+                raise SamplerError("vLLM would not empty its cache of prefixes, which the old weights computed.")
+
+    def rest(self) -> None:
+        if self._settings.sleep and not self._is_asleep:
+            with self._calling("could not sleep"):
+                self.llm.sleep(self._settings.sleep)
+            self._is_asleep = True
+
+    def sample(
+        self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
+    ) -> list[Completion]:
+        engine, completions = self.llm.llm_engine, dict[int, Completion]()
+        orders, first = self._with_peers([(self._prompt(r), self._translator.fields(r)) for r in requests])
+        places = {str(next(self._serials)): index - first for index in range(len(orders))}
+        try:
+            with self._calling("refused a request"):
+                for name, (prompt, fields) in zip(places, orders, strict=True):
+                    engine.add_request(name, prompt, self._parameters(fields), lora_request=self._adapter)
+            for output in self._outputs(lambda: progress and progress(len(completions) / max(len(requests), 1))):
+                if 0 <= (index := places[output.request_id]) < len(requests):
+                    completions[index] = self._completion(requests[index], output)
+                    if finished:
+                        finished(index, completions[index])
+        finally:
+            engine.abort_request(list(places))
+        return [completions[index] for index in range(len(requests))]
+
+    def close(self) -> None:
+        from vllm.distributed import parallel_state
+
+        if self._is_asleep:  # its allocator cannot free what is not mapped
+            self.llm.wake_up()
+        if self._had_group:  # a whole shutdown would end the trainer's own process group
+            parallel_state.destroy_model_parallel()
+        else:
+            self.llm.llm_engine.engine_core.shutdown()
+            parallel_state.cleanup_dist_env_and_memory()
+        del self.llm
+        torch.set_num_threads = self._set_threads
+        self._scratch.cleanup()
+        gc.collect()
+
+    def _chooses_adapter(self) -> bool:
+        blueprint, obstacle = self._site.blueprint, shipping.why_not_a_plain_adapter(self._weights)
+        if self._settings.sync == "adapter" and obstacle:
+            raise InputError(f"engine.sync cannot be `adapter`, because {obstacle}. Leave it out.")
+        is_plain = not obstacle and isinstance(blueprint.source, str) and not blueprint.sees_images
+        return self._settings.sync == "adapter" or (self._settings.sync == "auto" and is_plain)
+
+    def _arguments(self) -> dict[str, Any]:
+        site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/model"
+        site.preprocessor.save_pretrained(files)
+        arguments: dict[str, Any] = {
+            "model": blueprint.source,
+            "tokenizer": files,
+            "dtype": str(site.dtype).removeprefix("torch."),
+            "trust_remote_code": blueprint.remote_code,
+            "max_model_len": min(max(2 * site.longest, 4096), blueprint.context or 2**31),
+            "logprobs_mode": self._translator.mode,
+            "generation_config": "vllm",
+            "use_tqdm_on_load": False,
+        }
+        if not self._by_adapter and not blueprint.remote_code:  # every weight will come from the trainer
+            self._weights.model.config.save_pretrained(files)
+            architectures = blueprint.config.architectures or [type(self._weights.model).__name__.removeprefix("FSDP")]
+            arguments |= {"model": files, "load_format": "dummy", "hf_overrides": {"architectures": architectures}}
+        if site.device.type == "cuda":
+            arguments |= {"gpu_memory_utilization": _MEMORY_SHARE, "enable_sleep_mode": self._settings.sleep > 0}
+        if site.ranks.size > 1:
+            os.environ.setdefault("LOCAL_RANK", "0")
+            arguments["distributed_executor_backend"] = "external_launcher"
+        if self._by_adapter:
+            arguments |= lora_options(self._weights.adapted.active_peft_config.r, site.dtype)  # type: ignore[union-attr]
+        return arguments | accepted(self._settings.options)[0]
+
+    def _send_whole(self) -> None:
+        site = self._site
+        if site.ranks.size > 1 or self._settings.devices == 1:
+            # One call must carry the whole model: fused layers are put together from several tensors.
+            self.llm.collective_rpc(
+                "reload_weights", kwargs={"weights_iterator": shipping.whole(self._weights, site.dtype)}
+            )
+            return
+        folder = Path(self._scratch.name, "weights")  # its workers are other processes
+        parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, site.ranks)
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+        shutil.rmtree(folder)
+
+    def _send_adapter(self) -> None:
+        from vllm.lora.request import LoRARequest
+
+        serial, former = next(self._serials), self._adapter
+        folder = Path(self._scratch.name, f"adapter-{serial}")
+        parcels.write_adapter(self._weights, folder, Ranks())  # each process has a folder of its own
+        if former:
+            self.llm.llm_engine.remove_lora(former.lora_int_id)
+            shutil.rmtree(former.lora_path)
+        self._adapter = LoRARequest(folder.name, serial, str(folder))
+        self.llm.llm_engine.add_lora(self._adapter)
+
+    def _with_peers(self, orders: list[Any]) -> tuple[list[Any], int]:
+        """Processes that split one model must all ask for the same. Also gives where this one's own orders begin."""
+        ranks, size = self._site.ranks, self._settings.devices
+        if ranks.size == 1 or size == 1:
+            return orders, 0
+        peers = ranks.gather(orders)[ranks.rank // size * size :][:size]
+        return [order for peer in peers for order in peer], sum(map(len, peers[: ranks.rank % size]))
+
+    def _outputs(self, report: Any) -> Iterator[Any]:
+        """Where processes step together, they also stop together."""
+        engine, ranks = self.llm.llm_engine, self._site.ranks
+        is_coupled = ranks.size > 1 and self._settings.devices * self._settings.replicas > 1
+        while True:
+            is_busy = True
+            for _ in range(_STEPS_BETWEEN_VOTES):
+                with self._calling("failed while sampling"):
+                    is_busy = is_busy and engine.has_unfinished_requests()
+                    outputs = engine.step() if is_busy else []
+                yield from (output for output in outputs if output.finished)
+            try:
+                report()
+                vote = "busy" if is_busy else "done"
+            except Abandoned:
+                vote = "stop"
+            votes = ranks.gather(vote) if is_coupled else [vote]
+            if "stop" in votes:
+                raise Abandoned
+            if "busy" not in votes:
+                return
+
+    def _prompt(self, request: Request) -> dict[str, Any]:
+        if request.media is None:
+            return {"prompt_token_ids": list(request.prompt)}
+        source = request.media.source()
+        return {"prompt_token_ids": source.tokens, "multi_modal_data": {"image": source.images}}
+
+    def _parameters(self, fields: dict[str, Any]) -> Any:
+        from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+        if guide := fields.get("structured_outputs"):
+            fields = fields | {"structured_outputs": StructuredOutputsParams(**guide)}
+        needs_text = bool(fields["stop"])
+        return self._vllm.SamplingParams(**fields, detokenize=needs_text, output_kind=RequestOutputKind.FINAL_ONLY)
+
+    def _completion(self, request: Request, output: Any) -> Completion:
+        (answer,) = output.outputs
+        logprobs = [entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)]
+        assert self._version is not None
+        return self._translator.completion(
+            request, output.prompt_token_ids, answer.token_ids, logprobs, answer.finish_reason, self._version
+        )
+
+    def _release_memory(self) -> None:
+        if self._site.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _calling(self, failure: str) -> Iterator[None]:
+        """vLLM seeds and draws from the global generators, which are the user's."""
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # it has many error types, and checks its options late
+            raise SamplerError(f"vLLM {failure}: {type(error).__name__}: {_reason(error)}") from error
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])
+
+
+def _reason(error: Exception) -> str:
+    """pydantic's first line only counts the errors."""
+    problems = error.errors() if callable(getattr(error, "errors", None)) else []  # type: ignore[attr-defined]
+    return "; ".join(f"{'.'.join(map(str, p['loc']))} {p['msg']}".strip() for p in problems) or first_line(error)

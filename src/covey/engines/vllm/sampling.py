@@ -1,0 +1,93 @@
+"""A request in vLLM's terms, and its answer in covey's."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey.engines.base import Completion, Request, Sampling
+from covey.engines.draft import Vocabulary
+from covey.errors import SamplerError
+
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+
+
+def best_mode(sampling: Sampling) -> str:
+    return RAW if sampling.temperature == 1 else PROCESSED
+
+
+def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
+    """Why an engine in this mode does not report those of softmax(logits / temperature), if it does not."""
+    if (mode == RAW and sampling.temperature == 1) or (mode == PROCESSED and not sampling.distorts):
+        return None
+    if mode == RAW:
+        return f"vLLM's {RAW} ignore the temperature"
+    return f"vLLM's {PROCESSED} are taken after top_k, top_p, min_p, repetition_penalty and grammars"
+
+
+def usual_gap(dtypes: set[torch.dtype], is_quantized: bool) -> float:
+    """Several times what rounding gives in the coarsest of these dtypes, and under what other weights give."""
+    return 0.3 if is_quantized else 0.01 if dtypes == {torch.float32} else 0.15
+
+
+@dataclass(frozen=True)
+class Translator:
+    vocabulary: Vocabulary
+    mode: str
+
+    def fields(self, request: Request) -> dict[str, Any]:
+        """Every one is given, or the checkpoint's own defaults would fill the gaps."""
+        sampling = request.sampling
+        fields = {
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or 0,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "stop": list(sampling.stop),
+            "skip_special_tokens": False,
+            "ignore_eos": True,  # its idea of the end tokens may not be ours
+            "stop_token_ids": sorted(self.vocabulary.ends(sampling)),
+            # Its n samples take consecutive seeds, so a group asked for at once draws as its members would alone.
+            "seed": int(np.random.default_rng(request.key[:-1]).integers(2**62)) + request.key[-1],
+            "logprobs": 0,
+        }
+        if self.vocabulary.banned:
+            fields["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
+        if sampling.is_guided:
+            schema = sampling.json_schema and json.loads(sampling.json_schema)
+            fields["structured_outputs"] = {"regex": sampling.regex} if schema is None else {"json": schema}
+        return fields
+
+    def completion(
+        self,
+        request: Request,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        reason: str,
+        version: int,
+    ) -> Completion:
+        sampling, tokens = request.sampling, list(tokens)
+        if reason not in ("stop", "length") or not tokens or len(tokens) != len(logprobs):
+            raise SamplerError(f"vLLM did not finish a completion: it ended with '{reason}'.")
+        if tuple(prompt) != request.prompt:
+            raise SamplerError(
+                f"vLLM made {len(prompt)} tokens of a prompt, which are not the trainer's {len(request.prompt)}. "
+                "Its chat template and image processor must be the run's own."
+            )
+        if reason == "length" and len(tokens) < sampling.max_tokens:
+            raise SamplerError(
+                f"vLLM cut a completion off after {len(tokens)} of {sampling.max_tokens} tokens. Raise its "
+                f"max_model_len to at least {len(prompt) + sampling.max_tokens}."
+            )
+        known = list(logprobs) if why_no_logprobs(self.mode, sampling) is None else [math.nan] * len(tokens)
+        text = self.vocabulary.completion(tokens, sampling)
+        return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version)

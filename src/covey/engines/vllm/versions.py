@@ -1,0 +1,56 @@
+"""Which releases of vLLM covey works with, and what each one's engine accepts."""
+
+import dataclasses
+import inspect
+import os
+import re
+from collections.abc import Mapping
+from importlib import import_module, metadata
+from typing import Any
+
+from covey.errors import InputError, first_line, suggest
+
+_OLDEST, _NEWEST = (0, 32), (0, 35)
+SUPPORTED = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+_INSTALL = f"Install one with: pip install 'vllm>={_OLDEST[0]}.{_OLDEST[1]},<{_NEWEST[0]}.{_NEWEST[1] + 1}'"
+_REMOVED = {"disable_cascade_attn"}  # with the feature that they turned off
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB; or on a CPU it takes most of the host's memory
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+def is_supported(version: str) -> bool:
+    return _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST
+
+
+def need_vllm(key: str) -> Any:
+    """The package. Its version is read first, since importing another one could fail in any way."""
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        raise InputError(f"{key} needs vLLM {SUPPORTED}, and none is installed. {_INSTALL}") from None
+    if not is_supported(version):
+        raise InputError(f"{key} needs vLLM {SUPPORTED}, and {version} is installed. {_INSTALL}")
+    for name, value in ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    try:
+        return import_module("vllm")
+    except Exception as error:  # it loads compiled code for one build of torch
+        raise InputError(f"{key}: vLLM {version} is installed, but cannot be imported: {first_line(error)}") from None
+
+
+def accepted(options: Mapping[str, Any], more: frozenset[str] = frozenset()) -> tuple[dict[str, Any], list[str]]:
+    """The options to hand to the installed vLLM, and a caution for each that is left out."""
+    vllm = need_vllm("engine: vllm")
+    known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | more
+    known |= inspect.signature(vllm.LLM.__init__).parameters.keys() - {"self", "kwargs"}
+    for key in options.keys() - known - _REMOVED:
+        raise InputError(f"engine: vLLM {vllm.__version__} has no option '{key}'. {suggest(key, known)}")
+    gone = [
+        f"engine.{key} has no effect: vLLM {vllm.__version__} no longer has that feature."
+        for key in options.keys() - known
+    ]
+    return {key: value for key, value in options.items() if key in known and value is not None}, gone

@@ -1,0 +1,37 @@
+"""Checks that every engine must pass."""
+
+import pytest
+import torch
+
+from tests import stock, tiny
+
+LARGE_SGD = {"name": "sgd", "lr": 0.5, "max_grad_norm": 1.0}
+SYSTEM = "be brief, and kind to all who ask " * 6  # longer than a block of vLLM's cache of prefixes
+ROWS = [{"prompt": [{"role": "system", "content": SYSTEM}, row["prompt"][1]]} for row in tiny.ROWS]
+
+
+def gap(model, rollouts, temperature=1.0):
+    """Between the recorded log-probs and those of a stock model."""
+    sequences = [sequence for line in rollouts for sequence in line["sequences"]]
+    with torch.no_grad():
+        want = torch.cat([stock.logprobs(model, s["tokens"], s["mask"], temperature) for s in sequences])
+    got = [value for s in sequences for value, sampled in zip(s["logprobs"], s["mask"], strict=True) if sampled]
+    return (torch.tensor(got) - want).abs().mean().item()
+
+
+def assert_samples_from_new_weights(train, start, tolerance=1e-4, temperature=1.0, **keys):
+    """Pitfalls 11 and 12. The last evaluation is sampled after large updates, behind a prefix that was cached before."""
+    defaults = {
+        "model": start,
+        "data": ROWS,
+        "eval_data": ROWS[:2],
+        "eval_group_size": 4,
+        "steps": 2 + keys.get("lag", 0),
+    }
+    sampling = {"temperature": temperature} | keys.pop("sampling", {})
+    result = train(**defaults | {"optimizer": LARGE_SGD, "sampling": sampling} | keys)
+    lines = tiny.lines(result.out / "eval_rollouts.jsonl")
+    last = [line for line in lines if line["step"] == lines[-1]["step"]]
+    assert gap(stock.load(result.out / "model"), last, temperature) == pytest.approx(0, abs=tolerance)
+    assert gap(stock.load(start), last, temperature) > max(0.1, 5 * tolerance)
+    return result

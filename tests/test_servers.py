@@ -1,0 +1,242 @@
+"""Sampling from servers, against a stand-in for vLLM."""
+
+import json
+import subprocess
+import sys
+import time
+from importlib import metadata
+from itertools import count
+
+import pytest
+import torch
+
+from covey import InputError
+from covey.engines.vllm import launch, routes
+from covey.model import shipping
+from covey.model.adapters import Lora
+from covey.model.loading import Blueprint
+from covey.model.weights import Setup, Weights
+from tests import projects, stock, tiny
+from tests.fake_vllm import FakeVllm
+from tests.samplers import LARGE_SGD, assert_samples_from_new_weights
+from tests.test_update import PLAIN_SGD, assert_step_matches
+
+
+@pytest.fixture
+def server(llama):
+    started = []
+    yield lambda folder=llama, **keys: started.append(FakeVllm(folder, **keys)) or started[-1]
+    for each in started:
+        each.stop()
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+@pytest.mark.parametrize(("lora", "sync"), [(None, "auto"), (4, "auto"), (4, "files")])
+def test_pitfalls_11_and_12_a_server_samples_from_the_new_weights(train, llama, server, lora, sync, lag):
+    engine = {"url": (running := server()).url, "sync": sync}
+    result = assert_samples_from_new_weights(train, llama, engine=engine, lora=lora, lag=lag)
+    assert [line["lag"] for line in result.metrics[1:]] == [0, lag, lag][: 2 + lag]
+    assert (running.asked[-1]["model"] != "base") == (lora is not None and sync == "auto")
+    assert list(running.models) == ["base"]
+    assert not list(result.out.glob(".covey-*"))
+
+
+@pytest.mark.parametrize(("mode", "temperature"), [("raw_logprobs", 1.0), ("processed_logprobs", 0.7)])
+def test_an_sgd_step_through_a_server_is_the_stock_step(train, llama, server, mode, temperature):
+    result = train(engine=server(mode=mode).url, optimizer=PLAIN_SGD, sampling={"temperature": temperature})
+    assert_step_matches(result, llama, temperature=temperature)
+    assert max(result.metrics[0][name] for name in ("sampler_gap", "sync_gap")) < 1e-5
+
+
+@pytest.mark.parametrize(("mode", "top_k"), [("raw_logprobs", None), ("processed_logprobs", 3)])
+def test_log_probs_that_break_the_rule_are_not_used(train, llama, server, mode, top_k, capsys):
+    keys = {"engine": server(mode=mode).url, "sampling": {"temperature": 0.7, "top_k": top_k}}
+    result = train(**keys, optimizer=PLAIN_SGD)
+    rollouts = assert_step_matches(result, llama, temperature=0.7)
+    assert rollouts[0]["sequences"][0]["logprobs"][-1] is None
+    assert "sampler_gap" not in result.metrics[0]
+    assert "come from the trainer" in capsys.readouterr().out
+    for needing in (
+        {"lag": 1},
+        {"objective": {"correction": "token_mask"}},
+        {"objective": {"old_logprobs": "sampler"}},
+    ):
+        with pytest.raises(InputError, match="needs the sampler's log-probs"):
+            train(**keys, **needing)
+
+
+@pytest.mark.parametrize("keys", [{}, {"lag": 1}, {"sampling": {"temperature": 0.7}}])
+def test_pitfall_11_a_stale_sampler_stops_the_run_and_loses_nothing(train, server, monkeypatch, tmp_path, keys):
+    keys = keys | {
+        "engine": server().url,
+        "steps": 3,
+        "optimizer": LARGE_SGD,
+        "keep_checkpoints": 1,
+        "out": tmp_path / "o",
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(routes.Files, "send", lambda *_: None)
+        with pytest.raises(InputError, match="stale or is another model: after step 1,"):
+            train(**keys)
+    assert [path.name for path in (tmp_path / "o/checkpoints").iterdir()] == ["step-000001"]
+    assert [line["step"] for line in train(**keys).metrics] == [1, 2, 3]
+
+
+def test_the_batch_s_own_gap_stops_a_run_before_its_update(train, llama, server):
+    calls, model = count(), stock.load(llama)
+
+    def spoil_after_the_audit(path):
+        if path == "/v1/completions" and next(calls) == 1:
+            running.models["base"] = tiny.model(seed=1)
+
+    running = server(before=spoil_after_the_audit)
+    with pytest.raises(InputError, match="sampler_gap is"):
+        train(model=model, tokenizer=tiny.tokenizer(), engine=running.url, optimizer=LARGE_SGD)
+    assert torch.equal(stock.flat(model.parameters()), stock.flat(stock.load(llama).parameters()))
+
+
+def test_groups_stay_whole_and_are_shared_out_evenly(train, server):
+    servers = [server(), server()]
+    result = train(engine=[each.url for each in servers], prompts_per_step=6)
+    assert [[body["n"] for body in each.asked] for each in servers] == [[8, 4, 4, 4]] * 2  # the audit comes first
+    alone = train(engine=server().url, prompts_per_step=6)
+    assert (result.out / "rollouts.jsonl").read_text() == (alone.out / "rollouts.jsonl").read_text()
+
+
+def test_one_stale_server_among_several_is_found(train, server):
+    stale = server(before=lambda path: 200 if path == "/collective_rpc" else None)
+    with pytest.raises(InputError, match="stale"):
+        train(engine=[server().url, stale.url], steps=2, optimizer=LARGE_SGD)
+
+
+def test_weights_go_in_buckets(train, server, tmp_path):
+    start = tiny.save(tmp_path / "wide", intermediate_size=4096)
+    train(model=start, engine={"url": (running := server(start)).url, "bucket_mb": 1})
+    assert len(running.sent) > 2
+    assert max(running.sent) < 1.01 * 2**20
+
+
+def test_a_passing_failure_is_retried_and_a_lasting_one_is_named(train, server):
+    statuses = iter([503])
+    train(engine=server(before=lambda path: next(statuses, None) if path == "/v1/completions" else None).url)
+    broken = server(before=lambda path: 500 if path == "/v1/completions" else None)
+    with pytest.raises(InputError, match=f"{broken.url} failed after 2 tries: .*it broke"):
+        train(engine={"url": broken.url, "retries": 1})
+    slow = server(before=lambda path: time.sleep(3) if path == "/v1/completions" else None)
+    with pytest.raises(InputError, match="no answer within 1 s"):
+        train(engine={"url": slow.url, "timeout": 1})
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_server_that_dies_ends_the_run_with_a_checkpoint(train, server, tmp_path, lag):
+    running, loads = server(), count()
+    running.before = lambda path: running.stop() if path == "/resume" and next(loads) == 2 else None
+    with pytest.raises(InputError, match=f"server at {running.url} failed"):
+        train(engine={"url": running.url, "retries": 0}, steps=5, lag=lag, keep_checkpoints=1, out=tmp_path / "o")
+    assert (tmp_path / "o/checkpoints/step-000002").exists()
+
+
+def test_a_server_that_was_restarted_is_noticed(train, server):
+    running, calls = server(), count()
+    running.before = lambda path: running.restart() if path == "/v1/completions" and next(calls) == 2 else None
+    with pytest.raises(InputError, match="was restarted"):
+        train(engine=running.url)
+
+
+def test_a_server_is_checked_before_the_weights_load(train, server, tmp_path, no_weights):
+    gone = server()
+    gone.stop()
+    cases = {
+        "no server answered": gone,
+        "is not vLLM": server(before=lambda path: 404),
+        "0.32 to 0.35, and the server .* runs 0.11.0": server(version="0.11.0"),
+        "VLLM_SERVER_DEV_MODE": server(before=lambda path: 404 if "server_info" in path else None),
+        "VLLM_API_KEY": server(before=lambda path: 401 if "v1" in path else None),
+        "num_hidden_layers is 3": server(tiny.save(tmp_path / "other", num_hidden_layers=3)),
+        "max_model_len of 20": server(context=20),
+        "raw_logits in place": server(mode="raw_logits"),
+    }
+    for words, running in cases.items():
+        with pytest.raises(InputError, match=words):
+            train(engine={"url": running.url, "start_timeout": 0.2})
+
+
+@pytest.mark.parametrize(
+    ("engine", "words"),
+    [
+        ("vlm", "Did you mean 'vllm'"),
+        ("ftp://127.0.0.1", "not a server's address"),
+        (["127.0.0.1:1", "http://127.0.0.1:1/v1"], "each server once"),
+        ({"url": "127.0.0.1:1", "sleep": 1}, "Unknown key 'engine.sleep'"),
+        ({"url": "127.0.0.1:1", "sync": "adapter"}, "trains none"),
+        ({"use": "vllm", "logprobs_mode": "raw_logits"}, "covey sets"),
+        ({"use": "vllm", "sleep": 3}, "engine.sleep"),
+    ],
+)
+def test_bad_settings(train, no_weights, engine, words):
+    with pytest.raises(InputError, match=words):
+        train(engine=engine)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_share_a_server(tmp_path, llama, server, parallel):
+    keys = {"engine": server().url, "lag": 1, "steps": 3, "optimizer": LARGE_SGD, "objective": {"kl": 0.1}}
+    file = projects.project(tmp_path, llama, **keys, parallel=parallel, reward_workers=0)
+    projects.succeed(projects.train(file, "--out", tmp_path / "two", ranks=2))
+    projects.succeed(projects.train(file, "--out", tmp_path / "one"))
+    one, two = (stock.flat(stock.load(tmp_path / name / "model").parameters()) for name in ("one", "two"))
+    start = stock.flat(stock.load(llama).parameters())
+    assert stock.relative_error(two - start, one - start) < 1e-3
+
+
+def test_pitfall_34_another_release_of_vllm_matters_only_to_runs_that_ask_for_it(tmp_path, llama):
+    (tmp_path / "vllm.py").write_text("raise RuntimeError('built for another torch')")
+    (tmp_path / "vllm-0.9.1.dist-info").mkdir()
+    (tmp_path / "vllm-0.9.1.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.9.1\n")
+    command = [sys.executable, "-m", "covey", "train", projects.project(tmp_path, llama, steps=1)]
+    refused = subprocess.run([*command, "--engine", "vllm"], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert refused.stderr.startswith("error: engine: vllm needs vLLM 0.32 to 0.35, and 0.9.1 is installed.")
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def test_pitfall_34_without_vllm(train, monkeypatch, no_weights):
+    monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution(f"no-{name}"))
+    with pytest.raises(InputError, match="none is installed. Install one with: pip install"):
+        train(engine="vllm")
+
+
+def test_options_become_flags():
+    options = {"enforce_eager": True, "enable_prefix_caching": False, "limit_mm_per_prompt": {"image": 2}, "seed": None}
+    flags = ["--enforce-eager", "--no-enable-prefix-caching", f"--limit-mm-per-prompt={json.dumps({'image': 2})}"]
+    assert launch.command("m", options)[-5:] == ["serve", "m", *flags]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "quantize"),
+    [
+        ("qwen3_moe", None, None),
+        ("mixtral", Lora(4, targets=("q_proj", "experts.gate_up_proj", "experts.down_proj")), None),
+        ("deepseek_v3", Lora(4), None),
+        ("gpt2", Lora(4), None),
+        ("qwen2", Lora(4, modules_to_save=("norm",), targets=("embed_tokens", "v_proj")), None),
+        ("llama", Lora(4), "nf4"),
+    ],
+)
+def test_what_is_shipped_is_a_checkpoint_of_the_policy(tmp_path, architecture, lora, quantize):
+    from safetensors.torch import load_file, save_file
+
+    start = tiny.save(tmp_path / "start", architecture, tie_word_embeddings=False)
+    weights = Weights(Blueprint.of(start), Setup(tiny.CPU, torch.float32, lora, quantize))
+    with torch.no_grad():
+        for parameter in weights.trained:
+            parameter.add_(torch.randn_like(parameter) * 0.05)
+    tokens = list(range(4, 20))
+    want = stock.distributions(weights.model, tokens)
+    shipped = {name: tensor.contiguous().clone() for name, tensor in shipping.whole(weights, torch.float32)}
+    assert shipped.keys() == load_file(tmp_path / "start/model.safetensors").keys()
+    save_file(shipped, tmp_path / "start/model.safetensors")
+    torch.testing.assert_close(
+        stock.distributions(stock.load(start), tokens), want, atol=2e-2 if quantize else 1e-4, rtol=0
+    )
+    assert torch.equal(stock.distributions(weights.model, tokens), want)

@@ -1,0 +1,212 @@
+"""Real vLLM, colocated and as a server, against stock transformers."""
+
+import contextlib
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from covey import InputError
+from covey.engines.vllm import colocated, routes
+from tests import projects, stock, tiny
+from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
+from tests.test_update import PLAIN_SGD, assert_step_matches
+
+pytestmark = pytest.mark.vllm
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HERE = {"use": "vllm", "enforce_eager": True}
+SHAPE = {
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "intermediate_size": 128,
+}
+ADAPTER = 0.03  # vLLM rounds an adapter to bfloat16
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def save(folder, architecture="llama", **changes):
+    """Large enough for vLLM's kernels."""
+    return tiny.save(
+        folder, architecture, **SHAPE | {"initializer_range": 0.06, "max_position_embeddings": 1024} | changes
+    )
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture
+def train(train):
+    return lambda **keys: train(**{"device": DEVICE} | keys)
+
+
+@contextlib.contextmanager
+def serving(model, *flags, env=None):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "covey", "serve", "--model", model, "--port", str(port), "--dtype", "float32"]
+    command += ["--engine", "vllm", "--engine.enforce-eager", "--engine.max-model-len", "512", *flags]
+    inherited = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
+    process = subprocess.Popen(command, env=inherited | (env or {}), start_new_session=True)
+    process.url = f"http://127.0.0.1:{port}"
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, 9)
+        process.wait()
+
+
+@pytest.mark.parametrize(
+    ("keys", "engine"),
+    [
+        ({}, {}),
+        ({"lag": 1, "temperature": 0.7}, {"sleep": 2}),
+        ({"lora": 4, "tolerance": ADAPTER}, {"sleep": 2}),
+        ({"lora": 4, "offload": True}, {"sync": "whole", "sleep": 1}),
+    ],
+)
+def test_pitfalls_11_and_12_colocated(train, llama, keys, engine):
+    assert_samples_from_new_weights(train, llama, engine=HERE | engine, **keys)
+
+
+@pytest.mark.parametrize(("owner", "name"), [("vllm.LLM", "reset_prefix_cache"), (colocated.Colocated, "_send_whole")])
+def test_pitfalls_11_and_12_are_caught_when_provoked(train, llama, monkeypatch, owner, name):
+    monkeypatch.setattr(*([f"{owner}.{name}"] if isinstance(owner, str) else [owner, name]), lambda *_: True)
+    with pytest.raises(InputError, match="stale or is another model"):
+        assert_samples_from_new_weights(train, llama, engine=HERE)
+
+
+def test_a_mixture_of_experts_passed_as_an_object(train, tmp_path):
+    start = save(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=64)
+    assert_samples_from_new_weights(train, start, 1e-3, model=stock.load(start), engine=HERE)
+
+
+def test_the_step_is_the_stock_step_and_the_user_s_generators_are_left_alone(train, llama):
+    before = random.getstate(), torch.get_rng_state()
+    result = train(engine=HERE, optimizer=PLAIN_SGD, sampling={"stop": ["a", "b c"], "max_tokens": 40})
+    assert random.getstate() == before[0]
+    assert torch.equal(torch.get_rng_state(), before[1])
+    rollouts = assert_step_matches(result, llama)
+    assert not any("a" in line["completion"] for line in rollouts)
+    assert tiny.tokenizer().convert_tokens_to_ids("a") in {line["sequences"][0]["tokens"][-1] for line in rollouts}
+
+
+def test_options_reach_vllm(train, monkeypatch, capsys):
+    options = {
+        "max_num_seqs": 3,
+        "max_model_len": 300,
+        "enable_prefix_caching": False,
+        "reasoning_parser": "deepseek_r1",
+    }
+    options |= {"limit_mm_per_prompt": {"image": 2}, "mm_processor_cache_gb": 0, "disable_custom_all_reduce": True}
+    options |= {
+        "quantization": "fp8",
+        "enable_expert_parallel": True,
+        "gpu_memory_utilization": 0.4,
+        "max_lora_rank": 64,
+    }
+    options |= {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "speculative_config": {"method": "ngram"}}
+    seen = []
+    monkeypatch.setattr("vllm.EngineArgs.create_engine_config", lambda self, *_, **__: seen.append(self) or 1 / 0)
+    with pytest.raises(InputError, match="vLLM could not start: ZeroDivisionError"):
+        train(engine=HERE | options)
+    assert {key: getattr(seen[0], key) for key in options} == options
+    with pytest.raises(InputError, match="Did you mean 'max_num_seqs'"):
+        train(engine=HERE | {"max_num_seq": 3})
+
+
+@pytest.mark.parametrize(("parallel", "split"), [("ddp", 1), ("fsdp", 2)])
+def test_two_ranks(tmp_path, llama, parallel, split):
+    keys = {
+        "engine": HERE | {"tensor_parallel_size": split},
+        "parallel": parallel,
+        "device": DEVICE,
+        "reward_workers": 0,
+    }
+    file = projects.project(tmp_path, llama, **keys, optimizer=LARGE_SGD, eval_data="rows.jsonl")
+    projects.succeed(
+        projects.start(
+            ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "covey", "train", file]
+        )
+    )
+    last = tiny.lines(tmp_path / "out/eval_rollouts.jsonl")[-6:]
+    assert gap(stock.load(tmp_path / "out/model"), last) < 1e-4 < 0.1 < gap(stock.load(llama), last)
+
+
+def test_one_process_with_the_model_split_over_two_workers(train, llama):
+    assert_samples_from_new_weights(train, llama, engine=HERE | {"tensor_parallel_size": 2})
+
+
+def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
+    with serving(llama, "--lora", "4") as server:
+        assert_samples_from_new_weights(train, llama, ADAPTER, engine=server.url, lora=4)
+        assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files"}, lora=4, lag=1)
+        assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files", "bucket_mb": 1})
+        with pytest.raises(InputError, match="another model: after step 0"):  # its base is no longer the adapter's
+            train(engine=server.url, lora=4)
+        with pytest.raises(InputError, match="num_hidden_layers is 2"):
+            train(model=save(tmp_path / "other", num_hidden_layers=3), engine=server.url)
+        with pytest.raises(InputError, match=f"server at {server.url} failed"):
+            train(engine={"url": server.url, "sync": "files"}, steps=2, rewards=[lambda: os.killpg(server.pid, 9) or 0])
+
+
+def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_path, monkeypatch):
+    from tests import wire
+
+    monkeypatch.setenv("COVEY_TEST_WIRE", str(tmp_path))
+    wire.lay(monkeypatch.setattr)
+    flags = ["--engine.weight-transfer-config", "{backend: nccl}", "--engine.worker-extension-cls", "tests.wire.Worker"]
+    with serving(
+        llama, *flags, env={"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path[1:]])}
+    ) as server:
+        monkeypatch.setattr(routes.Files, "send", None)
+        assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "nccl", "bucket_mb": 1})
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_the_transfer_protocol_over_nccl(train, llama):
+    with serving(llama, env={"CUDA_VISIBLE_DEVICES": "1"}) as server:
+        assert_samples_from_new_weights(train, llama, 1e-3, engine={"url": server.url, "sync": "nccl"}, lag=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_gives_the_memory_back(train, llama, level):
+    free = []
+
+    def notes_memory(completion):
+        free.append(torch.cuda.mem_get_info())
+        return tiny.vowels(completion)
+
+    engine = {"use": "vllm", "sleep": level, "gpu_memory_utilization": 0.5}
+    assert_samples_from_new_weights(train, llama, 1e-3, engine=engine, rewards=[notes_memory], offload=True)
+    assert all(left > 0.7 * total for left, total in free)
+
+
+def test_a_real_model_with_a_regex(train):
+    keys = {
+        "model": REAL,
+        "data": ROWS,
+        "steps": 2,
+        "prompts_per_step": 1,
+        "rewards": [tiny.ids],
+        "optimizer": {"lr": 1e-4},
+    }
+    result = train(**keys, engine=HERE, sampling={"regex": "[0-9]{3} (cats|dogs)"})
+    assert all(
+        re.fullmatch("[0-9]{3} (cats|dogs)", line["completion"]) for line in tiny.lines(result.out / "rollouts.jsonl")
+    )
+    assert max(line["sampler_gap"] for line in result.metrics) < 1e-3
