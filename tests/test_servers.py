@@ -202,7 +202,7 @@ def test_pitfall_34_another_release_of_vllm_matters_only_to_runs_that_ask_for_it
 
 def test_pitfall_34_without_vllm(train, monkeypatch, no_weights):
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution(f"no-{name}"))
-    with pytest.raises(InputError, match="none is installed. Install one with: pip install"):
+    with pytest.raises(InputError, match=r"none is installed\. Install one with: pip install"):
         train(engine="vllm")
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.data.feed import Feed, Place
@@ -70,7 +70,7 @@ class Supply:
     def stored(self) -> list[Any]:
         """The batches after `place`, as plain data, up to the first that was cut short."""
         self.settle()
-        plain = []
+        plain: list[Any] = []
         for ahead in (*self._in_use, *self._ahead) if self._lag else ():
             if isinstance(ahead.batch, Pending):
                 if any(self.collector.ranks.gather(ahead.batch.scored.exception() is not None)):
@@ -106,4 +106,4 @@ def _trajectory(plain: dict[str, Any]) -> Trajectory:
     transcripts = [
         Transcript(tuple(tokens), tuple(mask), tuple(logprobs)) for tokens, mask, logprobs in plain["transcripts"]
     ]
-    return Trajectory(**plain | {"transcripts": transcripts})
+    return replace(Trajectory(**plain), transcripts=transcripts)

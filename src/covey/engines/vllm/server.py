@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +28,11 @@ from covey.model.network import Network
 from covey.model.weights import Weights
 from covey.parts import Count, Located, Positive, Whole
 
-_ROUTES = {"adapter": routes.Adapter, "files": routes.Files, "nccl": routes.Nccl}
+_ROUTES: dict[str, Callable[..., routes.Route]] = {
+    "adapter": routes.Adapter,
+    "files": routes.Files,
+    "nccl": routes.Nccl,
+}
 _MOST_AT_ONCE = 256  # requests of one process, each of which holds a socket
 
 
