@@ -1,6 +1,7 @@
 import itertools
 import json
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ logging.disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("needs vLLM")
 
 
 @pytest.fixture(scope="session")

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from covey import InputError
 from covey.engines.vllm import colocated, routes
-from tests import projects, stock, tiny
+from tests import projects, stock, test_vision, tiny
 from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
@@ -210,3 +211,16 @@ def test_a_real_model_with_a_regex(train):
         re.fullmatch("[0-9]{3} (cats|dogs)", line["completion"]) for line in tiny.lines(result.out / "rollouts.jsonl")
     )
     assert max(line["sampler_gap"] for line in result.metrics) < 1e-3
+
+
+@pytest.mark.parametrize("where", ["here", "server"])
+def test_images(train, tmp_path, monkeypatch, where):
+    monkeypatch.setattr(test_vision, "TEXT", test_vision.TEXT | SHAPE | {"initializer_range": 0.06})
+    config, (processor,) = test_vision.idefics()
+    config.vision_config.hidden_size = 64
+    for part in (AutoModelForImageTextToText.from_config(config), processor):
+        part.save_pretrained(start := tmp_path / "start")
+    with serving(str(start)) if where == "server" else contextlib.nullcontext() as server:
+        result = train(model=start, engine=server.url if server else HERE, **test_vision.KEYS)
+    assert result.metrics[0]["sampler_gap"] < 1e-4
+    assert_step_matches(result, start, 1e-3, test_vision.with_pixels(result, start), frozen="vision_model")
