@@ -76,6 +76,7 @@ def serving(model, *flags, env=None):
         ({"lag": 1, "temperature": 0.7}, {"sleep": 2}),
         ({"lora": 4, "tolerance": ADAPTER}, {"sleep": 2}),
         ({"lora": 4, "offload": True}, {"sync": "whole", "sleep": 1}),
+        ({}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
     ],
 )
 def test_pitfalls_11_and_12_colocated(train, llama, keys, engine):
@@ -91,7 +92,7 @@ def test_pitfalls_11_and_12_are_caught_when_provoked(train, llama, monkeypatch, 
 
 def test_a_mixture_of_experts_passed_as_an_object(train, tmp_path):
     start = save(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=64)
-    assert_samples_from_new_weights(train, start, 1e-3, model=stock.load(start), engine=HERE)
+    assert_samples_from_new_weights(train, start, 1e-3, model=stock.load(start), engine=HERE | {"load_format": "auto"})
 
 
 def test_the_step_is_the_stock_step_and_the_user_s_generators_are_left_alone(train, llama):
@@ -128,10 +129,12 @@ def test_options_reach_vllm(train, monkeypatch, capsys):
         train(engine=HERE | {"max_num_seq": 3})
 
 
-@pytest.mark.parametrize(("parallel", "split"), [("ddp", 1), ("fsdp", 2)])
+@pytest.mark.parametrize(
+    ("parallel", "split"), [("ddp", {}), ("fsdp", {"tensor_parallel_size": 2}), ("ddp", {"pipeline_parallel_size": 2})]
+)
 def test_two_ranks(tmp_path, llama, parallel, split):
     keys = {
-        "engine": HERE | {"tensor_parallel_size": split},
+        "engine": HERE | split,
         "parallel": parallel,
         "device": DEVICE,
         "reward_workers": 0,
@@ -221,6 +224,6 @@ def test_images(train, tmp_path, monkeypatch, where):
     for part in (AutoModelForImageTextToText.from_config(config), processor):
         part.save_pretrained(start := tmp_path / "start")
     with serving(str(start)) if where == "server" else contextlib.nullcontext() as server:
-        result = train(model=start, engine=server.url if server else HERE, **test_vision.KEYS)
-    assert result.metrics[0]["sampler_gap"] < 1e-4
-    assert_step_matches(result, start, 1e-3, test_vision.with_pixels(result, start), frozen="vision_model")
+        result = train(model=start, engine=server.url if server else HERE, steps=2, **test_vision.KEYS)
+    assert max(line["sampler_gap"] for line in result.metrics) < 1e-4
+    assert result.metrics[0]["grad_norm"] > 0

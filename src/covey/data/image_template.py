@@ -31,7 +31,8 @@ class ImageTemplate(Template):
     def _source(self, row: Row) -> Unprocessed:
         messages = [_in_parts(message) for message in row["prompt"]]
         tokens = self.tokenizer.encode(self.render(row), add_special_tokens=False)
-        return Unprocessed(messages, dict(row.get("chat_template_kwargs") or {}), tokens, images.opened(row))
+        keys = dict(row.get("chat_template_kwargs") or {}) | ({"tools": row["tools"]} if row.get("tools") else {})
+        return Unprocessed(messages, keys, tokens, images.opened(row))
 
     def _inputs(self, row: Row) -> dict[str, Any]:
         return {name: value for name, value in self._process(row).items() if name not in _OF_THE_TEXT}

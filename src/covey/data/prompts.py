@@ -39,6 +39,12 @@ class Prompts:
         return list(self._skipped)
 
     @property
+    def expected(self) -> int:
+        """The most tokens to allow for. Not every row of a stream, or with images, has been measured."""
+        is_open = self.rows.is_stream or self.rows.has_images
+        return (self.limit or 0) if is_open and self.rows.data.max_prompt_tokens else self.longest
+
+    @property
     def size(self) -> int | None:
         """None for a stream."""
         return None if self.rows.is_stream else len(self._kept)

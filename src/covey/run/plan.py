@@ -99,8 +99,8 @@ class Plan:
     def longest(self) -> int:
         """The most tokens in a prompt and its completion."""
         run, held_out = self.run, self.eval_prompts
-        evaluated = held_out.longest + (run.eval_sampling or run.sampling).max_tokens if held_out else 0
-        return max(self.prompts.longest + run.sampling.max_tokens, evaluated)
+        evaluated = held_out.expected + (run.eval_sampling or run.sampling).max_tokens if held_out else 0
+        return max(self.prompts.expected + run.sampling.max_tokens, evaluated)
 
     @property
     def preprocessor(self) -> Any:

@@ -1,13 +1,15 @@
 """vLLM in the trainer's own process."""
 
+import copy
 import gc
 import os
 import random
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -52,6 +54,9 @@ class Vllm(EngineSettings):
         for key in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
             if not isinstance(size := self.options.get(key, 1), int | None) or size == 0:
                 raise InputError(f"{key} must be a whole number of 1 or more.")
+        draft = self.options.get("speculative_config")
+        if self.sleep == 2 and isinstance(draft, Mapping) and draft.get("method") not in ("ngram", "suffix"):
+            raise InputError("`sleep: 2` would drop the draft model's weights for good. Use `sleep: 1`.")
 
     @property
     def devices(self) -> int:
@@ -61,6 +66,10 @@ class Vllm(EngineSettings):
     @property
     def replicas(self) -> int:
         return int(self.options.get("data_parallel_size") or 1)
+
+    def has_workers(self, ranks: Ranks) -> bool:
+        """Whether vLLM holds the model in other processes than the trainer's."""
+        return ranks.size == 1 and self.devices > 1
 
     def terms(self, site: Site) -> Terms:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -84,6 +93,8 @@ class Vllm(EngineSettings):
             raise InputError(
                 "engine.sync: `adapter` needs `lora`, on a model that is named and not passed as an object."
             )
+        if self.bucket_mb != Vllm.bucket_mb and not self.has_workers(site.ranks):
+            cautions.append("engine.bucket_mb has no effect: vLLM is handed the weights in memory, layer by layer.")
         if site.device.type != "cuda":
             idle = {"sleep": self.sleep, "gpu_memory_utilization": options.get("gpu_memory_utilization")}
             cautions += [f"engine.{key} frees or limits no memory on a CPU." for key, value in idle.items() if value]
@@ -119,7 +130,7 @@ class Colocated(Engine):
         self._scratch = tempfile.TemporaryDirectory(prefix="covey-")
         self._set_threads, self._had_group = torch.set_num_threads, torch.distributed.is_initialized()
         self._release_memory()
-        with self._calling("could not start"):
+        with self._calling("could not start"), _unseeded(site.device):
             self.llm = self._vllm.LLM(**self._arguments())
         config = self.llm.llm_engine.model_config
         dtypes = {site.dtype, config.dtype, *([torch.bfloat16] * self._by_adapter)}
@@ -144,6 +155,7 @@ class Colocated(Engine):
                 self._release_memory()
                 self.llm.wake_up(["kv_cache"])
             self._is_asleep = False
+            self.llm.llm_engine.reset_encoder_cache()
             if not self.llm.reset_prefix_cache():
                 raise SamplerError("vLLM would not empty its cache of prefixes, which the old weights computed.")
 
@@ -159,15 +171,25 @@ class Colocated(Engine):
         engine, completions = self.llm.llm_engine, dict[int, Completion]()
         orders, first = self._with_peers([(self._prompt(r), self._translator.fields(r)) for r in requests])
         places = {str(next(self._serials)): index - first for index in range(len(orders))}
-        try:
+
+        def ask() -> None:
             with self._calling("refused a request"):
                 for name, (prompt, fields) in zip(places, orders, strict=True):
                     engine.add_request(name, prompt, self._parameters(fields), lora_request=self._adapter)
-            for output in self._outputs(lambda: progress and progress(len(completions) / max(len(requests), 1))):
+
+        def take(outputs: list[Any]) -> None:
+            for output in outputs:
                 if 0 <= (index := places[output.request_id]) < len(requests):
                     completions[index] = self._completion(requests[index], output)
                     if finished:
                         finished(index, completions[index])
+            if progress:
+                progress(len(completions) / max(len(requests), 1))
+
+        try:
+            self._vote(ask)
+            while any(self._vote(partial(self._advance, take))):
+                pass
         finally:
             engine.abort_request(list(places))
         return [completions[index] for index in range(len(requests))]
@@ -195,10 +217,11 @@ class Colocated(Engine):
         return self._settings.sync == "adapter" or (self._settings.sync == "auto" and is_plain)
 
     def _arguments(self) -> dict[str, Any]:
-        site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/model"
+        site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/tokenizer"
         site.preprocessor.save_pretrained(files)
+        options = accepted(self._settings.options)[0]
         arguments: dict[str, Any] = {
-            "model": blueprint.source,
+            **self._model(options),
             "tokenizer": files,
             "dtype": str(site.dtype).removeprefix("torch."),
             "trust_remote_code": blueprint.remote_code,
@@ -207,10 +230,6 @@ class Colocated(Engine):
             "generation_config": "vllm",
             "use_tqdm_on_load": False,
         }
-        if not self._by_adapter and not blueprint.remote_code:  # every weight will come from the trainer
-            self._weights.model.config.save_pretrained(files)
-            architectures = blueprint.config.architectures or [type(self._weights.model).__name__.removeprefix("FSDP")]
-            arguments |= {"model": files, "load_format": "dummy", "hf_overrides": {"architectures": architectures}}
         if site.device.type == "cuda":
             arguments |= {"gpu_memory_utilization": _MEMORY_SHARE, "enable_sleep_mode": self._settings.sleep > 0}
         if site.ranks.size > 1:
@@ -218,17 +237,32 @@ class Colocated(Engine):
             arguments["distributed_executor_backend"] = "external_launcher"
         if self._by_adapter:
             arguments |= lora_options(self._weights.adapted.active_peft_config.r, site.dtype)  # type: ignore[union-attr]
-        return arguments | accepted(self._settings.options)[0]
+        return arguments | options
+
+    def _model(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Every weight will come from the trainer, so vLLM reads none, unless it or a draft model needs real files."""
+        site, blueprint, folder = self._site, self._site.blueprint, Path(self._scratch.name, "model")
+        reads = self._settings.has_workers(site.ranks) or bool(options.keys() & {"load_format", "speculative_config"})
+        if isinstance(blueprint.source, str) and (reads or self._by_adapter or blueprint.remote_code):
+            return {"model": blueprint.source}
+        if reads:
+            parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, Ranks())
+        config = copy.deepcopy(self._weights.model.config)
+        config.architectures = config.architectures or [type(self._weights.model).__name__.removeprefix("FSDP")]
+        vars(config).pop("quantization_config", None)  # what is sent is not rounded
+        config.save_pretrained(folder)
+        site.preprocessor.save_pretrained(folder)
+        return {"model": str(folder)} | ({} if reads else {"load_format": "dummy"})
 
     def _send_whole(self) -> None:
         site = self._site
-        if site.ranks.size > 1 or self._settings.devices == 1:
+        if not self._settings.has_workers(site.ranks):
             # One call must carry the whole model: fused layers are put together from several tensors.
             self.llm.collective_rpc(
                 "reload_weights", kwargs={"weights_iterator": shipping.whole(self._weights, site.dtype)}
             )
             return
-        folder = Path(self._scratch.name, "weights")  # its workers are other processes
+        folder = Path(self._scratch.name, "weights")
         parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, site.ranks)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         shutil.rmtree(folder)
@@ -253,27 +287,29 @@ class Colocated(Engine):
         peers = ranks.gather(orders)[ranks.rank // size * size :][:size]
         return [order for peer in peers for order in peer], sum(map(len, peers[: ranks.rank % size]))
 
-    def _outputs(self, report: Any) -> Iterator[Any]:
-        """Where processes step together, they also stop together."""
-        engine, ranks = self.llm.llm_engine, self._site.ranks
-        is_coupled = ranks.size > 1 and self._settings.devices * self._settings.replicas > 1
-        while True:
-            is_busy = True
+    def _advance(self, take: Callable[[list[Any]], None]) -> bool:
+        """Whether there is more to do. Only `take` can fail on one process alone, so it comes after the steps."""
+        engine, outputs, is_busy = self.llm.llm_engine, [], True
+        with self._calling("failed while sampling"):
             for _ in range(_STEPS_BETWEEN_VOTES):
-                with self._calling("failed while sampling"):
-                    is_busy = is_busy and engine.has_unfinished_requests()
-                    outputs = engine.step() if is_busy else []
-                yield from (output for output in outputs if output.finished)
-            try:
-                report()
-                vote = "busy" if is_busy else "done"
-            except Abandoned:
-                vote = "stop"
-            votes = ranks.gather(vote) if is_coupled else [vote]
-            if "stop" in votes:
-                raise Abandoned
-            if "busy" not in votes:
-                return
+                if is_busy := is_busy and engine.has_unfinished_requests():
+                    outputs += [output for output in engine.step() if output.finished]
+        take(outputs)
+        return is_busy
+
+    def _vote(self, work: Callable[[], Any]) -> list[Any]:
+        """Where processes step together, they also stop together."""
+        ranks = self._site.ranks
+        if ranks.size == 1 or self._settings.devices * self._settings.replicas == 1:
+            return [work()]
+        try:
+            vote = work()
+        except (Abandoned, InputError) as error:
+            vote = error
+        votes = ranks.gather(vote)
+        for failure in (each for each in votes if isinstance(each, Exception)):
+            raise failure
+        return votes
 
     def _prompt(self, request: Request) -> dict[str, Any]:
         if request.media is None:
@@ -303,18 +339,26 @@ class Colocated(Engine):
 
     @contextmanager
     def _calling(self, failure: str) -> Iterator[None]:
-        """vLLM seeds and draws from the global generators, which are the user's."""
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        """On a CPU, vLLM draws from torch's global generator, which is the user's."""
         try:
-            yield
+            with torch.random.fork_rng([], enabled=self._site.device.type == "cpu"):
+                yield
         except InputError:
             raise
         except Exception as error:  # it has many error types, and checks its options late
             raise SamplerError(f"vLLM {failure}: {type(error).__name__}: {_reason(error)}") from error
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.set_rng_state(states[2])
+
+
+@contextmanager
+def _unseeded(device: torch.device) -> Iterator[None]:
+    """vLLM seeds every generator as it starts."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def _reason(error: Exception) -> str:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -80,32 +80,44 @@ class Nccl(Route):
 
     def send(self, label: str) -> None:
         for sender in self._senders:
-            self.site.ranks.together(sender.send_weights)
+            self.site.ranks.together(partial(self._send, sender))
 
     def close(self) -> None:
         for sender in vars(self).get("_senders", ()):
             sender.shutdown()
 
+    def _send(self, sender: Any) -> None:
+        sender.source.named = named = shipping.whole(self.weights, self.site.dtype)
+        try:
+            sender.send_weights()
+        finally:
+            for _ in named if self.weights.sharding else ():  # the other ranks are gathering the rest
+                pass
+
     @cached_property
     def _senders(self) -> list[Any]:
         need_vllm("engine.sync: nccl")
+        source, senders = _source(shipping.whole(self.weights, self.site.dtype)), list[Any]()
+        for server, port in zip(self.servers, self.ports or [0] * len(self.servers), strict=True):
+            self.site.ranks.together(partial(self._connect, server, port, source, senders))
+        return senders
+
+    def _connect(self, server: Connection, port: int, source: Any, senders: list[Any]) -> None:
         from vllm.distributed.weight_transfer import WeightTransferTrainerFactory
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-        source, senders = _source(lambda: shipping.whole(self.weights, self.site.dtype)), []
-        for server, port in zip(self.servers, self.ports or [0] * len(self.servers), strict=True):
-            address, port = _facing(server.url, port) if self.site.ranks.is_first else ("", 0)
-            size = 1 + server.call("GET", "/get_world_size")["world_size"]
-            info = NCCLTrainerInitInfo(
-                address, port, size, packed_buffer_size_bytes=self.bucket, rank=self.site.ranks.rank
-            )
-            senders.append(WeightTransferTrainerFactory.trainer_init(info, client=_Client(server), source=source))
-        return senders
+        address, port = _facing(server.url, port) if self.site.ranks.is_first else ("", 0)
+        size = 1 + server.call("GET", "/get_world_size")["world_size"]
+        info = NCCLTrainerInitInfo(address, port, size, packed_buffer_size_bytes=self.bucket, rank=self.site.ranks.rank)
+        client = _Client(server, abort=lambda: sender.model_update_group.destroy())
+        sender: Any = WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
+        senders.append(sender)
 
 
 @dataclass(frozen=True)
 class _Client:
     server: Connection
+    abort: Callable[[], None]  # ends a broadcast that nobody is receiving
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
         self.server.call("POST", "/init_weight_transfer_engine", {"init_info": init_info})
@@ -114,23 +126,29 @@ class _Client:
         self.server.call("POST", "/start_weight_update", {})
 
     def update_weights(self, update_info: Any) -> None:
-        self.server.call("POST", "/update_weights", {"update_info": update_info})
+        try:
+            self.server.call("POST", "/update_weights", {"update_info": update_info})
+        except SamplerError:
+            self.abort()
+            raise
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
         self.server.call("POST", "/finish_weight_update", {})
 
 
-def _source(named: Callable[[], shipping.Named]) -> Any:
+def _source(named: shipping.Named) -> Any:
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
-    listed = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in named()]
+    listed = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in named]
 
     class Source(WeightSource):  # type: ignore[misc]
+        named: shipping.Named  # set for each transfer
+
         def metadata(self) -> list[Any]:
             return listed
 
         def __iter__(self) -> shipping.Named:
-            return named()
+            return self.named
 
     return Source()
 
