@@ -41,7 +41,7 @@ class FakeVllm(ThreadingHTTPServer):
             case "/v1/models":
                 return {"data": [{"id": "base"}]}
             case "/server_info":
-                model = {"hf_config": repr(self.models["base"].config), "dtype": "torch.float32"}
+                model = {"model": str(self.folder), "dtype": "torch.float32"}
                 model |= {"max_model_len": self.context, "logprobs_mode": self.mode}
                 config = {"model_config": model, "lora_config": {"max_lora_rank": 16}}
                 return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}}

@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from covey.engines import batching, bursts
-from covey.engines.builtin import Builtin
+from covey.engines.builtin import BuiltinEngine
 from covey.engines.draft import Vocabulary
 from covey.model import paths
 from covey.model.fusion import Fusion
@@ -99,7 +99,7 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(train, llama, budget
 def engines(model, width=None, ends=(tiny.END, tiny.TURN_END), size=len(tiny.VOCABULARY)):  # noqa: B008
     """One that decodes token by token, and one that decodes in bursts."""
     network, vocabulary = tiny.network(model), Vocabulary(tiny.tokenizer(), frozenset(ends), size, banned=(4,))
-    return [Builtin(width).start(replace(network, bursts=flag), vocabulary) for flag in (False, True)]
+    return [BuiltinEngine(replace(network, bursts=flag), vocabulary, width) for flag in (False, True)]
 
 
 def assert_same_completions(pair, requests):

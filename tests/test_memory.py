@@ -71,12 +71,10 @@ def test_pitfall_30_the_longest_batch_is_allowed_for_at_the_start(covey, tmp_pat
             *flags,
         )
 
-    def sizes(*given):
-        return [
-            int(n.replace(",", "")) for n in re.search(r"of ([\d,]+) tokens, sampling (\d+)", check(*given)[1]).groups()
-        ]
+    def tokens(*given):
+        return int(re.search(r"micro-batches of ([\d,]+) tokens", check(*given)[1])[1].replace(",", ""))
 
-    assert sizes(1.1, 8)[0] < sizes(20, 8)[0]
+    assert tokens(1.1, 8) < tokens(20, 8)
     code, output = check(1.5, 4096)
     assert (code, "gradient_checkpointing" in output, "sampling.max_tokens" in output) == (2, True, True)
 

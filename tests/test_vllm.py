@@ -31,6 +31,7 @@ SHAPE = {
     "intermediate_size": 128,
 }
 ADAPTER = 0.03  # vLLM rounds an adapter to bfloat16
+TWO_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -76,7 +77,6 @@ def serving(model, *flags, env=None):
         ({"lag": 1, "temperature": 0.7}, {"sleep": 2}),
         ({"lora": 4, "tolerance": ADAPTER}, {"sleep": 2}),
         ({"lora": 4, "offload": True}, {"sync": "whole", "sleep": 1}),
-        ({}, {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
     ],
 )
 def test_pitfalls_11_and_12_colocated(train, llama, keys, engine):
@@ -90,9 +90,15 @@ def test_pitfalls_11_and_12_are_caught_when_provoked(train, llama, monkeypatch, 
         assert_samples_from_new_weights(train, llama, engine=HERE)
 
 
-def test_a_mixture_of_experts_passed_as_an_object(train, tmp_path):
+def test_a_model_passed_as_an_object(train, llama):
+    assert_samples_from_new_weights(train, llama, model=stock.load(llama), engine=HERE | {"load_format": "auto"})
+
+
+def test_a_mixture_of_experts(train, tmp_path):
+    """The CPU build spoils experts in any reload, even of their own files. That must not pass unseen."""
     start = save(tmp_path / "moe", "qwen3_moe", moe_intermediate_size=64)
-    assert_samples_from_new_weights(train, start, 1e-3, model=stock.load(start), engine=HERE | {"load_format": "auto"})
+    with pytest.raises(InputError, match="another model") if DEVICE == "cpu" else contextlib.nullcontext():
+        assert_samples_from_new_weights(train, start, 1e-3, engine=HERE)
 
 
 def test_the_step_is_the_stock_step_and_the_user_s_generators_are_left_alone(train, llama):
@@ -130,11 +136,22 @@ def test_options_reach_vllm(train, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("parallel", "split"), [("ddp", {}), ("fsdp", {"tensor_parallel_size": 2}), ("ddp", {"pipeline_parallel_size": 2})]
+    ("ranks", "parallel", "options"),
+    [
+        (2, "ddp", {}),
+        (2, "fsdp", {"tensor_parallel_size": 2}),
+        pytest.param(2, "ddp", {"pipeline_parallel_size": 2}, marks=[pytest.mark.gpu, TWO_GPUS]),
+        (
+            1,
+            "ddp",
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        ),  # it patches torch for good
+    ],
+    ids=["copies", "tensor", "pipeline", "speculative"],
 )
-def test_two_ranks(tmp_path, llama, parallel, split):
+def test_under_torchrun(tmp_path, llama, ranks, parallel, options):
     keys = {
-        "engine": HERE | split,
+        "engine": HERE | options,
         "parallel": parallel,
         "device": DEVICE,
         "reward_workers": 0,
@@ -142,7 +159,7 @@ def test_two_ranks(tmp_path, llama, parallel, split):
     file = projects.project(tmp_path, llama, **keys, optimizer=LARGE_SGD, eval_data="rows.jsonl")
     projects.succeed(
         projects.start(
-            ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "-m", "covey", "train", file]
+            ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}", "-m", "covey", "train", file]
         )
     )
     last = tiny.lines(tmp_path / "out/eval_rollouts.jsonl")[-6:]
@@ -180,7 +197,7 @@ def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_pat
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@TWO_GPUS
 def test_the_transfer_protocol_over_nccl(train, llama):
     with serving(llama, env={"CUDA_VISIBLE_DEVICES": "1"}) as server:
         assert_samples_from_new_weights(train, llama, 1e-3, engine={"url": server.url, "sync": "nccl"}, lag=1)
@@ -213,7 +230,7 @@ def test_a_real_model_with_a_regex(train):
     assert all(
         re.fullmatch("[0-9]{3} (cats|dogs)", line["completion"]) for line in tiny.lines(result.out / "rollouts.jsonl")
     )
-    assert max(line["sampler_gap"] for line in result.metrics) < 1e-3
+    assert max(line["sync_gap"] for line in result.metrics) < 1e-3
 
 
 @pytest.mark.parametrize("where", ["here", "server"])

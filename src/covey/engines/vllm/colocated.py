@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -126,6 +127,7 @@ class Colocated(Engine):
         self._by_adapter = self._chooses_adapter()
         self._version: int | None = None
         self._adapter: Any = None
+        self._is_coupled = site.ranks.size > 1 and settings.devices * settings.replicas > 1
         self._is_asleep, self._serials = False, count(1)
         self._scratch = tempfile.TemporaryDirectory(prefix="covey-")
         self._set_threads, self._had_group = torch.set_num_threads, torch.distributed.is_initialized()
@@ -218,7 +220,8 @@ class Colocated(Engine):
 
     def _arguments(self) -> dict[str, Any]:
         site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/tokenizer"
-        site.preprocessor.save_pretrained(files)
+        for part in (site.preprocessor, blueprint.config):
+            part.save_pretrained(files)
         options = accepted(self._settings.options)[0]
         arguments: dict[str, Any] = {
             **self._model(options),
@@ -288,25 +291,29 @@ class Colocated(Engine):
         return [order for peer in peers for order in peer], sum(map(len, peers[: ranks.rank % size]))
 
     def _advance(self, take: Callable[[list[Any]], None]) -> bool:
-        """Whether there is more to do. Only `take` can fail on one process alone, so it comes after the steps."""
+        """Whether there is more to do. `take` may fail on one process alone, so it comes after the steps."""
         engine, outputs, is_busy = self.llm.llm_engine, [], True
-        with self._calling("failed while sampling"):
-            for _ in range(_STEPS_BETWEEN_VOTES):
-                if is_busy := is_busy and engine.has_unfinished_requests():
-                    outputs += [output for output in engine.step() if output.finished]
+        try:
+            with self._calling("failed while sampling"):
+                for _ in range(_STEPS_BETWEEN_VOTES):
+                    if is_busy := is_busy and engine.has_unfinished_requests():
+                        outputs += [output for output in engine.step() if output.finished]
+        except SamplerError as error:
+            if self._is_coupled:  # the others are in mid-step, and can only be ended by the watchdog
+                raise RuntimeError(str(error)) from error.__cause__
+            raise
         take(outputs)
         return is_busy
 
     def _vote(self, work: Callable[[], Any]) -> list[Any]:
         """Where processes step together, they also stop together."""
-        ranks = self._site.ranks
-        if ranks.size == 1 or self._settings.devices * self._settings.replicas == 1:
+        if not self._is_coupled:
             return [work()]
         try:
             vote = work()
         except (Abandoned, InputError) as error:
             vote = error
-        votes = ranks.gather(vote)
+        votes = self._site.ranks.gather(vote)
         for failure in (each for each in votes if isinstance(each, Exception)):
             raise failure
         return votes
@@ -362,6 +369,9 @@ def _unseeded(device: torch.device) -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    """pydantic's first line only counts the errors."""
+    """An assertion may say nothing, and pydantic's first line only counts the errors."""
+    if not str(error):
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"`{place.line}` in {Path(place.filename).name}"
     problems = error.errors() if callable(getattr(error, "errors", None)) else []  # type: ignore[attr-defined]
     return "; ".join(f"{'.'.join(map(str, p['loc']))} {p['msg']}".strip() for p in problems) or first_line(error)

@@ -1,7 +1,6 @@
 """Talking to one `vllm serve`."""
 
 import asyncio
-import json
 import os
 import time
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import httpx
 import torch
+from transformers import AutoConfig
 
 from covey.engines.setup import Site
 from covey.engines.vllm.sampling import PROCESSED, RAW
@@ -83,7 +83,7 @@ class Connection:
         return Facts(
             version,
             name,
-            _shape(model.get("hf_text_config") or model.get("hf_config")),
+            _shape(model["model"]),
             getattr(torch, model["dtype"].removeprefix("torch.")),
             bool(model.get("quantization")),
             model["max_model_len"],
@@ -153,9 +153,9 @@ class Connection:
         return SamplerError(f"The vLLM server at {self.url} failed{tries}: {cause}. See its log.")
 
 
-def _shape(config: Any) -> dict[str, Any]:
-    """The server prints its model's configuration as a name followed by JSON."""
-    with suppress(ValueError):
-        config = json.loads(config[config.index("{") :]) if isinstance(config, str) else config
-        return {key: config[key] for key in _SHAPE if key in (config or ())}
+def _shape(source: str) -> dict[str, Any]:
+    """A server tells only where its model came from. That helps if this machine has the same files."""
+    with suppress(OSError, ValueError):
+        config = AutoConfig.from_pretrained(source, local_files_only=True, trust_remote_code=False).get_text_config()
+        return {key: getattr(config, key) for key in _SHAPE if hasattr(config, key)}
     return {}

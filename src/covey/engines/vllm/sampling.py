@@ -22,11 +22,13 @@ def best_mode(sampling: Sampling) -> str:
 
 def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
     """Why an engine in this mode does not report those of softmax(logits / temperature), if it does not."""
+    if sampling.is_guided:
+        return "vLLM's log-probs are taken after a grammar has ruled tokens out"
     if (mode == RAW and sampling.temperature == 1) or (mode == PROCESSED and not sampling.distorts):
         return None
     if mode == RAW:
         return f"vLLM's {RAW} ignore the temperature"
-    return f"vLLM's {PROCESSED} are taken after top_k, top_p, min_p, repetition_penalty and grammars"
+    return f"vLLM's {PROCESSED} are taken after top_k, top_p, min_p and repetition_penalty"
 
 
 def usual_gap(dtypes: set[torch.dtype], is_quantized: bool) -> float:
