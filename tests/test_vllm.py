@@ -90,6 +90,11 @@ def test_pitfalls_11_and_12_are_caught_when_provoked(train, llama, monkeypatch, 
         assert_samples_from_new_weights(train, llama, engine=HERE)
 
 
+def test_more_prompt_tokens_than_vllm_takes_at_once(train):
+    rows = [{"prompt": letter * 700} for letter in "abcdefgh"]
+    assert train(engine=HERE, data=rows, prompts_per_step=8, group_size=2).metrics[0]["sampler_gap"] < 1e-4
+
+
 def test_a_model_passed_as_an_object(train, llama):
     assert_samples_from_new_weights(train, llama, model=stock.load(llama), engine=HERE | {"load_format": "auto"})
 

@@ -15,7 +15,7 @@ from covey.engines.choice import AnyEngine
 from covey.engines.vllm import launch
 from covey.engines.vllm.colocated import Vllm, lora_options
 from covey.engines.vllm.sampling import best_mode
-from covey.engines.vllm.versions import accepted
+from covey.engines.vllm.versions import ON_A_CPU, accepted
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.hardware import choose_device, choose_dtype
@@ -87,6 +87,8 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
     }
     if device.type == "cuda":  # the rest is for the buffers through which weights arrive
         options |= {"gpu_memory_utilization": 0.85, "weight_transfer_config": {"backend": "nccl"}}
+    else:
+        options |= ON_A_CPU
     if serving.lora or blueprint.adapter:
         options |= lora_options((serving.lora or Lora()).planned_rank(blueprint), dtype)
     return launch.command(blueprint.source, options | chosen)

@@ -23,7 +23,7 @@ from covey.engines.base import Completion, Engine, Finished, Progress, Request
 from covey.engines.setup import EngineSettings, Site, Terms
 from covey.engines.vllm import parcels
 from covey.engines.vllm.sampling import Translator, best_mode, usual_gap, why_no_logprobs
-from covey.engines.vllm.versions import ENVIRONMENT, accepted, need_vllm
+from covey.engines.vllm.versions import ENVIRONMENT, ON_A_CPU, accepted, need_vllm
 from covey.errors import Abandoned, InputError, SamplerError, first_line
 from covey.model import shipping
 from covey.model.network import Network
@@ -235,6 +235,8 @@ class Colocated(Engine):
         }
         if site.device.type == "cuda":
             arguments |= {"gpu_memory_utilization": _MEMORY_SHARE, "enable_sleep_mode": self._settings.sleep > 0}
+        else:
+            arguments |= ON_A_CPU
         if site.ranks.size > 1:
             os.environ.setdefault("LOCAL_RANK", "0")
             arguments["distributed_executor_backend"] = "external_launcher"

@@ -20,6 +20,8 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "2",  # GiB; or on a CPU it takes most of the host's memory
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+# On a CPU, vLLM crashes if it has to cut the prompt of a request that has a seed.
+ON_A_CPU = {"enable_chunked_prefill": False}
 
 
 def is_supported(version: str) -> bool:
