@@ -36,14 +36,15 @@ def logprobs(model, tokens, mask, temperature=1.0, inputs=None):
     return chosen[torch.tensor(mask[1:], dtype=torch.bool)]
 
 
+def _total(line):
+    return sum(filter(None, line["rewards"].values()))
+
+
 def advantages(rollouts):
     totals = defaultdict(list)
     for line in rollouts:
-        totals[line["group"]].append(sum(line["rewards"].values()))
-    return [
-        (sum(line["rewards"].values()) - fmean(totals[line["group"]])) / (stdev(totals[line["group"]]) + 1e-4)
-        for line in rollouts
-    ]
+        totals[line["group"]].append(_total(line))
+    return [(_total(line) - fmean(totals[line["group"]])) / (stdev(totals[line["group"]]) + 1e-4) for line in rollouts]
 
 
 def backward(model, rollouts, temperature=1.0, kl=0.0, reference=None, mask_truncated=False):

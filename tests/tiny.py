@@ -146,9 +146,9 @@ def requests(prompts, each=1, seed=0, **sampling):
     ]
 
 
-def constant_model(logits):
+def constant_model(logits, **changes):
     """A model that gives these logits at every position. Tokens left out are impossible."""
-    made = model("phi")
+    made = model("phi", **changes)
     with torch.no_grad():
         made.lm_head.weight.zero_()
         made.lm_head.bias.fill_(-60)

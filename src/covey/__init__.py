@@ -3,20 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import InputError, UserCodeError
+from covey.errors import InputError, LimitReached, UserCodeError
 
 if TYPE_CHECKING:
     from covey.objectives.advantages import Advantage
     from covey.objectives.terms import Term
+    from covey.rollout.policy import Policy
     from covey.run.api import Result, train
+    from covey.run.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Advantage", "InputError", "Result", "Term", "UserCodeError", "train"]
+__all__ = ["Advantage", "InputError", "LimitReached", "Policy", "Result", "Term", "Trainer", "UserCodeError", "train"]
 
 # Imported on first use, so that `covey --help` does not wait for torch.
 _HOMES = {
     "Advantage": "covey.objectives.advantages",
     "Term": "covey.objectives.terms",
+    "Policy": "covey.rollout.policy",
+    "Trainer": "covey.run.trainer",
     "Result": "covey.run.api",
     "train": "covey.run.api",
 }

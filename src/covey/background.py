@@ -1,9 +1,12 @@
-"""An event loop on a thread of its own, since a notebook's thread already runs one."""
+"""Threads beside the trainer's: an event loop, since a notebook's thread already runs one, and a place to block."""
 
 import asyncio
+import inspect
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,3 +38,47 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
     if unfinished:
         loop.run_until_complete(asyncio.wait(unfinished, timeout=5))
     loop.close()
+
+
+class Sideline:
+    """Calls the user's functions from async code. Plain ones share a thread, which a hang cannot keep alive."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **keywords)
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=_work, args=[self._jobs], name="covey-sideline", daemon=True).start()
+        future = Future[Any]()
+        self._jobs.put(partial(fulfil, future, partial(function, *args, **keywords)))
+        try:
+            result = await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            self.close()  # it may never return, so later calls get another thread
+            raise
+        return await result if inspect.isawaitable(result) else result
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+
+def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+    """Unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except (StopIteration, SystemExit) as error:  # an event loop can carry neither
+            future.set_exception(failure := RuntimeError(repr(error)))
+            failure.__cause__ = error
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()

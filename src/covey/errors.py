@@ -27,6 +27,10 @@ class UserCodeError(RuntimeError):
             self.add_note(trace)
 
 
+class LimitReached(Exception):
+    """The policy will answer no more in this episode: it has used its turns, tokens or time."""
+
+
 class Abandoned(Exception):
     """Sampling or scoring was cut short on request. The weights are those of the last whole step."""
 

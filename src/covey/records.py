@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Message = dict[str, Any]
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "turns", "tokens", "time"]  # the last three are an episode's limits
 
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 
@@ -49,6 +49,10 @@ class Prompt:
     serial: int  # its place in the stream of prompts, which keys its random draws
     media: Media | None = None
 
+    def media_of(self, tokens: tuple[int, ...]) -> Media | None:
+        """An episode may also hold conversations that lack the prompt's images."""
+        return self.media if self.media and tokens[: len(self.tokens)] == self.tokens else None
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -58,6 +62,7 @@ class Transcript:
     mask: tuple[bool, ...]  # true on sampled tokens
     logprobs: tuple[float, ...]  # the sampler's; 0 where the mask is false
     media: Media | None = None
+    temperatures: tuple[float, ...] = ()  # of each sampled token, if any was not the run's
 
     @classmethod
     def of(
@@ -95,6 +100,8 @@ class Trajectory:
     rewards: dict[str, float | None] = field(default_factory=dict)
     advantage: float = 0.0
     extras: dict[str, Any] = field(default_factory=dict)  # logged by reward functions
+    counts: dict[str, float] = field(default_factory=dict)  # of an episode: its turns, tool calls and so on
+    opening: int | None = None  # of an episode: how many of the messages came before the first turn
 
     @property
     def tokens(self) -> list[int]:
@@ -102,7 +109,7 @@ class Trajectory:
 
     @property
     def truncated(self) -> bool:
-        return self.finish == "length"
+        return self.finish in ("length", "tokens")
 
 
 @dataclass

@@ -46,7 +46,11 @@ def _settings(words: Sequence[str]) -> _Settings:
     file, overrides = flags.parse(words, _Settings)
     given: dict[str, Any] = {}
     if file and file.suffix.lower() in (".yaml", ".yml"):
-        given = {key: value for key, value in runfile.read(file).items() if key in ("data", "seed")}
+        given = {
+            key: value
+            for key, value in runfile.with_implied_data(runfile.read(file)).items()
+            if key in ("data", "seed")
+        }
     elif file:
         given = {"data": str(file) if str(file) in words else file}  # a bare name may be a hub id, unlike ./name
     elif "data" not in overrides:

@@ -5,7 +5,7 @@ import json
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -73,9 +73,7 @@ def evaluate(context: typer.Context) -> None:
     from covey.cli import flags
     from covey.run import api, settings
 
-    file, overrides = flags.parse(context.args, settings.Run)
-    if file and file.is_dir():
-        file, overrides = file / "run.yaml", {"model": file / "model", "tokenizer": None, "lora": None} | overrides
+    file, overrides = _trained(*flags.parse(context.args, settings.Run))
     if metrics := api.evaluate(settings.for_evaluation(file, overrides)):
         print(json.dumps(metrics, indent=2))
 
@@ -88,21 +86,30 @@ def data(context: typer.Context) -> None:
     show(context.args)
 
 
-@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+@app.command(context_settings=_OPEN_FLAGS, options_metavar="[FILE | RUN_FOLDER] [--KEY VALUE ...]")
 def serve(context: typer.Context) -> None:
-    """Start a vLLM server for a run to sample from, on 127.0.0.1:8000 unless --host and --port say otherwise.
+    """Serve a model behind OpenAI's chat API, on 127.0.0.1:8000 unless --host and --port say otherwise.
 
-    It reads the model, lora and sampling of a run file. Flags under `engine` are vLLM's own options:
+    It reads the model and sampling of a run file; given a run's folder, it serves the trained model. With
+    --engine vllm it starts a vLLM server that a run can sample from, and flags under `engine` are vLLM's own:
 
     \b
+      covey serve runs/first
       covey serve run.yaml --engine vllm --engine.tensor-parallel-size 2
-      covey train run.yaml --engine http://127.0.0.1:8000
     """
     from covey.cli import flags
     from covey.observe.console import Console
     from covey.run import serving
 
-    serving.serve(serving.Serving.load(*flags.parse(context.args, serving.Serving)), Console(stderr=True).warned)
+    given = _trained(*flags.parse(context.args, serving.Serving))
+    serving.serve(serving.Serving.load(*given), Console(stderr=True))
+
+
+def _trained(file: Path | None, overrides: dict[str, Any]) -> tuple[Path | None, dict[str, Any]]:
+    """A run's folder stands for its settings, with the model that it trained."""
+    if file and file.is_dir():
+        return file / "run.yaml", {"model": file / "model", "tokenizer": None, "lora": None} | overrides
+    return file, overrides
 
 
 class _Dtype(StrEnum):

@@ -88,8 +88,8 @@ class Prompts:
 
     def encoded(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
         for where, row in entries:
-            if tokens := self._fitting(where, row):
-                if not row["prompt"]:  # ready ids: rewards and logs still want text
+            if (tokens := self._fitting(where, row)) is not None:
+                if row["prompt"] == "":  # ready ids: rewards and logs still want text
                     row["prompt"] = self.template.render(row)
                 yield Prompt(row, tokens, where, next(serials), self.template.media(row, len(tokens)))
 
@@ -99,18 +99,20 @@ class Prompts:
         pictured = count()
         for index in range(len(self.rows)):
             where, row = self.rows[index]
-            bound = bounds.of(row) if index >= _ALWAYS_ENCODED else None
+            bound = bounds.of(row) if index >= _ALWAYS_ENCODED and not _asks_nothing(row) else None
             if row.get("images") and next(pictured) >= _PICTURED_ENCODED:
                 pass
             elif bound is not None and (self.limit is None or bound <= self.limit):
                 (heapq.heappush if len(largest) < _LONGEST_ENCODED else heapq.heappushpop)(largest, (bound, index))
-            elif not self._fitting(where, row):
+            elif self._fitting(where, row) is None:
                 continue
             self._kept.append(index)
         for _, index in largest:
             self._fitting(*self.rows[index])
 
     def _fitting(self, where: str, row: Row) -> tuple[int, ...] | None:
+        if not self.rows.data.needs_prompt and _asks_nothing(row):
+            return ()
         try:
             tokens = self.template.encode(row)
         except InputError as error:
@@ -122,3 +124,7 @@ class Prompts:
             raise InputError(f"{where}: the prompt has {len(tokens)} tokens, over the limit of {self.limit}. {_REMEDY}")
         self._skipped[where] = None
         return None
+
+
+def _asks_nothing(row: Row) -> bool:
+    return isinstance(row["prompt"], list) and all(message["role"] == "system" for message in row["prompt"])

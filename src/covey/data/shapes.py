@@ -38,6 +38,8 @@ class Shaper:
                     f"the row has `{name}`, but covey trains on text and images only. If the model need not see it, "
                     f"rename it with `columns: {{{name}: NAME}}`."
                 )
+        if not self._data.needs_prompt and not columns.PROMPTS & row.keys():
+            return self._as_chat(row, given, [], folder)
         prompt, is_question = _prompt(row, given)
         chat = self._data.chat
         if chat is None:
@@ -57,12 +59,12 @@ class Shaper:
             last = messages.pop()
             name = "response" if _is_empty(row.get("response")) else "removed_response"
             row[name] = last if "tool_calls" in last else text_of(last["content"])
-        if not messages:
+        if not messages and self._data.needs_prompt:
             raise InputError("the prompt has no message for the model to answer. Add a user's message.")
         if "history" in given and isinstance(prompt, str):
             messages[:0] = from_history(structured(given["history"], "history"))
         system = _one_of(columns.SYSTEMS, given, "system")
-        if messages[0]["role"] != "system" and (system or self._data.system is not None):
+        if [message["role"] for message in messages[:1]] != ["system"] and (system or self._data.system is not None):
             messages[:0] = conversation([{"role": "system", "content": given[system] if system else self._data.system}])
         row["prompt"], pictures = images.place(messages, _listed_images(given))
         if len(pictures) > self._data.max_images:

@@ -16,7 +16,7 @@ from covey.parts import Count, Located, Positive, Source, Whole
 
 MOST_IMAGES = 64
 
-_SHAPING = ("columns", "system", "chat", "transform", "template_args", "tools", "max_images")
+_SHAPING = ("columns", "system", "chat", "transform", "template_args", "tools", "max_images", "needs_prompt")
 _READING = ("split", "subset", "encoding", "stream")
 _WHOLE_MIX = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
 
@@ -61,6 +61,7 @@ class Data:
     chat_template: Annotated[str | None, Located()] = None  # Jinja text, or a file of it
     template_args: dict[str, Any] = field(default_factory=dict)
     tools: Annotated[Any, Located(or_plain=True)] = None  # schemas, or a JSON file of them
+    needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
     max_images: Whole = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
     overlong: Literal["skip", "refuse"] = "skip"

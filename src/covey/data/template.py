@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
@@ -20,6 +21,7 @@ class Template:
     tokenizer: Any
     embedded: int | None = None  # how many ids the model has embeddings for
     chat_template: str | None = None  # Jinja text to use instead of the tokenizer's
+    calls: CallFormat | None = None  # given if replies are read for tool calls
 
     takes_images: ClassVar[bool] = False
 
@@ -27,6 +29,9 @@ class Template:
         prompt = row["prompt"]
         if isinstance(prompt, str):
             return prompt or str(self.tokenizer.decode(row["input_ids"]))
+        if self.calls and not self.calls.is_native:
+            prompt = spelt_out(prompt, row.get("tools") or ())
+            row = row | {"prompt": prompt, "tools": None}
         arguments = self.arguments(row)
         if self.is_plain:
             return _plainly(row)
@@ -62,14 +67,16 @@ class Template:
             raise InputError(f"the model has no embedding for token {max(tokens)}. Is this its own tokenizer?")
         return tuple(tokens)
 
+    def ids(self, text: str) -> list[int]:
+        if broken := _HALF_CHARACTER.search(text):
+            raise InputError(f"the prompt holds half of a character, {broken[0]!a}. It was probably cut short.")
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def media(self, row: Row, length: int) -> Media | None:
         return None
 
     def _tokenised(self, row: Row) -> list[int]:
-        text = self.render(row)
-        if broken := _HALF_CHARACTER.search(text):
-            raise InputError(f"the prompt holds half of a character, {broken[0]!a}. It was probably cut short.")
-        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = self.ids(self.render(row))
         # A chat template writes its own start token, if its model wants one.
         if (isinstance(row["prompt"], str) or self.is_plain) and tokens[: len(self._start)] != self._start:
             return self._start + tokens

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 from annotated_types import Gt, Le
 
 from covey.engines.grammar import SchemaText
+from covey.engines.orders import Order, Orders
 from covey.errors import InputError
 from covey.parts import Count, NonNegative, Positive, Share, Whole
 from covey.records import Finish, Media
@@ -48,6 +50,11 @@ class Sampling:
         return self.is_guided or self.repetition_penalty != 1
 
     @property
+    def manner(self) -> "Sampling":
+        """Without what only decides when a completion ends, so that more of them can be drawn together."""
+        return replace(self, max_tokens=1, stop=())
+
+    @property
     def distorts(self) -> bool:
         """Whether tokens are drawn from another distribution than the one whose log-probs are reported."""
         return self.is_guided or bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1
@@ -59,6 +66,8 @@ class Request:
     sampling: Sampling
     key: tuple[int, ...]  # decides the random draws, whatever else is in the batch; ends with the member of its group
     media: Media | None = None
+    alternatives: int = 0  # how many of the likeliest tokens to report at each place
+    kin: tuple[int, ...] = ()  # the same for requests that share a prefix; by default, the key of the group
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Completion:
     finish: Finish
     entropy: float | None
     version: int
+    alternatives: list[dict[int, float]] = field(default_factory=list)
 
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
@@ -78,13 +88,27 @@ Finished = Callable[[int, Completion], None]  # takes the index of a request, an
 class Engine(ABC):
     is_remote = False  # whether it samples on other hardware, and so can while the trainer updates
     replicas = 1  # copies of the weights that it answers from, group after group in turn
+    context: int | None = None  # its own limit on a prompt and its completion
     max_gap: float | None = None  # past this its log-probs show other weights; None if it reads the trainer's own
 
     @abstractmethod
+    def serve(self, orders: Orders, progress: Progress) -> None:
+        """Fills the orders as they come, until they are over. `progress` is called often, and may end it by raising."""
+
     def sample(
         self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
     ) -> list[Completion]:
         """One completion per request, in the same order. Each is also given to `finished` as soon as it ends."""
+        completions: dict[int, Completion] = {}
+
+        def done(index: int, completion: Completion) -> None:
+            completions[index] = completion
+            if finished:
+                finished(index, completion)
+
+        orders = (Order(request, partial(done, index)) for index, request in enumerate(requests))
+        self.serve(Orders(orders, is_open=False), progress or (lambda _: None))
+        return [completions[index] for index in range(len(requests))]
 
     @abstractmethod
     def load(self, version: int) -> None:

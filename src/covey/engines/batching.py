@@ -1,7 +1,7 @@
 """Continuous batching on the fast path."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,6 +36,8 @@ class _Running:
 
     def reserve(self, slots: Slots, most: int) -> int:
         """Takes slots for the next tokens. Returns the position of the first."""
+        slots.give_back(self.spare)
+        self.spare = []
         start, count = self.length, min(most, self.slots_to_come)
         self._slots[start : start + count] = slots.private(count)
         self.length += count
@@ -54,53 +56,85 @@ class _Running:
 class ContinuousBatch:
     """Each step admits the waiting drafts that fit, adds a token to every running one, and drops those that ended.
 
-    A draft is admitted only if the cache can hold it at its longest, so none is ever evicted halfway.
+    A draft is admitted only if the cache can hold it at its longest, so none is ever evicted halfway. While more drafts
+    may come, the cache grows up to `most` slots before it forgets anything, so that a next turn finds the last.
     """
 
-    def __init__(self, path: Packed, vocabulary: Vocabulary, width: int, capacity: int, bursts: bool) -> None:
-        self._path, self._vocabulary, self._width = path, vocabulary, width
-        self._slots, self._store = Slots(capacity), KeyValueStore(capacity + 1)  # one for the padding of bursts
-        self._may_burst = bursts
+    def __init__(self, path: Packed, vocabulary: Vocabulary, width: int, most: int, bursts: bool, lasts: bool) -> None:
+        self._path, self._vocabulary, self._width, self._most = path, vocabulary, width, most
+        self._slots, self._store = Slots(0), KeyValueStore(0)
+        self._may_burst, self._lasts = bursts, lasts
+        self._bursts: Bursts | None = None
+        self._waiting: deque[Draft] = deque()
         self._running: list[_Running] = []
 
-    def run(self, drafts: Iterable[Draft]) -> Iterator[None]:
-        """Finishes the drafts, yielding after each step."""
-        waiting = deque(drafts)
-        bursts = self._bursts_for(waiting)
-        try:
-            yield from self._steps(waiting, bursts)
-        finally:
-            if bursts:
-                bursts.close()
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
 
-    def _steps(self, waiting: deque[Draft], bursts: Bursts | None) -> Iterator[None]:
-        while waiting or self._running:
-            self._prefill(self._admit(waiting))
-            if bursts:
-                starts = [row.reserve(self._slots, STEPS) for row in self._running]
-                bursts.run([row.draft for row in self._running], [row.path for row in self._running], starts)
-            else:
-                self._decode()
-            for row in self._running:
-                if row.draft.finish:
-                    self._slots.let_go(row.path, row.spare)
-            self._running = [row for row in self._running if not row.draft.finish]
-            yield
+    def __iter__(self) -> Iterator[Draft]:
+        """The drafts that have begun."""
+        return (row.draft for row in self._running)
 
-    def _bursts_for(self, drafts: deque[Draft]) -> Bursts | None:
-        sampling, *others = {draft.sampling for draft in drafts}
-        if not self._may_burst or others or sampling.reads_history:
+    def add(self, drafts: Sequence[Draft]) -> None:
+        """The first ones get slots for a full batch at its longest, or as many as fit."""
+        self._waiting += drafts
+        longest = max(map(slots_needed, drafts), default=0)
+        if not self._slots.capacity:
+            everything = sum(map(len, {d.request.prompt for d in drafts})) + sum(d.sampling.max_tokens for d in drafts)
+            self._grow(min(everything, self._width * longest, self._most))
+        self._grow(longest)
+
+    def step(self) -> None:
+        self._prefill(self._admit(self._waiting))
+        if bursts := self._bursts_now():
+            starts = [row.reserve(self._slots, STEPS) for row in self._running]
+            bursts.run(list(self), [row.path for row in self._running], starts)
+        elif self._running:
+            self._decode()
+        running, self._running = self._running, []
+        for row in running:
+            self._leave(row) if row.draft.is_over else self._running.append(row)
+
+    def close(self) -> None:
+        if self._bursts:
+            self._bursts.close()
+
+    def _leave(self, row: _Running) -> None:
+        if self._lasts and self._may_burst:  # a burst may have written over a full path's last slot
+            fed = [*row.draft.request.prompt, *row.draft.tokens][:-1]
+            self._slots.publish(row.path, fed[: slots_needed(row.draft) - 1])
+        self._slots.give_back(row.spare)
+        self._slots.let_go(row.path)
+
+    def _grow(self, capacity: int) -> None:
+        if capacity > self._slots.capacity:
+            self._slots.grow(capacity)
+            self._store.grow(capacity + 1)  # one for the padding of bursts
+
+    def _bursts_now(self) -> Bursts | None:
+        manners = {draft.manner for draft in self} if self._may_burst else set()
+        if len(manners) != 1 or (manner := manners.pop()).reads_history or any(d.request.alternatives for d in self):
             return None
-        return Bursts(self._path, self._store, self._vocabulary, sampling, max(map(slots_needed, drafts)))
+        if not (self._bursts and self._bursts.suits(manner, max(map(slots_needed, self)))):
+            self.close()
+            longest = max(map(slots_needed, [*self, *self._waiting])) * (1 + self._lasts)
+            self._bursts = Bursts(self._path, self._store, self._vocabulary, manner, longest)
+        return self._bursts
 
     def _admit(self, waiting: deque[Draft]) -> list[tuple[tuple[int, ...], Span]]:
         """Returns the prompt tokens that are new to the cache. A prompt's last token is left to `_decode`."""
         fresh, promised = [], sum(row.slots_to_come for row in self._running)
         while waiting and len(self._running) < self._width:
+            if waiting[0].is_over:
+                waiting.popleft()
+                continue
             prompt = waiting[0].request.prompt[:-1]
             path = self._slots.hold(prompt)
             known = len(path)
-            if not self._slots.make_room(promised + slots_needed(waiting[0]) - known):
+            wanted = promised + slots_needed(waiting[0]) - known
+            if self._lasts and self._slots.free < wanted:
+                self._grow(min(2 * self._slots.capacity + wanted, self._most))
+            if not self._slots.make_room(wanted):
                 self._slots.let_go(np.array(path, np.int64))
                 break
             for token in prompt[known:]:
@@ -130,7 +164,7 @@ class ContinuousBatch:
         # Drafts that are identical so far land on one slot, and are computed once.
         lanes: dict[object, list[_Running]] = defaultdict(list)
         for row in self._running:
-            lanes[row.feed(self._slots), row.draft.sampling].append(row)
+            lanes[row.feed(self._slots), row.draft.manner, len(row.draft.tokens)].append(row)
         leaders = [lane[0] for lane in lanes.values()]
         spans = [Span(row.path, 1) for row in leaders]
         hidden = self._path.feed([row.draft.last_token for row in leaders], spans, self._store)

@@ -33,6 +33,9 @@ class Bursts:
         self._buckets: dict[int, _Bucket] = {}
         self._capture = Capture() if path.device.type == "cuda" else plainly
 
+    def suits(self, sampling: Sampling, longest: int) -> bool:
+        return sampling == self._sampling and longest <= self._longest and self._spare == self._store.capacity - 1
+
     def run(self, drafts: Sequence[Draft], paths: Sequence[Indices], starts: Sequence[int]) -> None:
         """Adds up to `STEPS` tokens to each draft. Its path has slots for them, from the position `start` on."""
         size = max(_SMALLEST, 1 << (len(drafts) - 1).bit_length())

@@ -1,15 +1,15 @@
 """A completion in progress, and when it ends."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from covey.engines.base import Completion, Request, Sampling
+from covey.engines.base import Completion, Sampling
 from covey.engines.grammar import Grammars, Guide
+from covey.engines.orders import Order
 from covey.model.loading import Blueprint
 from covey.records import Finish
 
@@ -38,9 +38,9 @@ class Vocabulary:
     def ends(self, sampling: Sampling) -> frozenset[int]:
         return frozenset() if sampling.ignore_eos else self.end_tokens
 
-    def completion(self, tokens: list[int], sampling: Sampling) -> str:
+    def completion(self, tokens: list[int], sampling: Sampling, special: bool = False) -> str:
         """Without its end token or stop string."""
-        text = self.text(tokens[:-1] if tokens[-1] in self.ends(sampling) else tokens)
+        text = self.text(tokens[:-1] if tokens[-1] in self.ends(sampling) else tokens, special)
         return text[: min((text.index(stop) for stop in sampling.stop if stop in text), default=None)]
 
     def text(self, tokens: list[int], special: bool = False) -> str:
@@ -48,9 +48,11 @@ class Vocabulary:
 
 
 class Draft:
-    def __init__(self, request: Request, vocabulary: Vocabulary, ended: Callable[[], None]) -> None:
-        self._ended = ended
-        self.request, self.sampling, self._vocabulary = request, request.sampling, vocabulary
+    def __init__(self, order: Order, vocabulary: Vocabulary, version: int) -> None:
+        self._order, self._vocabulary, self._version = order, vocabulary, version
+        self.request = request = order.request
+        self.sampling, self.manner = request.sampling, request.sampling.manner
+        self.alternatives: list[dict[int, float]] = []
         self.tokens: list[int] = []
         self.finish: Finish | None = None
         self.guide = vocabulary.guide(self.sampling)
@@ -59,6 +61,14 @@ class Draft:
         self._random = np.random.default_rng(request.key)
         # A token holds at least one byte, so this many cover any stop string.
         self._tail = max((len(stop.encode()) + 1 for stop in self.sampling.stop), default=0)
+
+    @property
+    def is_over(self) -> bool:
+        return self.finish is not None or self._order.is_withdrawn
+
+    @property
+    def progress(self) -> float:
+        return len(self.tokens) / self.sampling.max_tokens
 
     def uniform(self) -> float:
         return self._random.random()
@@ -84,13 +94,13 @@ class Draft:
             self.finish = "stop"
         elif len(self.tokens) == self.sampling.max_tokens:
             self.finish = "length"
+        if self._order.drew:
+            self._order.drew(token)
         if self.finish:
-            self._ended()
-
-    def complete(self, version: int) -> Completion:
-        assert self.finish is not None
-        text = self._vocabulary.completion(self.tokens, self.sampling)
-        return Completion(self.tokens, self._logprobs, text, self.finish, self._entropy / len(self.tokens), version)
+            text, mean = self._vocabulary.completion(self.tokens, self.sampling), self._entropy / len(self.tokens)
+            self._order.done(
+                Completion(self.tokens, self._logprobs, text, self.finish, mean, self._version, self.alternatives)
+            )
 
     def _reached_stop_string(self) -> bool:
         if not self._tail:

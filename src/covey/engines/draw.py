@@ -18,7 +18,7 @@ def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, vocabulary: Vocabu
     """Adds one token to every draft. The drafts of lane i have the same history and settings, and share `logits[i]`."""
     by_settings: dict[Sampling, list[int]] = defaultdict(list)
     for index, lane in enumerate(lanes):
-        by_settings[lane[0].sampling].append(index)
+        by_settings[lane[0].manner].append(index)
     for sampling, chosen in by_settings.items():
         _advance([lanes[i] for i in chosen], logits if len(by_settings) == 1 else logits[chosen], sampling, vocabulary)
 
@@ -35,6 +35,10 @@ def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, v
         forbidden = torch.from_numpy(np.stack([guide.forbidden()[: scores.shape[1]] for guide in guides]))
         scores = scores.masked_fill(forbidden.to(scores.device), -torch.inf)
     drawn = draw(logits, scores, rows, logits.new_tensor([draft.uniform() for draft in drafts]), sampling)
+    for lane, own in zip(lanes, logits, strict=True) if any(d.request.alternatives for d in drafts) else ():
+        for draft in (draft for draft in lane if draft.request.alternatives):
+            top = (own / (sampling.temperature or 1)).log_softmax(0).topk(min(draft.request.alternatives, len(own)))
+            draft.alternatives.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
     for draft, *values in zip(drafts, *(column.tolist() for column in drawn), strict=True):
         draft.add(*values)
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,10 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, end_tokens: frozenset[int]) -> None:
         self._source, self._ends = tokenizer, sorted(end_tokens)
-        self._compiled: dict[tuple[str | None, str | None], Any] = {}
+        self._compiled = lru_cache(256)(self._compile)
 
     def start(self, regex: str | None, schema: str | None) -> "Guide":
-        if (regex, schema) not in self._compiled:
-            self._compiled[regex, schema] = self._compile(regex, schema)
-        return Guide(self._compiled[regex, schema].deep_copy())
+        return Guide(self._compiled(regex, schema).deep_copy())
 
     def _compile(self, regex: str | None, schema: str | None) -> Any:
         from llguidance import LLMatcher

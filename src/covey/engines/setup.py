@@ -29,6 +29,7 @@ class Site:
     dtype: torch.dtype
     ranks: Ranks
     folder: Path
+    has_pictured_turns: bool = False  # episodes that open with images
 
 
 @dataclass(frozen=True)

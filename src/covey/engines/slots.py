@@ -8,6 +8,7 @@ import numpy as np
 from covey.model.layout import Indices
 
 ROOT = -1
+_MOST_KEPT = 8192  # paths; repeated prompts take no new slots, so a server would keep them for ever
 _NOWHERE = (-2, 0)  # the edge of a slot that is not in the trie
 
 
@@ -23,6 +24,19 @@ class Slots:
         self._users = np.zeros(capacity, np.int64)
         self._free = list(reversed(range(capacity)))
         self._let_go: deque[Indices] = deque()
+
+    @property
+    def capacity(self) -> int:
+        return len(self._edge)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def grow(self, capacity: int) -> None:
+        self._free[:0] = reversed(range(self.capacity, capacity))
+        self._users = np.pad(self._users, (0, capacity - self.capacity))
+        self._edge += [(ROOT, 0)] * (capacity - self.capacity)
 
     def hold(self, tokens: Sequence[int]) -> list[int]:
         """Holds, and returns, the slots of the longest known prefix of `tokens`."""
@@ -51,18 +65,32 @@ class Slots:
             self._edge[slot] = _NOWHERE
         return slots
 
+    def publish(self, path: Indices, tokens: Sequence[int]) -> None:
+        """Puts a finished path's private slots in the trie, as far as `tokens` go. It moves to slots already there."""
+        slots = path.tolist()
+        start = next((at for at, slot in enumerate(slots) if self._edge[slot] == _NOWHERE), len(slots))
+        for slot in slots[start:]:  # no other path can have reached these
+            self._child.pop(self._edge[slot], None)
+            self._edge[slot] = _NOWHERE
+        for at in range(start, min(len(slots), len(tokens))):
+            self._users[slots[at]], own = 0, [slots[at]]
+            path[at] = self.extend(int(path[at - 1]) if at else ROOT, tokens[at], own)
+            self.give_back(own)
+
     def take(self, count: int) -> list[int]:
         """Free slots for one sequence's use. They tend to be neighbours, which a processor's caches like."""
         taken, self._free[len(self._free) - count :] = self._free[len(self._free) - count :], []
         return taken
 
-    def let_go(self, path: Indices, spare: Sequence[int] = ()) -> None:
-        self._free += spare
+    def give_back(self, unused: Sequence[int]) -> None:
+        self._free += unused
+
+    def let_go(self, path: Indices) -> None:
         self._let_go.append(path)
 
     def make_room(self, count: int) -> bool:
         """Whether `count` slots are free, after forgetting the oldest paths that were let go if need be."""
-        while len(self._free) < count and self._let_go:
+        while (len(self._free) < count and self._let_go) or len(self._let_go) > _MOST_KEPT:
             path = self._let_go.popleft()
             self._users[path] -= 1
             for slot in reversed(path[self._users[path] == 0].tolist()):

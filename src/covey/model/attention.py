@@ -32,6 +32,11 @@ class KeyValueStore:
         self.capacity = capacity
         self.layers: list[tuple[Tensor, Tensor]] = []
 
+    def grow(self, capacity: int) -> None:
+        for layer, (keys, values) in enumerate(self.layers):
+            self.layers[layer] = _longer(keys, capacity), _longer(values, capacity)
+        self.capacity = capacity
+
     def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer == len(self.layers):
             self.layers.append(
@@ -39,6 +44,12 @@ class KeyValueStore:
             )
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+def _longer(rows: Tensor, count: int) -> Tensor:
+    longer = rows.new_empty(count, *rows.shape[1:])
+    longer[: len(rows)] = rows
+    return longer
 
 
 # Takes a layer's number and its new keys and values. Gives all those that the paths index.

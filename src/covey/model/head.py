@@ -68,6 +68,16 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden.float() if self.layer is None else self._after_layer(self.layer(hidden).float())
 
+    def score_mixed(
+        self, hidden: Tensor, sources: Indices, targets: Indices, each: np.ndarray, entropy: bool
+    ) -> Scores:
+        """As `score`, with a temperature for each target."""
+        places = {float(temperature): np.flatnonzero(each == temperature) for temperature in np.unique(each)}
+        parts = [self.score(hidden, sources[at], targets[at], heat, entropy) for heat, at in places.items()]
+        order = _on(hidden, np.concatenate(list(places.values())).argsort())
+        logprobs, entropies, _ = zip(*parts, strict=True)
+        return Scores(torch.cat(logprobs)[order], torch.cat(entropies)[order] if entropy else None)
+
     def score(self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool) -> Scores:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
         pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)

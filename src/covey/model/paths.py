@@ -55,7 +55,11 @@ class Path(ABC):
         sampled = [np.array(transcript.sampled, np.int64) for transcript in transcripts]
         sources = np.concatenate([path[at - 1] for path, at in zip(paths, sampled, strict=True)])
         targets = np.concatenate([np.array(t.tokens)[at] for t, at in zip(transcripts, sampled, strict=True)])
-        scores = self.head.score(hidden, sources, targets, temperature, entropy)
+        if any(transcript.temperatures for transcript in transcripts):
+            own = [t.temperatures or [temperature] * len(at) for t, at in zip(transcripts, sampled, strict=True)]
+            scores = self.head.score_mixed(hidden, sources, targets, np.concatenate(own), entropy)
+        else:
+            scores = self.head.score(hidden, sources, targets, temperature, entropy)
         return scores if routed is None else scores._replace(imbalance=routers.imbalance(self.model, routed, paths))
 
     @abstractmethod

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from covey.errors import InputError
 from covey.model.adapters import REFERENCE, Lora
-from covey.model.loading import BASE_NOTES, Blueprint, Quantize, save
+from covey.model.loading import BASE_NOTES, Blueprint, Quantize, reading, save
 from covey.model.precision import Masters, swapped
 from covey.model.vision import Vision, tower_of
 from covey.parallel.sharding import Sharding
@@ -74,6 +75,21 @@ class Weights:
         if which == "start":
             return Snapshot(self.trained, self.sharding.exchanged if self.sharding else swapped)
         return OtherAdapter(self.adapted, self.trained, which == "base")
+
+    def other_reference(self, source: str) -> "Reference":
+        """For an adapter: `base`, or the folder of another of the same shape."""
+        if self.adapted is None:
+            raise InputError("Another reference needs `lora`.")
+        if source == "base":
+            return OtherAdapter(self.adapted, self.trained, bare=True)
+        with reading("reference", source):
+            stored, snapshot = load_file(Path(source, "adapter_model.safetensors")), Snapshot(self.trained)
+        for name, value in zip(self.names, snapshot.values.values(), strict=True):
+            found = stored.get(f"base_model.model.{name.replace(f'.{self.adapted.active_adapter}.', '.')}")
+            if found is None or found.shape != value.shape:
+                raise InputError(f"reference: {source} is not shaped like this run's adapter, in {name}.")
+            value.copy_(found)
+        return snapshot
 
     def gathered(self) -> AbstractContextManager[None]:
         """While this is held, the model can be run without the other ranks."""

@@ -59,9 +59,9 @@ class Console(Observer):
         self._step, self._last_step_at = step, time.monotonic()
         if groups:
             self._recent.append(metrics)
-            group, best = max(((g, t) for g in groups for t in g.trajectories), key=lambda pair: pair[1].advantage)
-            asked = group.prompt.row["prompt"]
-            self._example = (asked if isinstance(asked, str) else str(asked[-1]["content"]), best.completion)
+            best = max((t for group in groups for t in group.trajectories), key=lambda t: t.advantage)
+            asked = [message["content"] for message in best.messages if message["role"] != "assistant"]
+            self._example = (str(asked[-1]) if asked else "", best.completion)
             self.say(self._step_line(metrics))
         if "time/eval" in metrics:
             self.say(f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s", "cyan")
@@ -73,6 +73,8 @@ class Console(Observer):
         parts = [self._label("step"), scores(metrics), f"length {metrics['completions/mean_length']:.0f}"]
         if "resample/reward" in metrics:
             parts.insert(2, f"before resampling {metrics['resample/reward']:.3f}")
+        if "num_turns" in metrics:
+            parts.append(f"turns {metrics['num_turns']:.1f}")
         if "kl" in metrics:
             parts.append(f"kl {metrics['kl']:.4f}")
         parts.append(f"{metrics['time/step']:.1f}s")

@@ -146,11 +146,14 @@ class RunFolder(Observer):
                     "advantage": trajectory.advantage,
                     "finish": trajectory.finish,
                 }
+                if trajectory.opening is not None:
+                    line["messages"] = trajectory.messages
                 if trajectory.extras:
                     line["extras"] = trajectory.extras
                 if self._detail == "tokens":
                     line["sequences"] = [
                         {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(_number, t.logprobs))}
+                        | ({"temperatures": t.temperatures} if t.temperatures else {})
                         for t in trajectory.transcripts
                     ]
                 yield line

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from covey.records import Group
+from covey.records import Group, Trajectory
+
+_COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns")
 
 
 def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
@@ -23,11 +25,24 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories),
     }
-    entropies = [t.entropy for t in trajectories if t.entropy is not None]
-    if len(entropies) == len(trajectories):
-        metrics["entropy"] = fmean(entropies, lengths)
+    entropies = [t.entropy for t in trajectories if t.entropy is not None and t.transcripts]
+    if len(entropies) == sum(map(bool, lengths)) > 0:
+        metrics["entropy"] = fmean(entropies, list(filter(None, lengths)))
         metrics |= {"entropy/mean": fmean(entropies), "entropy/min": min(entropies), "entropy/max": max(entropies)}
-    return metrics
+    return metrics | _of_episodes([trajectory for trajectory in trajectories if trajectory.counts])
+
+
+def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:
+    if not episodes:
+        return {}
+    total = {name: sum(t.counts.get(name, 0) for t in episodes) for name in _COUNTS}
+    metrics = {"num_turns": total["turns"] / len(episodes), "episodes/sequences": total["sequences"] / len(episodes)}
+    for limit in ("turns", "tokens", "time"):
+        metrics[f"episodes/out_of_{limit}"] = fmean(episode.finish == limit for episode in episodes)
+    if any("tool_calls" in episode.counts for episode in episodes):
+        metrics["tools/call_frequency"] = total["tool_calls"] / len(episodes)
+        metrics["tools/failure_frequency"] = total["tool_failures"] / max(total["tool_calls"], 1)
+    return metrics | ({"episodes/greedy_turns": total["greedy_turns"]} if total["greedy_turns"] else {})
 
 
 def _std(values: list[float]) -> float:

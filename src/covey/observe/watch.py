@@ -59,6 +59,10 @@ class Watch:
         warnings = {
             key: f"Step {step}: {text} Later ones are only counted." for key, text in reward_faults(line).items()
         }
+        if line.get("episodes/greedy_turns"):
+            warnings["greedy"] = f"Step {step}: turns asked for at temperature 0 have no gradient, and are not trained."
+        if line.get("tools/failure_frequency") == 1:
+            warnings["tools"] = f"Step {step}: every tool call failed. rollouts.jsonl has the errors, under `messages`."
         if line.get("skipped_updates"):
             warnings[f"skipped {step}"] = (
                 f"Step {step}: the loss or its gradient was not finite, so the update was skipped."
@@ -93,6 +97,8 @@ def _trouble(line: Metrics) -> str | None:
         return "the mean ratio was over objective.ratio_stop in every update."
     if line.get("tokens/trained") != 0:
         return None
+    if line.get("episodes/sequences") == 0:
+        return "no episode sampled from the policy. Does the agent use policy.chat or policy.base_url?"
     if "reward" not in line:
         return "every reward was missing."
     if line["frac_reward_zero_std"] == 1:

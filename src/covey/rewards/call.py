@@ -65,6 +65,8 @@ def _column(name: str, prompt: Prompt, _: Trajectory) -> Any:
 
 def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
     opening = prompt.row["prompt"]
+    if trajectory.opening is not None:
+        return copy.deepcopy(trajectory.messages[trajectory.opening :])
     return trajectory.completion if isinstance(opening, str) else copy.deepcopy(trajectory.messages[len(opening) :])
 
 

@@ -49,6 +49,7 @@ class Panel:
     def __init__(
         self, scorers: Sequence[Scorer], steps: int, workers: int = 0, deadline: float | None = None, seed: int = 0
     ) -> None:
+        self.given: dict[str, float] = {}  # the weights of rewards that episodes bring with them
         self.scorers, self.steps, self.deadline, self.seed = scorers, steps, deadline, seed
         remote = {scorer.name: scorer.function for scorer in scorers if not scorer.in_process}
         self.pool = Pool(remote, workers, deadline) if workers and remote else None
@@ -56,7 +57,7 @@ class Panel:
 
     @property
     def weights(self) -> dict[str, float]:
-        return {scorer.name: scorer.weight for scorer in self.scorers}
+        return {scorer.name: scorer.weight for scorer in self.scorers} | self.given
 
     @cached_property
     def unsendable(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from covey.parallel.ranks import Ranks
 from covey.records import Prompt, Transcript
 
 _EACH, _TOKENS = 8, 16
+_ANY = (0,)  # a prompt for episodes that write their own
 
 # For each replica of the engine, the tokens and log-probs of a few completions.
 Drawn = list[list[tuple[list[int], list[float]]]]
@@ -43,14 +44,14 @@ class Audit:
             return []
         sampling, replicas = Sampling(max_tokens=min(_TOKENS, room), ignore_eos=True), range(self.engine.replicas)
         keys = [(version, replica, member) for replica in replicas for member in range(_EACH)]
-        answers = self.engine.sample([Request(prompt.tokens, sampling, key, prompt.media) for key in keys])
+        answers = self.engine.sample([Request(prompt.tokens or _ANY, sampling, key, prompt.media) for key in keys])
         return [[(each.tokens, each.logprobs) for each in answers[at * _EACH :][:_EACH]] for at in replicas]
 
     def check(self, prompt: Prompt, version: int, drawn: Drawn) -> None:
         """`drawn` is that of all ranks."""
         gaps = []
         for replica in drawn:
-            ours = self.score([Transcript.of(prompt.tokens, *each, prompt.media) for each in replica])
+            ours = self.score([Transcript.of(prompt.tokens or _ANY, *each, prompt.media) for each in replica])
             pairs = [
                 pair for (_, theirs), row in zip(replica, ours, strict=True) for pair in zip(theirs, row, strict=True)
             ]

@@ -11,9 +11,10 @@ from typing import Any
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
 from covey.errors import Abandoned, InputError, SamplerError
 from covey.parallel.ranks import Ranks
-from covey.records import Group, Media, Prompt, Trajectory, Transcript
+from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards.calling import Panel, Round, Tally
 from covey.rollout.audit import Audit, Drawn
+from covey.rollout.episodes.stage import Stage
 from covey.rollout.lanes import Lanes
 
 Phases = Callable[[str], AbstractContextManager[Progress]]
@@ -45,6 +46,7 @@ class Collector:
     ranks: Ranks = field(default_factory=Ranks)
     ready: Callable[[], AbstractContextManager[None]] = nullcontext  # makes room for sampling, and gathers the weights
     audit: Audit | None = None
+    stage: Stage | None = None  # None: each attempt is a single turn
 
     def collect(self, prompts: Sequence[Prompt], step: int, version: int, phase: Phases = _untimed) -> Scored:
         return self.finish(self.begin(prompts, step, version, phase, Lanes()), phase)
@@ -57,7 +59,7 @@ class Collector:
             lanes.sampling.wait(progress)
             with self.ready():
                 with phase("sync") if self.audit else nullcontext():
-                    drawn = self._load(prompts[0], version)
+                    drawn = self.load(prompts[0], version)
                 sampled = lanes.sampling.start(partial(self._sample, [prompts[i] for i in mine], scoring), progress)
                 self.ranks.together(self.engine.rest)
             if self.audit:
@@ -87,9 +89,9 @@ class Collector:
         if len(set(checksums)) > 1:
             raise InputError("The processes drew different prompts. `data` must give each the same rows, in one order.")
         done = {index: trajectories for share in shares for index, trajectories in share.items()}
-        return [Group(p, with_media(done[index], p.media)) for index, p in enumerate(prompts)], Tally.sum(tallies)
+        return [Group(p, with_media(done[index], p)) for index, p in enumerate(prompts)], Tally.sum(tallies)
 
-    def _load(self, prompt: Prompt, version: int) -> Drawn:
+    def load(self, prompt: Prompt, version: int) -> Drawn:
         self.ranks.together(lambda: self.engine.load(version))
         if (audit := self.audit) is None:
             return []
@@ -98,17 +100,17 @@ class Collector:
 
     def _sample(self, prompts: Sequence[Prompt], scoring: Round, progress: Progress) -> list[Group]:
         size, trajectories = self.group_size, dict[int, Trajectory]()
-        requests = [
-            Request(prompt.tokens, self.sampling, (*self.seed, prompt.serial, member), prompt.media)
-            for prompt in prompts
-            for member in range(size)
-        ]
+        attempts = [(prompt, (*self.seed, prompt.serial, member)) for prompt in prompts for member in range(size)]
 
-        def finished(index: int, completion: Completion) -> None:
-            trajectories[index] = single_turn(prompts[index // size], completion)
-            scoring.offer([(prompts[index // size], trajectories[index])])
+        def finished(index: int, trajectory: Trajectory) -> None:
+            trajectories[index] = trajectory
+            scoring.offer([(prompts[index // size], trajectory)])
 
-        self.engine.sample(requests, progress, finished)
+        if self.stage:
+            self.stage.play(self.engine, self.sampling, attempts, progress, finished)
+        else:
+            requests = [Request(prompt.tokens, self.sampling, key, prompt.media) for prompt, key in attempts]
+            self.engine.sample(requests, progress, lambda at, done: finished(at, single_turn(attempts[at][0], done)))
         return [Group(p, [trajectories[at * size + member] for member in range(size)]) for at, p in enumerate(prompts)]
 
 
@@ -125,6 +127,10 @@ def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:
     )
 
 
-def with_media(trajectories: list[Trajectory], media: Media | None) -> list[Trajectory]:
+def with_media(trajectories: list[Trajectory], prompt: Prompt | None) -> list[Trajectory]:
     """Images stay behind when trajectories travel: every rank has its own copy of the prompt."""
-    return [replace(t, transcripts=[replace(each, media=media) for each in t.transcripts]) for t in trajectories]
+    media = prompt.media_of if prompt else lambda _: None
+    return [
+        replace(t, transcripts=[replace(each, media=media(each.tokens)) for each in t.transcripts])
+        for t in trajectories
+    ]

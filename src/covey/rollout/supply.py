@@ -86,14 +86,13 @@ class Supply:
         tally = Tally(counts=Counter({(name, kind): count for name, kind, count in stored["counts"]}))
         tally.logged.update(stored["logged"])
         pairs = zip(prompts, stored["groups"], strict=True)
-        return [
-            Group(prompt, with_media(list(map(_trajectory, group)), prompt.media)) for prompt, group in pairs
-        ], tally
+        return [Group(prompt, with_media(list(map(_trajectory, group)), prompt)) for prompt, group in pairs], tally
 
 
 def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
     def plain(trajectory: Trajectory) -> dict[str, Any]:
-        return vars(trajectory) | {"transcripts": [(t.tokens, t.mask, t.logprobs) for t in trajectory.transcripts]}
+        columns = [(t.tokens, t.mask, t.logprobs, t.temperatures) for t in trajectory.transcripts]
+        return vars(trajectory) | {"transcripts": columns}
 
     return {
         "groups": [list(map(plain, group.trajectories)) for group in groups],
@@ -104,6 +103,7 @@ def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
 
 def _trajectory(plain: dict[str, Any]) -> Trajectory:
     transcripts = [
-        Transcript(tuple(tokens), tuple(mask), tuple(logprobs)) for tokens, mask, logprobs in plain["transcripts"]
+        Transcript(tuple(tokens), tuple(mask), tuple(logprobs), None, tuple(temperatures))
+        for tokens, mask, logprobs, temperatures in plain["transcripts"]
     ]
     return replace(Trajectory(**plain), transcripts=transcripts)

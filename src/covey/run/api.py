@@ -89,10 +89,12 @@ def check(run: settings.Run) -> None:
         values = ", ".join(
             f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()
         )
+        if trajectory.counts:
+            values += f"; {trajectory.counts['turns']} turn(s), ended by '{trajectory.finish}'"
         console.say(f"  {values}  <-  {one_line(trajectory.completion, 100)}")
     for fault in (faults := list(reward_faults(tally.metrics).values())):
         console.warned(fault)
-    for name in wiring.panel.weights:
+    for name in [scorer.name for scorer in plan.scorers] or wiring.panel.weights:
         if not faults and all(trajectory.rewards[name] is None for trajectory in group.trajectories):
             console.warned(
                 f"Reward '{name}' gave no score here. If it should apply to this row, does it lack a `return`?"

@@ -10,6 +10,8 @@ from covey.model.hardware import bfloat16_is_fast
 from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.terms import TERMS, Cispo, Clipped
+from covey.rollout.chat.recording import Limits
+from covey.rollout.endpoint.address import Address
 from covey.run.plan import Plan
 from covey.training.evaluation import Passing
 
@@ -23,11 +25,23 @@ def about_prompts(plan: Plan) -> Iterator[str]:
     is_text = isinstance(first["prompt"], str)
     if not is_text and plan.prompts.template.is_plain:
         yield "The model has no chat template, so turns are written as 'User: ...'. data.chat_template gives it one."
-    if is_text and "input_ids" not in first and plan.blueprint.tokenizer.chat_template and run.data.chat is None:
+    if (
+        is_text
+        and not plan.script
+        and "input_ids" not in first
+        and plan.blueprint.tokenizer.chat_template
+        and run.data.chat is None
+    ):
         yield "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
     if any("\\n" in stop for stop in run.sampling.stop):
         yield 'A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.'
     yield from plan.terms.cautions
+    idle = {
+        "limits": not run.has_episodes and run.limits != Limits(),
+        "history": not run.has_episodes and run.history != "template",
+        "endpoint": not run.episode and run.endpoint != Address(),
+    }
+    yield from (f"{key} has no effect without an episode." for key, is_idle in idle.items() if is_idle)
     if plan.dtype == torch.bfloat16 and not bfloat16_is_fast(plan.device):
         yield "This machine has no fast bfloat16; float32 may be several times faster."
 

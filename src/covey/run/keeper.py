@@ -26,7 +26,7 @@ class Keeper:
         self._saved, self._saved_at = 0, time.monotonic()
         self.ahead: list[Any] = []
         self._best: float | None = None  # held-out reward
-        self._generators: dict[str, Any] = {}
+        self._generators = generators()
 
     def inspect(self) -> None:
         """Finds where the run would start, and changes nothing."""

@@ -77,7 +77,8 @@ class Memory:
         per_token = max(network.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
         if recomputed_layers:  # one layer's activations, and each layer's input
             per_token = per_token // recomputed_layers + per_token // 16
-        prompt, length = plan.prompts.longest, run.sampling.max_tokens
+        prompt = plan.prompts.longest
+        length = min(run.longest_completion(run.sampling), plan.longest - prompt)
         rows = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
         unit = prompt + length * (run.group_size if run.objective.whole_groups else 1)
         everything = rows * (prompt + length)
@@ -156,6 +157,7 @@ def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") ->
         "lower engine.gpu_memory_utilization, or set engine.sleep: 1": isinstance(run.engine, Vllm) and on_gpu,
         "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
         "set gradient_checkpointing: true": bound == "about" and not run.gradient_checkpointing,
+        "lower limits.tokens": bound == "about" and run.has_episodes,
         "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
         "train an adapter (lora: {rank: 16})": not is_adapted,
         "set quantize: nf4": is_adapted and not run.quantize,

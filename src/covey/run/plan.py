@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from covey import parts
+from covey.data.calls import CallFormat
 from covey.data.image_template import ImageTemplate
 from covey.data.prompts import Prompts
 from covey.data.rows import EVALUATION, Rows
@@ -27,6 +28,8 @@ from covey.parallel.ranks import Ranks
 from covey.rewards import reward
 from covey.rewards.context import Context
 from covey.rewards.reward import Scorer
+from covey.rollout.episodes.script import Script
+from covey.run import agents
 from covey.run.local_chat import LocalChat
 from covey.run.settings import Run
 
@@ -43,6 +46,7 @@ class Plan:
     eval_prompts: Prompts | None
     device: torch.device
     dtype: torch.dtype
+    script: Script | None
     terms: Terms = field(default_factory=Terms)
 
     @classmethod
@@ -52,27 +56,35 @@ class Plan:
         folder = RunFolder(ranks.gather(Path(run.out) if run.out else new_folder())[0], run.log_rollouts)
         dtype = choose_dtype(run.dtype, device)
         scorers = reward.load(
-            run.rewards, Context(run.sampling.max_tokens, device, dtype, partial(LocalChat, device, dtype))
+            run.rewards, Context(run.longest_completion(run.sampling), device, dtype, partial(LocalChat, device, dtype))
         )
-        names, resample = [scorer.name for scorer in scorers], run.objective.resample
+        script, shaped = agents.script_of(run)
+        names = [*(scorer.name for scorer in scorers), *(script.weights if script else ())]
+        for name in (name for name in names if names.count(name) > 1):
+            raise InputError(f"Two rewards are called '{name}'. Give one a `name`.")
+        resample = run.objective.resample
         for key, name in {
             "eval_pass.reward": run.eval_pass.reward,
             "objective.resample.reward": resample and resample.reward,
         }.items():
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
-        rows, eval_rows = _rows(run) if training else (None, _evaluated_rows(run))
+        rows, eval_rows = _rows(shaped) if training else (None, _evaluated_rows(shaped))
         if run.parallel == "fsdp" and any(source.has_images for source in filter(None, (rows, eval_rows))):
             raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
-        for scorer in scorers:
-            for source in filter(None, (rows, eval_rows)):
+        for source in filter(None, (rows, eval_rows)):
+            for scorer in scorers:
                 scorer.check_columns(source.columns, source.name)
+            if script:
+                agents.check_rows(script, source)
         blueprint = Blueprint.of(run.model, run.tokenizer, run.trust_remote_code)
         _check_weights(run, blueprint, training)
         vocabulary = Vocabulary.of(blueprint)
         for sampling in filter(None, (run.sampling, run.eval_sampling)):
             vocabulary.guide(sampling)
         template = _template(run, blueprint)
+        if script:
+            template = replace(template, calls=CallFormat.of(blueprint.tokenizer, template.chat_template))
         eval_prompts = None
         if eval_rows is not None:
             eval_prompts = Prompts(
@@ -82,7 +94,7 @@ class Plan:
             )
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         assert prompts is not None
-        plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype)
+        plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype, script)
         plan = replace(plan, terms=run.engine.terms(plan.site))
         _check_logprobs(run, plan.terms.why_no_logprobs if training else None)
         return plan
@@ -93,14 +105,16 @@ class Plan:
         return Site(
             *(blueprint, self.preprocessor, self.vocabulary, run.sampling, self.longest),
             *(run.lora is not None or blueprint.is_adapted, self.device, self.dtype, self.ranks, self.folder.path),
+            has_pictured_turns=run.has_episodes and self.prompts.rows.has_images,
         )
 
     @property
     def longest(self) -> int:
         """The most tokens in a prompt and its completion."""
         run, held_out = self.run, self.eval_prompts
-        evaluated = held_out.expected + (run.eval_sampling or run.sampling).max_tokens if held_out else 0
-        return max(self.prompts.expected + run.sampling.max_tokens, evaluated)
+        evaluated = held_out.expected + run.longest_completion(run.eval_sampling or run.sampling) if held_out else 0
+        longest = max(self.prompts.expected + run.longest_completion(run.sampling), evaluated)
+        return min(longest, self.blueprint.context or longest)
 
     @property
     def preprocessor(self) -> Any:

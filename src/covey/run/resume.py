@@ -20,6 +20,7 @@ def identity(plan: Plan) -> dict[str, Any]:
     """What is compared when a run resumes."""
     settings = dict(_flat(plan.resolved(), ""))
     parts = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
+    parts += plan.script.code if plan.script else []
     return {
         "settings": settings,
         "data": plan.prompts.checksum(),

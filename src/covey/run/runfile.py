@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from covey import parts
 from covey.data.text import read_text
 from covey.errors import InputError, brief
 from covey.parts import FileText
@@ -110,3 +111,10 @@ def _count(value: Any, seen: list[int]) -> None:
         raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _count(item, seen)
+
+
+def with_implied_data(given: dict[str, Any]) -> dict[str, Any]:
+    """An episode or an environment can write its own prompt."""
+    if given.get("data") is None or not (given.get("episode") or given.get("environment")):
+        return given
+    return given | {"data": {"needs_prompt": False, **parts.keyed(given["data"], "path")}}

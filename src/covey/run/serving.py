@@ -1,9 +1,10 @@
 """The settings of `covey serve`, and starting the server."""
 
-import ipaddress
 import os
+import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from annotated_types import Le
 
 from covey import parts
 from covey.engines.base import Sampling
+from covey.engines.builtin import Builtin
 from covey.engines.choice import AnyEngine
 from covey.engines.vllm import launch
 from covey.engines.vllm.colocated import Vllm, lora_options
@@ -19,10 +21,19 @@ from covey.engines.vllm.versions import ON_A_CPU, accepted
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.hardware import choose_device, choose_dtype
-from covey.model.loading import Blueprint
+from covey.model.loading import Blueprint, Quantize
 from covey.model.vision import Vision
-from covey.parts import Count, Source
+from covey.observe.console import Console
+from covey.parallel.ranks import Ranks
+from covey.parts import Located, Source, Whole
+from covey.rollout.chat.conversation import Conversation
+from covey.rollout.endpoint.address import Address, is_loopback
+from covey.rollout.endpoint.server import Endpoint
+from covey.rollout.service import Service
 from covey.run import runfile
+from covey.run.plan import Plan
+from covey.run.session import OF_THE_TEMPLATE, run_without_data
+from covey.run.wiring import Wiring
 
 _OF_THE_SERVER = frozenset({"served_model_name", "api_key", "chat_template", "api_server_count", "uvicorn_log_level"})
 
@@ -30,50 +41,61 @@ _OF_THE_SERVER = frozenset({"served_model_name", "api_key", "chat_template", "ap
 @dataclass(frozen=True)
 class Serving:
     model: Source
-    engine: AnyEngine = field(default_factory=Vllm)
+    engine: AnyEngine = field(default_factory=Builtin)
     host: str = "127.0.0.1"
-    port: Annotated[Count, Le(65535)] = 8000
+    port: Annotated[Whole, Le(65535)] = 8000
     tokenizer: Source = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     lora: Lora | None = None
     vision: Vision = field(default_factory=Vision)
     sampling: Sampling = field(default_factory=Sampling)
     trust_remote_code: bool = False
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    quantize: Quantize | None = None
+    history: Literal["template", "append"] = "template"
+    data: Any = None  # only its chat_template and template_args
 
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "Serving":
         """Of a run file, only what describes the model and its sampling is read. Its `engine` is the trainer's."""
         shared = {each.name for each in fields(cls)} - {"engine"}
         given = {key: value for key, value in (runfile.read(file) if file else {}).items() if key in shared}
+        given["data"] = {k: v for k, v in parts.keyed(given.get("data"), "path").items() if k in OF_THE_TEMPLATE}
         return parts.build(cls, parts.overlay(given, flags))
 
-    @property
-    def is_private(self) -> bool:
-        try:
-            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return False
 
-
-def serve(serving: Serving, warn: Callable[[str], None]) -> None:
-    """Becomes the server."""
-    words = vllm_command(serving, warn)
-    os.execve(words[0], words, launch.environment())
+def serve(serving: Serving, console: Console) -> None:
+    """Until interrupted. Under vLLM, this process becomes its server."""
+    if not isinstance(serving.engine, Builtin):
+        words = vllm_command(serving, console.warned)
+        os.execve(words[0], words, launch.environment())
+    address = Address(serving.host, serving.port)
+    Endpoint(address).check_key()
+    keys = {name: value for name, value in vars(serving).items() if name not in ("host", "port", "sampling")}
+    keys["lora"] = serving.lora if serving.lora and serving.lora.start else None  # a new adapter changes nothing
+    plan = Plan.of(run_without_data(keys | {"endpoint": address}), Ranks(), training=False)
+    with closing(Wiring(plan)) as wiring:
+        stage = wiring.collector.stage
+        assert stage is not None
+        with closing(Service(wiring.engine, replace(stage.desk, sampling=serving.sampling), nullcontext)) as service:
+            stage.endpoint.shared = Conversation(service.desk)
+            console.say(f"Serving {plan.blueprint.name} at {stage.endpoint.url()}")
+            threading.Event().wait()
 
 
 def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
     engine = serving.engine
     if not isinstance(engine, Vllm):
-        raise InputError("covey serve starts a sampling server. Give it `--engine vllm`.")
+        raise InputError("engine: covey serve runs the model itself, under `builtin` or `vllm`.")
     if engine != Vllm(options=engine.options):
         raise InputError("engine.sleep, sync, bucket_mb and max_gap are the trainer's settings. Leave them out here.")
     chosen, cautions = accepted(engine.options, _OF_THE_SERVER)
     for caution in cautions:
         warn(caution)
-    if not serving.is_private:
+    if not is_loopback(serving.host):
         warn(f"Anyone who can reach {serving.host}:{serving.port} can change the server's weights, even with no key.")
     blueprint = Blueprint.of(serving.model, serving.tokenizer, serving.trust_remote_code)
-    device = choose_device("auto")
+    device = choose_device(serving.device)
     dtype = choose_dtype(serving.dtype, device)
     options: dict[str, Any] = {
         "host": serving.host,
@@ -83,6 +105,7 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
         "trust_remote_code": serving.trust_remote_code or None,
         "generation_config": "vllm",
         "logprobs_mode": best_mode(serving.sampling),
+        "chat_template": Located().resolve((serving.data or {}).get("chat_template")),
         "mm_processor_kwargs": serving.vision.processor or None,
     }
     if device.type == "cuda":  # the rest is for the buffers through which weights arrive

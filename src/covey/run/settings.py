@@ -19,6 +19,10 @@ from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
 from covey.parts import Count, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
+from covey.rollout.chat.recording import Limits
+from covey.rollout.endpoint.address import Address
+from covey.rollout.episodes.environments import Environment
+from covey.rollout.episodes.script import Episode
 from covey.run import runfile
 from covey.training.evaluation import Passing
 from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
@@ -32,6 +36,12 @@ class Run:
     rewards: tuple[Reward, ...] = ()
     reward_timeout: Positive | None = 60.0  # seconds for one call
     reward_workers: Whole | None = None  # None suits the machine; with 0, rewards run in the trainer's process
+    episode: Episode | None = None
+    tools: tuple[Source, ...] = ()
+    environment: tuple[Environment, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    history: Literal["template", "append"] = "template"  # for a chat template that rewrites earlier turns
+    endpoint: Address = field(default_factory=Address)
     recipe: str | None = None
     objective: Objective = field(default_factory=Objective)
     steps: Count | None = None
@@ -75,6 +85,7 @@ class Run:
         "num_generations": "group_size",
         "output_dir": "out",
         "beta": "objective.kl",
+        "max_turns": "limits.turns",
         "use_vllm": "engine",
         "async_generate": "lag",
         "save_steps": "save_every",
@@ -82,8 +93,10 @@ class Run:
     }
 
     def __post_init__(self) -> None:
-        if not self.rewards:
+        if not (self.rewards or self.episode or self.environment):
             raise InputError("'rewards' is required: for example `rewards: [rewards.py:exact]`.")
+        if self.episode and (self.tools or self.environment):
+            raise InputError("An `episode` runs its own tools and environment. Pass tools to policy.chat instead.")
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give `steps` or `epochs`, not both.")
         if self.group_size == 1 and self.objective.advantage.compares:
@@ -121,6 +134,13 @@ class Run:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.episode or self.tools or self.environment)
+
+    def longest_completion(self, sampling: Sampling) -> int:
+        return self.limits.total(sampling.max_tokens) if self.has_episodes else sampling.max_tokens
 
     @property
     def splits_sequences(self) -> bool:
@@ -178,7 +198,7 @@ def _build(given: dict[str, Any]) -> Run:
         given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
-    return parts.build(Run, given)
+    return parts.build(Run, runfile.with_implied_data(given))
 
 
 def _sampling(keys: Any) -> Any:

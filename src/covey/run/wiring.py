@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,11 @@ from covey.model.weights import Setup, Weights
 from covey.objectives.objective import Objective
 from covey.rewards.calling import Panel
 from covey.rollout.audit import Audit
+from covey.rollout.chat.conversation import Desk
 from covey.rollout.collector import Collector
+from covey.rollout.endpoint.server import Endpoint
+from covey.rollout.episodes.script import Script
+from covey.rollout.episodes.stage import Stage
 from covey.rollout.supply import Supply
 from covey.run import memory, runfile
 from covey.run.plan import Plan
@@ -30,6 +34,7 @@ from covey.training.update import Learner
 
 _TRAINING, _EVALUATION = 0, 1  # separate streams of random draws
 _MOST_WORKERS = 8
+_LONGEST_CONTEXT = 1 << 20  # for a model that states none
 _TOKENS_TO_SCORE = 2048  # at a time, where nothing is trained
 
 
@@ -50,6 +55,7 @@ class Wiring:
         with ExitStack() as stack:
             self.panel = Panel(plan.scorers, steps or 1, workers, run.reward_timeout, run.seed)
             stack.callback(self.panel.close)
+            self.panel.given = plan.script.weights if plan.script else {}
             setup = Setup(plan.device, plan.dtype, run.lora, run.quantize, run.vision, run.seed, plan.is_sharded)
             self.weights = Weights(plan.blueprint, setup, trainable=steps > 0)
             stack.callback(self.weights.release)
@@ -66,11 +72,12 @@ class Wiring:
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
                 self.engine = engine.start(plan.site, self.weights, self._network)
                 stack.callback(self.engine.close)
+            stage = stack.enter_context(closing(self._stage(plan.script))) if plan.script else None
             self.close = stack.pop_all().close
         audit = None if self.engine.max_gap is None else Audit(self.engine, self._scoring(1.0).logprobs, ranks)
         seed = (run.seed, _TRAINING)
         self.collector = Collector(
-            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._whole, audit
+            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._whole, audit, stage
         )
 
     def evaluation(self, prompts: Prompts, collector: Collector | None = None) -> Evaluation:
@@ -87,7 +94,7 @@ class Wiring:
             objective=run.objective,
             stepper=Stepper(run.optimizer, weights.masters, self._updates, plan.ranks),
             weights=self.panel.weights,
-            max_tokens=run.sampling.max_tokens,
+            max_tokens=run.longest_completion(run.sampling),
             updates_per_step=run.updates_per_step,
             passes=run.passes,
             recomputed=self._recomputed,
@@ -114,13 +121,18 @@ class Wiring:
         size = sum(parameter.numel() for parameter in self.weights.model.parameters())
         where = plan.device.type + (f", {plan.ranks.size} processes ({run.parallel})" if plan.ranks.size > 1 else "")
         held_out = f"; {len(plan.eval_prompts):,} held out" if plan.eval_prompts else ""
-        batch, length = f"{run.prompts_per_step} prompts x {run.group_size} completions", run.sampling.max_tokens
+        batch, length = (
+            f"{run.prompts_per_step} prompts x {run.group_size} completions",
+            run.longest_completion(run.sampling),
+        )
+        episodes = {"episodes": self._episodes()} if plan.script else {}
         return {
             "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {where}",
             "trained": _trained(self.weights),
             "path": self._network.describe(),
             "engine": self.engine.describe() + (f"; {run.lag} step(s) ahead" if run.lag else ""),
             "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
+            **episodes,
             "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
             "objective": _describe(run.recipe, run.objective),
             "steps": f"{self._steps:,} ({self._updates:,} updates), each {batch} of up to {length} tokens",
@@ -132,6 +144,21 @@ class Wiring:
     @property
     def _updates(self) -> int:
         return self._steps * self.plan.run.updates_per_step * self.plan.run.passes
+
+    def _stage(self, script: Script) -> Stage:
+        plan, run = self.plan, self.plan.run
+        context = min(filter(None, (plan.blueprint.context, self.engine.context, _LONGEST_CONTEXT)))
+        shared = plan.blueprint.name, plan.prompts.template, plan.vocabulary, run.sampling, context
+        address = replace(run.endpoint, port=run.endpoint.port and run.endpoint.port + plan.ranks.rank)
+        return Stage(
+            script, Desk(*shared, run.history == "append", run.data.template_args), run.limits, Endpoint(address)
+        )
+
+    def _episodes(self) -> str:
+        run, calls = self.plan.run, self.plan.prompts.template.calls
+        own = "the model's own format" if calls and calls.is_native else "covey's format, as the template has none"
+        turns = f"up to {run.limits.turns or 'any number of'} turns of {run.sampling.max_tokens} tokens"
+        return f"{turns}; tool calls in {own}"
 
     def _whole(self) -> AbstractContextManager[None]:
         return self.weights.gathered() if self.plan.run.engine.runs_the_model else nullcontext()

@@ -24,9 +24,9 @@ class Passing:
 
     shorthand: ClassVar = "reward"
 
-    def rates(self, groups: Sequence[Group]) -> dict[str, float]:
+    def rates(self, groups: Sequence[Group], first: str) -> dict[str, float]:
         """The chance that one of k completions passes, estimated without bias from all of a group's."""
-        name, size = self.reward or next(iter(groups[0].trajectories[0].rewards)), len(groups[0].trajectories)
+        name, size = self.reward or first, len(groups[0].trajectories)
         scores = [[t.rewards[name] for t in group.trajectories] for group in groups]
         # A row to which the reward does not apply is left out; a single missing score is a failure.
         failures = [sum(s is None or s < self.at_least for s in group) for group in scores if set(group) != {None}]
@@ -48,5 +48,6 @@ class Evaluation:
         with watch.phase("eval", stop.check) as progress:
             groups, tally = self.collector.collect(list(self.prompts), step, step, lambda _: nullcontext(progress))
         watch.evaluated(step, groups)
-        metrics = tally.metrics | describe(groups, self.collector.panel.weights) | self.passing.rates(groups)
+        weights = self.collector.panel.weights
+        metrics = tally.metrics | describe(groups, weights) | self.passing.rates(groups, next(iter(weights)))
         return {f"eval_{name}": value for name, value in metrics.items()}

@@ -14,6 +14,11 @@ from covey.training.signals import StopRequest
 from covey.training.update import Learner
 
 
+def age(groups: list[Group], done: int) -> int:
+    """Of the oldest sample, in steps."""
+    return done - min((t.version for group in groups for t in group.trajectories if t.transcripts), default=done)
+
+
 @dataclass
 class Loop:
     steps: int
@@ -45,7 +50,7 @@ class Loop:
         collector = self.supply.collector
         with watch.phase("step"):
             groups, metrics = self._collect(step, watch, stop)
-            lag = step - 1 - min(t.version for group in groups for t in group.trajectories)
+            lag = age(groups, step - 1)
             with watch.phase("update") as progress:
                 metrics |= self.learner.learn(groups, progress, None if lag else collector.engine.max_gap)
         self.done = step

@@ -26,7 +26,8 @@ def cut(
     """
     ordered = [_Unit(rows, [t for row in rows for t in trajectories[row].transcripts]) for rows in units]
     ordered.sort(key=lambda unit: min(map(_order, unit.transcripts)))  # brings shared prefixes together
-    if not (trunks and isinstance(path, Packed)):
+    is_split = any(len(unit.transcripts) > len(unit.rows) for unit in ordered)  # one's prompt holds another's answer
+    if is_split or not (trunks and isinstance(path, Packed)):
         yield from ((_rows(part), path) for part in _runs(ordered, path.cost, budget))
         return
 

@@ -97,7 +97,7 @@ class Stepper:
     """Turns the accumulated gradient into a change of the weights."""
 
     def __init__(self, settings: Optimizer, masters: Masters, total: int, ranks: Ranks | None = None) -> None:
-        self._settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
+        self.settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
         self.done = 0
         self._steps, self._trend = 0, SpreadTrend()
         matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
@@ -127,13 +127,13 @@ class Stepper:
 
     def note_rewards(self, groups: Sequence[Sequence[float]]) -> None:
         """Call once per step, before its updates."""
-        if self._settings.follow_reward_std:
+        if self.settings.follow_reward_std:
             self._trend.record(self._steps, groups)
         self._steps += 1
 
     def rate(self, rows: int) -> float:
-        factor = self._trend.factor * float(max(rows, 1) ** self._settings.rows_power)
-        return self._settings.rate(self.done, self._total) * factor
+        factor = self._trend.factor * float(max(rows, 1) ** self.settings.rows_power)
+        return self.settings.rate(self.done, self._total) * factor
 
     def begin(self) -> None:
         """Gives every tensor a gradient. Made ahead of the activations, they do not break up the memory."""
@@ -148,7 +148,7 @@ class Stepper:
         norm = _norm(gradients)
         if local(tensors[0]) is not tensors[0]:
             norm = math.hypot(*self._ranks.gather(norm))
-        rate, limit = self.rate(rows), self._settings.max_grad_norm
+        rate, limit = self.rate(rows), self.settings.max_grad_norm
         if math.isfinite(norm) and not skip:
             if limit is not None and norm > limit:
                 torch._foreach_mul_(gradients, limit / (norm + 1e-6))

@@ -128,7 +128,7 @@ def batch_of(groups: Sequence[Sequence[Trajectory]]) -> Batch:
         lengths=torch.tensor([len(row) for row in sampled]),
         group=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
         row_advantage=floats([0.0] * len(trajectories)),
-        position=torch.tensor([at for row in sampled for at, _ in row]),
+        position=torch.tensor([at for row in sampled for at, _ in row], dtype=torch.long),
         advantage=torch.zeros_like(sampler),
         sampler=sampler,
         old=unknown(sampler),

@@ -144,7 +144,8 @@ class Learner:
             batch.old[tokens] = self.policy.measure(batch, needed)[0][tokens]
 
     def _sampler_gap(self, batch: Batch, groups: Sequence[Group], limit: float | None) -> Metrics:
-        gaps, one = (batch.old - batch.sampler).abs(), batch_of([groups[0].trajectories[:1]])
+        first = next((t for group in groups for t in group.trajectories if t.transcripts), groups[0].trajectories[0])
+        gaps, one = (batch.old - batch.sampler).abs(), batch_of([[first]])
         if one.sampler.isnan().all():  # the engine has none to compare
             return {}
         if gaps.isnan().all():  # nothing needed scoring, but the sampler is still checked

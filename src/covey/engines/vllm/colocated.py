@@ -7,7 +7,7 @@ import random
 import shutil
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from annotated_types import Le
 
-from covey.engines.base import Completion, Engine, Finished, Progress, Request
+from covey.engines.base import Completion, Engine, Progress, Request
+from covey.engines.orders import Order, Orders
 from covey.engines.setup import EngineSettings, Site, Terms
 from covey.engines.vllm import parcels
 from covey.engines.vllm.sampling import Translator, best_mode, usual_gap, why_no_logprobs
@@ -135,6 +136,7 @@ class Colocated(Engine):
         with self._calling("could not start"), _unseeded(site.device):
             self.llm = self._vllm.LLM(**self._arguments())
         config = self.llm.llm_engine.model_config
+        self.context = config.max_model_len
         dtypes = {site.dtype, config.dtype, *([torch.bfloat16] * self._by_adapter)}
         self.max_gap = settings.max_gap or usual_gap(dtypes, bool(config.quantization))
 
@@ -167,34 +169,39 @@ class Colocated(Engine):
                 self.llm.sleep(self._settings.sleep)
             self._is_asleep = True
 
-    def sample(
-        self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
-    ) -> list[Completion]:
-        engine, completions = self.llm.llm_engine, dict[int, Completion]()
-        orders, first = self._with_peers([(self._prompt(r), self._translator.fields(r)) for r in requests])
-        places = {str(next(self._serials)): index - first for index in range(len(orders))}
+    def serve(self, orders: Orders, progress: Progress) -> None:
+        engine, running, finished = self.llm.llm_engine, dict[str, Order | None](), 0
 
-        def ask() -> None:
+        def ask(taken: list[Order], asked: list[Any], first: int) -> None:
             with self._calling("refused a request"):
-                for name, (prompt, fields) in zip(places, orders, strict=True):
+                for index, (prompt, fields) in enumerate(asked, -first):
+                    running[name := str(next(self._serials))] = taken[index] if 0 <= index < len(taken) else None
                     engine.add_request(name, prompt, self._parameters(fields), lora_request=self._adapter)
 
-        def take(outputs: list[Any]) -> None:
-            for output in outputs:
-                if 0 <= (index := places[output.request_id]) < len(requests):
-                    completions[index] = self._completion(requests[index], output)
-                    if finished:
-                        finished(index, completions[index])
-            if progress:
-                progress(len(completions) / max(len(requests), 1))
+        def advance() -> tuple[bool, bool]:
+            nonlocal finished
+            for output in self._outputs():
+                if order := running.pop(output.request_id):
+                    order.done(self._completion(order.request, output))
+                    finished += 1
+            for name in [name for name, order in running.items() if order and order.is_withdrawn]:
+                if not self._is_coupled:  # the others know nothing of it
+                    engine.abort_request([name])
+                    del running[name]
+            progress(1 - len(running) / max(len(running) + finished, 1))
+            return bool(running), not orders.are_over
 
         try:
-            self._vote(ask)
-            while any(self._vote(partial(self._advance, take))):
-                pass
+            is_busy = is_open = True
+            while is_busy or is_open:
+                if not is_busy:
+                    orders.wait()
+                taken = orders.take()
+                asked = [(self._prompt(order.request), self._translator.fields(order.request)) for order in taken]
+                self._vote(partial(ask, taken, *self._with_peers(asked)))
+                is_busy, is_open = map(any, zip(*self._vote(advance), strict=True))
         finally:
-            engine.abort_request(list(places))
-        return [completions[index] for index in range(len(requests))]
+            engine.abort_request(list(running))
 
     def close(self) -> None:
         from vllm.distributed import parallel_state
@@ -292,20 +299,19 @@ class Colocated(Engine):
         peers = ranks.gather(orders)[ranks.rank // size * size :][:size]
         return [order for peer in peers for order in peer], sum(map(len, peers[: ranks.rank % size]))
 
-    def _advance(self, take: Callable[[list[Any]], None]) -> bool:
-        """Whether there is more to do. `take` may fail on one process alone, so it comes after the steps."""
+    def _outputs(self) -> list[Any]:
+        """Those that finish in the next few steps."""
         engine, outputs, is_busy = self.llm.llm_engine, [], True
         try:
             with self._calling("failed while sampling"):
-                for _ in range(_STEPS_BETWEEN_VOTES):
+                for _ in range(_STEPS_BETWEEN_VOTES if self._is_coupled else 1):
                     if is_busy := is_busy and engine.has_unfinished_requests():
                         outputs += [output for output in engine.step() if output.finished]
         except SamplerError as error:
             if self._is_coupled:  # the others are in mid-step, and can only be ended by the watchdog
                 raise RuntimeError(str(error)) from error.__cause__
             raise
-        take(outputs)
-        return is_busy
+        return outputs
 
     def _vote(self, work: Callable[[], Any]) -> list[Any]:
         """Where processes step together, they also stop together."""
@@ -324,7 +330,8 @@ class Colocated(Engine):
         if request.media is None:
             return {"prompt_token_ids": list(request.prompt)}
         source = request.media.source()
-        return {"prompt_token_ids": source.tokens, "multi_modal_data": {"image": source.images}}
+        tokens = [*source.tokens, *request.prompt[request.media.length :]]  # an episode's later turns
+        return {"prompt_token_ids": tokens, "multi_modal_data": {"image": source.images}}
 
     def _parameters(self, fields: dict[str, Any]) -> Any:
         from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -337,9 +344,10 @@ class Colocated(Engine):
     def _completion(self, request: Request, output: Any) -> Completion:
         (answer,) = output.outputs
         logprobs = [entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)]
+        others = [{token: each.logprob for token, each in entry.items()} for entry in answer.logprobs]
         assert self._version is not None
         return self._translator.completion(
-            request, output.prompt_token_ids, answer.token_ids, logprobs, answer.finish_reason, self._version
+            request, output.prompt_token_ids, answer.token_ids, logprobs, others, answer.finish_reason, self._version
         )
 
     def _release_memory(self) -> None:

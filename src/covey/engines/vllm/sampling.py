@@ -4,6 +4,8 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -59,7 +61,7 @@ class Translator:
             "stop_token_ids": sorted(self.vocabulary.ends(sampling)),
             # Its n samples take consecutive seeds, so a group asked for at once draws as its members would alone.
             "seed": int(np.random.default_rng(request.key[:-1]).integers(2**62)) + request.key[-1],
-            "logprobs": 0,
+            "logprobs": request.alternatives,
         }
         if self.vocabulary.banned:
             fields["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
@@ -74,6 +76,7 @@ class Translator:
         prompt: Sequence[int],
         tokens: Sequence[int],
         logprobs: Sequence[float],
+        others: Sequence[dict[int, float]],
         reason: str,
         version: int,
     ) -> Completion:
@@ -92,4 +95,9 @@ class Translator:
             )
         known = list(logprobs) if why_no_logprobs(self.mode, sampling) is None else [math.nan] * len(tokens)
         text = self.vocabulary.completion(tokens, sampling)
-        return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version)
+        likeliest = [
+            dict(nlargest(request.alternatives, each.items(), key=itemgetter(1)))
+            for each in others
+            if request.alternatives
+        ]
+        return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, likeliest)

@@ -5,8 +5,8 @@ import base64
 import io
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +16,8 @@ from urllib.parse import urlsplit
 import torch
 
 from covey.background import EventLoop
-from covey.engines.base import Completion, Engine, Finished, Progress, Request
+from covey.engines.base import Engine, Progress, Request
+from covey.engines.orders import Order, Orders
 from covey.engines.setup import EngineSettings, Site, Terms
 from covey.engines.vllm import routes
 from covey.engines.vllm.connection import RESTART, Connection, Facts
@@ -61,6 +62,10 @@ class Server(EngineSettings):
         return [Connection(_root(url), self.timeout, self.retries) for url in self.url]
 
     def terms(self, site: Site) -> Terms:
+        if site.has_pictured_turns:
+            raise InputError(
+                "A server takes images only with text, so it cannot keep an episode's ids. Use `engine: vllm`."
+            )
         if self.sync == "nccl":
             need_vllm("engine.sync: nccl")
         if self.sync == "adapter" and not site.has_adapter:
@@ -115,7 +120,7 @@ class Remote(Engine):
         self._version: int | None = None
         self._loop, self._gate = EventLoop("covey-vllm"), asyncio.Semaphore(_MOST_AT_ONCE)
         self._clients = [server.client() for server in self._servers]
-        self.replicas = len(self._servers)
+        self.replicas, self.context = len(self._servers), min(each.context for each in self._facts)
         dtypes = {site.dtype, *(each.dtype for each in self._facts), *([torch.bfloat16] * (self._sync == "adapter"))}
         self.max_gap = settings.max_gap or usual_gap(dtypes, any(each.is_quantized for each in self._facts))
 
@@ -136,29 +141,33 @@ class Remote(Engine):
         finally:
             self._ranks.first_does(lambda: self._tell("/resume"))
 
-    def sample(
-        self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
-    ) -> list[Completion]:
-        completions, loads, asked = dict[int, Completion](), [0] * self.replicas, {}
+    def serve(self, orders: Orders, progress: Progress) -> None:
+        loads, homes, seen = [0] * self.replicas, dict[tuple[int, ...], int](), 0
+        turns = [(self._ranks.rank + turn) % self.replicas for turn in range(self.replicas)]
+        asked: dict[Future[Any], list[Order]] = {}
         try:
-            for group in _groups(requests):
-                turns = [(self._ranks.rank + turn) % self.replicas for turn in range(self.replicas)]
-                server, members = min(turns, key=loads.__getitem__), requests[group.start : group.stop]
-                loads[server] += len(members[0].prompt) + len(members) * members[0].sampling.max_tokens
-                asked[self._loop.submit(self._ask(server, members))] = group
-            while asked:
-                for future in wait(asked, 0.25, FIRST_COMPLETED).done:
-                    for index, answer in zip(asked.pop(future), future.result(), strict=True):
-                        completions[index] = self._translator.completion(requests[index], *answer, self._version or 0)
-                        if finished:
-                            finished(index, completions[index])
-                if progress:
-                    progress(len(completions) / len(requests))
+            while asked or not orders.are_over:
+                taken = orders.take()
+                for group in _groups([order.request for order in taken]):
+                    members, seen = taken[group.start : group.stop], seen + 1
+                    first = members[0].request
+                    server = homes.setdefault(first.kin or first.key[:-1], min(turns, key=loads.__getitem__))
+                    loads[server] += len(first.prompt) + len(members) * first.sampling.max_tokens
+                    asked[future := self._loop.submit(self._ask(server, first, len(members)))] = members
+                    future.add_done_callback(lambda _: orders.wake())
+                orders.wait()
+                for future, members in list(asked.items()):
+                    if all(order.is_withdrawn for order in members):
+                        future.cancel()
+                        del asked[future]
+                    elif future.done():
+                        for order, answer in zip(asked.pop(future), future.result(), strict=True):
+                            order.done(self._translator.completion(order.request, *answer, self._version or 0))
+                progress(1 - len(asked) / max(seen, 1))
         finally:
             for future in asked:
                 future.cancel()
         self._check_labels()
-        return [completions[index] for index in range(len(requests))]
 
     def close(self) -> None:
         self._loop.close()
@@ -197,12 +206,13 @@ class Remote(Engine):
                     "run is using it."
                 )
 
-    async def _ask(
-        self, server: int, members: Sequence[Request]
-    ) -> list[tuple[list[int], list[int], list[float], str]]:
-        """For each member: the prompt as the server read it, the tokens, their log-probs, and why it ended."""
-        first = members[0]
-        body = self._translator.fields(first) | {"n": len(members), "return_token_ids": True}
+    async def _ask(self, server: int, first: Request, count: int) -> list[tuple[Any, Any, Any, Any, str]]:
+        """For each member: the prompt as it was read, the tokens, their log-probs and rivals, and why it ended."""
+        body = self._translator.fields(first) | {
+            "n": count,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
         body["model"] = self._route.adapter or self._facts[server].model
         async with self._gate:
             if first.media is None:
@@ -215,6 +225,7 @@ class Remote(Engine):
                 choice.get("prompt_token_ids") or answer["prompt_token_ids"],
                 choice["token_ids"],
                 choice["logprobs"].get("token_logprobs") or [each["logprob"] for each in choice["logprobs"]["content"]],
+                list(map(_by_id, choice["logprobs"].get("top_logprobs") or ())) if first.alternatives else [],
                 choice["finish_reason"],
             )
             for choice in sorted(answer["choices"], key=lambda choice: choice["index"])
@@ -225,10 +236,14 @@ def _groups(requests: Sequence[Request]) -> Iterator[range]:
     """Runs of a group's members, which one request can ask for."""
     start = 0
     for end, (last, this) in enumerate(zip(requests, [*requests[1:], None], strict=False), 1):
-        successor = Request(last.prompt, last.sampling, (*last.key[:-1], last.key[-1] + 1), last.media)
+        successor = replace(last, key=(*last.key[:-1], last.key[-1] + 1))
         if this != successor or not last.sampling.temperature:  # vLLM refuses several greedy samples
             yield range(start, end)
             start = end
+
+
+def _by_id(logprobs: dict[str, float]) -> dict[int, float]:
+    return {int(name.removeprefix("token_id:")): value for name, value in logprobs.items()}
 
 
 def _as_chat(source: Any) -> dict[str, Any]:

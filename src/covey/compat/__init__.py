@@ -1,0 +1,1 @@
+"""Other tools' interfaces, translated into covey's."""

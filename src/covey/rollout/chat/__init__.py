@@ -1,0 +1,1 @@
+"""Talking to the policy in messages, while keeping its tokens."""

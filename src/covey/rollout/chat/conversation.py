@@ -1,0 +1,126 @@
+"""Putting questions to an engine, from any thread."""
+
+import secrets
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from covey.background import fulfil
+from covey.data.template import Template
+from covey.engines.base import Completion, Request, Sampling
+from covey.engines.draft import Vocabulary
+from covey.engines.orders import Order
+from covey.errors import InputError, LimitReached
+from covey.records import Message
+from covey.rollout.chat.history import Context, History
+from covey.rollout.chat.question import Question, Turn
+
+_MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What all conversations with one engine share."""
+
+    name: str  # of the model
+    template: Template
+    vocabulary: Vocabulary
+    sampling: Sampling  # where a question does not say
+    context: int  # the longest sequence
+    appends: bool
+    template_args: dict[str, Any]
+    place: Callable[[list[Order]], None] = lambda _: None
+    pending: set[Future[list[Turn]]] = field(default_factory=set)
+
+
+class Conversation:
+    """Any number of them, in fact: it tells them apart by their messages. Nothing is kept for training."""
+
+    def __init__(self, desk: Desk) -> None:
+        self.desk = desk
+        self._history = History(desk.template, desk.vocabulary, desk.appends)
+
+    @property
+    def template_args(self) -> dict[str, Any]:
+        return self.desk.template_args
+
+    def ask(self, question: Question, drew: Callable[[int, int], None] | None = None) -> Future[list[Turn]]:
+        """Cancelling the future withdraws the question. `drew` takes the index of an answer, and its next token."""
+        desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
+        desk.vocabulary.guide(question.sampling)
+        context, forced = self.context(question), self._forced(question)
+        tokens = (*context.tokens, *desk.template.ids(forced))
+        requests = self._requests(question, tokens)
+        future, completions = Future[list[Turn]](), dict[int, Completion]()
+
+        def turns() -> list[Turn]:
+            made = [self._turn(question, tokens, forced, completions[index]) for index in range(question.n)]
+            for turn in made:
+                self._history.remember(context, (*tokens, *turn.completion.tokens), turn.message)
+            self._answered(made)
+            return made
+
+        def done(index: int, completion: Completion) -> None:
+            completions[index] = completion
+            if len(completions) == question.n and not future.done():
+                fulfil(future, turns)
+
+        def ended(_: object) -> None:
+            desk.pending.discard(future)
+            for order in orders:
+                order.is_withdrawn = True
+
+        orders = [Order(r, partial(done, at), drew and partial(drew, at)) for at, r in enumerate(requests)]
+        desk.pending.add(future)
+        future.add_done_callback(ended)
+        desk.place(orders)
+        return future
+
+    def context(self, question: Question) -> Context:
+        text = self.desk.template.render(question.row)
+        if len(text) > _MOST_CHARACTERS * self.desk.context:
+            raise self._too_long()
+        return self._history.context(question.row, text, self._pictured(question))
+
+    def _pictured(self, question: Question) -> tuple[int, ...] | None:
+        """The ids of the opening, if the question has images."""
+        if any(isinstance(message["content"], list) for message in question.messages):
+            raise InputError("images can only come from a row of the data, at the start of an episode.")
+        return None
+
+    def _requests(self, question: Question, tokens: tuple[int, ...]) -> list[Request]:
+        if (room := self.desk.context - len(tokens)) < 1:
+            raise self._too_long()
+        sampling = replace(question.sampling, max_tokens=min(question.sampling.max_tokens, room))
+        seed = secrets.randbits(63) if question.seed is None else question.seed % 2**64
+        return [Request(tokens, sampling, (seed, at), alternatives=question.alternatives) for at in range(question.n)]
+
+    def _too_long(self) -> LimitReached:
+        return LimitReached(f"The messages do not fit in the context of {self.desk.context} tokens.")
+
+    def _answered(self, turns: list[Turn]) -> None:
+        pass
+
+    def _forced(self, question: Question) -> str:
+        """A call is forced by writing its start, which unlike a grammar leaves the sampled tokens unbiased."""
+        calls, choice = self.desk.template.calls, question.tool_choice
+        return calls.opening(choice.partition("=")[2] or None) if calls and choice not in ("auto", "none") else ""
+
+    def _turn(self, question: Question, tokens: tuple[int, ...], forced: str, completion: Completion) -> Turn:
+        message: Message = {"role": "assistant", "content": forced + completion.text}
+        if not (question.reads_calls and self.desk.template.calls):
+            return Turn(question, tokens, completion, message)
+        text = forced + self.desk.vocabulary.completion(completion.tokens, question.sampling, special=True)
+        parsed = self.desk.template.calls.parse(text, question.tools)
+        if parsed.calls:
+            # Some templates show the ids, so they must not vary from run to run; Mistral's take nine characters.
+            serial = zlib.crc32(repr((tokens, completion.tokens)).encode())
+            calls = [
+                {"id": f"c{(serial + at) % 2**32:08x}", "type": "function", "function": dict(vars(call))}
+                for at, call in enumerate(parsed.calls[: 1 if question.one_call else None])
+            ]
+            message |= {"content": parsed.content, "tool_calls": calls}
+        return Turn(question, tokens, completion, message, parsed.fault)

@@ -1,0 +1,161 @@
+"""One episode's conversation, kept within its limits and recorded for training."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+from covey.engines.base import Request
+from covey.errors import InputError, LimitReached
+from covey.parts import Count, Positive
+from covey.records import Finish, Media, Message, Prompt, Trajectory, Transcript
+from covey.rollout.chat.conversation import Conversation, Desk
+from covey.rollout.chat.question import Question, Turn
+
+_USUAL_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    turns: Count | None = 32
+    tokens: Count | None = None  # sampled or read after the first prompt
+    seconds: Positive | None = 600.0  # outside the engine, whose pace depends on the rest of the batch
+    at_once: Count = 512  # episodes in each process
+
+    def total(self, each_turn: int) -> int:
+        return self.tokens or max(_USUAL_TOKENS, 4 * each_turn)
+
+
+class Recording(Conversation):
+    def __init__(self, desk: Desk, limits: Limits, prompt: Prompt, key: tuple[int, ...]) -> None:
+        """`key` ends with the member of the group."""
+        super().__init__(desk)
+        self.prompt, self.key, self._limits = prompt, key, limits
+        self.turns: list[Turn] = []
+        self.ended: Finish | None = None  # by a limit
+        self.refusals = 0
+        self.counts = Counter[str]()
+        self.messages: list[Message] | None = None  # the whole conversation, if that is more than the last turn saw
+        self._asked, self._opening, self._lock = 0, 0, threading.RLock()
+        self._waiting, self._idle, self._since = 0, 0.0, time.monotonic()
+
+    @property
+    def template_args(self) -> dict[str, Any]:
+        return dict(self.prompt.row.get("chat_template_kwargs") or self.desk.template_args)
+
+    @property
+    def idle(self) -> float:
+        """Seconds with no question in the engine."""
+        with self._lock:
+            return self._idle + (0 if self._waiting else time.monotonic() - self._since)
+
+    def ask(self, question: Question, drew: Callable[[int, int], None] | None = None) -> Future[list[Turn]]:
+        with self._lock:
+            if self.ended or len(self.turns) + self._waiting >= (self._limits.turns or float("inf")):
+                raise self.end("turns")
+            future = super().ask(question, drew)
+            self._count(1)
+        future.add_done_callback(lambda _: self._count(-1))
+        return future
+
+    def end(self, reason: Finish) -> LimitReached:
+        self.ended, self.refusals = self.ended or reason, self.refusals + 1
+        return LimitReached(f"The episode has reached its limit on {self.ended}.")
+
+    def trajectory(self, rewards: dict[str, float | None]) -> Trajectory:
+        turns = list(self.turns)
+        last, completions = turns[-1] if turns else None, [turn.completion for turn in turns]
+        messages = self.messages or ([*last.question.messages, last.message] if last else [])
+        entropies = [each.entropy for each in completions if each.entropy is not None]
+        transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of)
+        return Trajectory(
+            transcripts,
+            messages,
+            last.message["content"] if last else "",
+            self.ended or (last.completion.finish if last else "stop"),
+            fmean(entropies, [len(each.tokens) for each in completions]) if entropies else None,
+            min((each.version for each in completions), default=0),
+            rewards,
+            counts={"turns": len(turns), "sequences": len(transcripts), **self.counts},
+            opening=len(turns[0].question.messages) if turns else len(messages),
+        )
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._idle, self._since, self._waiting = self.idle, time.monotonic(), self._waiting + change
+
+    def _pictured(self, question: Question) -> tuple[int, ...] | None:
+        opening = self.prompt.row["prompt"]
+        if self.prompt.media is None or not any(map(_has_image, question.messages)):
+            return super()._pictured(question)
+        rendered = (self.desk.template.render(row) for row in (self.prompt.row, question.row))
+        if any(map(_has_image, question.messages[len(opening) :])) or not (self.turns or len(set(rendered)) == 1):
+            raise InputError(
+                "an episode with images must open with its row's prompt, unchanged, and can add no others."
+            )
+        return self.prompt.tokens if len(question.messages) == len(opening) else None
+
+    def _requests(self, question: Question, tokens: tuple[int, ...]) -> list[Request]:
+        self._opening, total = self._opening or len(tokens), self._limits.total(self.desk.sampling.max_tokens)
+        left = total - sum(len(turn.completion.tokens) for turn in self.turns)
+        if (room := min(left, self._opening + total - len(tokens), self.desk.context - len(tokens))) < 1:
+            raise self._too_long()
+        if any(map(_has_image, question.messages)) and self.prompt.media_of(tokens) is None:
+            raise InputError("an episode with images can only add to its messages. Try `history: append`.")
+        sampling = replace(question.sampling, max_tokens=min(question.sampling.max_tokens, room))
+        # A fixed seed must not make a group's members alike. A plain first turn draws as a single turn would.
+        seed, self._asked = () if question.seed is None else (question.seed % 2**64,), self._asked + 1
+        keys = [
+            self.key if (self._asked, at, seed) == (1, 0, ()) else (*self.key, *seed, self._asked, at)
+            for at in range(question.n)
+        ]
+        return [
+            Request(tokens, sampling, key, self.prompt.media_of(tokens), question.alternatives, self.key[:-1])
+            for key in keys
+        ]
+
+    def _too_long(self) -> LimitReached:
+        return self.end("tokens")
+
+    def _answered(self, turns: list[Turn]) -> None:
+        self.turns += turns
+        for turn in turns:
+            completion = turn.completion
+            if completion.finish == "length" and len(completion.tokens) < turn.question.sampling.max_tokens:
+                self.ended = self.ended or "tokens"
+            if turn.question.reads_calls:
+                self.counts["tool_calls"] += len(turn.message.get("tool_calls", ())) + bool(turn.fault)
+                self.counts["tool_failures"] += bool(turn.fault)
+            if self.desk.sampling.temperature and not turn.question.sampling.temperature:
+                self.counts["greedy_turns"] += 1
+
+
+def joined(
+    turns: Iterable[Turn], temperature: float, media: Callable[[tuple[int, ...]], Media | None]
+) -> list[Transcript]:
+    """Greedy turns have no gradient, so where the run samples they are only context."""
+    transcripts: list[Transcript] = []
+    for turn in turns:
+        if (own := turn.question.sampling.temperature) or not temperature:
+            added = Transcript.of(turn.context, turn.completion.tokens, turn.completion.logprobs, media(turn.context))
+            join(transcripts, added, own, temperature)
+    return transcripts
+
+
+def join(transcripts: list[Transcript], turn: Transcript, own: float, usual: float) -> None:
+    """A turn, sampled at the temperature `own`, lengthens the longest transcript that its context extends."""
+    context = turn.tokens[: turn.mask.index(True)]
+    extended = [at for at, each in enumerate(transcripts) if context[: len(each.tokens)] == each.tokens]
+    at = max(extended, key=lambda at: len(transcripts[at].tokens), default=len(transcripts))
+    past = transcripts[at] if extended else Transcript((), (), ())
+    heats = (*(past.temperatures or [usual] * sum(past.mask)), *[own] * sum(turn.mask))
+    mask, logprobs = past.mask + turn.mask[len(past.mask) :], past.logprobs + turn.logprobs[len(past.mask) :]
+    transcripts[at : at + 1] = [Transcript(turn.tokens, mask, logprobs, turn.media, heats * (set(heats) != {usual}))]
+
+
+def _has_image(message: Message) -> bool:
+    return isinstance(message["content"], list)

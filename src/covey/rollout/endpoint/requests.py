@@ -1,0 +1,95 @@
+"""A request to OpenAI's chat API as a question. What cannot be honoured is refused."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from annotated_types import Le
+
+from covey import parts
+from covey.engines.base import Sampling
+from covey.errors import InputError, brief
+from covey.parts import Count, Whole
+from covey.rollout.chat.question import Question, question_of
+
+_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos")
+_OF_THE_CALLER = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "modalities": ["text"]}
+_MOST_STOPS, _LONGEST_STOP = 64, 1024
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The keys that are not those of `sampling`."""
+
+    messages: Any
+    model: str | None = None
+    tools: tuple[Any, ...] = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    n: Annotated[Count, Le(128)] = 1
+    seed: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[Whole, Le(20)] = 0
+    stream: bool = False
+    stream_options: dict[str, bool] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+
+def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked, Question]:
+    try:
+        given = json.loads(body)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise InputError("The body must be a JSON object.")
+    given = defaults | {key: value for key, value in given.items() if value is not None and key not in _OF_THE_CALLER}
+    for key, neutral in _NEUTRAL.items():
+        if given.pop(key, neutral) != neutral:
+            raise InputError(f"covey does not support '{key}'. Leave it out.")
+    if "max_completion_tokens" in given:
+        given["max_tokens"] = given.pop("max_completion_tokens")
+    if given.get("top_k") == -1:
+        given["top_k"] = 0
+    sampling = {key: given.pop(key) for key in _SAMPLING if key in given}
+    asked = parts.build(Asked, given)
+    question = question_of(usual, asked.messages, asked.tools, sampling | _format(asked.response_format))
+    if len(stops := question.sampling.stop) > _MOST_STOPS or max(map(len, stops), default=0) > _LONGEST_STOP:
+        raise InputError(f"stop takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters.")
+    if asked.top_logprobs and not asked.logprobs:
+        raise InputError("top_logprobs needs `logprobs: true`.")
+    return asked, replace(
+        question,
+        tool_choice=_choice(asked.tool_choice, question),
+        one_call=not asked.parallel_tool_calls,
+        template_args=asked.chat_template_kwargs or {},
+        n=asked.n,
+        alternatives=asked.top_logprobs,
+        seed=asked.seed,
+    )
+
+
+def _format(given: Any) -> dict[str, Any]:
+    match given:
+        case None | {"type": "text"}:
+            return {}
+        case {"type": "json_object"}:
+            return {"regex": None, "json_schema": {"type": "object"}}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:  # never text, which could name a file
+            return {"regex": None, "json_schema": {"schema": schema}}
+    raise InputError(f"response_format must be text, json_object, or json_schema with a schema, not {brief(given)}.")
+
+
+def _choice(given: Any, question: Question) -> str:
+    names = [tool["function"]["name"] for tool in question.tools]
+    match given:
+        case "auto" | "none":
+            return str(given)
+        case "required" if names:
+            return "required"
+        case {"function": {"name": name}} if name in names:
+            return f"={name}"
+    raise InputError(f"tool_choice must be auto, none, or with `tools` required or one of them, not {brief(given)}.")

@@ -1,0 +1,1 @@
+"""Attempts of several turns: the user's own code, tools and environments."""

@@ -1,0 +1,85 @@
+"""What happens in an episode."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from covey import plugins
+from covey.background import Sideline
+from covey.errors import InputError, brief
+from covey.parts import Source
+from covey.records import Row
+from covey.rollout.chat.recording import Recording
+from covey.rollout.chat.signatures import name_of
+from covey.rollout.policy import Policy
+
+_LARGEST = 1e100
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One episode's own things."""
+
+    row: Row
+    recording: Recording
+    policy: Policy
+    sideline: Sideline
+    rewards: dict[str, float | None]
+
+
+class Script(ABC):
+    weights: dict[str, float]  # of the rewards that it gives
+    code: list[Any]  # the user's
+
+    @abstractmethod
+    async def play(self, scene: Scene) -> None: ...
+
+    def check(self, row: Row) -> None:  # noqa: B027
+        """Refuses a row that it could not play."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    use: Source
+    weight: float = 1.0
+    name: str | None = None  # of its reward
+
+    shorthand: ClassVar = "use"
+
+
+class OwnCode(Script):
+    def __init__(self, episode: Episode) -> None:
+        self._function = loaded(episode.use, "episode")
+        self._name = episode.name or name_of(self._function).strip("<>")
+        self.weights, self.code = {self._name: episode.weight}, [self._function]
+        try:
+            inspect.signature(self._function).bind("row", "policy")
+        except (TypeError, ValueError):
+            raise InputError(f"episode: {self._name} must take two arguments, the row and the policy.") from None
+
+    async def play(self, scene: Scene) -> None:
+        returned = None
+        try:
+            returned = await scene.sideline.call(self._function, scene.row, scene.policy)
+        finally:
+            scene.rewards[self._name] = reward_of(scene.policy.reward if returned is None else returned)
+
+
+def loaded(given: Any, key: str) -> Callable[..., Any]:
+    found = plugins.load(given) if isinstance(given, str) else given
+    if not callable(found):
+        raise InputError(f"{key}: {brief(given)} cannot be called.")
+    return found  # type: ignore[no-any-return]
+
+
+def reward_of(value: Any) -> float | None:
+    try:
+        number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.inf
+    if abs(number) > _LARGEST:
+        raise InputError(f"a reward must be a finite number or None, not {brief(value)}.")
+    return None if math.isnan(number) else number

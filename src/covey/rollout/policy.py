@@ -1,0 +1,62 @@
+"""The model being trained, as an episode sees it."""
+
+import asyncio
+import copy
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from covey.records import Message
+from covey.rollout.chat.question import Tools, Turn, question_of
+from covey.rollout.chat.recording import Recording
+from covey.rollout.endpoint.server import Endpoint
+
+
+class Policy:
+    """All that is asked of it, by `chat` or at `base_url`, is recorded as one trajectory."""
+
+    def __init__(self, recording: Recording, endpoint: Endpoint) -> None:
+        self._recording, self._endpoint = recording, endpoint
+        self.reward: float | None = None  # counts unless the episode returns a number
+
+    async def chat(self, messages: str | Sequence[Any], tools: Tools = (), **sampling: Any) -> Message:
+        """The assistant's next message. Keywords are those of the run file's `sampling`, and override it.
+
+        Given `tools`, functions or schemas, the message may have `tool_calls`. Raises `LimitReached` past a limit.
+        """
+        return copy.deepcopy((await answer(self._recording, messages, tools, sampling)).message)
+
+    @property
+    def messages(self) -> list[Message]:
+        """The latest request's messages, and the reply."""
+        turns = self._recording.turns
+        return copy.deepcopy([*turns[-1].question.messages, turns[-1].message]) if turns else []
+
+    @property
+    def model(self) -> str:
+        return self._recording.desk.name
+
+    @cached_property
+    def api_key(self) -> str:
+        return self._endpoint.admit(self._recording)
+
+    @property
+    def base_url(self) -> str:
+        return self._endpoint.url(self.api_key)
+
+    @property
+    def member(self) -> int:
+        """Its place in its group, from 0."""
+        return self._recording.key[-1]
+
+    @property
+    def seed(self) -> int:
+        """For the episode's own random draws. The members of a group share it."""
+        return zlib.crc32(repr(self._recording.key[:-1]).encode())
+
+
+async def answer(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:
+    await asyncio.sleep(0)  # or an agent that retries after a refusal would stop all the others
+    question = question_of(recording.desk.sampling, messages, tools, sampling)
+    return (await asyncio.wrap_future(recording.ask(question)))[0]

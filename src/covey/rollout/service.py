@@ -1,0 +1,77 @@
+"""An engine that answers at any time, except while its weights are being changed."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+from covey.background import fulfil
+from covey.engines.base import Engine
+from covey.engines.orders import Order, Orders
+from covey.errors import InputError
+from covey.rollout.chat.conversation import Desk
+
+T = TypeVar("T")
+
+
+class Service:
+    """One thread does all that touches the model. `loaded` is held while the engine samples."""
+
+    def __init__(self, engine: Engine, desk: Desk, loaded: Callable[[], AbstractContextManager[None]]) -> None:
+        self._engine, self._loaded, self.desk = engine, loaded, replace(desk, place=self._place)
+        self._orders, self._lock, self._is_closed = Orders(), threading.Lock(), False
+        self._jobs = SimpleQueue[tuple[Orders, Callable[[], None] | None]]()
+        self._thread = threading.Thread(target=self._work, args=[self._orders], name="covey-engine", daemon=True)
+        self._thread.start()
+
+    def between(self, work: Callable[[], T]) -> Future[T]:
+        """Does `work` once the questions so far are answered. Later ones wait for it."""
+        future = Future[T]()
+        self._switch(partial(fulfil, future, work))
+        return future
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._switch(None)
+            for future in list(self.desk.pending):
+                future.cancel()
+            self._thread.join()
+
+    def _switch(self, job: Callable[[], None] | None) -> None:
+        with self._lock:
+            self._check_open()
+            former, self._orders, self._is_closed = self._orders, Orders(), job is None
+            self._jobs.put((self._orders, job))
+        former.close()
+
+    def _place(self, orders: list[Order]) -> None:
+        with self._lock:
+            self._check_open()
+            self._orders.add(orders)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InputError("The trainer has been closed.")
+
+    def _work(self, orders: Orders) -> None:
+        while True:
+            while not orders.are_over:
+                self._serve(orders) if orders.are_waiting else orders.wait()
+            orders, job = self._jobs.get()
+            if job is None:
+                return
+            job()
+
+    def _serve(self, orders: Orders) -> None:
+        try:
+            with self._loaded():
+                self._engine.serve(orders, lambda _: None)
+        except Exception as error:  # those who are waiting hear of it, and later questions get another try
+            orders.take()
+            for future in list(self.desk.pending):
+                with suppress(InvalidStateError):
+                    future.set_exception(error)
