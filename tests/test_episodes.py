@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -183,10 +184,8 @@ async def for_ever_over_http(row, policy):
 
 async def never_gives_up(row, policy):
     while True:
-        try:
+        with suppress(LimitReached):
             await for_ever(row, policy)
-        except LimitReached:
-            pass
 
 
 @pytest.mark.parametrize("episode", [for_ever, for_ever_over_http, never_gives_up])

@@ -12,6 +12,7 @@ from covey import InputError
 from covey.model.loading import Blueprint
 from covey.model.vision import processor_of
 from tests import stock, tiny
+from tests.agents import thrice
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
 TEXT = {
@@ -111,7 +112,7 @@ def with_pixels(result, start):
         assert ids == sequence["tokens"][: sequence["mask"].index(1)]
         if "mm_token_type_ids" in inputs:
             inputs["mm_token_type_ids"] = torch.tensor(
-                [inputs["mm_token_type_ids"][0].tolist() + [0] * sum(sequence["mask"])]
+                [inputs["mm_token_type_ids"][0].tolist() + [0] * (len(sequence["mask"]) - len(ids))]
             )
         sequence["inputs"] = inputs
     return rollouts
@@ -193,3 +194,9 @@ def test_images_are_refused_by_a_text_model_and_past_the_limit(train, no_weights
         train(data=ROWS)
     with pytest.raises(InputError, match="max_images"):
         train(data={"path": ROWS, "max_images": 1})
+
+
+def test_an_episode_that_opens_with_images(train, start):
+    result = train(model=start, **KEYS | {"group_size": 2}, episode=thrice, sampling={"max_tokens": 4})
+    assert_step_matches(result, start, rollouts=with_pixels(result, start), frozen=TOWERS[start.name])
+    assert result.metrics[0]["sampler_gap"] < 1e-4

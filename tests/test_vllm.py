@@ -16,6 +16,7 @@ from transformers import AutoModelForImageTextToText
 from covey import InputError
 from covey.engines.vllm import colocated, routes
 from tests import projects, stock, test_vision, tiny
+from tests.agents import thrice
 from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
@@ -76,6 +77,7 @@ def serving(model, *flags, env=None):
         ({}, {}),
         ({"lag": 1, "temperature": 0.7}, {"sleep": 2}),
         ({"lora": 4, "tolerance": ADAPTER}, {"sleep": 2}),
+        ({"episode": thrice, "lag": 1}, {}),
         ({"lora": 4, "offload": True}, {"sync": "whole", "sleep": 1}),
     ],
 )
@@ -160,6 +162,7 @@ def test_under_torchrun(tmp_path, llama, ranks, parallel, options):
         "parallel": parallel,
         "device": DEVICE,
         "reward_workers": 0,
+        "episode": "tests.agents.thrice" if "tensor_parallel_size" in options else None,
     }
     file = projects.project(tmp_path, llama, **keys, optimizer=LARGE_SGD, eval_data="rows.jsonl")
     projects.succeed(
@@ -180,6 +183,9 @@ def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
         assert_samples_from_new_weights(train, llama, ADAPTER, engine=server.url, lora=4)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files"}, lora=4, lag=1)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files", "bucket_mb": 1})
+        assert_samples_from_new_weights(
+            train, llama, engine={"url": server.url, "sync": "files"}, episode=thrice, lag=1
+        )
         with pytest.raises(InputError, match="another model: after step 0"):  # its base is no longer the adapter's
             train(engine=server.url, lora=4)
         with pytest.raises(InputError, match="num_hidden_layers is 2"):

@@ -24,6 +24,7 @@ class Site:
     vocabulary: Vocabulary
     sampling: Sampling  # that of training
     longest: int  # a prompt and its completion, in tokens
+    longest_episode: int  # which a shorter context only ends sooner
     has_adapter: bool
     device: torch.device
     dtype: torch.dtype

@@ -30,6 +30,7 @@ class Head:
     vocabulary: int
     scale: float = 1.0
     cap: float | None = None
+    height: int | None = None  # positions whose logits are held at once; None suits the device
 
     @classmethod
     def of(cls, model: Any, device: torch.device) -> "Head":
@@ -82,7 +83,8 @@ class Head:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
         pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)
         rows, source = np.unique(pairs // self.vocabulary, return_inverse=True)
-        height = max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.vocabulary)
+        height = self.height or max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.vocabulary)
+        kept = 0 if self.height else _KEPT_CHUNKS
         counts = np.bincount(source // height).tolist()
         chunks = zip(
             hidden.index_select(0, _on(hidden, rows)).split(height),
@@ -93,7 +95,7 @@ class Head:
         back = _on(hidden, pair)  # before the work is queued: a copy to the device waits for all that went before
         scores = [
             self._score_chunk(*chunk, temperature, entropy)
-            if index < _KEPT_CHUNKS or not torch.is_grad_enabled()
+            if index < kept or not torch.is_grad_enabled()
             else checkpoint(self._score_chunk, *chunk, temperature, entropy, use_reentrant=False)
             for index, chunk in enumerate(chunks)
         ]

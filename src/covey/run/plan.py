@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -103,17 +104,27 @@ class Plan:
     def site(self) -> Site:
         run, blueprint = self.run, self.blueprint
         return Site(
-            *(blueprint, self.preprocessor, self.vocabulary, run.sampling, self.longest),
+            *(
+                blueprint,
+                self.preprocessor,
+                self.vocabulary,
+                run.sampling,
+                self._longest(lambda sampling: sampling.max_tokens),
+                self.longest,
+            ),
             *(run.lora is not None or blueprint.is_adapted, self.device, self.dtype, self.ranks, self.folder.path),
             has_pictured_turns=run.has_episodes and self.prompts.rows.has_images,
         )
 
     @property
     def longest(self) -> int:
-        """The most tokens in a prompt and its completion."""
+        """The most tokens in a prompt and all that follows it."""
+        return self._longest(self.run.longest_completion)
+
+    def _longest(self, completion: Callable[[Sampling], int]) -> int:
         run, held_out = self.run, self.eval_prompts
-        evaluated = held_out.expected + run.longest_completion(run.eval_sampling or run.sampling) if held_out else 0
-        longest = max(self.prompts.expected + run.longest_completion(run.sampling), evaluated)
+        evaluated = held_out.expected + completion(run.eval_sampling or run.sampling) if held_out else 0
+        longest = max(self.prompts.expected + completion(run.sampling), evaluated)
         return min(longest, self.blueprint.context or longest)
 
     @property

@@ -38,6 +38,7 @@ _OF_THE_LOOP = (
     *("lag", "parallel", "shuffle", "eval_every", "eval_group_size", "eval_sampling", "eval_pass"),
 )
 OF_THE_TEMPLATE = {"chat_template", "template_args"}
+_COUNTS = {"updates_per_step", "passes", "micro_batch_tokens", "logits_per_pass"}
 _CHANGEABLE = {"lr", "max_grad_norm", "rows_power", "follow_reward_std"}
 
 
@@ -147,22 +148,16 @@ class Session:
         return dict(watch.history[-1])
 
     def _changed(self, changes: dict[str, Any]) -> Learner:
-        learner = replace(self._loop.learner)
-        for key in changes.keys() - {
-            "objective",
-            "optimizer",
-            "reference",
-            "updates_per_step",
-            "passes",
-            "micro_batch_tokens",
-        }:
+        learner = self._loop.learner
+        for key in changes.keys() - {"objective", "optimizer", "reference", *_COUNTS}:
             raise InputError(f"`{key}` cannot change from step to step.")
-        for key in changes.keys() & {"updates_per_step", "passes"}:
-            setattr(learner, key, parts.build(parts.Count, changes[key], key))
-        if tokens := changes.get("micro_batch_tokens"):
-            learner.policy = replace(
-                learner.policy, micro_batch_tokens=parts.build(parts.Count, tokens, "micro_batch_tokens")
-            )
+        counts: dict[str, Any] = {key: parts.build(parts.Count, changes[key], key) for key in changes.keys() & _COUNTS}
+        path = learner.policy.path
+        path = replace(path, head=replace(path.head, height=counts.pop("logits_per_pass", None)))
+        if "micro_batch_tokens" in counts or path.head.height:
+            tokens = counts.pop("micro_batch_tokens", learner.policy.micro_batch_tokens)
+            counts["policy"] = replace(learner.policy, path=path, micro_batch_tokens=tokens)
+        learner = replace(learner, **counts)
         if "objective" in changes:
             keys = parts.overlay(parts.dump(learner.objective, Objective), changes["objective"])
             learner.objective = parts.build(Objective, keys, "objective")

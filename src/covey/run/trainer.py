@@ -34,6 +34,11 @@ class Trainer:
         """How many have been made."""
         return self._session.done
 
+    @property
+    def base_url(self) -> str:
+        """An OpenAI-compatible address of the present weights, which records nothing."""
+        return self._session.endpoint.url()
+
     def group(self, size: int | None = None) -> list[Policy]:
         """New policies, `group_size` by default. Each records one attempt, through its `chat` or `base_url`."""
         session, run, serial = self._session, self._session.run, next(self._serials)
@@ -56,7 +61,7 @@ class Trainer:
         """Makes one step on policies whose `reward` has been set, and returns its metrics.
 
         `changes` hold for this step: `objective`, `optimizer` (such as its `lr`), `updates_per_step`, `passes`,
-        `micro_batch_tokens`, and under LoRA a `reference`, which is `base` or an adapter's folder.
+        `micro_batch_tokens`, `logits_per_pass`, and under LoRA a `reference`, which is `base` or an adapter's folder.
         """
         if not groups or not all(isinstance(group, Sequence) and group for group in groups):
             raise InputError("train takes a list of groups, each a list of policies that tried the same task.")

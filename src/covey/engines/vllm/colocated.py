@@ -235,7 +235,7 @@ class Colocated(Engine):
             "tokenizer": files,
             "dtype": str(site.dtype).removeprefix("torch."),
             "trust_remote_code": blueprint.remote_code,
-            "max_model_len": min(max(2 * site.longest, 4096), blueprint.context or 2**31),
+            "max_model_len": min(max(2 * site.longest, site.longest_episode, 4096), blueprint.context or 2**31),
             "logprobs_mode": self._translator.mode,
             "generation_config": "vllm",
             "use_tqdm_on_load": False,

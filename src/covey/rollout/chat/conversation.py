@@ -18,7 +18,8 @@ from covey.records import Message
 from covey.rollout.chat.history import Context, History
 from covey.rollout.chat.question import Question, Turn
 
-_MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
+_END_OF_THOUGHT = "</think>"
+MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Conversation:
 
     def context(self, question: Question) -> Context:
         text = self.desk.template.render(question.row)
-        if len(text) > _MOST_CHARACTERS * self.desk.context:
+        if len(text) > MOST_CHARACTERS * self.desk.context:
             raise self._too_long()
         return self._history.context(question.row, text, self._pictured(question))
 
@@ -107,7 +108,11 @@ class Conversation:
     def _forced(self, question: Question) -> str:
         """A call is forced by writing its start, which unlike a grammar leaves the sampled tokens unbiased."""
         calls, choice = self.desk.template.calls, question.tool_choice
-        return calls.opening(choice.partition("=")[2] or None) if calls and choice not in ("auto", "none") else ""
+        if calls is None or choice in ("auto", "none"):
+            return ""
+        opening = calls.opening(choice.partition("=")[2] or None)
+        is_closed = self.desk.template.render(question.row).rstrip().endswith(_END_OF_THOUGHT)  # thinking is off
+        return opening.lstrip().removeprefix(_END_OF_THOUGHT).lstrip() if is_closed else opening
 
     def _turn(self, question: Question, tokens: tuple[int, ...], forced: str, completion: Completion) -> Turn:
         message: Message = {"role": "assistant", "content": forced + completion.text}

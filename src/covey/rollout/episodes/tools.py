@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.errors import InputError, brief, first_line
 from covey.records import Message
+from covey.rollout.chat.conversation import MOST_CHARACTERS
 from covey.rollout.chat.question import messages_of
 from covey.rollout.chat.signatures import checked, described, name_of
 from covey.rollout.episodes.script import Scene, Script, loaded
@@ -46,4 +47,5 @@ class Toolbox(Script):
         except Exception as error:  # the model's arguments may be the cause
             scene.recording.counts["tool_failures"] += 1
             text = f"Error: {first_line(error)}"
-        return text.encode(errors="replace").decode()
+        most = MOST_CHARACTERS * scene.recording.desk.context + 1  # still too long to be read, but not logged whole
+        return text[:most].encode(errors="replace").decode()

@@ -8,8 +8,8 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from covey.data.calls_syntax import THINK, THOUGHT, Body, Call, Inline, Layout, Named, Tagged, Whole
-from covey.data.calls_values import NAME, Cursor
+from covey.data.calls.syntax import THINK, THOUGHT, Body, Call, Inline, Layout, Named, Tagged, Whole
+from covey.data.calls.values import NAME, Cursor
 
 _OTHER, _KEY, _KEY2, _VALUE, _TEXT, _NUMBER = "zq_probe_two", "zq_a", "zq_b", "zq_value", "zq_text", 73519
 _ARGUMENTS = {"s": 'a, "b" c: d=e', "t": "12", "n": -1.5, "b": True, "l": [1, "x"], "o": {"k": False}}

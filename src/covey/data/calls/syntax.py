@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from covey.data.calls_values import NAME, Cursor, Unreadable, typed
+from covey.data.calls.values import NAME, Cursor, Unreadable, typed
 
 THINK, THOUGHT = "<think>", "</think>"
 Schemas = dict[str, Any]  # each function's parameters, by its name

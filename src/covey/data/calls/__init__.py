@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from covey.data.calls_learning import PROBE_TOOLS, Probe, learn
-from covey.data.calls_syntax import Call, Layout, Parsed, Whole
+from covey.data.calls.learning import PROBE_TOOLS, Probe, learn
+from covey.data.calls.syntax import Call, Layout, Parsed, Whole
 
 __all__ = ["Call", "CallFormat", "Parsed", "spelt_out"]
 

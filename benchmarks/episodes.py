@@ -1,0 +1,71 @@
+"""How the tokens that are computed grow with the turns of an episode."""
+
+import json
+import tempfile
+from collections import Counter
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+import covey
+from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, hashed
+from covey.engines.batching import ContinuousBatch
+from covey.model.paths import Packed
+
+REPLY = {"role": "user", "content": "Look again at each step, and then go on with the sum."}
+
+
+async def play(row: dict, policy: covey.Policy, turns: int) -> float:
+    messages = row["prompt"]
+    for _ in range(turns):
+        messages += [await policy.chat(messages), REPLY]
+    return hashed(str(messages))
+
+
+def count(model: str, turns: int) -> Counter:
+    """Tokens per episode that pass through the model, counted where they enter it."""
+    counts, prefill, forward, is_on = Counter(), ContinuousBatch._prefill, Packed._forward, []
+
+    def prefilling(batch, fresh):
+        is_on.append(True)  # the checks at load time are over
+        counts["prefilled"] += sum(span.count for _, span in fresh)
+        return prefill(batch, fresh)
+
+    def passing(path, ids, *others, **named):
+        counts["trained"] += len(ids) * (bool(is_on) and torch.is_grad_enabled())
+        return forward(path, ids, *others, **named)
+
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch.object(ContinuousBatch, "_prefill", prefilling),
+        patch.object(Packed, "_forward", passing),
+    ):
+        result = covey.train(
+            model=model,
+            data=WORKLOADS["math"].rows(1)[:1],
+            episode=partial(play, turns=turns),
+            steps=1,
+            prompts_per_step=1,
+            sampling={"max_tokens": 16, "ignore_eos": True},
+            limits={"tokens": 1024},
+            log_rollouts="tokens",
+            keep_checkpoints=0,
+            out=f"{out}/run",
+        )
+        for line in map(json.loads, (result.out / "rollouts.jsonl").read_text().splitlines()):
+            (mask,) = (sequence["mask"] for sequence in line["sequences"])
+            counts["length"] += len(mask)
+            counts["contexts"] += sum(at for at in range(1, len(mask)) if mask[at] > mask[at - 1])
+    return Counter({name: round(value / GROUP_SIZE) for name, value in counts.items()})
+
+
+def main() -> None:
+    found = {turns: count(MODEL, turns) for turns in (2, 4, 8)}
+    print("| Turns | Length | Prefilled | Trained | If each turn began afresh |\n|---|---|---|---|---|")
+    for turns, each in found.items():
+        print(f"| {turns} | {each['length']} | {each['prefilled']} | {each['trained']} | {each['contexts']} |")
+
+
+if __name__ == "__main__":
+    main()
