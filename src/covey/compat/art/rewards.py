@@ -1,0 +1,148 @@
+"""RULER: a language model scores a group's trajectories against each other."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import takewhile
+from typing import Any, cast
+
+from openai import AsyncOpenAI
+from pydantic import BaseModel, Field, ValidationError
+
+from covey.compat.art.trajectories import TrajectoryGroup, groups_of
+from covey.compat.art.types import Messages
+from covey.errors import InputError, brief, first_line, inert
+
+DEFAULT_RUBRIC = """\
+- Success comes first: any trajectory that reaches its goal must score well above any that does not.
+- Among those that succeed, the more efficient one, with fewer needless steps, scores higher.
+- Give partial credit for real progress towards a goal that was not reached.
+- Let the gaps between scores match the gaps in quality: small for a slight difference, large for a large one."""
+
+_TASK = """\
+The trajectories below are attempts by one agent at the same task. Compare them, and give each a score from 0 to 1.
+
+Rubric:
+{rubric}
+
+Reply with JSON only, with one entry for each trajectory, in their order:
+{{"scores": [{{"trajectory_id": "1", "explanation": "...", "score": 0.5}}]}}"""
+
+
+class TrajectoryScore(BaseModel, coerce_numbers_to_str=True):
+    trajectory_id: str
+    explanation: str
+    score: float = Field(ge=0, le=1)
+
+
+class Response(BaseModel):
+    scores: list[TrajectoryScore]
+
+
+class JudgeError(ValueError):
+    """The judge's reply cannot be used."""
+
+
+async def ruler(
+    message_lists: Sequence[Messages],
+    judge_model: str = "openai/o3",
+    extra_litellm_params: Mapping[str, Any] | None = None,
+    rubric: str = DEFAULT_RUBRIC,
+    tools: Sequence[Any] | None = None,
+    *,
+    debug: bool = False,
+) -> list[TrajectoryScore]:
+    """A score for each conversation, from one call. Identical ones are shown once, and share their score."""
+    if not message_lists:
+        return []
+    texts = [tuple(map(_json, messages)) for messages in message_lists]
+    distinct = list(dict.fromkeys(texts))
+    alike = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
+    shared = len(list(alike)) if len(distinct) > 1 else 0
+    blocks = [f"<context>\n[{', '.join(distinct[0][:shared])}]\n</context>"] if shared else []
+    blocks += [f"<available_tools>\n{_json(tools)}\n</available_tools>"] if tools else []
+    blocks += [
+        f'<trajectory id="{number}">\n[{", ".join(text[shared:])}]\n</trajectory>'
+        for number, text in enumerate(distinct, 1)
+    ]
+    asked = [
+        {"role": "system", "content": _TASK.format(rubric=rubric)},
+        {"role": "user", "content": "\n\n".join(blocks)},
+    ]
+    reply = await _ask(judge_model, asked, dict(extra_litellm_params or {}))
+    if debug:
+        print(f"RULER, {judge_model}: {inert(reply)}")
+    try:
+        scores = Response.model_validate_json(reply[reply.find("{") : reply.rfind("}") + 1]).scores
+    except ValidationError as error:
+        raise JudgeError(f"The judge's reply is not scores from 0 to 1: {brief(reply, 200)}") from error
+    if len(scores) != len(distinct):
+        raise JudgeError(f"The judge gave {len(scores)} scores for {len(distinct)} trajectories.")
+    by_text = dict(zip(distinct, scores, strict=True))
+    return [by_text[text].model_copy(update={"trajectory_id": str(number)}) for number, text in enumerate(texts, 1)]
+
+
+async def ruler_score_group(
+    group: TrajectoryGroup,
+    judge_model: str = "openai/o3",
+    extra_litellm_params: Mapping[str, Any] | None = None,
+    rubric: str = DEFAULT_RUBRIC,
+    *,
+    swallow_exceptions: bool = False,
+    debug: bool = False,
+) -> TrajectoryGroup | None:
+    """A new group, whose rewards are the judge's scores."""
+    if any(trajectory.additional_histories for trajectory in groups_of([group])[0]):
+        raise InputError("RULER reads one conversation for each trajectory, so it cannot score additional_histories.")
+    conversations, tools = [t.messages() for t in group], next((t.tools for t in group if t.tools), None)
+    try:
+        scores = await ruler(conversations, judge_model, extra_litellm_params, rubric, tools, debug=debug)
+    except Exception as error:
+        if not swallow_exceptions or isinstance(error, InputError):  # that would drop every group of the run
+            raise
+        warnings.warn(f"RULER dropped a group: {first_line(error)}", stacklevel=2)
+        return None
+    scored = [trajectory.model_copy(deep=True) for trajectory in group]
+    for trajectory, verdict in zip(scored, scores, strict=True):
+        trajectory.metrics |= {"independent_reward": trajectory.reward, "ruler_score": verdict.score}
+        trajectory.reward = verdict.score
+        trajectory.log(f"RULER explanation: {verdict.explanation}")
+    kept = {key: getattr(group, key) for key in ("exceptions", "metadata", "metrics", "logs")}
+    return cast(TrajectoryGroup, TrajectoryGroup(scored, **kept))
+
+
+async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
+    provider, slash, name = judge.partition("/")
+    url, is_openai = params.get("api_base") or params.get("base_url"), provider == "openai" or not slash
+    if not (url or is_openai):
+        if find_spec("litellm") is None:
+            raise InputError(
+                f"judge_model '{judge}' needs litellm: pip install litellm. Without it, name an 'openai/...' model, "
+                "or give the `api_base` of an OpenAI-compatible server in extra_litellm_params."
+            )
+        keys = {"model": judge, "messages": messages, "response_format": Response, **params}
+        return str((await import_module("litellm").acompletion(**keys)).choices[0].message.content or "")
+    # OpenAI's key goes only where litellm would send it: with its own models.
+    key = params.pop("api_key", None) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
+    if not (key or url):
+        raise InputError(f"judge_model '{judge}' needs OPENAI_API_KEY, or `api_key` in extra_litellm_params.")
+    names = {"timeout": "timeout", "num_retries": "max_retries", "max_retries": "max_retries"}
+    own = {new: params.pop(old) for old, new in (names | {"extra_headers": "default_headers"}).items() if old in params}
+    extra = params.pop("extra_body", None) or {}
+    body = {field: value for field, value in params.items() if field not in ("api_base", "base_url")} | extra
+    is_prefixed = slash and provider in ("openai", "hosted_vllm", "openrouter", "ollama", "ollama_chat", "lm_studio")
+    schema: Any = {"type": "json_schema", "json_schema": {"name": "scores", "schema": Response.model_json_schema()}}
+    asked: Any = messages
+    async with AsyncOpenAI(base_url=url, api_key=key or "none", **own) as client:
+        answer = await client.chat.completions.create(
+            model=name if is_prefixed else judge, messages=asked, response_format=schema, extra_body=body
+        )
+    return answer.choices[0].message.content or "" if answer.choices else ""
+
+
+def _json(value: Any) -> str:
+    """With `</` escaped, a trajectory cannot close its own tag and pose as another."""
+    return json.dumps(value, ensure_ascii=False, default=str).replace("</", "<\\/")
