@@ -12,6 +12,7 @@ import torch
 
 from covey import InputError
 from covey.compat import art
+from covey.model import head
 from tests import stock, tiny
 
 RATE = 0.05
@@ -94,7 +95,8 @@ def wanted(model, groups, reference=None, **o):
     rows = [(row, a * (1 - o.get("advantage_balance", 0)) if a < 0 else a) for row, a in rows]
     unit, ppo = fmean(abs(a) for _, a in rows), o.get("ppo") or o.get("loss_fn") == "ppo"
     low, high = 1 - o.get("epsilon", 0.2 if ppo else 1), 1 + o.get("epsilon_high", 0.2 if ppo else 4)
-    gaps = [(scored(model, row) - scored(reference or model, row)).detach() for row, _ in rows]
+    with torch.no_grad():
+        gaps = [scored(model, row) - scored(reference, row) if reference else torch.zeros(1) for row, _ in rows]
     for (row, advantage), gap in zip(rows, gaps, strict=True):
         p, s = scored(model, row), torch.tensor([e.logprob for choice in row for e in choice.logprobs.content])
         cap = o.get("truncated_importance_sampling")
@@ -210,19 +212,15 @@ def test_written_replies_are_trained_only_on_request(rig, options):
     assert stock.relative_error(moved(rig, [group], allow_training_without_logprobs=True, **options)[0], want) < 1e-3
 
 
-def test_the_chunk_size_bounds_the_logits_and_keeps_the_step(rig):
-    class Logits(torch.utils._python_dispatch.TorchDispatchMode):
-        most = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == len(tiny.VOCABULARY) != 32:
-                self.most = max(self.most, result.numel() // result.shape[-1])
-            return result
-
+def test_the_chunk_size_bounds_the_logits_and_keeps_the_step(rig, monkeypatch):
+    heights, pick = [], head.pick
+    monkeypatch.setattr(head, "pick", lambda logits, *rest: heights.append(len(logits)) or pick(logits, *rest))
     groups = rig.groups(turns=2)
     want = wanted(rig.weights(), groups)
     assert stock.relative_error(moved(rig, groups, logprob_calculation_chunk_size=3)[0], want) < 1e-3
+    assert max(heights) == 3
+    rig.train(groups)
+    assert max(heights) > 3
 
 
 def test_plots_packs_and_quiet_options(rig, capsys):
