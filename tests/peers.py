@@ -1,5 +1,7 @@
 """The vectors' options, which use each peer's own names, as covey's settings."""
 
+from covey.compat.art.options import objective_of
+
 _SCALES = {True: "group", False: "none"}
 _ESTIMATORS = {"grpo": "group", "rloo": "leave_one_out", "reinforce_plus_plus": "reinforce++"}
 _REDUCTIONS = {"grpo": "row_mean", "sapo": "row_mean", "dr_grpo": "constant"}
@@ -29,7 +31,7 @@ def renamed(options, names):
 
 def objective(case):
     peer = case["id"].split("/")[0]
-    return {"art": _art, "fast-llm": _fast_llm}.get(peer, _swift)(dict(case["options"]))
+    return {"art": objective_of, "fast-llm": _fast_llm}.get(peer, _swift)(dict(case["options"]))
 
 
 def _swift(options):
@@ -63,28 +65,6 @@ def _swift(options):
         "off_policy_mask": options.get("off_policy_sequence_mask_delta"),
         "correction": mode and {"mode": mode, "threshold": options.get("rollout_importance_sampling_threshold", 2)},
         "log_mismatch": options.get("log_rollout_offpolicy_metrics", False),
-    }
-
-
-def _art(options):
-    options = {key: value for key, value in options.items() if value is not None}
-    names = {"epsilon": "epsilon", "epsilon_high": "epsilon_high", "mask_prob_ratio": "mask_prob_ratio"}
-    names["max_negative_advantage_importance_sampling_weight"] = "negative_cap"
-    threshold = options.get("truncated_importance_sampling")
-    return {
-        "advantage": {
-            "use": "art",
-            "scale": _SCALES[options.get("scale_rewards", True)],
-            "balance": options.get("advantage_balance", 0),
-        },
-        "term": {"use": "art_ppo" if options.get("ppo") else "art_cispo", **renamed(options, names)},
-        "ratio": options.get("importance_sampling_level", "token"),
-        "reduction": "row_mean",
-        "old_logprobs": "trainer" if threshold or options.get("precalculate_logprobs") else "sampler",
-        "kl": options.get("kl_penalty_coef", 0),
-        "kl_in": "advantage",
-        "kimi_tau": options.get("kimi_k2_tau", 0),
-        "correction": threshold and {"mode": "token_truncate", "threshold": threshold},
     }
 
 

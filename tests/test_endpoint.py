@@ -173,8 +173,9 @@ def test_a_reply_that_nobody_waited_for_is_not_recorded(trainer):
 
 def test_another_address_needs_a_key(covey, llama, no_weights, monkeypatch):
     monkeypatch.delenv("COVEY_API_KEY", raising=False)
-    code, output = covey("serve", "--model", llama, "--host", "0.0.0.0")
-    assert (code, "set COVEY_API_KEY" in output) == (2, True)
+    for engine in ("builtin", "vllm"):
+        code, output = covey("serve", "--model", llama, "--host", "0.0.0.0", "--engine", engine)
+        assert (code, "set COVEY_API_KEY" in output) == (2, True)
 
 
 def test_the_command_serves_a_trained_run(train, monkeypatch):

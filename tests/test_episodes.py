@@ -57,7 +57,9 @@ def test_one_turn_is_a_plain_run(train):
     async def once(row, policy):
         await policy.chat(row["prompt"])
 
-    plain, played = rollouts(train()), rollouts(train(episode=once))
+    runs = [train(recipe="dr_grpo", episode=episode) for episode in (None, once)]
+    plain, played = map(rollouts, runs)
+    assert runs[1].metrics[0]["grad_norm"] == pytest.approx(runs[0].metrics[0]["grad_norm"])
     assert [line["sequences"][0]["tokens"] for line in played] == [line["sequences"][0]["tokens"] for line in plain]
     assert [line["advantage"] for line in played] == [line["advantage"] for line in plain]
 
@@ -267,7 +269,15 @@ def test_pitfall_11_episodes_follow_the_weights(train, llama, where, lag):
     server = FakeVllm(llama)
     keys = {"builtin": {}, "server": {"engine": server.url}, "cuda": {"device": "cuda"}}[where]
     result = assert_samples_from_new_weights(
-        train, llama, episode=thrice, lag=lag, data=tiny.ROWS, eval_group_size=2, **keys
+        train,
+        llama,
+        episode=thrice,
+        lag=lag,
+        data=tiny.ROWS,
+        eval_group_size=2,
+        prompts_per_step=2,
+        sampling={"max_tokens": 5},
+        **keys,
     )
     server.stop()
     assert (result.metrics[-1]["lag"], result.metrics[-1]["episodes/sequences"]) == (lag, 1)
@@ -291,3 +301,47 @@ def test_two_ranks(tmp_path, llama):
     projects.succeed(projects.train(projects.project(tmp_path, llama, **keys, parallel="fsdp"), ranks=2))
     result = SimpleNamespace(out=tmp_path / "out", metrics=tiny.lines(tmp_path / "out/metrics.jsonl"))
     assert len(assert_step_matches(result, llama)) == 16
+
+
+def test_an_episode_stopped_before_it_returns_gets_the_worst_reward(train, capsys):
+    async def play(row, policy):
+        try:
+            for _ in range(3 if policy.member > 1 else 1):
+                await policy.chat(row["prompt"])
+        except LimitReached:
+            if policy.member == 3:
+                return row["typo"]
+            raise
+        return policy.member - 5 if row["want"] == "f" else 1
+
+    lines = rollouts(train(episode=play, limits={"turns": 2}, shuffle=False))
+    assert [line["rewards"]["play"] for line in lines[4:]] == [1, 1, 0, 0, -5, -4, -5, -5]
+    assert ["KeyError" in str(line.get("extras")) for line in lines[:4]] == [False] * 3 + [True]
+    assert "raised after its limit" in capsys.readouterr().out
+
+
+def test_a_question_that_is_too_long_can_be_asked_again_shorter(train):
+    async def play(row, policy):
+        with pytest.raises(LimitReached):
+            await policy.chat("x" * 2000)
+        await policy.chat("x", ignore_eos=True)
+
+    assert {line["finish"] for line in rollouts(train(episode=play))} == {"length"}
+
+
+def test_episodes_are_not_charged_for_one_that_blocks(train):
+    async def play(row, policy):
+        time.sleep(3 * (policy.member == 0))
+        await asyncio.sleep(0.01)
+        return await thrice(row, policy)
+
+    assert train(episode=play, prompts_per_step=1, limits={"seconds": 2}).metrics[0]["episodes/out_of_time"] == 0
+
+
+def test_lag_refuses_turns_that_have_no_log_probs(train, llama):
+    async def play(row, policy):
+        await policy.chat(row["prompt"], temperature=0.5)
+
+    with pytest.raises(InputError, match="need the sampler's log-probs"):
+        train(episode=play, lag=1, engine=(server := FakeVllm(llama)).url)
+    server.stop()

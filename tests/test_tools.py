@@ -174,6 +174,7 @@ def test_close_is_called_after_a_limit_a_hang_or_a_failure(train, closed):
         ({"environment": Counting}, "reset takes 'turns', which is no column"),
         ({"environment": [Counting, Brief]}, "row's `environment` is None"),
         ({"environment": {"use": Counting, "eac": 1}}, "cannot be made from these keys"),
+        ({"tools": [add], "data": [{"prompt": "x", "tools": [{"name": "sub"}]}]}, "`tools` of its own"),
         ({"tools": [add, add]}, "same name"),
         ({"tools": [add], "rewards": []}, "'rewards' is required"),
     ],

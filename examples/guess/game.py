@@ -10,7 +10,9 @@ class Guess:
 
     def step(self, action: str) -> tuple[str, float, bool]:
         self.tries += 1
-        guess = re.search(r"[0-9]+", action)
-        is_right = guess is not None and guess[0] == str(self.secret)
-        clue = f"No. Which number is between {self.secret - 1} and {self.secret + 1}?"
-        return clue, float(is_right), is_right or self.tries == 2
+        found = re.search(r"[0-9]+", action)
+        miss = abs(int(found[0]) - self.secret) if found else 1000
+        # A near miss earns something, or so small a model would hardly ever be rewarded at first.
+        reward = 1.0 if miss == 0 else 0.3 if miss < 10 else 0.05 if found else 0.0
+        clue = f"No. My number comes right after {self.secret - 1}. What is it?"
+        return clue, reward, miss == 0 or self.tries == 2

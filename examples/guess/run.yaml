@@ -1,8 +1,8 @@
 # covey train examples/guess/run.yaml
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {path: secrets.csv, holdout: 64, system: You play a guessing game.}
+data: {path: secrets.csv, holdout: 32, system: You play a guessing game.}
 environment: game.py:Guess
-steps: 20
+steps: 15
 eval_every: 5
 sampling: {max_tokens: 8}
 eval_sampling: {temperature: 0}

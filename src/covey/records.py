@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Message = dict[str, Any]
-Finish = Literal["stop", "length", "turns", "tokens", "time"]  # the last three are an episode's limits
+Finish = Literal["stop", "length", "turns", "tokens", "time"]
+LIMITS = ("turns", "tokens", "time")  # of an episode
 
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from covey.records import Group, Trajectory
+from covey.records import LIMITS, Group, Trajectory
 
-_COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns")
+_COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", "errors_after_limit")
 
 
 def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
@@ -37,12 +37,12 @@ def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:
         return {}
     total = {name: sum(t.counts.get(name, 0) for t in episodes) for name in _COUNTS}
     metrics = {"num_turns": total["turns"] / len(episodes), "episodes/sequences": total["sequences"] / len(episodes)}
-    for limit in ("turns", "tokens", "time"):
+    for limit in LIMITS:
         metrics[f"episodes/out_of_{limit}"] = fmean(episode.finish == limit for episode in episodes)
     if any("tool_calls" in episode.counts for episode in episodes):
         metrics["tools/call_frequency"] = total["tool_calls"] / len(episodes)
         metrics["tools/failure_frequency"] = total["tool_failures"] / max(total["tool_calls"], 1)
-    return metrics | ({"episodes/greedy_turns": total["greedy_turns"]} if total["greedy_turns"] else {})
+    return metrics | {f"episodes/{name}": total[name] for name in ("greedy_turns", "errors_after_limit") if total[name]}
 
 
 def _std(values: list[float]) -> float:

@@ -61,6 +61,10 @@ class Watch:
         }
         if line.get("episodes/greedy_turns"):
             warnings["greedy"] = f"Step {step}: turns asked for at temperature 0 have no gradient, and are not trained."
+        if line.get("episodes/errors_after_limit"):
+            warnings["late"] = (
+                f"Step {step}: an episode raised after its limit. rollouts.jsonl has the error, under `extras`."
+            )
         if line.get("tools/failure_frequency") == 1:
             warnings["tools"] = f"Step {step}: every tool call failed. rollouts.jsonl has the errors, under `messages`."
         if line.get("skipped_updates"):

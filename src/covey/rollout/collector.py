@@ -111,7 +111,13 @@ class Collector:
         else:
             requests = [Request(prompt.tokens, self.sampling, key, prompt.media) for prompt, key in attempts]
             self.engine.sample(requests, progress, lambda at, done: finished(at, single_turn(attempts[at][0], done)))
-        return [Group(p, [trajectories[at * size + member] for member in range(size)]) for at, p in enumerate(prompts)]
+        groups = [
+            Group(p, [trajectories[at * size + member] for member in range(size)]) for at, p in enumerate(prompts)
+        ]
+        for group in groups:
+            if self.stage:
+                self.stage.script.settle(group.trajectories)
+        return groups
 
 
 def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:

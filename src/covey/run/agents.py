@@ -16,10 +16,10 @@ def script_of(run: Run) -> tuple[Script | None, Run]:
     """Also gives the run with its data as the script needs it: as messages, beside the tools' schemas."""
     if run.episode or not run.has_episodes:
         return OwnCode(run.episode) if run.episode else None, run
-    if run.data.chat is False or (run.tools and run.data.tools):
+    if run.data.chat is False or run.data.tools:
         raise InputError("`tools` and `environment` decide data.chat and data.tools. Leave those out.")
     toolbox = Toolbox(run.tools)
-    data = replace(run.data, chat=True, tools=toolbox.schemas or run.data.tools)
+    data = replace(run.data, chat=True, tools=toolbox.schemas or None)
     return Gym(run.environment, toolbox) if run.environment else toolbox, replace(run, data=data)
 
 

@@ -56,9 +56,7 @@ class Plan:
         device = choose_device(run.device)
         folder = RunFolder(ranks.gather(Path(run.out) if run.out else new_folder())[0], run.log_rollouts)
         dtype = choose_dtype(run.dtype, device)
-        scorers = reward.load(
-            run.rewards, Context(run.longest_completion(run.sampling), device, dtype, partial(LocalChat, device, dtype))
-        )
+        scorers = reward.load(run.rewards, Context(run.full_length, device, dtype, partial(LocalChat, device, dtype)))
         script, shaped = agents.script_of(run)
         names = [*(scorer.name for scorer in scorers), *(script.weights if script else ())]
         for name in (name for name in names if names.count(name) > 1):

@@ -61,16 +61,23 @@ class Serving:
         shared = {each.name for each in fields(cls)} - {"engine"}
         given = {key: value for key, value in (runfile.read(file) if file else {}).items() if key in shared}
         given["data"] = {k: v for k, v in parts.keyed(given.get("data"), "path").items() if k in OF_THE_TEMPLATE}
-        return parts.build(cls, parts.overlay(given, flags))
+        serving = parts.build(cls, parts.overlay(given, flags))
+        unused = (
+            {"vision", *([] if serving.lora and serving.lora.start else ["lora"])}
+            if isinstance(serving.engine, Builtin)
+            else {"quantize", "history"}
+        )
+        for key in flags.keys() & unused:
+            raise InputError(f"--{key} has no effect under this engine. Leave it out.")
+        return serving
 
 
 def serve(serving: Serving, console: Console) -> None:
     """Until interrupted. Under vLLM, this process becomes its server."""
+    (endpoint := Endpoint(address := Address(serving.host, serving.port))).check_key()
     if not isinstance(serving.engine, Builtin):
         words = vllm_command(serving, console.warned)
-        os.execve(words[0], words, launch.environment())
-    address = Address(serving.host, serving.port)
-    Endpoint(address).check_key()
+        os.execve(words[0], words, launch.environment() | ({"VLLM_API_KEY": endpoint.key} if endpoint.key else {}))
     keys = {name: value for name, value in vars(serving).items() if name not in ("host", "port", "sampling")}
     keys["lora"] = serving.lora if serving.lora and serving.lora.start else None  # a new adapter changes nothing
     plan = Plan.of(run_without_data(keys | {"endpoint": address}), Ranks(), training=False)

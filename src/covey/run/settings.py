@@ -139,6 +139,11 @@ class Run:
     def has_episodes(self) -> bool:
         return bool(self.episode or self.tools or self.environment)
 
+    @property
+    def full_length(self) -> int:
+        """What lengths are measured against. The default limit on an episode's tokens is only a backstop."""
+        return (self.has_episodes and self.limits.tokens) or self.sampling.max_tokens
+
     def longest_completion(self, sampling: Sampling) -> int:
         return self.limits.total(sampling.max_tokens) if self.has_episodes else sampling.max_tokens
 

@@ -94,7 +94,7 @@ class Wiring:
             objective=run.objective,
             stepper=Stepper(run.optimizer, weights.masters, self._updates, plan.ranks),
             weights=self.panel.weights,
-            max_tokens=run.longest_completion(run.sampling),
+            max_tokens=run.full_length,
             updates_per_step=run.updates_per_step,
             passes=run.passes,
             recomputed=self._recomputed,

@@ -1,9 +1,11 @@
 """The training loop."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from covey.errors import Abandoned, Interrupted, SamplerError
+from covey.objectives.objective import Objective
 from covey.observe.metrics import describe
 from covey.observe.watch import Watch
 from covey.records import Group
@@ -17,6 +19,16 @@ from covey.training.update import Learner
 def age(groups: list[Group], done: int) -> int:
     """Of the oldest sample, in steps."""
     return done - min((t.version for group in groups for t in group.trajectories if t.transcripts), default=done)
+
+
+def check_logprobs(groups: list[Group], objective: Objective) -> None:
+    """The run's own sampling was checked at the start, but an episode can ask for another."""
+    values = (x for group in groups for t in group.trajectories for each in t.transcripts for x in each.logprobs)
+    if (objective.old_logprobs == "sampler" or objective.correction) and any(map(math.isnan, values)):
+        raise SamplerError(
+            "`lag` and corrections need the sampler's log-probs, which vLLM does not give for a request with its own "
+            "temperature, filters or response format. Leave those out of the episode's requests."
+        )
 
 
 @dataclass
@@ -51,6 +63,7 @@ class Loop:
         with watch.phase("step"):
             groups, metrics = self._collect(step, watch, stop)
             lag = age(groups, step - 1)
+            check_logprobs(groups, self.learner.objective)
             with watch.phase("update") as progress:
                 metrics |= self.learner.learn(groups, progress, None if lag else collector.engine.max_gap)
         self.done = step

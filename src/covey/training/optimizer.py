@@ -127,12 +127,12 @@ class Stepper:
 
     def note_rewards(self, groups: Sequence[Sequence[float]]) -> None:
         """Call once per step, before its updates."""
-        if self.settings.follow_reward_std:
-            self._trend.record(self._steps, groups)
+        self._trend.record(self._steps, groups)
         self._steps += 1
 
     def rate(self, rows: int) -> float:
-        factor = self._trend.factor * float(max(rows, 1) ** self.settings.rows_power)
+        trend = self._trend.factor if self.settings.follow_reward_std else 1
+        factor = trend * float(max(rows, 1) ** self.settings.rows_power)
         return self.settings.rate(self.done, self._total) * factor
 
     def begin(self) -> None:

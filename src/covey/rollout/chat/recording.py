@@ -16,6 +16,7 @@ from covey.records import Finish, Media, Message, Prompt, Trajectory, Transcript
 from covey.rollout.chat.conversation import Conversation, Desk
 from covey.rollout.chat.question import Question, Turn
 
+REFUSAL = "The episode has reached its limit on"
 _USUAL_TOKENS = 4096
 
 
@@ -37,7 +38,7 @@ class Recording(Conversation):
         self.prompt, self.key, self._limits = prompt, key, limits
         self.turns: list[Turn] = []
         self.ended: Finish | None = None  # by a limit
-        self.refusals = 0
+        self.refusals, self._overflowed = 0, False
         self.counts = Counter[str]()
         self.messages: list[Message] | None = None  # the whole conversation, if that is more than the last turn saw
         self._asked, self._opening, self._lock = 0, 0, threading.RLock()
@@ -58,13 +59,18 @@ class Recording(Conversation):
             if self.ended or len(self.turns) + self._waiting >= (self._limits.turns or float("inf")):
                 raise self.end("turns")
             future = super().ask(question, drew)
+            self._overflowed, self.refusals = False, 0
             self._count(1)
         future.add_done_callback(lambda _: self._count(-1))
         return future
 
     def end(self, reason: Finish) -> LimitReached:
         self.ended, self.refusals = self.ended or reason, self.refusals + 1
-        return LimitReached(f"The episode has reached its limit on {self.ended}.")
+        return LimitReached(f"{REFUSAL} {self.ended}.")
+
+    @property
+    def cut_short(self) -> Finish | None:
+        return self.ended or ("tokens" if self._overflowed else None)
 
     def trajectory(self, rewards: dict[str, float | None]) -> Trajectory:
         turns = list(self.turns)
@@ -76,7 +82,7 @@ class Recording(Conversation):
             transcripts,
             messages,
             last.message["content"] if last else "",
-            self.ended or (last.completion.finish if last else "stop"),
+            self.cut_short or (last.completion.finish if last else "stop"),
             fmean(entropies, [len(each.tokens) for each in completions]) if entropies else None,
             min((each.version for each in completions), default=0),
             rewards,
@@ -100,10 +106,11 @@ class Recording(Conversation):
         return self.prompt.tokens if len(question.messages) == len(opening) else None
 
     def _requests(self, question: Question, tokens: tuple[int, ...]) -> list[Request]:
-        self._opening, total = self._opening or len(tokens), self._limits.total(self.desk.sampling.max_tokens)
+        opening, total = self._opening or len(tokens), self._limits.total(self.desk.sampling.max_tokens)
         left = total - sum(len(turn.completion.tokens) for turn in self.turns)
-        if (room := min(left, self._opening + total - len(tokens), self.desk.context - len(tokens))) < 1:
+        if (room := min(left, opening + total - len(tokens), self.desk.context - len(tokens))) < 1:
             raise self._too_long()
+        self._opening = opening
         if any(map(_has_image, question.messages)) and self.prompt.media_of(tokens) is None:
             raise InputError("an episode with images can only add to its messages. Try `history: append`.")
         sampling = replace(question.sampling, max_tokens=min(question.sampling.max_tokens, room))
@@ -119,7 +126,9 @@ class Recording(Conversation):
         ]
 
     def _too_long(self) -> LimitReached:
-        return self.end("tokens")
+        """A shorter question may still be answered."""
+        self._overflowed, self.refusals = True, self.refusals + 1
+        return LimitReached(f"{REFUSAL} tokens.")
 
     def _answered(self, turns: list[Turn]) -> None:
         self.turns += turns

@@ -40,7 +40,8 @@ def application(endpoint: "Endpoint") -> Starlette:
         future = conversation.ask(question, (lambda at, token: reply.drawn[at].append(token)) if asked.stream else None)
         if asked.stream:
             return StreamingResponse(_events(reply, future), media_type="text/event-stream")
-        answer, gone = asyncio.wrap_future(future), asyncio.ensure_future(request.receive())
+        answer = asyncio.wrap_future(future)
+        gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
         answer.cancel()  # what no client will read must not be trained on

@@ -46,6 +46,7 @@ class Gym(Script):
         self.weights = {name: environment.weight for name, (_, environment) in self._known.items()}
 
     def check(self, row: Row) -> None:
+        self._toolbox.check(row)
         if isinstance(make := self._known[self._chosen(row)][0], type):
             _wanted(make.reset, row, 0, skip=1)  # type: ignore[attr-defined]
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from covey import plugins
 from covey.background import Sideline
 from covey.errors import InputError, brief
 from covey.parts import Source
-from covey.records import Row
+from covey.records import LIMITS, Row, Trajectory
 from covey.rollout.chat.recording import Recording
 from covey.rollout.chat.signatures import name_of
 from covey.rollout.policy import Policy
@@ -40,6 +40,9 @@ class Script(ABC):
     def check(self, row: Row) -> None:  # noqa: B027
         """Refuses a row that it could not play."""
 
+    def settle(self, group: Sequence[Trajectory]) -> None:  # noqa: B027
+        """Fills in the rewards that depend on the whole group."""
+
 
 @dataclass(frozen=True)
 class Episode:
@@ -66,6 +69,13 @@ class OwnCode(Script):
             returned = await scene.sideline.call(self._function, scene.row, scene.policy)
         finally:
             scene.rewards[self._name] = reward_of(scene.policy.reward if returned is None else returned)
+
+    def settle(self, group: Sequence[Trajectory]) -> None:
+        """Left without a reward, an episode that runs on until it is stopped would never be discouraged."""
+        worst = min(each.rewards[self._name] or 0 for each in group)
+        for trajectory in group:
+            if trajectory.finish in LIMITS and trajectory.rewards[self._name] is None:
+                trajectory.rewards[self._name] = min(worst, 0.0)
 
 
 def loaded(given: Any, key: str) -> Callable[..., Any]:

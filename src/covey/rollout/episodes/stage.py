@@ -3,10 +3,12 @@
 import asyncio
 import copy
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from traceback import format_exception
 
 from covey.background import EventLoop, Sideline
 from covey.engines.base import Engine, Progress, Sampling
@@ -14,21 +16,39 @@ from covey.engines.orders import Orders
 from covey.errors import InputError, UserCodeError, brief
 from covey.records import Prompt, Trajectory
 from covey.rollout.chat.conversation import Desk
-from covey.rollout.chat.recording import Limits, Recording
+from covey.rollout.chat.recording import REFUSAL, Limits, Recording
 from covey.rollout.endpoint.server import Endpoint
 from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.policy import Policy
 
+_BEAT = 0.05
 _GRACE = 10.0  # seconds for a cancelled episode to clean up
 _MOST_REFUSALS = 20  # after a limit; an agent that asks more often than this will never give up
 
 Attempt = tuple[Prompt, tuple[int, ...]]  # with the key of its draws
 
 
+class _Pulse:
+    """Measures how long the event loop has been blocked, which is no fault of the episodes that waited."""
+
+    def __init__(self) -> None:
+        self._past, self._due = 0.0, float("inf")
+
+    @property
+    def stalled(self) -> float:
+        return self._past + max(time.monotonic() - self._due, 0)
+
+    async def beat(self) -> None:
+        self._due = float("inf")
+        while True:
+            self._past, self._due = self.stalled, time.monotonic() + _BEAT
+            await asyncio.sleep(_BEAT)
+
+
 class Stage:
     def __init__(self, script: Script, desk: Desk, limits: Limits, endpoint: Endpoint) -> None:
-        self._script, self.desk, self._limits, self.endpoint = script, desk, limits, endpoint
-        self._loop = EventLoop("covey-episodes")
+        self.script, self.desk, self._limits, self.endpoint = script, desk, limits, endpoint
+        self._loop, self._pulse = EventLoop("covey-episodes"), _Pulse()
 
     def play(
         self,
@@ -47,6 +67,8 @@ class Stage:
                 ended.append((index, await self._episode(Recording(desk, self._limits, *attempts[index]))))
 
         async def every() -> None:
+            beating = asyncio.create_task(self._pulse.beat())
+            await asyncio.sleep(0)
             try:
                 async with asyncio.TaskGroup() as group:
                     for index in range(len(attempts)):
@@ -54,6 +76,7 @@ class Stage:
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from failures.exceptions[0].__cause__
             finally:
+                beating.cancel()
                 for future in list(desk.pending):  # asked from threads or processes that outlive their episodes
                     future.cancel()
                 orders.close()
@@ -80,7 +103,7 @@ class Stage:
         self._loop.close()
 
     async def _episode(self, recording: Recording) -> Trajectory:
-        prompt, rewards = recording.prompt, dict[str, float | None].fromkeys(self._script.weights)
+        prompt, rewards = recording.prompt, dict[str, float | None].fromkeys(self.script.weights)
         with closing(Sideline()) as sideline:
             policy = Policy(recording, self.endpoint)
             task = asyncio.create_task(
@@ -92,10 +115,13 @@ class Stage:
                 self.endpoint.dismiss(recording)
                 if task.cancel():
                     await asyncio.wait([task], timeout=_GRACE)
-        # However a client reports a refusal, it is the limit that ended the episode.
         error = task.result() if task.done() and not task.cancelled() else None
-        if error is None or (recording.refusals and not isinstance(error, InputError)):
-            return recording.trajectory(dict(rewards))
+        trajectory = recording.trajectory(dict(rewards))
+        if error is None or _is_refusal(error):
+            return trajectory
+        if recording.cut_short and not isinstance(error, InputError):  # another program may report it in any way
+            trajectory.counts["errors_after_limit"], trajectory.extras["error"] = 1, "".join(format_exception(error))
+            return trajectory
         place = f"The episode on {prompt.where} {brief(prompt.row, 300)}"
         if isinstance(error, InputError):
             raise InputError(f"{place}: {error}") from None
@@ -103,14 +129,22 @@ class Stage:
 
     async def _guarded(self, scene: Scene) -> BaseException | None:
         try:
-            await self._script.play(scene)
+            await self.script.play(scene)
         except (Exception, SystemExit) as error:  # which would end the whole event loop
             return error
         return None
 
     async def _within_limits(self, task: asyncio.Task[BaseException | None], recording: Recording) -> None:
+        before = self._pulse.stalled
         while not task.done() and recording.refusals <= _MOST_REFUSALS:
-            if (left := (self._limits.seconds or float("inf")) - recording.idle) <= 0:
+            if (left := (self._limits.seconds or float("inf")) + self._pulse.stalled - before - recording.idle) <= 0:
                 recording.end("time")
                 return
             await asyncio.wait([task], timeout=min(max(left, 0.01), 1))
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    """A client wraps it in an error of its own, but keeps its words."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_refusal, error.exceptions))
+    return error is not None and (REFUSAL in str(error) or _is_refusal(error.__cause__))

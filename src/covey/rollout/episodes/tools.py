@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from covey.errors import InputError, brief, first_line
-from covey.records import Message
+from covey.records import Message, Row
 from covey.rollout.chat.conversation import MOST_CHARACTERS
 from covey.rollout.chat.question import messages_of
 from covey.rollout.chat.signatures import checked, described, name_of
@@ -21,6 +21,12 @@ class Toolbox(Script):
             raise InputError("tools: two have the same name, so the model could not tell them apart.")
         self.schemas = list(map(described, self.code))
 
+    def check(self, row: Row) -> None:
+        if (row.get("tools") or []) != self.schemas:
+            raise InputError(
+                "the row has `tools` of its own, which could not be run. Rename that column with `columns`."
+            )
+
     async def play(self, scene: Scene) -> None:
         scene.recording.messages = messages_of(scene.row["prompt"])
         await self.reply(scene, scene.recording.messages)
@@ -28,7 +34,7 @@ class Toolbox(Script):
     async def reply(self, scene: Scene, messages: list[Message]) -> str:
         """Adds turns, and the results of their calls, until one calls nothing. Gives that turn's text."""
         while True:
-            turn = await answer(scene.recording, messages, scene.row.get("tools") or () if self.code else (), {})
+            turn = await answer(scene.recording, messages, self.schemas, {})
             messages.append(turn.message)
             if turn.fault:  # many templates allow a tool's message only after a call
                 messages.append({"role": "user", "content": f"Error: {turn.fault}"})
