@@ -1,6 +1,7 @@
 """Tools and environments."""
 
 import enum
+import json
 import threading
 import time
 from functools import partial
@@ -190,3 +191,17 @@ def test_the_examples_run(tmp_path, name):
     keys = {"steps": 1, "group_size": 2, "data": {"holdout": 2}, "reward_workers": 0, "device": "cpu"}
     result = covey.train(file, model=scripted.save(tmp_path / "start"), out=tmp_path / "out", **keys)
     assert result.metrics[1]["num_turns"] >= 1
+
+
+def test_check_eval_and_data_take_episodes(covey):
+    (covey.folder / "bare.csv").write_text("turns\n2\n")
+    (covey.folder / "game.py").write_text(
+        "class Game:\n    def reset(self, turns): return turns\n    def step(self, action): return 'no', 1, False\n"
+    )
+    text = (covey.folder / "run.yaml").read_text().replace("rows.jsonl", "bare.csv")
+    (covey.folder / "run.yaml").write_text(
+        f"{text}environment: game.py:Game\nlimits: {{turns: 2}}\nreward_workers: 0\n"
+    )
+    assert "2 turn(s), ended by 'turns'" in covey("check", "run.yaml")[1]
+    assert json.loads(covey("eval", "run.yaml")[1])["eval_rewards/Game/mean"] == 2
+    assert json.loads(covey("data", "run.yaml")[1]) == {"prompt": [], "turns": "2"}

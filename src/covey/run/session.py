@@ -26,7 +26,7 @@ from covey.run import cautions, runfile, settings
 from covey.run.keeper import Keeper
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
-from covey.training.loop import age
+from covey.training.loop import age, check_logprobs
 from covey.training.optimizer import Optimizer
 from covey.training.state import State
 from covey.training.update import Learner
@@ -136,6 +136,7 @@ class Session:
         learner, lag, watch = self._changed(changes), age(groups, self.done), self._watch
         if lag and not learner.objective.correction and "old_logprobs" not in changes.get("objective", ()):
             learner.objective = replace(learner.objective, old_logprobs="sampler")
+            check_logprobs(groups, learner.objective)
         try:
             learner.stepper.settings = self._optimizer(changes.get("optimizer") or {})
             with reusing_memory(), watch.phase("step"), watch.phase("update"):
