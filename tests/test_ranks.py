@@ -56,7 +56,7 @@ def assert_same_update(out, single, llama):
         assert projects.untimed(got) == pytest.approx(projects.untimed(want), rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_pitfall_1_15_28_29_any_number_of_ranks_gives_the_same_run(alone, llama, tmp_path, ranks):
     jobs = [
         (file, {"parallel": kind, "out": file.parent / f"{kind}{ranks}"})
@@ -69,6 +69,7 @@ def test_pitfall_1_15_28_29_any_number_of_ranks_gives_the_same_run(alone, llama,
         assert_same_update(keys["out"], file.parent / "out", llama)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_another_number_of_ranks(alone, llama, tmp_path):
     file, out = alone["adamw"], tmp_path / "out"
     covey.train(file, out=out, steps=1)

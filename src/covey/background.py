@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -65,6 +65,17 @@ class Sideline:
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
+
+
+async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """As asyncio.gather, but an error also stops the others."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def fulfil(future: Future[T], work: Callable[[], T]) -> None:

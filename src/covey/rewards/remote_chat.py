@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from covey.background import together
 from covey.errors import InputError, brief, first_line
 from covey.records import Message
 
@@ -27,13 +28,7 @@ class RemoteChat:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limits = httpx.Limits(max_connections=self.concurrency)
         async with httpx.AsyncClient(headers=headers, timeout=None, limits=limits) as client:
-            tasks = [asyncio.create_task(self._ask(client, gate, messages)) for messages in conversations]
-            try:
-                return await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+            return await together(self._ask(client, gate, messages) for messages in conversations)
 
     async def _ask(self, client: httpx.AsyncClient, gate: asyncio.Semaphore, messages: list[Message]) -> str | None:
         endpoint = self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"

@@ -67,7 +67,7 @@ class Serving:
             if isinstance(serving.engine, Builtin)
             else {"quantize", "history"}
         )
-        for key in flags.keys() & unused:
+        for key in (key for key in unused if flags.get(key) is not None):
             raise InputError(f"--{key} has no effect under this engine. Leave it out.")
         return serving
 

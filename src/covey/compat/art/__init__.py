@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("openai") is None:
-    raise ImportError("covey.compat.art needs the openai package: pip install 'covey[art]'")
+    raise ImportError("covey.compat.art needs the openai package: pip install openai")
 
 from covey.compat.art import dev, local, rewards, training, trajectories, types, utils
 from covey.compat.art.capture import auto_trajectory, capture_auto_trajectory

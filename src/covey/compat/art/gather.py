@@ -8,7 +8,8 @@ from itertools import islice
 from typing import Any
 
 from covey import parts
-from covey.compat.art.tally import Tally, together
+from covey.background import together
+from covey.compat.art.tally import Tally
 from covey.compat.art.trajectories import TrajectoryGroup, count_tokens, groups_of, outcome
 
 Pending = Awaitable[TrajectoryGroup] | TrajectoryGroup

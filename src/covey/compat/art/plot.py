@@ -14,7 +14,7 @@ _PANELS = ("token ids", "trained tokens", "sampler's log-probs", "advantages", "
 
 def check() -> None:
     if find_spec("matplotlib") is None:
-        raise InputError("plot_tensors needs matplotlib: pip install 'covey[art]'.")
+        raise InputError("plot_tensors needs matplotlib: pip install matplotlib")
 
 
 def draw(trajectories: Sequence[Trajectory], file: Path) -> None:

@@ -1,18 +1,14 @@
 """Running rollouts together, and counting how they end."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from statistics import fmean
-from typing import TypeVar
 
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from covey.errors import InputError, brief
-
-T = TypeVar("T")
 
 _CURRENT = ContextVar["Tally | None"]("tally", default=None)
 
@@ -59,14 +55,3 @@ class Tally:
         self._bar.update()
         if self.is_exceeded:
             raise error
-
-
-async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """As asyncio.gather, but an error also stops the others, which would go on sampling for no one."""
-    tasks = [asyncio.ensure_future(each) for each in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

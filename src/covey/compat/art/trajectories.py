@@ -12,7 +12,8 @@ from typing import Any, Self
 from openai.types.chat.chat_completion import Choice
 from pydantic import BaseModel, Field, field_validator
 
-from covey.compat.art.tally import Tally, together
+from covey.background import together
+from covey.compat.art.tally import Tally
 from covey.compat.art.types import Message, Messages
 from covey.errors import InputError, brief
 
