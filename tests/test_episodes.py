@@ -1,6 +1,7 @@
 """Episodes, against stock transformers and against what the model was really shown."""
 
 import asyncio
+import socket
 import threading
 import time
 from contextlib import suppress
@@ -153,6 +154,44 @@ def test_a_slow_episode_holds_up_no_other(train):
 
     train(episode=play)
     assert finished[9:] == [0] * 3
+
+
+def test_at_once_limits_the_episodes_under_way(train):
+    playing, crowds = [], []
+
+    async def play(row, policy):
+        playing.append(policy)
+        crowds.append(len(playing))
+        await policy.chat(row["prompt"])
+        playing.remove(policy)
+
+    train(episode=play, limits={"at_once": 5})
+    assert (len(crowds), max(crowds)) == (12, 5)
+
+
+def test_the_endpoint_listens_where_it_is_told(train):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port, urls = probe.getsockname()[1], []
+
+    async def play(row, policy):
+        urls.append(policy.base_url)
+        return await thrice_over_http(row, policy)
+
+    train(episode=play, endpoint={"host": "localhost", "port": port}, prompts_per_step=1)
+    assert {url.split("/")[2] for url in urls} == {f"localhost:{port}"}
+
+
+class PaysTwo:
+    def reset(self):
+        return None
+
+    def step(self, action):
+        return None, 2, True
+
+
+@pytest.mark.parametrize(("key", "use"), [("episode", lambda row, policy: 2), ("environment", PaysTwo)])
+def test_weights_scale_an_episode_s_own_reward(train, key, use):
+    assert train(rewards=[], **{key: {"use": use, "weight": 0.25}}).metrics[0]["reward"] == 0.5
 
 
 def test_members_may_open_differently_and_cannot_alter_the_rows(train, llama):

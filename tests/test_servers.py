@@ -116,6 +116,20 @@ def test_weights_go_in_buckets(train, server, tmp_path):
     assert max(running.sent) < 1.01 * 2**20
 
 
+def test_weights_pass_through_the_sync_folder(train, server, tmp_path):
+    seen = []
+    running = server(before=lambda path: seen.extend(tmp_path.rglob("*.safetensors")) if "rpc" in path else None)
+    train(engine={"url": running.url, "sync_folder": tmp_path / "exchange"})
+    assert {file.relative_to(tmp_path).parts[0] for file in seen} == {"exchange"}
+
+
+def test_max_gap_is_the_limit(train, server):
+    stale = server(before=lambda path: 200 if path == "/collective_rpc" else None)
+    assert train(engine={"url": stale.url, "max_gap": 100}, steps=2, optimizer=LARGE_SGD).metrics[1]["sync_gap"] > 0.1
+    with pytest.raises(InputError, match="over the limit of 1e-12"):
+        train(engine={"url": server().url, "max_gap": 1e-12})
+
+
 def test_a_passing_failure_is_retried_and_a_lasting_one_is_named(train, server):
     statuses = iter([503])
     train(engine=server(before=lambda path: next(statuses, None) if path == "/v1/completions" else None).url)

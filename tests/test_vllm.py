@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
@@ -71,6 +72,21 @@ def serving(model, *flags, env=None):
         process.wait()
 
 
+def checks_rivals(folder):
+    """An episode that compares the first token's `top_logprobs` with stock transformers'."""
+
+    def play(row, policy):
+        client = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key)
+        reply = client.chat.completions.create(model="any", messages=row["prompt"], logprobs=True, top_logprobs=3)
+        ids = tiny.tokenizer().apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
+        want = stock.load(folder)(**ids).logits[0, -1].log_softmax(0).topk(3).values.tolist()
+        assert [each.logprob for each in reply.choices[0].logprobs.content[0].top_logprobs] == pytest.approx(
+            want, abs=1e-4
+        )
+
+    return play
+
+
 @pytest.mark.parametrize(
     ("keys", "engine"),
     [
@@ -95,6 +111,10 @@ def test_pitfalls_11_and_12_are_caught_when_provoked(train, llama, monkeypatch, 
 def test_more_prompt_tokens_than_vllm_takes_at_once(train):
     rows = [{"prompt": letter * 700} for letter in "abcdefgh"]
     assert train(engine=HERE, data=rows, prompts_per_step=8, group_size=2).metrics[0]["sampler_gap"] < 1e-4
+
+
+def test_top_logprobs(train, llama):
+    assert train(engine=HERE, episode=checks_rivals(llama), prompts_per_step=1).metrics[0]["num_turns"] == 1
 
 
 def test_a_model_passed_as_an_object(train, llama):
@@ -186,6 +206,7 @@ def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
         assert_samples_from_new_weights(
             train, llama, engine={"url": server.url, "sync": "files"}, episode=thrice, lag=1
         )
+        train(engine={"url": server.url, "sync": "files"}, episode=checks_rivals(llama), prompts_per_step=1)
         with pytest.raises(InputError, match="another model: after step 0"):  # its base is no longer the adapter's
             train(engine=server.url, lora=4)
         with pytest.raises(InputError, match="num_hidden_layers is 2"):
@@ -204,7 +225,9 @@ def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_pat
         llama, *flags, env={"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path[1:]])}
     ) as server:
         monkeypatch.setattr(routes.Files, "send", None)
-        assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "nccl", "bucket_mb": 1})
+        engine = {"url": server.url, "sync": "nccl", "bucket_mb": 1, "sync_ports": 29876}
+        assert_samples_from_new_weights(train, llama, engine=engine)
+    assert wire.opened[0].master_port == 29876
 
 
 @pytest.mark.gpu

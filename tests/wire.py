@@ -10,12 +10,19 @@ from types import SimpleNamespace
 import torch
 from vllm.distributed.weight_transfer import nccl_engine
 
+opened = []
+
 
 def lay(put):
     for name in ("open_trainer_endpoint", "worker_init_process_group"):
-        put(nccl_engine, name, lambda *_: SimpleNamespace(sent=count(), destroy=lambda: None))
+        put(nccl_engine, name, _open)
     put(nccl_engine, "packed_nccl_broadcast_producer", _produce)
     put(nccl_engine, "packed_nccl_broadcast_consumer", _consume)
+
+
+def _open(address, *_):
+    opened.append(address)
+    return SimpleNamespace(sent=count(), destroy=lambda: None)
 
 
 def _file(group):

@@ -6,11 +6,12 @@ import importlib.abc
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from covey.errors import InputError, suggest, user_code
+from covey.errors import InputError, brief, suggest, user_code
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
@@ -37,6 +38,14 @@ def load(reference: str) -> Any:
             raise InputError(f"{reference}: there is no '{name}'. {suggest(name, offered)}")
         found = getattr(found, name)
     return found
+
+
+def function(given: Any, key: str) -> Callable[..., Any]:
+    """What the setting `key` names, or holds."""
+    found = load(given) if isinstance(given, str) else given
+    if not callable(found):
+        raise InputError(f"{key}: {brief(given)} is not a function.")
+    return found  # type: ignore[no-any-return]
 
 
 def reference_to(thing: Any) -> str:

@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
+from covey.errors import InputError, brief
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -18,6 +20,7 @@ Finish = Literal["stop", "length", "turns", "tokens", "time"]
 LIMITS = ("turns", "tokens", "time")  # of an episode
 
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
+_LARGEST_REWARD = 1e100  # its square must still be finite
 
 
 @dataclass(frozen=True)
@@ -192,3 +195,14 @@ class Batch:
 
 
 _PER_ROW = ("lengths", "group", "row_advantage")
+
+
+def reward_of(value: Any) -> float | None:
+    """What the user's code returned, as a number, or None if it does not apply."""
+    try:
+        number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.inf
+    if abs(number) > _LARGEST_REWARD:
+        raise InputError(f"a reward must be a finite number or None, not {brief(value)}.")
+    return None if math.isnan(number) else number

@@ -18,7 +18,8 @@ _PATIENCE = 10_000  # a stream whose transform drops this many rows in a row mig
 
 def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tuple[str, Row]]:
     """One source's rows and where they stand. The names of the columns as they were read are added to `stored`."""
-    shape, transform, names = Shaper(data), _transform(data.transform), _renamer(data.columns)
+    shape, names = Shaper(data), _renamer(data.columns)
+    transform = None if data.transform is None else plugins.function(data.transform, "transform")
     kept = dropped = 0
     for where, row, folder in read(data, usual):
         stored.update(row)
@@ -65,10 +66,3 @@ def _renamer(renames: dict[str, str]) -> Callable[[tuple[Any, ...]], list[tuple[
         return [*((name, name) for name in kept), *aliases, *renamed] if aliases or renamed else []
 
     return pairs
-
-
-def _transform(given: Any) -> Callable[[Row], Any] | None:
-    function = plugins.load(given) if isinstance(given, str) else given
-    if function is not None and not callable(function):
-        raise InputError(f"transform must be a function or file.py:name, not {brief(given)}.")
-    return function  # type: ignore[no-any-return]

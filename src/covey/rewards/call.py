@@ -1,7 +1,6 @@
 """One call of a reward: the arguments that it names, and a check of what it returns."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from covey.errors import InputError, brief
-from covey.records import Prompt, Trajectory
+from covey.records import Prompt, Trajectory, reward_of
 from covey.rewards.scorer import Scorer
 from covey.rewards.worker import LOGGER
 
 Attempt = tuple[Prompt, Trajectory]
-_LARGEST = 1e100  # its square must still be finite
 
 
 @dataclass(frozen=True)
@@ -86,12 +84,9 @@ _BATCH_GETTERS = {
 
 
 def _number(call: Call, value: Any) -> float | None:
-    if value is None:
-        return None
     try:
-        number = math.inf if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        number = math.inf
-    if abs(number) > _LARGEST:
-        raise InputError(f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply.")
-    return None if math.isnan(number) else number
+        return reward_of(value)
+    except InputError:
+        raise InputError(
+            f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply."
+        ) from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from covey import plugins
-from covey.errors import InputError, brief
+from covey.errors import InputError
 from covey.parts import Located
 from covey.rewards import builtin
 from covey.rewards.context import Context
@@ -51,9 +51,7 @@ class Reward:
             part = builtin.build(self.use, self.arguments)
             made = part.scorer(context)
             return replace(made, name=self.name or self.use, in_process=made.in_process or part.holds_state)
-        function = plugins.load(self.use) if isinstance(self.use, str) else self.use
-        if not callable(function):
-            raise InputError(f"rewards: {brief(self.use)} is not a function.")
+        function = plugins.function(self.use, "rewards")
         if isinstance(function, type):
             raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
         return scorer_of(function, self.name or _name_of(function), self.arguments)

@@ -27,8 +27,7 @@ from covey.observe.console import Console
 from covey.parallel.ranks import Ranks
 from covey.parts import Located, Source, Whole
 from covey.rollout.chat.conversation import Conversation
-from covey.rollout.endpoint.address import Address, is_loopback
-from covey.rollout.endpoint.server import Endpoint
+from covey.rollout.endpoint.address import Address, api_key, is_loopback
 from covey.rollout.service import Service
 from covey.run import runfile
 from covey.run.plan import Plan
@@ -74,10 +73,10 @@ class Serving:
 
 def serve(serving: Serving, console: Console) -> None:
     """Until interrupted. Under vLLM, this process becomes its server."""
-    (endpoint := Endpoint(address := Address(serving.host, serving.port))).check_key()
+    (address := Address(serving.host, serving.port)).check_key()
     if not isinstance(serving.engine, Builtin):
         words = vllm_command(serving, console.warned)
-        os.execve(words[0], words, launch.environment() | ({"VLLM_API_KEY": endpoint.key} if endpoint.key else {}))
+        os.execve(words[0], words, launch.environment() | ({"VLLM_API_KEY": key} if (key := api_key()) else {}))
     keys = {name: value for name, value in vars(serving).items() if name not in ("host", "port", "sampling")}
     keys["lora"] = serving.lora if serving.lora and serving.lora.start else None  # a new adapter changes nothing
     plan = Plan.of(run_without_data(keys | {"endpoint": address}), Ranks(), training=False)

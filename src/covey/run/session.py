@@ -20,7 +20,6 @@ from covey.observe.watch import Metrics, Observer, Watch
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Prompt, Trajectory
 from covey.rollout.chat.conversation import Conversation
-from covey.rollout.endpoint.server import Endpoint
 from covey.rollout.service import Service
 from covey.run import cautions, runfile, settings
 from covey.run.keeper import Keeper
@@ -58,7 +57,7 @@ def run_without_data(given: Mapping[str, Any]) -> settings.Run:
 
 
 def _by_the_user(row: Any, policy: Any) -> None:
-    raise NotImplementedError
+    """Stands for the episodes that the user plays, so that the run is planned for them. Nothing calls it."""
 
 
 class Session:
@@ -66,7 +65,7 @@ class Session:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise InputError("A loop of your own runs in one process. For several, use `episode` with covey train.")
         self.run = run = run_without_data(parts.overlay(runfile.read(file) if file else {}, keys))
-        Endpoint(run.endpoint).check_key()
+        run.endpoint.check_key()
         self.plan, console = Plan.of(run, Ranks()), Console(stderr=True)
         self._keeper = keeper = Keeper(self.plan, console.warned)
         with ExitStack() as stack:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from covey.errors import InputError, brief
-from covey.records import Prompt, Trajectory
+from covey.records import Prompt, Trajectory, reward_of
 from covey.rollout.chat.question import question_of
 from covey.rollout.chat.recording import Recording
-from covey.rollout.episodes.script import reward_of
 from covey.rollout.policy import Policy
 from covey.run.session import REWARD, Session
 

@@ -1,6 +1,5 @@
 """Listening, on a thread of its own, so that an episode which blocks while it waits is still answered."""
 
-import os
 import secrets
 import socket
 import threading
@@ -11,9 +10,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from covey.errors import InputError
 from covey.rollout.chat.conversation import Conversation
-from covey.rollout.endpoint.address import Address, is_loopback
+from covey.rollout.endpoint.address import Address, api_key
 
-KEY_VARIABLE = "COVEY_API_KEY"
 _BACKLOG = 4096
 _KEEP_ALIVE = 3600  # seconds; a connection closed under a client would make it ask twice
 
@@ -22,7 +20,7 @@ class Endpoint:
     """It starts when its address is first asked for."""
 
     def __init__(self, address: Address) -> None:
-        self.address, self.key = address, os.environ.get(KEY_VARIABLE) or None
+        self.address, self.key = address, api_key()
         self.shared: Conversation | None = None  # at /v1
         self.episodes = WeakValueDictionary[str, Conversation]()
         self.defaults: dict[str, Any] = {}  # for keys that a request leaves out
@@ -30,11 +28,6 @@ class Endpoint:
         self._keys = WeakKeyDictionary[Conversation, str]()
         self._lock, self._root = threading.Lock(), ""
         self._stop: Callable[[], None] = lambda: None
-
-    def check_key(self) -> None:
-        """For `shared`. Each episode has a key of its own."""
-        if not self.key and not is_loopback(self.address.host):
-            raise InputError(f"To serve on {self.address.host}, set {KEY_VARIABLE} to the key that clients must give.")
 
     def admit(self, conversation: Conversation) -> str:
         self._keys[conversation] = key = secrets.token_urlsafe(18)

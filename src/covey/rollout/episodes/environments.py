@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from covey import plugins
 from covey.errors import InputError, brief, first_line, suggest
 from covey.parts import Source
-from covey.records import Message, Row
+from covey.records import Message, Row, reward_of
 from covey.rollout.chat.question import messages_of
 from covey.rollout.chat.signatures import name_of
-from covey.rollout.episodes.script import Scene, Script, loaded, reward_of
+from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.episodes.tools import Toolbox
 
 _COLUMN = "environment"
@@ -30,7 +31,7 @@ class Environment:
 
 class Gym(Script):
     def __init__(self, environments: Sequence[Environment], toolbox: Toolbox) -> None:
-        makers = [loaded(each.use, "environment") for each in environments]
+        makers = [plugins.function(each.use, "environment") for each in environments]
         self._known = {e.name or name_of(make): (make, e) for make, e in zip(makers, environments, strict=True)}
         if len(self._known) < len(environments):
             raise InputError("environment: two have the same name. Give each a `name`.")

@@ -1,22 +1,19 @@
 """What happens in an episode."""
 
 import inspect
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from covey import plugins
 from covey.background import Sideline
-from covey.errors import InputError, brief
+from covey.errors import InputError
 from covey.parts import Source
-from covey.records import LIMITS, Row, Trajectory
+from covey.records import LIMITS, Row, Trajectory, reward_of
 from covey.rollout.chat.recording import Recording
 from covey.rollout.chat.signatures import name_of
 from covey.rollout.policy import Policy
-
-_LARGEST = 1e100
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Episode:
 
 class OwnCode(Script):
     def __init__(self, episode: Episode) -> None:
-        self._function = loaded(episode.use, "episode")
+        self._function = plugins.function(episode.use, "episode")
         self._name = episode.name or name_of(self._function).strip("<>")
         self.weights, self.code = {self._name: episode.weight}, [self._function]
         try:
@@ -76,20 +73,3 @@ class OwnCode(Script):
         for trajectory in group:
             if trajectory.finish in LIMITS and trajectory.rewards[self._name] is None:
                 trajectory.rewards[self._name] = min(worst, 0.0)
-
-
-def loaded(given: Any, key: str) -> Callable[..., Any]:
-    found = plugins.load(given) if isinstance(given, str) else given
-    if not callable(found):
-        raise InputError(f"{key}: {brief(given)} cannot be called.")
-    return found  # type: ignore[no-any-return]
-
-
-def reward_of(value: Any) -> float | None:
-    try:
-        number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        number = math.inf
-    if abs(number) > _LARGEST:
-        raise InputError(f"a reward must be a finite number or None, not {brief(value)}.")
-    return None if math.isnan(number) else number

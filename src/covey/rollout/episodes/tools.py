@@ -4,18 +4,19 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from covey import plugins
 from covey.errors import InputError, brief, first_line
 from covey.records import Message, Row
 from covey.rollout.chat.conversation import MOST_CHARACTERS
 from covey.rollout.chat.question import messages_of
 from covey.rollout.chat.signatures import checked, described, name_of
-from covey.rollout.episodes.script import Scene, Script, loaded
+from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.policy import answer
 
 
 class Toolbox(Script):
     def __init__(self, tools: Sequence[Any]) -> None:
-        self.weights, self.code = {}, [loaded(tool, "tools") for tool in tools]
+        self.weights, self.code = {}, [plugins.function(tool, "tools") for tool in tools]
         self._functions = {name_of(function): function for function in self.code}
         if len(self._functions) < len(tools):
             raise InputError("tools: two have the same name, so the model could not tell them apart.")
