@@ -2,19 +2,23 @@
 
 import asyncio
 import json
+import math
 import random
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from openai.types.chat.chat_completion import Choice
 from pyarrow import parquet
+from pydantic import BaseModel
 
 from covey import InputError
 from covey.compat import art
-from covey.compat.art import training
+from covey.compat.art import training, utils
 from covey.compat.art.rewards import ruler, ruler_score_group
 from covey.compat.art.utils import iterate_dataset
 
@@ -166,7 +170,9 @@ def judge():
         def do_POST(self):
             server.asked.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
             scores = [{"trajectory_id": 9, "explanation": f"worth {s}", "score": s} for s in server.scores]
-            body = json.dumps({"choices": [{"message": {"content": json.dumps({"scores": scores})}}]}).encode()
+            server.paths.append(self.path)
+            text = server.thought + json.dumps({"scores": scores})
+            body = json.dumps({"choices": [{"message": {"content": text}}]}).encode()
             self.send_response(200)
             self.send_header("content-type", "application/json")
             self.end_headers()
@@ -176,7 +182,7 @@ def judge():
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.scores = [], []
+        server.asked, server.paths, server.scores, server.thought = [], [], [], ""
         server.params = {"api_base": f"http://127.0.0.1:{server.server_port}/v1", "api_key": "k", "temperature": 0}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -219,3 +225,109 @@ def test_ruler_refuses_further_histories(judge):
 def test_other_providers_need_litellm():
     with pytest.raises(InputError, match="needs litellm"):
         asyncio.run(ruler([[ASKED]], "elsewhere/wise"))
+
+
+def test_a_judge_is_found_where_litellm_would_look(judge, monkeypatch):
+    judge.scores, url = [1], judge.params["api_base"]
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_BASE", url)
+    asyncio.run(ruler([[ASKED]], "openai/wise"))
+    for address in (url, url.removesuffix("v1")):
+        asyncio.run(ruler([[ASKED]], "ollama/wise", {"api_base": address}))
+    assert judge.paths == ["/v1/chat/completions"] * 3
+
+
+def test_a_provider_with_its_own_protocol_goes_through_litellm(judge, monkeypatch):
+    async def acompletion(**keys):
+        scores = [{"trajectory_id": 1, "explanation": keys["model"], "score": 1}]
+        return SimpleNamespace(choices=[choice(json.dumps({"scores": scores}))])
+
+    monkeypatch.setitem(sys.modules, "litellm", SimpleNamespace(acompletion=acompletion, __spec__=True))
+    (score,) = asyncio.run(ruler([[ASKED]], "azure/wise", judge.params))
+    assert (score.explanation, judge.asked) == ("azure/wise", [])
+
+
+def test_a_judge_may_think_aloud_and_is_not_sent_litellms_options(judge):
+    judge.scores, judge.thought = [0.5], "<think>Shall I say {1}?</think>"
+    with pytest.warns(UserWarning, match="caching has no effect"):
+        (score,) = asyncio.run(ruler([[ASKED]], "wise", judge.params | {"caching": True}))
+    assert (score.score, "caching" in judge.asked[0]) == (0.5, False)
+
+
+def test_a_group_that_ruler_dropped_is_named():
+    with pytest.raises(InputError, match="ruler_score_group gave None"):
+        training.summarize_trajectory_groups([None])
+
+
+def test_the_bar_ends_with_the_means_and_the_exceptions(capsys):
+    gather([[None, 1, 3]], max_exceptions=1)
+    assert "reward=2, completion_tokens=2.5, exceptions=1" in capsys.readouterr().err
+
+
+def test_a_reward_that_is_not_a_number_is_logged_and_is_never_the_best(tmp_path):
+    model = art.TrainableModel(name="m", project="p", base_model="b", base_path=str(tmp_path), report_metrics=[])
+    for step, reward in enumerate([math.nan, 5, 1]):
+        model.folder.checkpoint(step).mkdir(parents=True)
+        asyncio.run(model.log([trajectory(0), trajectory(reward)]))
+    asyncio.run(model.delete_checkpoints())
+    assert model.folder.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_retry(is_async):
+    def call():
+        if errors:
+            raise errors.pop(0)
+        return "done"
+
+    async def call_async():
+        return call()
+
+    def run():
+        retry = art.retry(delay=0, exceptions=(KeyError,), on_retry=lambda _, attempt: attempts.append(attempt))
+        return asyncio.run(retry(call_async)()) if is_async else retry(call)()
+
+    errors, attempts = [KeyError(), KeyError()], []
+    assert (run(), attempts) == ("done", [1, 2])
+    errors += [KeyError(), KeyError(), KeyError("third"), OSError("other")]
+    with pytest.raises(KeyError, match="third"):
+        run()
+    with pytest.raises(OSError, match="other"):
+        run()
+
+
+def test_concurrency_is_limited_for_each_key():
+    running, seen = [], []
+
+    @utils.limit_concurrency(2, derive_key=lambda key: key)
+    async def work(key):
+        running.append(key)
+        await asyncio.sleep(0)
+        seen.append(sorted(running))
+        running.remove(key)
+
+    for _ in range(2):
+        asyncio.run(art.gather_trajectories(map(work, "aaaab"), pbar_desc=None))
+    assert max(seen, key=len) == ["a", "a", "b"]
+
+
+def test_logprobs_are_stripped_from_a_copy():
+    group = art.TrajectoryGroup([trajectory(1, "hi")], metadata={"a": 1})
+    stripped = utils.strip_logprobs({"logprobs": 1, "groups": [group]})
+    ((copied,),) = stripped.values()
+    assert (copied.metadata, copied.trajectories[0].messages()) == ({"a": 1}, group.trajectories[0].messages())
+    assert copied.trajectories[0].messages_and_choices[1].logprobs is None
+    assert group.trajectories[0].messages_and_choices[1].logprobs
+
+
+def test_a_choice_from_litellm_keeps_its_ids():
+    class Choices(BaseModel, extra="allow"):
+        pass
+
+    given = Choices(**choice("hi").model_dump(), provider_specific_fields={"token_ids": [4, 5], "temperature": 0.7})
+    made = utils.convert_litellm_choice_to_openai(given)
+    assert (made.message.content, made.logprobs.content[1].token) == ("hi", "i")
+    assert made.model_extra == {"token_ids": [4, 5], "temperature": 0.7}
+    with pytest.raises(InputError, match="not streamed"):
+        utils.convert_litellm_choice_to_openai(Choices(delta={}))

@@ -266,6 +266,18 @@ def test_mistakes_are_named_and_cost_no_step(rig):
     assert rig.run(rig.model.get_step()) == step
 
 
+def test_a_registered_model_has_a_name_to_ask_for_and_its_copy_has_none(rig):
+    assert rig.run(rig.ask([{"role": "user", "content": "a"}], model=rig.model.inference_model_name)).token_ids
+    assert rig.model.inference_model_name == "m"
+    other = rig.model.model_copy(update={"name": "n"}, deep=True)
+    other._internal_config["covey"].clear()
+    assert (other.get_inference_name(), other.inference_base_url) == ("n@0", None)
+    assert rig.model._internal_config["covey"]
+    plain = art.Model(name="o", project="p")
+    with pytest.warns(UserWarning, match="_openai_client_config has no effect"):
+        rig.run(plain.register(rig.backend, _openai_client_config={"server_args": {"port": 1}}))
+
+
 def test_captured_calls_make_the_stock_step(rig):
     async def agent(seed):
         client, keys = rig.model.openai_client(), {"model": "m", "max_tokens": 5, "seed": seed}

@@ -12,6 +12,7 @@ from covey.compat.art.local import Backend, LocalBackend
 from covey.compat.art.model import Model, TrainableModel
 from covey.compat.art.trajectories import Trajectory, TrajectoryGroup
 from covey.compat.art.types import LocalTrainResult, Messages, MessagesAndChoices, Tools, TrainConfig, TrainResult
+from covey.compat.art.utils import retry
 
 __all__ = [
     "Backend",
@@ -32,6 +33,7 @@ __all__ = [
     "gather_trajectories",
     "gather_trajectory_groups",
     "local",
+    "retry",
     "rewards",
     "training",
     "trajectories",

@@ -1,6 +1,7 @@
 """A model's files."""
 
 import json
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ class Folder:
     def keep_newest_and_best(self, metric: str) -> None:
         steps, scores = self.steps(), dict[int, list[float]]()
         for line in self._history():
-            if line.get("step") in steps and line.get(metric) is not None:
+            if line.get("step") in steps and line.get(metric) is not None and not math.isnan(line[metric]):
                 scores.setdefault(line["step"], []).append(line[metric])
         best = max(scores, key=lambda step: (fmean(scores[step]), step), default=None)
         for step in set(steps[:-1]) - {best}:

@@ -42,6 +42,7 @@ class LocalBackend:
             atexit.unregister(self._close)
             atexit.register(self._close)  # many scripts never close their backend
             model.inference_base_url, model.inference_api_key = served.url, served.session.endpoint.key or "default"
+            model.inference_model_name = model.inference_model_name or model.name
         model._backend = self
 
     async def train(

@@ -1,18 +1,20 @@
 """A model's name, address and records."""
 
 import asyncio
+import copy
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from covey import parts
 from covey.compat.art import reports
 from covey.compat.art.folder import Folder, check_name
+from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup
 from covey.compat.art.types import TrainConfig
 from covey.errors import InputError
@@ -54,7 +56,16 @@ class Model(Generic[C]):
     def folder(self) -> Folder:
         return Folder(Path(self.base_path, self.project, "models", self.name).absolute())
 
-    async def register(self, backend: "LocalBackend") -> None:
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As pydantic's, with which scripts derive one experiment from another. The copy is not registered."""
+        own = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.trainable and self._backend:  # or the copy's requests would go to this model
+            own |= dict.fromkeys(("inference_base_url", "inference_api_key", "inference_model_name"))
+        return replace(self, **(copy.deepcopy(own) if deep else own) | dict(update or {}))
+
+    async def register(self, backend: "LocalBackend", _openai_client_config: Mapping[str, Any] | None = None) -> None:
+        if _openai_client_config:
+            no_effect("_openai_client_config", "the server is set by `endpoint` and `engine` in _internal_config.covey")
         await backend.register(self)
 
     def backend(self) -> "LocalBackend":

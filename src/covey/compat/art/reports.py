@@ -1,6 +1,7 @@
 """What `model.log` records."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
@@ -28,7 +29,8 @@ def summary(groups: Sequence[TrajectoryGroup], extra: Mapping[str, Any], split: 
     samples += [{"exception_rate": 1} for group in groups for _ in group.exceptions]
     samples += [{f"group_{name}": value for name, value in group.metrics.items()} for group in groups]
     metrics = means(samples)
-    if spreads := [pstdev(float(t.reward) for t in group) for group in groups if len(group) > 1]:
+    rewards = [[float(t.reward) for t in group] for group in groups if len(group) > 1]
+    if spreads := [pstdev(each) if all(map(math.isfinite, each)) else math.nan for each in rewards]:
         metrics["reward_std_dev"] = fmean(spreads)
     bare = (*(_SECTIONS if split in ("train", "val", "test") else ()), f"{split}/")
     return {key if key.startswith(bare) else f"{split}/{key}": v for key, v in (metrics | means([extra])).items()}

@@ -12,6 +12,7 @@ from typing import Any, cast
 from openai import AsyncOpenAI
 from pydantic import BaseModel, Field, ValidationError
 
+from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import Messages
 from covey.errors import InputError, brief, first_line, inert
@@ -30,6 +31,10 @@ Rubric:
 
 Reply with JSON only, with one entry for each trajectory, in their order:
 {{"scores": [{{"trajectory_id": "1", "explanation": "...", "score": 0.5}}]}}"""
+
+_OLLAMA = ("ollama", "ollama_chat")
+_LIKE_OPENAI = ("openai", "hosted_vllm", "openrouter", "lm_studio", *_OLLAMA)
+_OF_LITELLM = {"caching", "cache", "drop_params"}  # a server would refuse them
 
 
 class TrajectoryScore(BaseModel, coerce_numbers_to_str=True):
@@ -75,8 +80,9 @@ async def ruler(
     reply = await _ask(judge_model, asked, dict(extra_litellm_params or {}))
     if debug:
         print(f"RULER, {judge_model}: {inert(reply)}")
+    said = reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
     try:
-        scores = Response.model_validate_json(reply[reply.find("{") : reply.rfind("}") + 1]).scores
+        scores = Response.model_validate_json(said[said.find("{") : said.rfind("}") + 1]).scores
     except ValidationError as error:
         raise JudgeError(f"The judge's reply is not scores from 0 to 1: {brief(reply, 200)}") from error
     if len(scores) != len(distinct):
@@ -117,14 +123,20 @@ async def ruler_score_group(
 async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
     provider, slash, name = judge.partition("/")
     url, is_openai = params.get("api_base") or params.get("base_url"), provider == "openai" or not slash
-    if not (url or is_openai):
-        if find_spec("litellm") is None:
-            raise InputError(
-                f"judge_model '{judge}' needs litellm: pip install litellm. Without it, name an 'openai/...' model, "
-                "or give the `api_base` of an OpenAI-compatible server in extra_litellm_params."
-            )
+    if not (is_openai or (url and provider in _LIKE_OPENAI)) and find_spec("litellm"):
         keys = {"model": judge, "messages": messages, "response_format": Response, **params}
         return str((await import_module("litellm").acompletion(**keys)).choices[0].message.content or "")
+    if not (url or is_openai):
+        raise InputError(
+            f"judge_model '{judge}' needs litellm: pip install litellm. Without it, name an 'openai/...' model, "
+            "or give the `api_base` of an OpenAI-compatible server in extra_litellm_params."
+        )
+    url = url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or None
+    if url and slash and provider in _OLLAMA:  # litellm is given the root of Ollama's own API
+        url = str(url).rstrip("/").removesuffix("/v1") + "/v1"
+    for option in sorted(params.keys() & _OF_LITELLM):
+        if params.pop(option):
+            no_effect(f"extra_litellm_params.{option}", "this judge is called without litellm")
     # OpenAI's key goes only where litellm would send it: with its own models.
     key = params.pop("api_key", None) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
     if not (key or url):
@@ -133,7 +145,7 @@ async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
     own = {new: params.pop(old) for old, new in (names | {"extra_headers": "default_headers"}).items() if old in params}
     extra = params.pop("extra_body", None) or {}
     body = {field: value for field, value in params.items() if field not in ("api_base", "base_url")} | extra
-    is_prefixed = slash and provider in ("openai", "hosted_vllm", "openrouter", "ollama", "ollama_chat", "lm_studio")
+    is_prefixed = slash and provider in _LIKE_OPENAI
     schema: Any = {"type": "json_schema", "json_schema": {"name": "scores", "schema": Response.model_json_schema()}}
     asked: Any = messages
     async with AsyncOpenAI(base_url=url, api_key=key or "none", **own) as client:

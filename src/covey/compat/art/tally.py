@@ -32,6 +32,7 @@ class Tally:
             yield
         finally:
             _CURRENT.reset(token)
+            self._show()
             self._bar.close()
 
     @property
@@ -46,12 +47,16 @@ class Tally:
             if isinstance(value, int | float):
                 self._values[name].append(value)
         if self._bar.update():  # only when the bar is redrawn
-            means = [(name, fmean(values)) for name, values in self._values.items()]
-            self._bar.set_postfix(dict(means[: self._shown]))
+            self._show()
 
     def failed(self, error: Exception) -> None:
         """Raises the error if it is one too many."""
         self._failed += 1
-        self._bar.update()
+        if self._bar.update():
+            self._show()
         if self.is_exceeded:
             raise error
+
+    def _show(self) -> None:
+        means = [(name, fmean(values)) for name, values in self._values.items()]
+        self._bar.set_postfix(dict(means[: self._shown]) | ({"exceptions": self._failed} if self._failed else {}))

@@ -146,6 +146,8 @@ def groups_of(given: Iterable[Any]) -> list[TrajectoryGroup]:
     groups = list(given)
     for group in (group for group in groups if not isinstance(group, TrajectoryGroup)):
         remedy = "Await gather_trajectory_groups first." if inspect.isawaitable(group) else "Put each task's in one."
+        if group is None:
+            remedy = "Leave out the groups for which ruler_score_group gave None."
         raise InputError(f"Expected a TrajectoryGroup of trajectories, not {brief(group)}. {remedy}")
     return groups
 
