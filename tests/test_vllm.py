@@ -74,12 +74,13 @@ def serving(model, *flags, env=None):
 
 def checks_rivals(folder):
     """An episode that compares the first token's `top_logprobs` with stock transformers'."""
+    model, tokenizer = stock.load(folder), tiny.tokenizer()
 
     def play(row, policy):
         client = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key)
         reply = client.chat.completions.create(model="any", messages=row["prompt"], logprobs=True, top_logprobs=3)
-        ids = tiny.tokenizer().apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
-        want = stock.load(folder)(**ids).logits[0, -1].log_softmax(0).topk(3).values.tolist()
+        ids = tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, return_tensors="pt")
+        want = model(**ids).logits[0, -1].log_softmax(0).topk(3).values.tolist()
         assert [each.logprob for each in reply.choices[0].logprobs.content[0].top_logprobs] == pytest.approx(
             want, abs=1e-4
         )
