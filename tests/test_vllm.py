@@ -201,13 +201,13 @@ def test_one_process_with_the_model_split_over_two_workers(train, llama):
 
 def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
     with serving(llama, "--lora", "4") as server:
+        train(engine={"url": server.url, "sync": "files"}, episode=checks_rivals(llama), prompts_per_step=1)
         assert_samples_from_new_weights(train, llama, ADAPTER, engine=server.url, lora=4)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files"}, lora=4, lag=1)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files", "bucket_mb": 1})
         assert_samples_from_new_weights(
             train, llama, engine={"url": server.url, "sync": "files"}, episode=thrice, lag=1
         )
-        train(engine={"url": server.url, "sync": "files"}, episode=checks_rivals(llama), prompts_per_step=1)
         with pytest.raises(InputError, match="another model: after step 0"):  # its base is no longer the adapter's
             train(engine=server.url, lora=4)
         with pytest.raises(InputError, match="num_hidden_layers is 2"):
