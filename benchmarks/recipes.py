@@ -12,6 +12,7 @@ from covey.cli import orders
 from covey.objectives.recipes import RECIPES
 
 STEPS = 8
+REWARDED = [name for name in RECIPES if name != "gkd"]
 
 
 def train(recipe: str) -> list[dict[str, float]]:
@@ -30,7 +31,7 @@ def main() -> None:
     figure = Figure(figsize=(10, 6), layout="constrained")
     *panels, spare = figure.subplots(3, 4, sharex=True, sharey=True).flat
     table = ["| Recipe | Before | After |", "|---|---|---|"]
-    for panel, recipe in zip(panels, RECIPES, strict=True):
+    for panel, recipe in zip(panels, REWARDED, strict=True):
         first, *steps = train(recipe)
         gc.collect()
         before, after = (line["eval_rewards/exact/mean"] for line in (first, steps[-1]))

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from tests import stock
 
@@ -39,7 +40,7 @@ class FakeVllm(ThreadingHTTPServer):
             case "/version":
                 return {"version": self.version}
             case "/v1/models":
-                return {"data": [{"id": "base"}]}
+                return {"data": [{"id": "base", "max_model_len": self.context}]}
             case "/server_info":
                 model = {"model": str(self.folder), "dtype": "torch.float32"}
                 model |= {"max_model_len": self.context, "logprobs_mode": self.mode}
@@ -57,10 +58,22 @@ class FakeVllm(ThreadingHTTPServer):
                 self.label = body["new_version"]
             case "/weight_info":
                 return {"weight_version": self.label}
+            case "/detokenize":
+                return {"prompt": AutoTokenizer.from_pretrained(self.folder).decode(body["tokens"])}
+            case "/v1/completions" if "prompt_logprobs" in body:
+                self.asked.append(body)
+                return {"choices": [{"finish_reason": "length", "prompt_logprobs": self._read(body)}]}
             case "/v1/completions":
                 self.asked.append(body)
                 return {"choices": self._choices(body)}
         return {"success": True}
+
+    def _read(self, body):
+        ids, places = body["prompt"], [None]
+        for token, row in zip(ids[1:], stock.distributions(self.models["base"], ids), strict=True):
+            listed = [token, *row.topk(body["prompt_logprobs"]).indices.tolist()]
+            places.append({each: {"logprob": row[each].item()} for each in listed})
+        return places
 
     @torch.no_grad()
     def _choices(self, body):

@@ -65,7 +65,14 @@ def _swift(options):
         "off_policy_mask": options.get("off_policy_sequence_mask_delta"),
         "correction": mode and {"mode": mode, "threshold": options.get("rollout_importance_sampling_threshold", 2)},
         "log_mismatch": options.get("log_rollout_offpolicy_metrics", False),
+        "teacher_weight": options.get("teacher_kl_coef", 1),
     }
+
+
+def mixing(options):
+    names = {"mu_peak": "weight", "mu_valley": "final_weight", "mu_warmup_steps": "warmup", "mu_decay_steps": "decay"}
+    names["enable_phi_function"] = "token_weights"
+    return renamed(options, {f"chord_{old}": new for old, new in names.items()})
 
 
 def _fast_llm(options):

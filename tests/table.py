@@ -2,15 +2,19 @@
 
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 
 from covey import parts
-from covey.model.head import Scores
+from covey.model.head import Head, Scores
+from covey.model.paths import Pass, Path
 from covey.model.precision import Masters
 from covey.objectives.objective import Objective
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.training.optimizer import SGD, Stepper
 from covey.training.scoring import Scoring, floats
+from covey.training.teachers.faculty import Faculty, Local
+from covey.training.teachers.settings import Teacher
 from covey.training.update import Learner
 
 
@@ -29,10 +33,38 @@ class Table:
         rows = {transcript.tokens[0] for transcript in transcripts}
         return len(rows) if self.layout is None else 1 if any(rows <= set(part) for part in self.layout) else 10**9
 
-    def score(self, transcripts, temperature, entropy=False, routing=False):
+    def score(self, transcripts, temperature, entropy=False, **_):
         self.calls.append((torch.is_grad_enabled(), [t.tokens[0] for t in transcripts]))
         index = tuple(zip(*[(t.tokens[0], at - 1) for t in transcripts for at in t.sampled], strict=True))
         return Scores(self.logprobs[index], self.entropies[index] if entropy else None)
+
+
+class Logits(Path):
+    """The real output layer and all after it, on a model that is a [rows, positions, vocabulary] table."""
+
+    @classmethod
+    def of(cls, logits):
+        return cls(floats(logits).requires_grad_(), WideHead(None, len(logits[0][0]), height=2), torch.device("cpu"))
+
+    @property
+    def logprobs(self):
+        return self.model
+
+    def run(self, transcripts, routing=False):
+        width = self.model.shape[1]
+        return Pass(self.model.flatten(0, 1), [t.tokens[0] * width + np.arange(width) for t in transcripts])
+
+    def cost(self, transcripts):
+        return len(transcripts)
+
+
+class WideHead(Head):
+    def logits(self, hidden):
+        return hidden.clone()  # in float64
+
+
+def faculty(path, temperature=1.0):
+    return Faculty([Teacher("a table")], [Local(Scoring(path, temperature, 1000), getattr(path, "head", None))])
 
 
 class TableReference:

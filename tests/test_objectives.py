@@ -22,7 +22,8 @@ from tests import stock, table, tiny
 from tests.test_update import PLAIN_SGD
 
 ART = {"advantage": "art", "term": "art_cispo", "reduction": "row_mean", "old_logprobs": "sampler"}
-OBJECTIVES = RECIPES | {
+REWARDED = {name: keys for name, keys in RECIPES.items() if name != "gkd"}
+OBJECTIVES = REWARDED | {
     "masks": {"top_entropy": 0.4, "off_policy_mask": 0.05, "correction": "sequence_mask", "ratio_stop": 9},
     "art": ART | {"kimi_tau": 0.2, "kl": 0.1, "kl_in": "advantage"},
     "raw": {"advantage": "raw", "ratio": "sequence_token", "log_mismatch": True},
@@ -68,7 +69,7 @@ def test_neither_the_cut_nor_skipping_rows_changes_the_gradient(name, seed, rows
     assert {key: metrics[key] for key in exact} == pytest.approx({key: whole_metrics[key] for key in exact})
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", REWARDED)
 def test_on_a_model_the_cut_changes_no_recipes_step(train, llama, recipe):
     start = stock.flat(stock.load(llama).parameters())
     keys = {"recipe": recipe, "updates_per_step": 2, "optimizer": PLAIN_SGD | {"lr": 0.1}}
@@ -76,7 +77,7 @@ def test_on_a_model_the_cut_changes_no_recipes_step(train, llama, recipe):
     assert stock.relative_error(one, whole) < 1e-4
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", REWARDED)
 def test_every_recipe_learns(train, recipe):
     keys = {"steps": 15, "updates_per_step": 2, "group_size": 8, "prompts_per_step": 2, "optimizer": {"lr": 5e-3}}
     result = train(

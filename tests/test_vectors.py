@@ -4,13 +4,14 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from covey import parts
 from covey.model.weights import Snapshot
-from covey.objectives.control import ReferenceSync, Resample
+from covey.objectives.control import Mixing, ReferenceSync, Resample
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import reward
 from covey.rewards.calling import Panel
@@ -40,6 +41,7 @@ def prepared(case, policy, optimizer=None):
         options.get("reward_weights") or [1] * len(rewards[0]),
         inputs.get("ref_logps"),
         max_tokens=options.get("max_completion_length", 1),
+        faculty=table.faculty(table.Table(inputs["teacher_logps"])) if "teacher_logps" in inputs else None,
     )
     batch = learner.prepare(groups)
     moved = table.learner(peers.objective(case), policy, reference=inputs.get("ref_logps"), optimizer=optimizer)
@@ -54,22 +56,52 @@ def advantages(case):
 def objective(case):
     inputs = case["inputs"]
     layout = [part for rank in inputs["layout"] for part in rank]
-    policy = table.Table(inputs["logps"], inputs.get("entropies"), layout)
+    own, shown = len(inputs["logps"]), inputs.get("sft_logps", [])
+    width = max(map(len, inputs["logps"] + shown))
+    rows = [row + [0] * (width - len(row)) for row in inputs["logps"] + shown]
+    policy = table.Table(rows, inputs.get("entropies"), [*layout, range(own, len(rows))])
     power = case["options"].get("num_trajectories_learning_rate_multiplier_power") or 0
     learner, batch, row_advantages = prepared(case, policy, {"rows_power": power})
     if "old_logps" in inputs:
         batch = replace(batch, old=table.column(inputs["old_logps"], batch))
+    if shown:
+        demonstrations = table.groups([[None]] * len(rows), 1, inputs["mask"] + inputs["sft_mask"])[own:]
+        learner.syllabus = SimpleNamespace(
+            mixing=Mixing(**peers.mixing(case["options"])), take=lambda _: demonstrations
+        )
+        learner.stepper.done = inputs["global_step"]
     listed = {row for part in layout for row in part}
     rows = [at for at, trajectory in enumerate(batch.trajectories) if trajectory.transcripts[0].tokens[0] in listed]
     metrics, _ = learner.accumulate(batch.select(rows))
     return {
         "loss": metrics["loss"],
-        "grad": table.gradient(policy).tolist(),
+        "grad": table.gradient(policy)[:own, : len(inputs["logps"][0])].tolist(),
+        "sft_grad": table.gradient(policy)[own:, : len(shown[0]) if shown else 0].tolist(),
         "advantages": row_advantages,
-        "token_advantages": (floats(row_advantages)[:, None] * floats(inputs["mask"])).tolist(),
+        "token_advantages": token_advantages(learner, batch, inputs)
+        if "token_advantages" in case["expected"]
+        else None,
         "lr_multiplier": learner.stepper.rate(len(rows)),
         "metrics": metrics,
     }
+
+
+def token_advantages(learner, batch, inputs):
+    current, placed = table.column(inputs["logps"], batch), torch.zeros_like(floats(inputs["mask"]))
+    tokens = learner.objective._tokens(current, batch, learner.objective.totals(batch, current, 1))
+    placed[batch.row, batch.position - 1] = tokens.advantage
+    return placed.tolist()
+
+
+def distill(case):
+    options, inputs = case["options"], case["inputs"]
+    student, heat = table.Logits.of(inputs["student_logits"]), options["temperature"]
+    term = {"use": "gkd", "beta": options["beta"], "top_k": options.get("gkd_logits_topk")}
+    faculty = table.faculty(table.Logits.of(inputs["teacher_logits"]), heat)
+    learner = table.learner({"term": term}, student, weights=(), rows=1, faculty=faculty)
+    learner.policy.temperature = heat
+    metrics, _ = learner.accumulate(learner.prepare(table.groups([[]] * len(inputs["mask"]), 1, inputs["mask"])))
+    return {"loss": metrics["loss"], "grad": table.gradient(student).tolist()}
 
 
 def dynamic_sample(case):
@@ -85,6 +117,8 @@ def dynamic_sample(case):
 
 
 def schedule(case):
+    if keys := peers.mixing(case["options"]):
+        return {"values": list(map(Mixing(**keys).weight_at, case["inputs"]["steps"]))}
     stepper = table.learner({}, table.Table([[0]]), optimizer={"follow_reward_std": True}).stepper
     by_step, values = dict(zip(case["inputs"]["steps"], case["inputs"]["group_rewards"], strict=True)), []
     for step in range(max(by_step) + 1):
@@ -130,6 +164,7 @@ KINDS = {
     "advantages": advantages,
     "objective": objective,
     "dynamic_sample": dynamic_sample,
+    "distill": distill,
     "schedule": schedule,
     "ref_sync": ref_sync,
     "reward": rewards,
@@ -137,8 +172,7 @@ KINDS = {
 
 
 def is_offered(case):
-    distils = case["kind"] == "distill" or "teacher_logps" in case["inputs"]
-    return not (case.get("beyond") or distils or any(key.startswith("chord_") for key in case["options"]))
+    return not case.get("beyond") or case["kind"] == "distill"
 
 
 def compare(got, want, tolerance, name=""):

@@ -12,10 +12,14 @@ from pathlib import Path
 import openai
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from covey import InputError
 from covey.engines.vllm import colocated, routes
+from covey.engines.vllm.connection import Connection
+from covey.engines.vllm.reader import Reader
+from covey.records import Transcript
+from covey.training.scoring import Scoring
 from tests import projects, stock, test_vision, tiny
 from tests.agents import thrice
 from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
@@ -214,6 +218,30 @@ def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
             train(model=save(tmp_path / "other", num_hidden_layers=3), engine=server.url)
         with pytest.raises(InputError, match=f"server at {server.url} failed"):
             train(engine={"url": server.url, "sync": "files"}, steps=2, rewards=[lambda: os.killpg(server.pid, 9) or 0])
+
+
+def test_a_server_teaches_as_the_same_model_does_here(train, tmp_path):
+    with serving(REAL) as server:
+        keys = {"model": REAL, "data": ROWS, "rewards": [], "prompts_per_step": 2, "group_size": 2, "lora": 2}
+        lines = tiny.lines(train(**keys, teacher=server.url).out / "rollouts.jsonl")
+        transcripts = [Transcript(*map(tuple, line["sequences"][0].values())) for line in lines]
+        reader = Reader.of(Connection(server.url, 60, 0), 1, 20, AutoTokenizer.from_pretrained(REAL))
+        remote = torch.cat([lesson.logprobs for lesson in reader.lessons(transcripts)])
+        with pytest.raises(InputError, match="--max-logprobs 30"):
+            train(**keys, teacher=server.url, recipe="gkd", objective={"term": {"top_k": 30}})
+        with pytest.raises(InputError, match="another tokenizer"):
+            train(teacher=server.url)
+        keys |= {"recipe": "gkd", "objective": {"term": {"top_k": 20}}, "sampling": {"temperature": 0.8}}
+        keys["data"] = [row | {"hint": "Count to ten."} for row in ROWS]
+        served, here = (
+            train(**keys, teacher={"model": each, "prompt": "hint"}).metrics[0] for each in (server.url, REAL)
+        )
+    local = Scoring(tiny.network(stock.load(REAL)).path, 1.0, 2048).lessons(transcripts, None)
+    print("largest difference", (remote - torch.cat([lesson.logprobs for lesson in local])).abs().max())
+    torch.testing.assert_close(remote, torch.cat([lesson.logprobs for lesson in local]), atol=1e-3, rtol=0)
+    assert [served[name] for name in ("loss", "grad_norm")] == pytest.approx(
+        [here["loss"], here["grad_norm"]], rel=1e-3
+    )
 
 
 def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_path, monkeypatch):

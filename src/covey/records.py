@@ -106,6 +106,12 @@ class Trajectory:
     extras: dict[str, Any] = field(default_factory=dict)  # logged by reward functions
     counts: dict[str, float] = field(default_factory=dict)  # of an episode: its turns, tool calls and so on
     opening: int | None = None  # of an episode: how many of the messages came before the first turn
+    is_given: bool = False  # it is a response from the data, which no model sampled
+
+    @classmethod
+    def of(cls, transcript: Transcript) -> Trajectory:
+        """Just enough to be scored."""
+        return cls([transcript], [], "", "length")
 
     @property
     def tokens(self) -> list[int]:
@@ -154,11 +160,18 @@ class Batch:
     old: Tensor  # the trainer's log-probs under the weights that sampled
     reference: Tensor
     entropy: Tensor
+    teacher: Tensor
+    prompts: Sequence[Prompt] = ()  # by group
 
     @property
     def row(self) -> Tensor:
         """The row of each token."""
         return self.spread(self.lengths.new_ones(len(self.lengths)).cumsum(0) - 1)
+
+    @property
+    def is_given(self) -> Tensor:
+        """For each token, whether it comes from the data."""
+        return self.spread(self.lengths.new_tensor([each.is_given for each in self.trajectories]).bool())
 
     def row_sum(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self.lengths)).index_add(0, self.row, values)
@@ -190,7 +203,7 @@ class Batch:
         return replace(self._keep_tokens(self.spread(~rows)), lengths=self.lengths * ~rows)
 
     def _keep_tokens(self, index: Tensor) -> Batch:
-        columns = [column.name for column in fields(self) if column.name not in ("trajectories", *_PER_ROW)]
+        columns = [column.name for column in fields(self) if column.name not in ("trajectories", "prompts", *_PER_ROW)]
         return replace(self, **{name: getattr(self, name)[index] for name in columns})
 
 

@@ -3,6 +3,8 @@
 CONVERSATIONS = ("messages", "conversation", "conversations")
 QUESTIONS = ("query", "question", "problem", "instruction", "input")
 PROMPTS = frozenset(("prompt", *CONVERSATIONS, *QUESTIONS, "chosen", "input_ids"))
+RESPONSES = ("removed_response", "response", "completion", "output")
+ANSWERS = ("solution", "answer", "target")  # which may be a bare result, and not a reply
 SYSTEMS = ("system", "system_prompt")
 IMAGES = ("images", "image")
 UNSUPPORTED_MEDIA = ("video", "videos", "audio", "audios")

@@ -115,6 +115,10 @@ class Data:
         """Held-out prompts are built like the training ones, unless they say otherwise."""
         return self._filled_from(training, (*_SHAPING, "chat_template"))
 
+    def styled_as(self, training: "Data") -> "Data":
+        """Rows of another shape, to be put to the model as the training prompts are."""
+        return self._filled_from(training, ("system", "chat", "template_args", "tools", "chat_template"))
+
     def _filled_from(self, other: "Data", keys: tuple[str, ...]) -> "Data":
         return replace(self, **{key: getattr(other, key) for key in keys if key not in self._set(keys)})
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +12,10 @@ from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
-from covey.records import Media, Row
+from covey.records import Media, Message, Row
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_THOUGHT = "<think>"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,27 @@ class Template:
             return str(self.tokenizer.apply_chat_template(prompt, tokenize=False, **arguments))
         except Exception as error:  # templates are programs, and raise what they like
             raise InputError(f"the model's chat template rejects this prompt: {first_line(error)}") from None
+
+    def reply(self, row: Row, message: Message, ends: Container[int]) -> list[int]:
+        """The ids with which the model would answer the row with this message, up to one of the `ends`."""
+        before, text, closing = self.render(row), text_of(message["content"]), [self.tokenizer.eos_token_id]
+        if self.is_plain and not isinstance(row["prompt"], str):
+            text = _plainly({"prompt": [message]}).removeprefix("Assistant:").removesuffix("\n\nAssistant:")
+        elif not isinstance(row["prompt"], str):
+            after = self.render(row | {"prompt": [*row["prompt"], message]})
+            closing += [token for token in self.ids(after) if token in ends]
+            # Some templates open a reply in a way of their own, and some leave its reasoning out.
+            if after.startswith(before) and text.strip() in after[len(before) :]:
+                text = after[len(before) :]
+            elif "tool_calls" in message:
+                raise InputError("the chat template writes this tool call in a way that the model could not.")
+            elif before.rstrip().endswith(_THOUGHT):
+                text = text.lstrip().removeprefix(_THOUGHT).lstrip()
+        context, joined = self.ids(before), self.ids(before + text)  # alone, some tokenizers would add a space
+        ids = (joined[len(context) :] if joined[: len(context)] == context else self.ids(text)) + closing[-1:]
+        return [
+            token for token in ids[: next((at + 1 for at, t in enumerate(ids) if t in ends), None)] if token is not None
+        ]
 
     def arguments(self, row: Row) -> dict[str, Any]:
         """The keywords of `apply_chat_template` for this row. One that the template never reads is refused."""

@@ -7,6 +7,7 @@ from covey import parts
 from covey.engines.builtin import Builtin
 from covey.engines.setup import EngineSettings
 from covey.engines.vllm.colocated import Vllm
+from covey.engines.vllm.connection import is_address
 from covey.engines.vllm.server import Server
 
 
@@ -18,15 +19,11 @@ class _Choice(parts.Choice):
         if not isinstance(value, base):
             value = parts.keyed(value, self.key)
             named = value.get(self.key)
-            if isinstance(named, list | tuple) or (isinstance(named, str) and _is_address(named)):
+            if isinstance(named, list | tuple) or (isinstance(named, str) and is_address(named)):
                 value = value | {self.key: "server", "url": named}
             elif "url" in value and named in (None, "vllm"):
                 value = value | {self.key: "server"}
         return super().build(base, value, where)
-
-
-def _is_address(text: str) -> bool:
-    return "://" in text or text.rpartition(":")[2].rstrip("/").isdigit()
 
 
 AnyEngine = Annotated[EngineSettings, _Choice({"builtin": Builtin, "vllm": Vllm, "server": Server})]

@@ -20,6 +20,8 @@ class Scores(NamedTuple):
     logprobs: Tensor  # per sampled token
     entropies: Tensor | None = None
     imbalance: Tensor | None = None  # of the routers, per transcript
+    states: Tensor | None = None  # the output layer's inputs
+    divergence: Tensor | None = None  # from a teacher
 
 
 @dataclass(frozen=True)
@@ -76,15 +78,14 @@ class Head:
         places = {float(temperature): np.flatnonzero(each == temperature) for temperature in np.unique(each)}
         parts = [self.score(hidden, sources[at], targets[at], heat, entropy) for heat, at in places.items()]
         order = _on(hidden, np.concatenate(list(places.values())).argsort())
-        logprobs, entropies, _ = zip(*parts, strict=True)
+        logprobs, entropies, *_ = zip(*parts, strict=True)
         return Scores(torch.cat(logprobs)[order], torch.cat(entropies)[order] if entropy else None)
 
     def score(self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool) -> Scores:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
         pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)
         rows, source = np.unique(pairs // self.vocabulary, return_inverse=True)
-        height = self.height or max(1, _LOGITS_PER_CHUNK[hidden.device.type] // self.vocabulary)
-        kept = 0 if self.height else _KEPT_CHUNKS
+        height, kept = self.chunk_height(hidden.device), 0 if self.height else _KEPT_CHUNKS
         counts = np.bincount(source // height).tolist()
         chunks = zip(
             hidden.index_select(0, _on(hidden, rows)).split(height),
@@ -99,8 +100,11 @@ class Head:
             else checkpoint(self._score_chunk, *chunk, temperature, entropy, use_reentrant=False)
             for index, chunk in enumerate(chunks)
         ]
-        logprobs, entropies, _ = zip(*scores, strict=True)
+        logprobs, entropies, *_ = zip(*scores, strict=True)
         return Scores(torch.cat(logprobs).index_select(0, back), torch.cat(entropies)[back] if entropy else None)
+
+    def chunk_height(self, device: torch.device) -> int:
+        return self.height or max(1, _LOGITS_PER_CHUNK[device.type] // self.vocabulary)
 
     def working_bytes(self, device: torch.device, positions: int) -> int:
         """The most that `score` and its backward pass hold at once."""

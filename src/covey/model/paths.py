@@ -17,6 +17,7 @@ from covey.model import attention, routers
 from covey.model.fusion import Fusion
 from covey.model.head import Head, Scores
 from covey.model.layout import Indices, Span, Tree, distinct_prefixes
+from covey.model.lessons import Comparison
 from covey.model.patching import TURN, attention_named
 from covey.model.trunk import Trunk, stem
 from covey.model.vision import Eyes
@@ -48,18 +49,30 @@ class Path(ABC):
             yield
 
     def score(
-        self, transcripts: Sequence[Transcript], temperature: float, entropy: bool = False, routing: bool = False
+        self,
+        transcripts: Sequence[Transcript],
+        temperature: float,
+        entropy: bool = False,
+        routing: bool = False,
+        states: bool = False,
+        against: Comparison | None = None,
     ) -> Scores:
         """The log-probs of the sampled tokens, transcript after transcript."""
         hidden, paths, routed = self.run(transcripts, routing)
         sampled = [np.array(transcript.sampled, np.int64) for transcript in transcripts]
         sources = np.concatenate([path[at - 1] for path, at in zip(paths, sampled, strict=True)])
         targets = np.concatenate([np.array(t.tokens)[at] for t, at in zip(transcripts, sampled, strict=True)])
-        if any(transcript.temperatures for transcript in transcripts):
-            own = [t.temperatures or [temperature] * len(at) for t, at in zip(transcripts, sampled, strict=True)]
+        own = [t.temperatures or [temperature] * len(at) for t, at in zip(transcripts, sampled, strict=True)]
+        if against:
+            columns = sources, targets, np.concatenate(own, dtype=np.float32)
+            rows, ids, heats = (torch.from_numpy(column).to(self.device) for column in columns)
+            scores = against.scores(self.head, hidden.index_select(0, rows), ids, heats, temperature)
+        elif any(transcript.temperatures for transcript in transcripts):
             scores = self.head.score_mixed(hidden, sources, targets, np.concatenate(own), entropy)
         else:
             scores = self.head.score(hidden, sources, targets, temperature, entropy)
+        if states:
+            scores = scores._replace(states=hidden[torch.from_numpy(sources).to(self.device)])
         return scores if routed is None else scores._replace(imbalance=routers.imbalance(self.model, routed, paths))
 
     @abstractmethod

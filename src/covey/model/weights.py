@@ -1,5 +1,6 @@
 """The model being trained: what in it is trained, its reference, and how it is saved."""
 
+import copy
 import json
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -33,6 +34,7 @@ class Setup:
     vision: Vision = Vision()  # noqa: RUF009
     seed: int = 0
     sharded: bool = False
+    keeps_output: bool = False  # a copy of the output layer, which is not sharded
 
 
 class Weights:
@@ -61,9 +63,11 @@ class Weights:
             raise InputError("model: none of its parameters requires a gradient, so there is nothing to train.")
         if trainable and setup.vision.train and not any(p.requires_grad for p in tower_of(self.model).parameters()):
             raise InputError("vision.train is true, but the adapter has no layer in the vision tower. Leave it out.")
-        self.sharding = Sharding(self.model, setup.device, setup.dtype) if setup.sharded else None
+        stored = torch.float32 if setup.sharded and trainable else setup.dtype
+        self.output = copy.deepcopy(self.model.get_output_embeddings()) if setup.keeps_output else None
+        self.sharding = Sharding(self.model, setup.device, setup.dtype, stored) if setup.sharded else None
         self.trained = [self.model.get_parameter(name) for name in self.names]
-        self.masters = Masters(self.model, torch.float32 if self.sharding else setup.dtype)
+        self.masters = Masters(self.model, stored)
 
     @property
     def outer(self) -> Any:

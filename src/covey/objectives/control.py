@@ -1,11 +1,12 @@
 """The parts of a method that act on the loop rather than in the loss."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, linear_regression, pstdev
 from typing import ClassVar
 
-from covey.parts import Count, Share
+from covey.parts import Count, Share, Whole
 from covey.records import Group
 
 
@@ -41,6 +42,34 @@ class ReferenceSync:
         if is_due := updates % self.every == 0:
             blend(self.alpha)
         return is_due
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixing:
+    """CHORD: the loss is `(1 - weight) * the objective + weight * cross-entropy on demonstrations`."""
+
+    weight: Share = 0.5  # at its peak
+    warmup: Whole = 0  # updates over which it rises from 0
+    decay: Whole = 0  # updates over which it then falls, by a cosine
+    final_weight: Share | None = None  # None: 0 after a decay, and otherwise `weight`
+    token_weights: bool = False  # p (1 - p), which spares tokens that are far too unlikely or already learnt
+
+    @property
+    def _final(self) -> float:
+        return self.weight * (not self.decay) if self.final_weight is None else self.final_weight
+
+    @property
+    def is_all(self) -> bool:
+        """Whether the objective never counts, which leaves plain fine-tuning."""
+        return not self.warmup and self._final == 1 and (self.weight == 1 or not self.decay)
+
+    def weight_at(self, updates: int) -> float:
+        """Of the next update, when that many are made."""
+        if updates < self.warmup:
+            return self.weight * updates / self.warmup
+        if (done := updates - self.warmup) >= self.decay:
+            return self._final
+        return self._final + (self.weight - self._final) * (1 + math.cos(math.pi * done / self.decay)) / 2
 
 
 @dataclass

@@ -12,8 +12,8 @@ from covey.errors import InputError, brief
 from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
 from covey.objectives.control import ReferenceSync, Resample
 from covey.objectives.correction import Correction, diagnostics
-from covey.objectives.ratios import RATIOS, Level, k3
-from covey.objectives.terms import AnyTerm, Clipped, GroupTerm, Tokens
+from covey.objectives.ratios import RATIOS, Level, bounded_exp, k3
+from covey.objectives.terms import AnyTerm, Clipped, Gkd, GroupTerm, Tokens
 from covey.parts import NonNegative, Positive
 from covey.records import Batch
 
@@ -50,6 +50,7 @@ class Objective:
     kl_in: Literal["loss", "reward", "advantage"] = "loss"
     reference_sync: ReferenceSync | None = None
     kimi_tau: NonNegative = 0.0
+    teacher_weight: NonNegative = 1.0
     mask_truncated: bool = False
     top_entropy: Annotated[float, Gt(0), Le(1)] = 1.0
     off_policy_mask: NonNegative | None = None
@@ -64,6 +65,7 @@ class Objective:
         "loss_type": "term",
         "epsilon": "term.epsilon",
         "scale": "advantage.scale",
+        "teacher_kl_coef": "teacher_weight",
         "router_aux_loss_coef": "router_loss",
     }
 
@@ -80,6 +82,13 @@ class Objective:
             raise InputError(
                 "gdpo standardises each reward apart, so there is no sum to take KL from. Use `kl_in: loss`."
             )
+        if self.distillation:
+            plain = Objective()
+            idle = ("advantage", "ratio", "kimi_tau", "teacher_weight", "off_policy_mask", "resample")
+            for key in (key for key in idle if getattr(self, key) != getattr(plain, key)):
+                raise InputError(f"gkd has no advantage and no ratio, so `{key}` would have no effect. Leave it out.")
+            if self.kl and self.kl_in != "loss":
+                raise InputError("gkd has no advantage to take KL from. Use `kl_in: loss`.")
         if self.whole_groups:
             per_token = {
                 "ratio": self.ratio != "token",
@@ -107,6 +116,11 @@ class Objective:
         return isinstance(self.term, GroupTerm)
 
     @property
+    def distillation(self) -> Gkd | None:
+        """The term, if it reads the teacher's whole distributions."""
+        return self.term if isinstance(self.term, Gkd) else None
+
+    @property
     def needs_preview(self) -> bool:
         """Whether `totals` reads the current log-probs or entropies, which takes a pass before the first gradient."""
         return self.top_entropy < 1 or self.weight_of_kl_in("advantage") > 0
@@ -130,6 +144,8 @@ class Objective:
         if not self.term.needs_advantage or self.kimi_tau or self.router_loss or (self.kl and self.kl_in != "reward"):
             return present
         signal = batch.row_advantage != 0
+        if self.teacher_weight:
+            signal |= ~batch.row_sum(batch.teacher).isnan()
         return present & (torch.isin(batch.group, batch.group[signal]) if self.whole_groups else signal)
 
     def totals(self, batch: Batch, current: Tensor, max_tokens: int) -> Totals:
@@ -140,9 +156,12 @@ class Objective:
             totals = replace(totals, mean_kl=(current - batch.reference).sum().item() / totals.tokens)
         return totals
 
-    def loss(self, logprobs: Tensor, batch: Batch, totals: Totals) -> Tensor:
+    def loss(self, logprobs: Tensor, batch: Batch, totals: Totals, divergence: Tensor | None = None) -> Tensor:
         """This micro-batch's share of the update's loss."""
-        tokens, reduce = self._tokens(logprobs, batch, totals), _REDUCTIONS[self.reduction]
+        tokens, reduce = (
+            replace(self._tokens(logprobs, batch, totals), divergence=divergence),
+            _REDUCTIONS[self.reduction],
+        )
         weight = tokens.kept.double()
         if self.correction:
             weight = weight * self.correction.weights(_known(batch.old, logprobs), batch)
@@ -171,6 +190,7 @@ class Objective:
             values["kl"] = batch.row_sum(sampled - batch.reference)[batch.lengths > 0]
         elif self.kl:
             values["kl"] = k3(batch.reference - logprobs)
+        values |= teacher_kl(batch, _known(batch.sampler, old) if self.old_logprobs == "sampler" else old)
         if self.ratio_stop is not None:
             values["ratio_mean"] = tokens.ratio
         if self.off_policy_mask is not None:
@@ -191,6 +211,7 @@ class Objective:
         old = _known(batch.sampler if self.old_logprobs == "sampler" else batch.old, now)
         log_ratio = logprobs - old
         advantage = batch.advantage - self.kimi_tau * (now - old)
+        advantage = advantage + self.teacher_weight * (_known(batch.teacher, old) - old)
         if totals.mean_kl is not None:
             advantage = advantage + self.kl * (totals.mean_kl - (now - batch.reference))
         kept = torch.ones_like(batch.lengths, dtype=torch.bool)
@@ -200,6 +221,12 @@ class Objective:
             )
         ratio = RATIOS[self.ratio](log_ratio, batch.spread(batch.row_mean(log_ratio)))
         return Tokens(logprobs, log_ratio, ratio, advantage, batch.spread(kept), batch)
+
+
+def teacher_kl(batch: Batch, old: Tensor) -> dict[str, Tensor]:
+    """Per token, an estimate of KL(student, teacher). It holds only for tokens that the student sampled."""
+    gaps = (batch.teacher - old)[~batch.teacher.isnan() & ~batch.is_given]
+    return {"teacher_kl": bounded_exp(gaps) - gaps - 1} if len(gaps) else {}
 
 
 def _checked(part: object, method: str, values: object, count: int, unit: str) -> Tensor:

@@ -23,6 +23,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "gdpo": {"advantage": {"use": "gdpo"}},
     "fipo": {"term": {"use": "fipo", **_CLIP_HIGHER, "delta": 10.0, "safety_threshold": 10.0}, **_DYNAMIC},
     "real": {"term": {"use": "real"}, "advantage": {"use": "group", "scale": "none"}},
+    "gkd": {"term": {"use": "gkd"}},
 }
 
 

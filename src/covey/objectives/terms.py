@@ -9,8 +9,9 @@ from annotated_types import Gt
 from torch import Tensor
 
 from covey.errors import InputError
+from covey.objectives.divergences import jensen_shannon
 from covey.objectives.ratios import bounded_exp
-from covey.parts import Choice, NonNegative, Positive, Share
+from covey.parts import Choice, Count, NonNegative, Positive, Share
 from covey.records import Batch
 
 
@@ -24,6 +25,7 @@ class Tokens:
     advantage: Tensor
     kept: Tensor  # false in rows that the off-policy mask drops
     batch: Batch
+    divergence: Tensor | None = None  # from the teacher's whole distribution, for a term that asks
 
     def row_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its completion."""
@@ -203,12 +205,51 @@ class ArtCispo(ArtPpo):
         return -ratio.detach().clamp(*self.bounds) * tokens.advantage * tokens.logprobs
 
 
+@dataclass(frozen=True)
+class Gkd(Term):
+    """Matches the teacher's whole distribution at each token. It reads no advantage."""
+
+    beta: Share = 0.5
+    student_share: Share | None = None  # of the steps; the others take the data's responses. None: half, if it has any
+    sft_weight: NonNegative = 0.0  # of the cross-entropy on those responses
+    top_k: Count | None = None  # both distributions are cut to the teacher's likeliest tokens
+
+    aliases: ClassVar = {"lmbda": "student_share", "sft_alpha": "sft_weight", "gkd_logits_topk": "top_k"}
+
+    def __post_init__(self) -> None:
+        if self.sft_weight and self.student_share == 1:
+            raise InputError("sft_weight acts on the data's responses, which a student_share of 1 never uses.")
+        if self.top_k == 1:
+            raise InputError("over a top_k of 1 any two distributions are equal. Use 2 or more.")
+
+    def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
+        return jensen_shannon(student, teacher, self.beta)
+
+    def loss(self, tokens: Tokens) -> Tensor:
+        assert tokens.divergence is not None
+        if not self.sft_weight:
+            return tokens.divergence
+        return tokens.divergence - self.sft_weight * tokens.logprobs * tokens.batch.is_given
+
+
+@dataclass(frozen=True)
+class Imitation(Term):
+    """Cross-entropy, for demonstrations."""
+
+    token_weights: bool = False
+
+    def loss(self, tokens: Tokens) -> Tensor:
+        chance = tokens.logprobs.detach().exp()
+        return -tokens.logprobs * (chance * (1 - chance) if self.token_weights else 1)
+
+
 TERMS = {
     "clipped": Clipped,
     "cispo": Cispo,
     "sapo": Sapo,
     "fipo": Fipo,
     "real": Real,
+    "gkd": Gkd,
     "art_ppo": ArtPpo,
     "art_cispo": ArtCispo,
 }

@@ -19,6 +19,7 @@ from covey.observe.watch import Metrics, Observer
 from covey.records import Group
 
 _PHASES = {"sample": "sampling", "reward": "scoring", "update": "updating", "eval": "evaluating"}
+_LOSSES = {"teacher_kl": "teacher_kl", "demonstrations/loss": "cross-entropy"}
 _SPARKS = "▁▂▃▄▅▆▇█"
 
 
@@ -58,10 +59,11 @@ class Console(Observer):
     def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._step, self._last_step_at = step, time.monotonic()
         if groups:
-            self._recent.append(metrics)
             best = max((t for group in groups for t in group.trajectories), key=lambda t: t.advantage)
             asked = [message["content"] for message in best.messages if message["role"] != "assistant"]
             self._example = (str(asked[-1]) if asked else "", best.completion)
+        if "loss" in metrics:
+            self._recent.append(metrics)
             self.say(self._step_line(metrics))
         if "time/eval" in metrics:
             self.say(f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s", "cyan")
@@ -70,7 +72,9 @@ class Console(Observer):
         return f"{word} {self._step:>{len(str(self._steps))}}/{self._steps}"
 
     def _step_line(self, metrics: Metrics) -> str:
-        parts = [self._label("step"), scores(metrics), f"length {metrics['completions/mean_length']:.0f}"]
+        parts = [self._label("step"), scores(metrics)]
+        if "completions/mean_length" in metrics:
+            parts.append(f"length {metrics['completions/mean_length']:.0f}")
         if "resample/reward" in metrics:
             parts.insert(2, f"before resampling {metrics['resample/reward']:.3f}")
         if "num_turns" in metrics:
@@ -97,23 +101,28 @@ class Console(Observer):
         recent = list(self._recent)
         if rewards := [line["reward"] for line in recent if "reward" in line]:
             grid.add_row("reward", Text(f"{_sparkline(rewards)} {rewards[-1]:.3f}"))
-        if recent and self._example:
+        if recent:
             grid.add_row("time", Text(f"{self._time_left()} left; last step: {_phase_times(recent[-1])}"))
+        if self._example:
             grid.add_row("prompt", Text(one_line(self._example[0], 200), "dim"))
             grid.add_row("completion", Text(one_line(self._example[1], 400)))
         return Panel(grid, border_style="dim")
 
 
 def scores(metrics: Metrics, prefix: str = "") -> str:
+    losses = [f"{label} {metrics[prefix + key]:.3f}" for key, label in _LOSSES.items() if prefix + key in metrics]
+    if "completions/from_data" in metrics and not prefix:
+        losses.insert(0, f"on the data's responses, loss {metrics['loss']:.3f}")
     if f"{prefix}reward" not in metrics:
-        return "no reward"
+        return "  ".join(losses) or "no reward"
     start = f"{prefix}rewards/"
     each = [
         f"{key[len(start) : -5]} {value:.2f}"
         for key, value in metrics.items()
         if key.startswith(start) and key.endswith("/mean")
     ]
-    return f"reward {metrics[f'{prefix}reward']:.3f}" + (f" ({', '.join(each)})" if len(each) > 1 else "")
+    reward = f"reward {metrics[f'{prefix}reward']:.3f}" + (f" ({', '.join(each)})" if len(each) > 1 else "")
+    return "  ".join([reward, *losses])
 
 
 def _phase_times(metrics: Metrics) -> str:

@@ -10,10 +10,15 @@ _COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", 
 
 def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    if not trajectories:
+        return {}
     metrics: dict[str, float] = {}
+    if all(trajectory.is_given for trajectory in trajectories):
+        metrics, weights = {"completions/from_data": 1}, {}
     if totals := [total for group in groups for total in group.totals(weights)]:
         metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
-    metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
+    if weights:
+        metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
     for name in weights:
         if values := [value for t in trajectories if (value := t.rewards[name]) is not None]:
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}

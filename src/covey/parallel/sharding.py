@@ -28,9 +28,9 @@ class _Root(nn.Module):
 
 
 class Sharding:
-    """The shards are float32 and so are their own master weights. They are gathered in `dtype`."""
+    """Shards are held as `stored`, and gathered in `dtype`. In float32 they are their own master weights."""
 
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> None:
         self._model, self._root = model, _Root(model)
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -41,7 +41,7 @@ class Sharding:
         for unit in self._units:  # one at a time, so that the whole model is never held in float32
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.to(device, torch.float32)
+                    parameter.data = parameter.data.to(device, stored)
                     dist.broadcast(parameter.data, 0)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)

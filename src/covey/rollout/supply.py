@@ -12,6 +12,9 @@ from covey.rewards.calling import Tally
 from covey.rollout.collector import Collector, Pending, Phases, Scored, with_media
 from covey.rollout.lanes import Lane, Lanes, SideLane
 
+# Takes a step's prompts and its number. Gives its groups, or None if they are to be sampled.
+Instead = Callable[[Sequence[Prompt], int], list[Group] | None]
+
 
 @dataclass
 class _Ahead:
@@ -26,8 +29,10 @@ class Supply:
     would need a second copy of the weights, to compete for the same processor.
     """
 
-    def __init__(self, collector: Collector, feed: Feed, lag: int = 0, stored: Sequence[Any] = ()) -> None:
-        self.collector, self._feed, self._lag = collector, feed, lag
+    def __init__(
+        self, collector: Collector, feed: Feed, lag: int = 0, stored: Sequence[Any] = (), instead: Instead | None = None
+    ) -> None:
+        self.collector, self._feed, self._lag, self._instead = collector, feed, lag, instead
         self.place = feed.place  # moves only on `commit`, so an abandoned step is taken again
         self._ahead: deque[_Ahead] = deque()
         self._in_use: list[_Ahead] = []
@@ -46,9 +51,11 @@ class Supply:
 
     def take(self, step: int, steps: int, phase: Phases) -> Scored:
         while len(self._ahead) <= min(self._lag, steps - step):
-            prompts = self._feed.take()
-            batch = self._restored(prompts) or self.collector.begin(
-                prompts, step + len(self._ahead), step - 1, phase, self._lanes
+            prompts, due = self._feed.take(), step + len(self._ahead)
+            batch = (
+                self._restored(prompts)
+                or self._unsampled(prompts, due)
+                or self.collector.begin(prompts, due, step - 1, phase, self._lanes)
             )
             self._ahead.append(_Ahead(batch, self._feed.place))
         oldest = self._ahead[0]
@@ -78,6 +85,10 @@ class Supply:
                 ahead.batch = self.collector.finish(ahead.batch)
             plain.append(_plain(*ahead.batch))
         return plain + list(self._stored)
+
+    def _unsampled(self, prompts: Sequence[Prompt], step: int) -> Scored | None:
+        groups = self._instead(prompts, step) if self._instead else None
+        return None if groups is None else (groups, Tally())
 
     def _restored(self, prompts: Sequence[Prompt]) -> Scored | None:
         stored = self._stored.popleft() if self._stored else None

@@ -84,7 +84,7 @@ def check(run: settings.Run) -> None:
         plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
         with closing(_announced(plan, Keeper(plan, console.warned), console)) as wiring:
             (group,), tally = replace(wiring.collector, group_size=2).collect(list(islice(plan.prompts, 1)), 1, 0)
-    console.say(f"Tried the rewards on {group.prompt.where}:")
+    console.say(f"{'Tried the rewards' if run.has_rewards else 'Sampled'} on {group.prompt.where}:")
     for trajectory in group.trajectories:
         values = ", ".join(
             f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()

@@ -18,7 +18,7 @@ from covey.training.evaluation import Passing
 
 def about_prompts(plan: Plan) -> Iterator[str]:
     run = plan.run
-    for prompts in filter(None, (plan.prompts, plan.eval_prompts)):
+    for prompts in filter(None, (plan.prompts, plan.eval_prompts, plan.teaching.demonstrations)):
         if skipped := prompts.skipped:
             yield f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
     first = next(iter(plan.prompts)).row
@@ -54,6 +54,7 @@ def about_training(plan: Plan) -> Iterator[str]:
             f"The data is a stream: it is {order}, starts again if it ends, and only its first {LOOKAHEAD} rows have "
             "been checked."
         )
+    yield from _about_teaching(plan)
     if run.optimizer.warmup > plan.updates:
         yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."
     if run.sampling.distorts:
@@ -78,7 +79,7 @@ def about_training(plan: Plan) -> Iterator[str]:
         yield "`vision` has no effect on training: no row has images."
     if objective.reference_sync and objective.reference_sync.every > plan.updates:
         yield f"objective.reference_sync has no effect: the run has only {plan.updates} updates."
-    if run.updates_per_step * run.passes == 1 and (idle := _needing_moved_weights(objective)):
+    if run.updates_per_step * run.passes == 1 and (idle := _needing_moved_weights(objective, bool(run.teacher))):
         yield (
             f"With one update per batch the ratio is always 1, so these have no effect on the gradient: "
             f"objective.{', objective.'.join(idle)}. Raise updates_per_step or passes to use them."
@@ -93,14 +94,29 @@ def about_training(plan: Plan) -> Iterator[str]:
         yield from (f"{key} has no effect without eval_data." for key, value in unused.items() if value)
 
 
-def _needing_moved_weights(objective: Objective) -> list[str]:
+def _about_teaching(plan: Plan) -> Iterator[str]:
+    run, objective = plan.run, plan.run.objective
+    yield from plan.teaching.cautions
+    if objective.teacher_weight != 1 and not run.teacher:
+        yield "objective.teacher_weight has no effect without a teacher."
+    if run.only_imitates and (run.has_rewards or objective != Objective()):
+        yield "With demonstrations.weight at 1 this is plain fine-tuning. Rewards only evaluate; `objective` is idle."
+    elif run.rewards and objective.distillation:
+        yield "Under gkd, rewards are logged but not trained on."
+    elif run.rewards and run.group_size == 1 and objective.advantage.compares:
+        yield "In groups of one, rewards are logged but not trained on, unless objective.advantage is raw."
+    if run.teacher and objective.ratio in ("sequence", "geometric_average", "average"):
+        yield "objective.ratio spreads the teacher's signal over each completion. `sequence_token` keeps it in place."
+
+
+def _needing_moved_weights(objective: Objective, has_teacher: bool) -> list[str]:
     if objective.old_logprobs == "sampler":
         return []
     is_builtin = type(objective.term) in TERMS.values()
     used = {
-        "term": is_builtin and objective.term != Clipped() and not objective.whole_groups,
+        "term": is_builtin and objective.term != Clipped() and not (objective.whole_groups or objective.distillation),
         # A shared ratio spreads a row's gradient evenly, which shows once its tokens are weighted unevenly.
-        "ratio": objective.ratio != "token" and not (objective.needs_preview or objective.correction),
+        "ratio": objective.ratio != "token" and not (objective.needs_preview or objective.correction or has_teacher),
         "kimi_tau": objective.kimi_tau,
         "off_policy_mask": objective.off_policy_mask is not None,
         "ratio_stop": objective.ratio_stop,

@@ -13,6 +13,7 @@ from covey.model.hardware import free_memory
 from covey.model.network import Network
 from covey.model.paths import Packed
 from covey.run.plan import Plan
+from covey.run.teaching import Post
 
 # Past this many tokens, larger matrix products are no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 864}
@@ -24,7 +25,7 @@ _OVERHEAD = {"cuda": 1.0e9, "mps": 0.5e9, "cpu": 0.5e9}  # torch, transformers a
 class Footprint:
     """A run's memory on one device, in bytes."""
 
-    lasting: int  # weights, master weights, optimiser state and reference
+    lasting: int  # weights, master weights, optimiser state, reference and teachers
     gradients: int
     gathered: int  # under FSDP, the whole model while it samples
     offloaded: int  # what leaves the device while it samples
@@ -37,11 +38,12 @@ class Footprint:
         has_copy = bool(run.objective.kl) and (run.lora is None or run.lora.reference == "start")
         state = run.optimizer.state_bytes * trained
         (awake, asleep), in_use = run.engine.memory(plan.device, total * size), weights * run.engine.runs_the_model
+        teachers = sum(_teacher_bytes(post, plan.dtype) for post in plan.teaching.posts)
         if plan.is_sharded:
-            shard = (4 * total + state + 4 * trained * has_copy) // plan.ranks.size
+            shard = (4 * total + state + 4 * trained * has_copy + teachers) // plan.ranks.size
             return cls(shard + asleep, 4 * trained // plan.ranks.size, in_use, 0, awake - asleep)
         own = weights + state + 4 * trained * (size != 4) + size * trained * has_copy
-        return cls(own + asleep, 4 * trained, 0, (own - in_use) * plan.offloads, awake - asleep)
+        return cls(own + teachers + asleep, 4 * trained, 0, (own - in_use) * plan.offloads, awake - asleep)
 
     @property
     def sampling(self) -> int:
@@ -81,7 +83,8 @@ class Memory:
         length = min(run.longest_completion(run.sampling), plan.longest - prompt)
         rows = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
         unit = prompt + length * (run.group_size if run.objective.whole_groups else 1)
-        everything = rows * (prompt + length)
+        unit = max(unit, plan.teaching.longest)
+        everything = max(rows * (prompt + length), plan.teaching.longest * run.demonstrations_per_update)
 
         def updating(tokens: int) -> int:
             tokens = min(max(tokens, unit), everything)
@@ -116,6 +119,15 @@ class Memory:
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
             f"in micro-batches of {self.micro_batch_tokens:,} tokens"
         )
+
+
+def _teacher_bytes(post: Post, dtype: torch.dtype) -> int:
+    total = (post.blueprint and post.blueprint.count_parameters()) or 0
+    return (
+        total // 2
+        if post.teacher.quantize or (post.blueprint and post.blueprint.is_quantized)
+        else total * dtype.itemsize
+    )
 
 
 def _stock_cache_bytes(plan: Plan) -> int:
@@ -159,6 +171,8 @@ def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") ->
         "set gradient_checkpointing: true": bound == "about" and not run.gradient_checkpointing,
         "lower limits.tokens": bound == "about" and run.has_episodes,
         "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
+        "serve the teacher elsewhere (teacher.url)": any(post.blueprint for post in plan.teaching.posts),
+        "lower demonstrations.max_tokens": bound == "about" and plan.teaching.longest > plan.longest,
         "train an adapter (lora: {rank: 16})": not is_adapted,
         "set quantize: nf4": is_adapted and not run.quantize,
         "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2,

@@ -33,6 +33,7 @@ from covey.rollout.episodes.script import Script
 from covey.run import agents
 from covey.run.local_chat import LocalChat
 from covey.run.settings import Run
+from covey.run.teaching import Teaching
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Plan:
     dtype: torch.dtype
     script: Script | None
     terms: Terms = field(default_factory=Terms)
+    teaching: Teaching = field(default_factory=Teaching)
 
     @classmethod
     def of(cls, run: Run, ranks: Ranks, training: bool = True) -> "Plan":
@@ -94,6 +96,8 @@ class Plan:
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
         assert prompts is not None
         plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype, script)
+        if training:
+            plan = replace(plan, teaching=Teaching.of(run, blueprint, prompts, eval_prompts, plan.longest, ranks))
         plan = replace(plan, terms=run.engine.terms(plan.site))
         _check_logprobs(run, plan.terms.why_no_logprobs if training else None)
         return plan

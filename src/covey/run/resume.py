@@ -25,6 +25,7 @@ def identity(plan: Plan) -> dict[str, Any]:
         "settings": settings,
         "data": plan.prompts.checksum(),
         "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
+        "demonstrations": shown.checksum() if (shown := plan.teaching.demonstrations) else None,
         "files": {file.name: zlib.crc32(file.read_bytes()) for file in map(_users_file, parts) if file},
     }
 
@@ -45,6 +46,8 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
         raise InputError(f"data: the rows, or which of them fit, have changed since the checkpoint. {remedy}")
     if before["eval_data"] != now["eval_data"]:
         found.append("the held-out rows have changed, so their scores cannot be compared with the earlier ones.")
+    if before.get("demonstrations") != now["demonstrations"]:
+        found.append("the demonstrations have changed.")
     files = now["files"].items()
     return found + [
         f"{file} has changed." for file, checksum in files if before["files"].get(file, checksum) != checksum

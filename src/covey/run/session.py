@@ -161,6 +161,8 @@ class Session:
         if "objective" in changes:
             keys = parts.overlay(parts.dump(learner.objective, Objective), changes["objective"])
             learner.objective = parts.build(Objective, keys, "objective")
+            if learner.objective.distillation != self.run.objective.distillation:
+                raise InputError("objective.term cannot change from step to step, to or from gkd.")
         if changes.get("reference"):
             learner.reference = self._wiring.weights.other_reference(str(changes["reference"]))
         if not learner.objective.kl:

@@ -23,9 +23,11 @@ from covey.rollout.chat.recording import Limits
 from covey.rollout.endpoint.address import Address
 from covey.rollout.episodes.environments import Environment
 from covey.rollout.episodes.script import Episode
+from covey.rollout.responses import Demonstrations
 from covey.run import runfile
 from covey.training.evaluation import Passing
 from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
+from covey.training.teachers.settings import Teacher
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Run:
     limits: Limits = field(default_factory=Limits)
     history: Literal["template", "append"] = "template"  # for a chat template that rewrites earlier turns
     endpoint: Address = field(default_factory=Address)
+    teacher: tuple[Teacher, ...] = ()
+    demonstrations: Demonstrations | None = None
     recipe: str | None = None
     objective: Objective = field(default_factory=Objective)
     steps: Count | None = None
@@ -85,6 +89,8 @@ class Run:
         "num_generations": "group_size",
         "output_dir": "out",
         "beta": "objective.kl",
+        "teacher_model": "teacher",
+        "chord": "demonstrations",
         "max_turns": "limits.turns",
         "use_vllm": "engine",
         "async_generate": "lag",
@@ -93,13 +99,12 @@ class Run:
     }
 
     def __post_init__(self) -> None:
-        if not (self.rewards or self.episode or self.environment):
-            raise InputError("'rewards' is required: for example `rewards: [rewards.py:exact]`.")
+        self._check_signals()
         if self.episode and (self.tools or self.environment):
             raise InputError("An `episode` runs its own tools and environment. Pass tools to policy.chat instead.")
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give `steps` or `epochs`, not both.")
-        if self.group_size == 1 and self.objective.advantage.compares:
+        if self.group_size == 1 and self.objective.advantage.compares and not (self.teacher or self.only_imitates):
             raise InputError(
                 "group_size: a completion is compared with the others in its group, so it needs 2 or more."
             )
@@ -134,6 +139,43 @@ class Run:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
+
+    def _check_signals(self) -> None:
+        objective = self.objective
+        if objective.distillation and not self.teacher:
+            raise InputError("gkd needs a `teacher`: for example `teacher: {model: ID}`.")
+        if not (self.has_rewards or self.teacher or self.only_imitates):
+            alone = " For plain fine-tuning, set demonstrations.weight: 1." * bool(self.demonstrations)
+            raise InputError(f"'rewards' is required: for example `rewards: [rewards.py:exact]`.{alone}")
+        if self.teacher and self.only_imitates:
+            raise InputError("A teacher has no effect while demonstrations.weight stays at 1. Leave one of them out.")
+        if self.teacher and (objective.whole_groups or objective.advantage.drops_ties):
+            raise InputError("A teacher gives each token an advantage, which `real` and `art` cannot use.")
+        if self.teacher and not self.has_rewards:
+            plain = Objective()
+            idle = [
+                key
+                for key in ("advantage", "resample", "off_policy_mask")
+                if getattr(objective, key) != getattr(plain, key)
+            ]
+            for key in idle + ["kl_in"] * bool(objective.weight_of_kl_in("reward")):
+                raise InputError(f"objective.{key} acts on rewards, and this run has only a teacher. Leave it out.")
+            if not objective.teacher_weight:
+                raise InputError("With no reward and an objective.teacher_weight of 0, nothing would be learnt.")
+        if any(not teacher.when for teacher in self.teacher[:-1]):
+            raise InputError("teacher: one without `when` takes every row, so it must come last.")
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.episode or self.environment)
+
+    @property
+    def only_imitates(self) -> bool:
+        return self.demonstrations is not None and self.demonstrations.is_all
+
+    @property
+    def demonstrations_per_update(self) -> int:
+        return (self.demonstrations.rows_per_update or self.prompts_per_step) if self.demonstrations else 0
 
     @property
     def has_episodes(self) -> bool:
@@ -191,7 +233,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
 _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
-    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag"),
+    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
 }
 
 
@@ -203,6 +245,8 @@ def _build(given: dict[str, Any]) -> Run:
         given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
+    if given.get("data") is None and given.get("demonstrations") is not None:
+        given["data"] = parts.keyed(given["demonstrations"], "data").get("data")
     return parts.build(Run, runfile.with_implied_data(given))
 
 

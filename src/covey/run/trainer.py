@@ -65,7 +65,7 @@ class Trainer:
         if not groups or not all(isinstance(group, Sequence) and group for group in groups):
             raise InputError("train takes a list of groups, each a list of policies that tried the same task.")
         trajectories = [list(map(self._trajectory, group)) for group in groups]
-        if all(t.rewards[REWARD] is None for group in trajectories for t in group):
+        if not self._session.run.teacher and all(t.rewards[REWARD] is None for group in trajectories for t in group):
             raise InputError("No policy has a reward. Set each one's `reward` first.")
         metrics = self._session.learn(trajectories, changes).result()
         self._serials = count()

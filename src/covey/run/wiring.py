@@ -23,7 +23,7 @@ from covey.rollout.endpoint.server import Endpoint
 from covey.rollout.episodes.script import Script
 from covey.rollout.episodes.stage import Stage
 from covey.rollout.supply import Supply
-from covey.run import memory, runfile
+from covey.run import memory, runfile, tutors
 from covey.run.plan import Plan
 from covey.training.evaluation import Evaluation
 from covey.training.loop import Loop
@@ -72,6 +72,7 @@ class Wiring:
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
                 self.engine = engine.start(plan.site, self.weights, self._network)
                 stack.callback(self.engine.close)
+            self._faculty = tutors.faculty_of(plan, self._scoring(run.sampling.temperature), stack) if steps else None
             stage = stack.enter_context(closing(self._stage(plan.script))) if plan.script else None
             self.close = stack.pop_all().close
         audit = None if self.engine.max_gap is None else Audit(self.engine, self._scoring(1.0).logprobs, ranks)
@@ -98,6 +99,8 @@ class Wiring:
             updates_per_step=run.updates_per_step,
             passes=run.passes,
             recomputed=self._recomputed,
+            faculty=self._faculty,
+            syllabus=tutors.syllabus_of(plan),
         )
 
         @contextmanager
@@ -110,8 +113,12 @@ class Wiring:
         limit = None if run.objective.resample else plan.total_prompts
         feed = Feed(plan.prompts, run.seed, run.shuffle, run.prompts_per_step, limit, place)
         collector = replace(self.collector, ready=ready)
-        evaluation = None if plan.eval_prompts is None else self.evaluation(plan.eval_prompts, collector)
-        return Loop(self._steps, Supply(collector, feed, run.lag, ahead), learner, evaluation, done)
+        evaluation = None
+        if plan.eval_prompts is not None:
+            losses = tutors.held_out_losses(plan, learner)
+            evaluation = replace(self.evaluation(plan.eval_prompts, collector), losses=losses)
+        supply = Supply(collector, feed, run.lag, ahead, tutors.instead_of_samples(plan, list(learner.weights)))
+        return Loop(self._steps, supply, learner, evaluation, done)
 
     def resolved(self) -> str:
         return runfile.render(self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens})
@@ -133,7 +140,8 @@ class Wiring:
             "engine": self.engine.describe() + (f"; {run.lag} step(s) ahead" if run.lag else ""),
             "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
             **episodes,
-            "rewards": ", ".join(name if w == 1 else f"{w:g} x {name}" for name, w in self.panel.weights.items()),
+            "rewards": ", ".join(n if w == 1 else f"{w:g} x {n}" for n, w in self.panel.weights.items()) or "none",
+            **tutors.describe(plan),
             "objective": _describe(run.recipe, run.objective),
             "steps": f"{self._steps:,} ({self._updates:,} updates), each {batch} of up to {length} tokens",
             "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
@@ -171,10 +179,11 @@ class Wiring:
 
     def _probed(self) -> Network:
         plan, run = self.plan, self.plan.run
+        sources = plan.prompts, plan.eval_prompts, plan.teaching.demonstrations
         needs = Needs(
             fast=run.fast_path,
             forks=run.splits_sequences,
-            pictured=plan.prompts.first_pictured() or (plan.eval_prompts or plan.prompts).first_pictured(),
+            pictured=next(filter(None, (each.first_pictured() for each in sources if each)), None),
             pictures_kept=run.prompts_per_step,
         )
         network = Network.of(self.weights.model, plan.blueprint.tokenizer, plan.device, plan.dtype, needs)
@@ -201,5 +210,6 @@ def _trained(weights: Weights) -> str:
 def _describe(recipe: str | None, objective: Objective) -> str:
     keys = parts.dump(objective, Objective)
     kl = f"KL {objective.kl:g} in the {objective.kl_in}" if objective.kl else "no KL"
-    text = f"{keys['advantage']['use']} advantage, {keys['term']['use']} term, {objective.reduction}, {kl}"
+    advantage = "" if objective.distillation else f"{keys['advantage']['use']} advantage, "
+    text = f"{advantage}{keys['term']['use']} term, {objective.reduction}, {kl}"
     return f"{recipe}: {text}" if recipe else text

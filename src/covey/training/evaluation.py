@@ -1,7 +1,7 @@
 """Scoring the model on held-out rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
@@ -40,6 +40,7 @@ class Evaluation:
     collector: Collector
     passing: Passing
     every: int | None
+    losses: Callable[[Sequence[Group]], dict[str, float]] | None = None  # for a run that has no reward
 
     def is_due(self, step: int, steps: int) -> bool:
         return step == steps or (self.every is not None and step % self.every == 0)
@@ -47,7 +48,10 @@ class Evaluation:
     def run(self, step: int, watch: Watch, stop: StopRequest) -> dict[str, float]:
         with watch.phase("eval", stop.check) as progress:
             groups, tally = self.collector.collect(list(self.prompts), step, step, lambda _: nullcontext(progress))
+            losses = self.losses(groups) if self.losses else {}
         watch.evaluated(step, groups)
         weights = self.collector.panel.weights
-        metrics = tally.metrics | describe(groups, weights) | self.passing.rates(groups, next(iter(weights)))
+        metrics = tally.metrics | losses | describe(groups, weights)
+        if weights:
+            metrics |= self.passing.rates(groups, next(iter(weights)))
         return {f"eval_{name}": value for name, value in metrics.items()}

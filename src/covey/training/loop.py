@@ -23,7 +23,8 @@ def age(groups: list[Group], done: int) -> int:
 
 def check_logprobs(groups: list[Group], objective: Objective) -> None:
     """The run's own sampling was checked at the start, but an episode can ask for another."""
-    values = (x for group in groups for t in group.trajectories for each in t.transcripts for x in each.logprobs)
+    sampled = (t for group in groups for t in group.trajectories if not t.is_given)
+    values = (x for t in sampled for each in t.transcripts for x in each.logprobs)
     if (objective.old_logprobs == "sampler" or objective.correction) and any(map(math.isnan, values)):
         raise SamplerError(
             "`lag` and corrections need the sampler's log-probs, which vLLM does not give for a request with its own "

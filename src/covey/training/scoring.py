@@ -3,19 +3,21 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.model.head import Scores
+from covey.model.head import Head, Scores
+from covey.model.lessons import Comparison, Lesson
 from covey.model.paths import Path
 from covey.parallel.ranks import Ranks
 from covey.parallel.sharding import Sharding
-from covey.records import Batch, Trajectory, Transcript
+from covey.records import Batch, Prompt, Trajectory, Transcript
 from covey.training.microbatches import cut
 
 T = TypeVar("T")
@@ -32,40 +34,52 @@ class Scoring:
     ranks: Ranks = field(default_factory=Ranks)
     sharding: Sharding | None = None
 
-    def micro_batches(
-        self, batch: Batch, rows: Tensor, whole_groups: bool = False
-    ) -> Iterator[tuple[list[int], "Scoring"]]:
-        """Cuts up this rank's share of the rows marked true, and gives with each piece the means to score it."""
+    def share(self, batch: Batch, rows: Tensor) -> list[list[int]]:
+        """This rank's share of the rows marked true, group by group."""
         groups: dict[int, list[int]] = {}
         for row, group in zip(rows.nonzero().flatten().tolist(), batch.group[rows].tolist(), strict=True):
             groups.setdefault(group, []).append(row)
         units = list(groups.values())
-        if self.ranks.size > 1:
-            costs = [self.path.cost(_transcripts([batch.trajectories[row] for row in unit])) for unit in units]
-            units = [units[index] for index in self.ranks.mine(costs)]
-        units = units if whole_groups else [[row] for unit in units for row in unit]
-        pieces = cut(batch.trajectories, units, self.path, self.micro_batch_tokens, self.trunks)
-        if self.sharding is None:
-            yield from ((part, replace(self, path=path)) for part, path in pieces)
-            return
-        parts = [part for part, _ in pieces]
-        passes = max(self.ranks.gather(len(parts)))
-        yield from ((part, self) for part in parts)
-        for _ in range(passes - len(parts)):  # the other ranks need this one's shards
-            idle = self._scores([Transcript.of([0], [0], [0.0])], False, False).logprobs
-            if idle.requires_grad:
-                (idle * 0).sum().backward()
-        self.sharding.settle()
+        if self.ranks.size == 1:
+            return units
+        costs = [self.path.cost(_transcripts([batch.trajectories[row] for row in unit])) for unit in units]
+        return [units[index] for index in self.ranks.mine(costs)]
 
-    def score(self, batch: Batch, entropy: bool = False, routing: bool = False) -> Scores:
+    def micro_batches(
+        self, batch: Batch, rows: Tensor, whole_groups: bool = False
+    ) -> Iterator[tuple[list[int], "Scoring"]]:
+        """Cuts up this rank's share, and gives with each piece the means to score it."""
+        units = self.share(batch, rows)
+        return self._pieces(batch.trajectories, units if whole_groups else [[row] for unit in units for row in unit])
+
+    def score(
+        self, batch: Batch, entropy: bool = False, routing: bool = False, against: Comparison | None = None
+    ) -> Scores:
         """The routers' imbalance is given per row."""
-        scores = self._scores(_transcripts(batch.trajectories), entropy, routing)
-        logprobs, entropies, imbalance = (None if values is None else values.cpu().double() for values in scores)
-        if imbalance is not None:
-            counts = [len(row.transcripts) for row in batch.trajectories]
-            imbalance = torch.stack([values.mean() for values in imbalance.split(counts)])
-        assert logprobs is not None
-        return Scores(logprobs, entropies, imbalance)
+        scores = self._scores(_transcripts(batch.trajectories), entropy=entropy, routing=routing, against=against)
+        scores = Scores._make(None if values is None else values.cpu().double() for values in scores)
+        if scores.imbalance is None:
+            return scores
+        by_row = scores.imbalance.split([len(row.transcripts) for row in batch.trajectories])
+        return scores._replace(imbalance=torch.stack([values.mean() for values in by_row]))
+
+    @torch.no_grad()
+    def lessons(self, transcripts: Sequence[Transcript], head: Head | None) -> list[Lesson]:
+        """As a teacher, of this rank's own transcripts. With a `head` to read them, it keeps its whole opinions."""
+        made: dict[int, Lesson] = {}
+
+        def fill() -> None:
+            rows = list(map(Trajectory.of, transcripts))
+            with self.path.running():
+                for part, scoring in self._pieces(rows, [[row] for row in range(len(rows))]):
+                    scores = scoring._scores([transcripts[row] for row in part], states=head is not None)
+                    sizes = [sum(transcripts[row].mask) for row in part]
+                    states = [None] * len(part) if scores.states is None else scores.states.cpu().split(sizes)
+                    for row, own, state in zip(part, scores.logprobs.cpu().double().split(sizes), states, strict=True):
+                        made[row] = Lesson(own, state, head)
+
+        self.within_memory(fill)
+        return [made[row] for row in range(len(transcripts))]
 
     @torch.no_grad()
     def measure(self, batch: Batch, rows: Tensor | None = None, entropy: bool = False) -> tuple[Tensor, Tensor]:
@@ -85,7 +99,7 @@ class Scoring:
         return self.ranks.merged(logprobs), self.ranks.merged(entropies) if entropy else entropies
 
     def logprobs(self, transcripts: Sequence[Transcript]) -> list[list[float]]:
-        batch = batch_of([[Trajectory([transcript], [], "", "length") for transcript in transcripts]])
+        batch = batch_of([list(map(Trajectory.of, transcripts))])
         return [row.tolist() for row in self.measure(batch)[0].split(batch.lengths.tolist())]
 
     def within_memory(self, work: Callable[[], T]) -> T:
@@ -103,10 +117,24 @@ class Scoring:
             self.micro_batch_tokens //= 2
             gc.collect()  # the failed pass's graph
 
-    def _scores(self, transcripts: list[Transcript], entropy: bool, routing: bool) -> Scores:
-        def work() -> Scores:
-            return self.path.score(transcripts, self.temperature, entropy, routing)
+    def _pieces(
+        self, trajectories: Sequence[Trajectory], units: list[list[int]]
+    ) -> Iterator[tuple[list[int], "Scoring"]]:
+        pieces = cut(trajectories, units, self.path, self.micro_batch_tokens, self.trunks)
+        if self.sharding is None:
+            yield from ((part, replace(self, path=path)) for part, path in pieces)
+            return
+        parts = [part for part, _ in pieces]
+        passes = max(self.ranks.gather(len(parts)))
+        yield from ((part, self) for part in parts)
+        for _ in range(passes - len(parts)):  # the other ranks need this one's shards
+            idle = self._scores([Transcript.of([0], [0], [0.0])]).logprobs
+            if idle.requires_grad:
+                (idle * 0).sum().backward()
+        self.sharding.settle()
 
+    def _scores(self, transcripts: list[Transcript], **wanted: Any) -> Scores:
+        work = partial(self.path.score, transcripts, self.temperature, **wanted)
         return self.sharding.through(work) if self.sharding else work()
 
 
@@ -119,14 +147,14 @@ def _transcripts(trajectories: Sequence[Trajectory]) -> list[Transcript]:
     return [transcript for trajectory in trajectories for transcript in trajectory.transcripts]
 
 
-def batch_of(groups: Sequence[Sequence[Trajectory]]) -> Batch:
+def batch_of(groups: Sequence[Sequence[Trajectory]], prompts: Sequence[Prompt] = ()) -> Batch:
     trajectories = [trajectory for group in groups for trajectory in group]
     sampled = [list(_sampled(trajectory)) for trajectory in trajectories]
     sampler = floats([logprob for row in sampled for _, logprob in row])
     return Batch(
         trajectories,
-        lengths=torch.tensor([len(row) for row in sampled]),
-        group=torch.tensor([index for index, group in enumerate(groups) for _ in group]),
+        lengths=torch.tensor([len(row) for row in sampled], dtype=torch.long),
+        group=torch.tensor([index for index, group in enumerate(groups) for _ in group], dtype=torch.long),
         row_advantage=floats([0.0] * len(trajectories)),
         position=torch.tensor([at for row in sampled for at, _ in row], dtype=torch.long),
         advantage=torch.zeros_like(sampler),
@@ -134,6 +162,8 @@ def batch_of(groups: Sequence[Sequence[Trajectory]]) -> Batch:
         old=unknown(sampler),
         reference=unknown(sampler),
         entropy=unknown(sampler),
+        teacher=unknown(sampler),
+        prompts=prompts,
     )
 
 

@@ -1,26 +1,26 @@
 """The update: from scored groups to new weights."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from covey.errors import user_code
+from covey.model.lessons import Lesson
 from covey.model.patching import Forwards, replaced
 from covey.model.weights import Reference, Snapshot
-from covey.objectives.objective import Objective, Totals
+from covey.objectives.objective import Objective
+from covey.objectives.terms import Imitation
 from covey.observe.metrics import mean_of
 from covey.records import Batch, Group
 from covey.rollout.audit import check_gap
+from covey.rollout.responses import Syllabus
+from covey.training.gradient import Metrics, Portion, Progress, blamed_on
 from covey.training.optimizer import Stepper
 from covey.training.scoring import Scoring, batch_of, floats, unknown
-
-Metrics = dict[str, float]
-Progress = Callable[[float], None]
+from covey.training.teachers.faculty import Faculty
 
 
 @dataclass
@@ -34,6 +34,8 @@ class Learner:
     updates_per_step: int = 1
     passes: int = 1
     recomputed: Forwards = field(default_factory=dict)
+    faculty: Faculty | None = None
+    syllabus: Syllabus | None = None
 
     def learn(
         self, groups: Sequence[Group], progress: Progress = lambda _: None, max_gap: float | None = None
@@ -53,7 +55,8 @@ class Learner:
                 metrics |= self._sampler_gap(batch, groups, max_gap)
                 self.stepper.note_rewards([group.totals(self.weights) for group in groups])
             is_sound = math.isfinite(metrics["loss"])
-            metrics |= self.stepper.step(len(rows), skip=not (rows and is_sound) or bool(metrics.get("ratio_stopped")))
+            is_wanted = bool(rows or metrics["tokens/trained"]) and not metrics.get("ratio_stopped")
+            metrics |= self.stepper.step(len(rows), skip=not (is_wanted and is_sound))
             skipped += not (is_sound and math.isfinite(metrics["grad_norm"]))
             reports.append(metrics)
             if self._sync_reference() and index + 1 < len(updates):
@@ -64,41 +67,48 @@ class Learner:
 
     def prepare(self, groups: Sequence[Group]) -> Batch:
         """The step's rows and tokens, with their advantages."""
-        objective, batch = self.objective, batch_of([group.trajectories for group in groups])
+        objective = self.objective
+        batch = batch_of([group.trajectories for group in groups], [group.prompt for group in groups])
         if self.reference and objective.kl_in == "reward":
             old = batch.sampler.clone() if objective.old_logprobs == "sampler" else self.policy.measure(batch)[0]
             batch = replace(batch, old=old, reference=self._under(self.reference, batch))
         rewards = floats([[t.rewards[name] for name in self.weights] for t in batch.trajectories])
-        with _blamed_on(objective.advantage):
+        rewards = rewards.reshape(len(batch.trajectories), len(self.weights))
+        with blamed_on(objective.advantage):
             advantage, stays = objective.advantages(batch, rewards, floats(list(self.weights.values())))
         for trajectory, value in zip(batch.trajectories, advantage.tolist(), strict=True):
             trajectory.advantage = value
         batch = replace(batch, row_advantage=advantage, advantage=batch.spread(advantage))
         if objective.mask_truncated:
-            batch = batch.emptied(torch.tensor([trajectory.truncated for trajectory in batch.trajectories]))
+            batch = batch.emptied(torch.tensor([each.truncated for each in batch.trajectories], dtype=torch.bool))
         batch = batch.select(stays.nonzero().flatten().tolist())
         if objective.old_logprobs == "sampler":  # `old` holds only what the trainer computed
             batch = replace(batch, old=unknown(batch.sampler))
+        if self.faculty and objective.distillation:
+            self.faculty.begin(batch)
+        elif self.faculty:
+            batch = self.faculty.taught(batch, self.policy)
         return self._with_reference(batch)
 
     def accumulate(self, batch: Batch, progress: Progress = lambda _: None) -> tuple[Metrics, Tensor]:
         """Adds one update's gradient to the parameters. Returns its metrics, and the log-probs that it computed."""
-        objective, current = self.objective, unknown(batch.sampler)
-        active = objective.rows_with_gradient(batch)
-        if objective.needs_preview:
-            current, entropy = self.policy.measure(batch, entropy=objective.top_entropy < 1)
-            batch = replace(batch, entropy=entropy)
-        elif objective.reads_every_row:
-            current, _ = self.policy.measure(batch, ~active)
-        totals, ranks = objective.totals(batch, current, self.max_tokens), self.policy.ranks
-        sums = self.policy.within_memory(partial(self._backward, batch, active, totals, current, progress))
+        objective, ranks = self.objective, self.policy.ranks
+        imitated = self.syllabus.mixing.weight_at(self.stepper.done) if self.syllabus else 0.0
+        own = self._own_portion(batch, 1 - imitated)
+        portions = [own, *([self._demonstrated_portion(imitated)] if imitated else [])]
+        sums = self.policy.within_memory(partial(self._backward, portions, progress))
         if self.policy.sharding is None:
             self.stepper.add_up_gradients()
-        current, every = ranks.merged(current), ranks.gather(sums)
-        metrics = {name: sum(each[name] for each in every) for name in sums}
-        metrics["tokens/trained"] = float(batch.lengths[active].sum())
-        with _blamed_on(objective.term):
-            metrics |= objective.metrics(current, batch, totals)
+        current, metrics = ranks.merged(own.current), dict[str, float]()
+        for name, value in (item for of_rank in ranks.gather(sums) for each in of_rank for item in each.items()):
+            metrics[name] = metrics.get(name, 0.0) + value
+        metrics["tokens/trained"] = sum(portion.tokens for portion in portions)
+        if self.syllabus:
+            metrics["demonstrations/weight"] = imitated
+        if imitated and portions[1].tokens:
+            metrics["demonstrations/loss"] = -ranks.merged(portions[1].current).mean().item()
+        with blamed_on(objective.term):
+            metrics |= objective.metrics(current, own.batch, own.totals)
         if objective.ratio_stop is not None:
             metrics["ratio_stopped"] = float(objective.stops(metrics))
             if metrics["ratio_stopped"]:
@@ -106,26 +116,36 @@ class Learner:
                 metrics["loss"] = 0.0
         return metrics, current
 
-    def _backward(self, batch: Batch, active: Tensor, totals: Totals, current: Tensor, progress: Progress) -> Metrics:
-        """This rank's part of the gradient and of the loss, from nothing. Fills in `current`."""
-        objective, done = self.objective, 0
-        sums = {"loss": 0.0} | ({"router_loss": 0.0} if objective.router_loss else {})
+    def _own_portion(self, batch: Batch, weight: float) -> Portion:
+        objective, current, lessons = self.objective, unknown(batch.sampler), dict[int, list[Lesson]]()
+        if self.faculty and objective.distillation:  # whole distributions are too large to keep for a step
+            logprobs, lessons = self.faculty.lessons(batch, self.policy, whole=True)
+            batch = replace(batch, teacher=logprobs)
+        active = objective.rows_with_gradient(batch) & (weight > 0)
+        if objective.needs_preview:
+            current, entropy = self.policy.measure(batch, entropy=objective.top_entropy < 1)
+            batch = replace(batch, entropy=entropy)
+        elif objective.reads_every_row:
+            current, _ = self.policy.measure(batch, ~active)
+        totals = objective.totals(batch, current, self.max_tokens)
+        return Portion(objective, weight, batch, active, totals, current, lessons)
+
+    def _demonstrated_portion(self, weight: float) -> Portion:
+        assert self.syllabus is not None
+        objective = Objective(term=Imitation(self.syllabus.mixing.token_weights))
+        batch = batch_of([group.trajectories for group in self.syllabus.take(self.stepper.done)])
+        current = unknown(batch.sampler)
+        return Portion(objective, weight, batch, batch.lengths > 0, objective.totals(batch, current, 1), current)
+
+    def _backward(self, portions: Sequence[Portion], progress: Progress) -> list[Metrics]:
+        """From nothing, so that it can be tried again."""
         self.stepper.discard()
         self.stepper.begin()
         with self.policy.path.running(), replaced(self.recomputed):
-            for rows, scoring in self.policy.micro_batches(batch, active, objective.whole_groups):
-                part = batch.select(rows)
-                logprobs, _, imbalance = scoring.score(part, routing=objective.router_loss > 0)
-                with _blamed_on(objective.term):
-                    share = objective.loss(logprobs, part, totals)
-                if imbalance is not None:
-                    share = share + objective.router_loss * imbalance.sum() / totals.rows
-                    sums["router_loss"] += imbalance.sum().item() / totals.rows
-                share.backward()
-                sums["loss"] += share.item()
-                current[batch.token_index(rows)] = logprobs.detach()
-                progress(min((done := done + len(rows)) * scoring.ranks.size / int(active.sum()), 1))
-        return sums
+            return [
+                portion.backward(self.policy, partial(_share_of, progress, index, len(portions)))
+                for index, portion in enumerate(portions)
+            ]
 
     def _split(self, batch: Batch) -> list[list[int]]:
         """The rows of each update: consecutive, and as evenly as the objective allows."""
@@ -144,8 +164,8 @@ class Learner:
             batch.old[tokens] = self.policy.measure(batch, needed)[0][tokens]
 
     def _sampler_gap(self, batch: Batch, groups: Sequence[Group], limit: float | None) -> Metrics:
-        first = next((t for group in groups for t in group.trajectories if t.transcripts), groups[0].trajectories[0])
-        gaps, one = (batch.old - batch.sampler).abs(), batch_of([[first]])
+        first = [t for group in groups for t in group.trajectories if t.transcripts][:1]
+        gaps, one = (batch.old - batch.sampler).abs(), batch_of([first])
         if one.sampler.isnan().all():  # the engine has none to compare
             return {}
         if gaps.isnan().all():  # nothing needed scoring, but the sampler is still checked
@@ -172,8 +192,3 @@ class Learner:
 
 def _share_of(progress: Progress, index: int, count: int, share: float) -> None:
     progress((index + share) / count)
-
-
-def _blamed_on(part: object) -> AbstractContextManager[None]:
-    kind = type(part)
-    return nullcontext() if kind.__module__.startswith("covey.") else user_code(kind.__name__)

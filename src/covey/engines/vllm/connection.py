@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 import torch
@@ -41,11 +42,11 @@ class Facts:
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float, retries: int) -> None:
-        self.url, self._timeout, self._retries = url, timeout, retries
+    def __init__(self, url: str, timeout: float, retries: int, setting: str = "engine") -> None:
+        self.url, self._timeout, self._retries, self._setting = root_of(url), timeout, retries, setting
         key = os.environ.get("VLLM_API_KEY")
         self._options: dict[str, Any] = {
-            "base_url": url,
+            "base_url": self.url,
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(timeout, connect=_CONNECT_SECONDS, pool=None),
             "trust_env": False,  # a cluster's proxy leads outside
@@ -59,7 +60,8 @@ class Connection:
                     return
             if time.monotonic() >= deadline:
                 raise InputError(
-                    f"engine: no server answered at {self.url} within {seconds:g} s (engine.start_timeout). {RESTART}"
+                    f"{self._setting}: no server answered at {self.url} within {seconds:g} s "
+                    f"({self._setting}.start_timeout). {RESTART}"
                 )
             time.sleep(min(1, seconds / 4))
 
@@ -149,8 +151,22 @@ class Connection:
 
     def _lost(self, error: Exception, tries: str = "") -> SamplerError:
         is_late = isinstance(error, httpx.ReadTimeout)
-        cause = f"no answer within {self._timeout:g} s (engine.timeout)" if is_late else first_line(error)
+        cause = f"no answer within {self._timeout:g} s ({self._setting}.timeout)" if is_late else first_line(error)
         return SamplerError(f"The vLLM server at {self.url} failed{tries}: {cause}. See its log.")
+
+
+def is_address(text: str) -> bool:
+    return "://" in text or text.rpartition(":")[2].rstrip("/").isdigit()
+
+
+def root_of(url: str) -> str:
+    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        if (found := urlsplit(root)).scheme in ("http", "https") and found.hostname and found.port != 0:
+            return root
+    except ValueError:
+        pass
+    raise InputError(f"'{url}' is not a server's address, such as http://127.0.0.1:8000.")
 
 
 def _shape(source: str) -> dict[str, Any]:

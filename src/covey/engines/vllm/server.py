@@ -11,7 +11,6 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
-from urllib.parse import urlsplit
 
 import torch
 
@@ -20,7 +19,7 @@ from covey.engines.base import Engine, Progress, Request
 from covey.engines.orders import Order, Orders
 from covey.engines.setup import EngineSettings, Site, Terms
 from covey.engines.vllm import routes
-from covey.engines.vllm.connection import RESTART, Connection, Facts
+from covey.engines.vllm.connection import RESTART, Connection, Facts, root_of
 from covey.engines.vllm.sampling import Translator, usual_gap, why_no_logprobs
 from covey.engines.vllm.versions import need_vllm
 from covey.errors import InputError, SamplerError
@@ -52,14 +51,14 @@ class Server(EngineSettings):
     is_local: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if not self.url or len(set(map(_root, self.url))) < len(self.url):
+        if not self.url or len(set(map(root_of, self.url))) < len(self.url):
             raise InputError("url must name each server once.")
         if self.sync_ports and len(self.sync_ports) != len(self.url):
             raise InputError(f"sync_ports needs one port for each of the {len(self.url)} servers.")
 
     @cached_property
     def connections(self) -> list[Connection]:
-        return [Connection(_root(url), self.timeout, self.retries) for url in self.url]
+        return [Connection(url, self.timeout, self.retries) for url in self.url]
 
     def terms(self, site: Site) -> Terms:
         if site.has_pictured_turns:
@@ -89,16 +88,6 @@ class Server(EngineSettings):
 
     def start(self, site: Site, weights: Weights, network: Network) -> "Remote":
         return Remote(self, site, weights)
-
-
-def _root(url: str) -> str:
-    root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        if (found := urlsplit(root)).scheme in ("http", "https") and found.hostname and found.port != 0:
-            return root
-    except ValueError:
-        pass
-    raise InputError(f"'{url}' is not a server's address, such as http://127.0.0.1:8000.")
 
 
 def _has_nccl(site: Site, facts: Sequence[Facts]) -> bool:

@@ -1,0 +1,177 @@
+"""What `teacher` and `demonstrations` come to, as far as it can be known before any weights load."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey.data.prompts import Prompts
+from covey.data.rows import Rows
+from covey.engines.vllm.connection import Connection
+from covey.engines.vllm.reader import Reader
+from covey.errors import InputError, brief
+from covey.model.adapters import Lora
+from covey.model.loading import Blueprint, need_bitsandbytes
+from covey.parallel.ranks import Ranks
+from covey.records import Group
+from covey.rollout.responses import Responses, has_response
+from covey.run.settings import Run
+from covey.training.teachers.settings import Teacher, teacher_of
+from covey.training.teachers.views import View
+
+_RETRIES = 3
+_MEASURED = 64  # of the privileged prompts, those that look longest
+
+
+@dataclass(frozen=True)
+class Post:
+    """One teacher. With neither a blueprint nor a reader, it is the policy."""
+
+    teacher: Teacher
+    name: str
+    context: int | None
+    view: View | None
+    blueprint: Blueprint | None = None
+    reader: Reader | None = None
+
+
+@dataclass(frozen=True)
+class Teaching:
+    posts: Sequence[Post] = ()
+    student_share: float = 1.0  # of the steps; the others train on `responses`
+    responses: Responses | None = None
+    demonstrations: Prompts | None = None
+    demonstrated: Responses | None = None  # reads those
+    longest: int = 0  # of the demonstrations, in tokens
+    cautions: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, run: Run, student: Blueprint, prompts: Prompts, held_out: Prompts | None, longest: int, ranks: Ranks
+    ) -> "Teaching":
+        """`longest` is the most tokens in a prompt and all that follows it."""
+        cautions, found = list[str](), dict[str, Any]()
+        held_out = None if run.has_rewards else held_out  # it is then scored by what the run learns from
+
+        def reading(max_tokens: int | None) -> Responses:
+            ends = student.end_tokens
+            return Responses(prompts.template, ends, run.sampling.temperature, student.context, max_tokens)
+
+        if run.demonstrations:
+            shown = _demonstrations(run, student, prompts)
+            responses = reading(run.demonstrations.max_tokens)
+            tried = responses.tried(shown)
+            cautions += _cut(tried, "demonstrations.max_tokens, or the model's context")
+            size = max((len(each.tokens) for g in tried for each in g.trajectories[0].transcripts), default=0)
+            found |= {"demonstrations": shown, "demonstrated": responses, "longest": size}
+            if held_out and not run.teacher:
+                responses.tried(held_out)
+        if term := run.objective.distillation:
+            has_any = term.sft_weight or has_response(prompts.rows[0][1])
+            found["student_share"] = (0.5 if has_any else 1.0) if term.student_share is None else term.student_share
+            if found["student_share"] < 1:
+                found["responses"] = reading(run.longest_completion(run.sampling))
+                with _remedied("To train on samples alone, set objective.term.student_share: 1."):
+                    cautions += _cut(found["responses"].tried(prompts), "sampling.max_tokens")
+        posts = [_post(teacher, run, student, prompts, ranks) for teacher in run.teacher]
+        for source in filter(None, (held_out, prompts) if posts else ()):
+            idle = _check_rows(source, posts, longest, run.longest_completion(run.sampling))
+            cautions += [
+                f"The teacher {post.name} has no effect: it takes no row." for post in idle if source is prompts
+            ]
+        if any(post.reader for post in posts) and run.sampling.temperature != 1 and not term:
+            cautions.append(
+                "A server's log-probs are at temperature 1, so the student learns to match the teacher when it is "
+                f"sampled at {run.sampling.temperature:g}."
+            )
+        return cls(posts, cautions=cautions, **found)
+
+
+def _demonstrations(run: Run, student: Blueprint, prompts: Prompts) -> Prompts:
+    assert run.demonstrations is not None
+    data = run.demonstrations.data.styled_as(prompts.rows.data)
+    if data.chat_template != prompts.rows.data.chat_template:
+        raise InputError("demonstrations: they must use the chat template of `data`. Set it there.")
+    rows = prompts.rows if run.demonstrations.data == run.data else Rows(data, run.seed)
+    if rows.has_images and run.parallel == "fsdp":
+        raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
+    return Prompts(rows, prompts.template, student.context and student.context - 1)
+
+
+def _cut(tried: Sequence[Group], limit: str) -> list[str]:
+    cut = [group.prompt.where for group in tried if group.trajectories[0].truncated]
+    return [f"Some responses are cut off at {limit}; one is {where}." for where in cut[:1]]
+
+
+def _post(teacher: Teacher, run: Run, student: Blueprint, prompts: Prompts, ranks: Ranks) -> Post:
+    view, term = View(prompts.template, teacher.prompt) if teacher.prompt else None, run.objective.distillation
+    if prompts.rows.has_images and (teacher.url or view):
+        raise InputError("teacher: rows with images need a local `model`, which reads the student's own prompt.")
+    if teacher.url:
+        if term and not term.top_k:
+            raise InputError("teacher: a server gives only its likeliest tokens. Set objective.term.top_k, as to 20.")
+        server = Connection(teacher.url, teacher.timeout, _RETRIES, "teacher")
+        top_k = min((term and term.top_k) or 0, len(student.tokenizer))
+        reader = ranks.first_does(lambda: Reader.of(server, teacher.start_timeout, top_k, student.tokenizer))
+        return Post(teacher, f"{reader.model} at {server.url}", reader.context, view, reader=reader)
+    if teacher.model is None:
+        return Post(teacher, "the policy itself", student.context, view)
+    if not isinstance(teacher.model, str) and teacher.model is run.model:
+        raise InputError("teacher.model is the very model that is trained. Pass a copy, or leave it out.")
+    try:
+        blueprint = Blueprint.of(teacher.model, teacher.tokenizer, run.trust_remote_code)
+        Lora(start=teacher.adapter).check(blueprint)
+    except InputError as error:
+        raise InputError(f"teacher: {str(error).replace('lora.start', 'adapter')}") from None
+    if teacher.quantize:
+        need_bitsandbytes("teacher.quantize")
+        if run.parallel == "fsdp" or not isinstance(blueprint.source, str):
+            raise InputError("teacher.quantize needs whole tensors, read from files. Leave it out.")
+    _check_tokenizer(student, blueprint)
+    if prompts.rows.has_images and blueprint.config.model_type != student.config.model_type:
+        raise InputError(f"teacher: it is given the student's images, so it must be a {student.config.model_type} too.")
+    return Post(teacher, blueprint.name, blueprint.context, view, blueprint)
+
+
+def _check_tokenizer(student: Blueprint, teacher: Blueprint) -> None:
+    """The teacher may know more tokens."""
+    theirs = teacher.tokenizer.get_vocab()
+    for token, number in sorted(student.tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
+        if theirs.get(token) != number:
+            found = f"as {theirs[token]}" if token in theirs else "not at all"
+            raise InputError(
+                f"teacher: it scores the student's own ids, so it needs the same tokenizer. {brief(token)} is {number} "
+                f"to the student, and {teacher.name} knows it {found}. Choose a teacher of the student's family."
+            )
+
+
+def _check_rows(prompts: Prompts, posts: Sequence[Post], longest: int, completion: int) -> list[Post]:
+    """Refuses a row that has no teacher, or that its teacher could not read. Gives the teachers that take none."""
+    rows, teachers, taken = prompts.rows, [post.teacher for post in posts], dict[int, list[tuple[int, int]]]()
+    for index in range(len(rows) if any(each.when or each.prompt for each in teachers) else 1):
+        where, row = rows[index]
+        with _remedied(where=f"{where}: "):
+            view = posts[chosen := teacher_of(row, teachers)].view
+            taken.setdefault(chosen, []).append((len(str(view.row(row)["prompt"])) if view else 0, index))
+    for post, sizes in ((posts[chosen], sizes) for chosen, sizes in taken.items()):
+        needed = longest
+        if post.view:
+            measured = (post.view.row(rows[index][1]) for _, index in heapq.nlargest(_MEASURED, sizes))
+            needed = max(len(prompts.template.encode(row)) for row in measured) + min(
+                completion, longest - prompts.longest
+            )
+        if post.context and needed > post.context:
+            raise InputError(
+                f"teacher: {post.name} reads at most {post.context} tokens, but a prompt and its completion may take "
+                f"{needed}. Lower sampling.max_tokens, or for episodes limits.tokens."
+            )
+    return [post for index, post in enumerate(posts) if index not in taken and not rows.is_stream]
+
+
+@contextmanager
+def _remedied(remedy: str = "", where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}{error} {remedy}".strip()) from None

@@ -1,0 +1,1 @@
+"""Teachers, which score the tokens that the policy is trained on."""
