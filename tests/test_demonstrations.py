@@ -6,7 +6,7 @@ import torch
 from covey import InputError
 from covey.data.template import Template
 from covey.engines.builtin import BuiltinEngine
-from tests import stock, taught, tiny
+from tests import scripted, stock, taught, tiny
 from tests.agents import thrice
 from tests.taught import assert_step_is, cross_entropy, rollouts
 from tests.test_update import PLAIN_SGD
@@ -21,6 +21,7 @@ SHAPES = {
     "<s>u:e<end>a:ff<end>u:g<end>a:[h<end>]": {"prompt": turns("e", "ff", "g"), "completion": turns("", "h")[1:]},
     "<s>u:i<end>a:[jj<end>]": {"question": "i", "answer": "jj"},
     "<s>u:k<end>a:[l<end>]u:m<end>a:[n<end>]": {"query": "m", "response": "n", "history": [["k", "l"]]},
+    "<s>u:o<end>a:[p<end>]": {"prompt": str(turns("o")), "completion": str(turns("", "p")[1:])},
     "<s>once upon[ a time</s>]": {"prompt": "once upon", "completion": " a time"},
 }
 SHOWN = {"data": list(SHAPES.values()), "rows_per_update": len(SHAPES)}
@@ -39,7 +40,7 @@ def test_the_step_mixes_both_losses(train, llama, token_weights, keys):
 def test_a_constant_weight_of_one_is_fine_tuning_and_samples_nothing(train, llama, monkeypatch, lora):
     start = train(lora=lora, optimizer=PLAIN_SGD).out / "model"
     monkeypatch.setattr(BuiltinEngine, "serve", None)
-    keys = {"data": None, "rewards": [], "steps": None, "prompts_per_step": 5, "optimizer": PLAIN_SGD}
+    keys = {"data": None, "rewards": [], "steps": None, "prompts_per_step": 6, "optimizer": PLAIN_SGD}
     result = train(model=start, demonstrations={"data": SHOWN["data"], "weight": 1}, **keys)
     assert len(result.metrics) == 1
     assert_step_is(result, start, lambda model: cross_entropy(model, SHAPES))
@@ -58,7 +59,7 @@ def test_the_schedule_counts_updates_and_every_row_comes_once_an_epoch(train):
     weights = [0, 0.4, 0.8, 0.5, 0.2, 0.2]
     lines = train(**keys, steps=6, shuffle=False).metrics
     assert [line["demonstrations/weight"] for line in lines] == pytest.approx(weights)
-    assert [line["tokens/trained"] for line in lines] == [0, 2, 3, 4, 8, 7]
+    assert [line["tokens/trained"] for line in lines] == [0, 2, 3, 4, 2, 8]
     (line,) = train(**keys, updates_per_step=3, passes=2).metrics
     assert line["demonstrations/weight"] == pytest.approx(sum(weights) / 6)
 
@@ -72,6 +73,27 @@ def test_chord_learns_where_no_sample_earns_a_reward(train):
     assert {line["reward"] for line in train(**keys).metrics[1:]} == {0}
 
 
+def test_the_epochs_of_fine_tuning_are_of_the_demonstrations(train):
+    keys = {"steps": None, "epochs": 2, "updates_per_step": 2, "sampling": {"max_tokens": 5000}}
+    lines = train(demonstrations=SHOWN | {"weight": 1, "rows_per_update": 1}, **keys).metrics
+    assert sum(line["tokens/trained"] for line in lines) == 2 * (7 + 2 + 3 + 4 + 2 + 8)
+
+
+@pytest.mark.parametrize("own", [{}, {"columns": {"want": "response"}}])
+def test_held_out_rows_are_never_demonstrated(train, own):
+    rows = [row | {"response": row["want"]} for row in tiny.ROWS]
+    shown = {"data": {"path": rows, **own}, "weight": 1, "rows_per_update": 1}
+    assert len(train(data={"path": rows, "holdout": 2}, demonstrations=shown, steps=None).metrics) == 1 + 4
+
+
+def test_a_tool_call_is_written_as_episodes_write_it(train, tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
+    shown = {"data": [{"messages": [*turns("hi"), call]}], "weight": 1, "rows_per_update": 1}
+    text = '<tool_call>{"name": "look", "arguments": {}}</tool_call><end>'
+    trained = train(model=scripted.save(tmp_path / "bytes"), demonstrations=shown).metrics[0]["tokens/trained"]
+    assert trained == len(tiny.byte_tokenizer().encode(text))
+
+
 def test_a_long_response_is_cut_and_the_user_is_told(train, llama, capsys):
     shown = {"data": [{"question": "a", "response": "bcdefg"}], "weight": 1, "max_tokens": 3}
     result = train(demonstrations=shown, optimizer=PLAIN_SGD, data={"path": tiny.ROWS, "system": "hm"})
@@ -82,6 +104,10 @@ def test_a_long_response_is_cut_and_the_user_is_told(train, llama, capsys):
 THINKS = tiny.TEMPLATE.replace("a:{% endif", "a:<think>{% endif").replace(
     "m.content", "m.content.split('</think>')[-1]"
 )
+OPENS = (
+    "{% for m in messages %}{{ '<end>' if m.role == 'user' else 'a:' }}{{ m.content }}{% endfor %}"
+    "{{ 'a:' * add_generation_prompt }}"
+)
 CALLS = tiny.TEMPLATE.replace("<end>", "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}<end> ")
 
 
@@ -90,6 +116,9 @@ CALLS = tiny.TEMPLATE.replace("<end>", "{% for c in m.tool_calls %}({{ c.functio
     [
         (THINKS, {"content": "<think>hm</think>so"}, "hm</think>so<end>"),
         (CALLS, {"content": "so", "tool_calls": [{"function": {"name": "look"}}]}, "so(look)<end>"),
+        (THINKS, {"content": "so"}, "</think>\n\nso<end>"),
+        (THINKS, {"content": "so", "reasoning_content": "hm"}, "hm\n</think>\n\nso<end>"),
+        (OPENS, {"content": "so"}, "so<end>"),
         (None, {"content": "so"}, " so</s>"),
     ],
 )
@@ -109,9 +138,10 @@ def test_weights_do_not_move_while_neither_part_has_a_gradient(train, llama):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"demonstrations": [*SHOWN["data"], {"question": "a"}]}, "row 6: the row has no response"),
+        ({"demonstrations": [*SHOWN["data"], {"question": "a"}]}, "row 7: the row has no response"),
         ({"demonstrations": [{"question": "a", "response": turns("b", "c")}]}, "row 1: .*one message"),
         ({"demonstrations": SHOWN | {"weight": 0}}, "no effect"),
+        ({"demonstrations": SHOWN | {"final_weight": 0.1}}, "no `decay`"),
         ({"demonstrations": SHOWN | {"weight": 2}}, r"demonstrations\.weight"),
         ({"demonstrations": SHOWN, "rewards": []}, r"demonstrations\.weight: 1"),
     ],

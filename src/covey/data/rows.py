@@ -45,6 +45,11 @@ class Rows:
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return self._streamed() if self.is_stream else map(self._store.__getitem__, self._order)
 
+    def without(self, others: "Rows") -> "Rows":
+        """Those whose prompt is none of the others'."""
+        taken = {str(row["prompt"]) for _, row in others}
+        return self._only(array("q", (at for at in self._order if str(self._store[at][1]["prompt"]) not in taken)))
+
     def _read_all(self) -> None:
         data, stored, is_mix = self.data, set[str](), isinstance(self.data.path, Mix)
         spans: list[tuple[range, float]] = []

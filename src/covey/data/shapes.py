@@ -31,7 +31,7 @@ class Shaper:
         self._needing_chat = [key for key in keys if getattr(data, key) not in (None, {})]
 
     def __call__(self, row: Row, folder: Path) -> Row:
-        given = {name: row[name] for name in _READ & row.keys() if not _is_empty(row[name])}
+        given = {name: row[name] for name in _READ & row.keys() if not is_empty(row[name])}
         for name in columns.UNSUPPORTED_MEDIA:
             if name in given:
                 raise InputError(
@@ -57,8 +57,10 @@ class Shaper:
         row = dict(row)
         if messages and messages[-1]["role"] == "assistant":
             last = messages.pop()
-            name = "response" if _is_empty(row.get("response")) else "removed_response"
-            row[name] = last if "tool_calls" in last else text_of(last["content"])
+            name = "response" if is_empty(row.get("response")) else "removed_response"
+            row[name] = (
+                last if last.keys() & {"tool_calls", "reasoning_content", "thinking"} else text_of(last["content"])
+            )
         if not messages and self._data.needs_prompt:
             raise InputError("the prompt has no message for the model to answer. Add a user's message.")
         if "history" in given and isinstance(prompt, str):
@@ -82,7 +84,7 @@ class Shaper:
 def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
     """The prompt, and whether its column says that it is a user's message."""
     if "prompt" in given:
-        return _text_or_messages(given["prompt"]), False
+        return text_or_messages(given["prompt"]), False
     if name := _one_of(columns.CONVERSATIONS, given, "prompt"):
         return conversation(structured(given[name], name)), True
     # An empty `prompt` cell is a broken row, not a reason to send the `input` beside it.
@@ -90,9 +92,9 @@ def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
         if "instruction" in given and "input" in given:
             return f"{given['instruction']}\n{given['input']}", True
         if name := _one_of(columns.QUESTIONS, given, "prompt"):
-            return _text_or_messages(given[name]), True
+            return text_or_messages(given[name]), True
     if "chosen" in given and "rejected" in given:
-        return _shared_start(_text_or_messages(given["chosen"]), _text_or_messages(given["rejected"])), False
+        return _shared_start(text_or_messages(given["chosen"]), text_or_messages(given["rejected"])), False
     if "input_ids" in given:
         return "", False
     for name in sorted(columns.PROMPTS & row.keys() - given.keys()):
@@ -101,12 +103,12 @@ def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
     raise InputError(f"there is no prompt among {among}. Name it with `columns: {{NAME: prompt}}`.")
 
 
-def _text_or_messages(cell: Any) -> str | list[Message]:
+def text_or_messages(cell: Any, column: str = "prompt") -> str | list[Message]:
     if isinstance(cell, str) and not _MESSAGES_AS_TEXT.match(cell):
         return cell
     if not isinstance(cell, str | list | tuple):
-        raise InputError(f"the prompt must be text or a list of messages, not {brief(cell)}.")
-    return conversation(structured(cell, "prompt"))
+        raise InputError(f"the {column} must be text or a list of messages, not {brief(cell)}.")
+    return conversation(structured(cell, column))
 
 
 def _shared_start(chosen: Any, rejected: Any) -> str | list[Message]:
@@ -156,7 +158,7 @@ def _one_of(names: tuple[str, ...], given: Row, target: str) -> str | None:
     return found[0] if found else None
 
 
-def _is_empty(cell: Any) -> bool:
+def is_empty(cell: Any) -> bool:
     if isinstance(cell, float):
         return math.isnan(cell)  # how pandas spells a missing cell
     return cell is None or (isinstance(cell, str | list | tuple) and not cell)

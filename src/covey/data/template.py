@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,8 @@ from covey.errors import InputError, brief, first_line
 from covey.records import Media, Message, Row
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
-_THOUGHT = "<think>"
+_THOUGHT, _END_OF_THOUGHT = "<think>", "</think>"
+_CLOSING_TOKENS = 3  # an end token may have a line break after it
 
 
 @dataclass(frozen=True)
@@ -45,23 +47,27 @@ class Template:
     def reply(self, row: Row, message: Message, ends: Container[int]) -> list[int]:
         """The ids with which the model would answer the row with this message, up to one of the `ends`."""
         before, text, closing = self.render(row), text_of(message["content"]), [self.tokenizer.eos_token_id]
-        if self.is_plain and not isinstance(row["prompt"], str):
-            text = _plainly({"prompt": [message]}).removeprefix("Assistant:").removesuffix("\n\nAssistant:")
-        elif not isinstance(row["prompt"], str):
-            after = self.render(row | {"prompt": [*row["prompt"], message]})
-            closing += [token for token in self.ids(after) if token in ends]
-            # Some templates open a reply in a way of their own, and some leave its reasoning out.
-            if after.startswith(before) and text.strip() in after[len(before) :]:
-                text = after[len(before) :]
-            elif "tool_calls" in message:
-                raise InputError("the chat template writes this tool call in a way that the model could not.")
-            elif before.rstrip().endswith(_THOUGHT):
-                text = text.lstrip().removeprefix(_THOUGHT).lstrip()
+        if not isinstance(row["prompt"], str):
+            after = self._closed(row, message)
+            text = _reply_text(before, after, message)
+            # Some templates end a turn only by opening the next.
+            following = {"role": "tool" if "tool_calls" in message else "user", "content": "?"}
+            with suppress(InputError):
+                later = self._closed(row, message, following).rpartition(after[-8:])[2]
+                closing += [token for token in self.ids(later)[:1] if token in ends]
+            closing += [token for token in self.ids(after)[-_CLOSING_TOKENS:] if token in ends]
         context, joined = self.ids(before), self.ids(before + text)  # alone, some tokenizers would add a space
-        ids = (joined[len(context) :] if joined[: len(context)] == context else self.ids(text)) + closing[-1:]
-        return [
-            token for token in ids[: next((at + 1 for at, t in enumerate(ids) if t in ends), None)] if token is not None
-        ]
+        ids = joined[len(context) :] if joined[: len(context)] == context else self.ids(text)
+        end = next((at + 1 for at, token in enumerate(ids) if token in ends), None)
+        return ids[:end] if end else ids + [token for token in closing[-1:] if token is not None]
+
+    def _closed(self, row: Row, *added: Message) -> str:
+        """The conversation with these messages, and without the opening of another reply."""
+        keys = dict(row.get("chat_template_kwargs") or {}) | dict.fromkeys(
+            {"add_generation_prompt"} & self._words, False
+        )
+        text = self.render(row | {"prompt": [*row["prompt"], *added], "chat_template_kwargs": keys})
+        return text.removesuffix("\n\nAssistant:") if self.is_plain else text
 
     def arguments(self, row: Row) -> dict[str, Any]:
         """The keywords of `apply_chat_template` for this row. One that the template never reads is refused."""
@@ -124,6 +130,22 @@ def jinja(setting: str | None) -> str | None:
     if not Path(setting).is_absolute():
         raise InputError(f"chat_template must be Jinja text or a file of it, not {brief(setting)}.")
     return read_text(Path(setting))
+
+
+def _reply_text(before: str, after: str, message: Message) -> str:
+    """Some templates open a reply in a way of their own, and some leave its reasoning out."""
+    said, written = text_of(message["content"]), after[len(before) :] if after.startswith(before) else None
+    is_thinking = before.rstrip().endswith(_THOUGHT)
+    if calls := message.get("tool_calls"):
+        if written is None and is_thinking:
+            written = after.removeprefix(before.rstrip().removesuffix(_THOUGHT)).lstrip().removeprefix(_THOUGHT)
+        if written is None or not all(str(call.get("function", call).get("name")) in written for call in calls):
+            raise InputError("the chat template does not write this tool call as the model would have to.")
+    elif written is None or said.strip() not in written or _END_OF_THOUGHT in said:
+        thought = message.get("reasoning_content") or message.get("thinking")
+        written = f"{_THOUGHT}\n{thought}\n{_END_OF_THOUGHT}\n\n{said}" if thought and is_thinking else said
+        written = written.lstrip().removeprefix(_THOUGHT).lstrip() if is_thinking else written
+    return f"{_END_OF_THOUGHT}\n\n{written}" if is_thinking and _END_OF_THOUGHT not in written else written
 
 
 def _plainly(row: Row) -> str:

@@ -103,8 +103,8 @@ def _trouble(line: Metrics) -> str | None:
         return None
     if line.get("episodes/sequences") == 0:
         return "no episode sampled from the policy. Does the agent use policy.chat or policy.base_url?"
-    if "reward" not in line:
+    if "reward" not in line and "frac_reward_zero_std" in line:
         return "every reward was missing."
-    if line["frac_reward_zero_std"] == 1:
+    if line.get("frac_reward_zero_std") == 1:
         return "within each group all completions had the same reward."
     return "the completions that mattered were truncated and are masked. Raise sampling.max_tokens."

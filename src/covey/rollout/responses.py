@@ -9,8 +9,9 @@ from itertools import count, islice
 from typing import ClassVar
 
 from covey.data import columns
-from covey.data.messages import conversation, text_of
+from covey.data.messages import text_of
 from covey.data.prompts import Prompts
+from covey.data.shapes import is_empty, text_or_messages
 from covey.data.source import Data
 from covey.data.template import Template
 from covey.errors import InputError, brief
@@ -32,14 +33,14 @@ class Demonstrations(Mixing):
     aliases: ClassVar = {"path": "data", "mu": "weight", "phi": "token_weights"}
 
     def __post_init__(self) -> None:
-        if self.data.holdout is not None:
-            raise InputError("data.holdout has no effect here. Name held-out rows as `eval_data`.")
+        if self.final_weight not in (None, self.weight) and not (self.decay or self.warmup):
+            raise InputError("with no `decay`, final_weight would hold from the start. Give the updates that it takes.")
         if not (self.weight or self.final_weight):
             raise InputError("with a weight of 0 they would have no effect. Leave them out.")
 
 
 def has_response(row: Row) -> bool:
-    return any(row.get(name) not in (None, "") for name in columns.RESPONSES)
+    return not all(is_empty(row.get(name)) for name in columns.RESPONSES)
 
 
 @dataclass(frozen=True)
@@ -96,16 +97,15 @@ class Responses:
 
 
 def _reply(row: Row) -> Message:
-    names = (*columns.RESPONSES, *columns.ANSWERS)
-    cell = next((row[name] for name in names if row.get(name) not in (None, "") and row[name] == row[name]), None)
+    cell = next((row[name] for name in (*columns.RESPONSES, *columns.ANSWERS) if not is_empty(row.get(name))), None)
     if cell is None:
         raise InputError(
             "the row has no response to learn from. End its messages with the assistant's, or name the column with "
             "`columns: {NAME: response}`."
         )
-    if isinstance(cell, str | int | float):
-        return {"role": "assistant", "content": str(cell)}
-    turns = conversation(cell if isinstance(cell, list) else [cell])
+    cell = [cell] if isinstance(cell, dict) else str(cell) if isinstance(cell, int | float) else cell
+    if isinstance(turns := text_or_messages(cell, "response"), str):
+        return {"role": "assistant", "content": turns}
     if [turn["role"] for turn in turns] != ["assistant"]:
         raise InputError(f"a response must be text or one message of the assistant's, not {brief(cell)}.")
     return turns[0]

@@ -99,6 +99,10 @@ def _about_teaching(plan: Plan) -> Iterator[str]:
     yield from plan.teaching.cautions
     if objective.teacher_weight != 1 and not run.teacher:
         yield "objective.teacher_weight has no effect without a teacher."
+    if run.eval_pass != Passing() and not run.has_rewards:
+        yield "eval_pass has no effect without a reward."
+    if objective.correction and not plan.teaching.student_share:
+        yield "objective.correction has no effect: with a student_share of 0, nothing is sampled."
     if run.only_imitates and (run.has_rewards or objective != Objective()):
         yield "With demonstrations.weight at 1 this is plain fine-tuning. Rewards only evaluate; `objective` is idle."
     elif run.rewards and objective.distillation:

@@ -84,7 +84,7 @@ class Plan:
         for sampling in filter(None, (run.sampling, run.eval_sampling)):
             vocabulary.guide(sampling)
         template = _template(run, blueprint)
-        if script:
+        if script or run.demonstrations:
             template = replace(template, calls=CallFormat.of(blueprint.tokenizer, template.chat_template))
         eval_prompts = None
         if eval_rows is not None:
@@ -93,7 +93,8 @@ class Plan:
                 replace(template, chat_template=jinja(eval_rows.data.chat_template) or template.chat_template),
                 _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling"),
             )
-        prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, run.sampling, "sampling"))
+        sampled = Sampling(max_tokens=1) if run.only_imitates else run.sampling
+        prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, sampled, "sampling"))
         assert prompts is not None
         plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype, script)
         if training:
@@ -141,7 +142,13 @@ class Plan:
     @property
     def total_prompts(self) -> int | None:
         """How many prompts the epochs come to; None for a run that is given in steps."""
-        return None if self.run.steps else math.ceil((self.run.epochs or 1) * len(self.prompts))
+        run, shown = self.run, self.teaching.demonstrations
+        if run.steps:
+            return None
+        if run.only_imitates and shown:  # the epochs are then of the demonstrations
+            each_step = run.demonstrations_per_update * run.updates_per_step * run.passes
+            return math.ceil((run.epochs or 1) * len(shown) / each_step) * run.prompts_per_step
+        return math.ceil((run.epochs or 1) * len(self.prompts))
 
     @property
     def steps(self) -> int:

@@ -113,8 +113,16 @@ def _count(value: Any, seen: list[int]) -> None:
         _count(item, seen)
 
 
+def with_shown_data(given: dict[str, Any]) -> dict[str, Any]:
+    """Without `data`, the demonstrations' prompts are the run's."""
+    if given.get("data") is not None or given.get("demonstrations") is None:
+        return given
+    return given | {"data": parts.keyed(given["demonstrations"], "data").get("data")}
+
+
 def with_implied_data(given: dict[str, Any]) -> dict[str, Any]:
     """An episode or an environment can write its own prompt."""
+    given = with_shown_data(given)
     if given.get("data") is None or not (given.get("episode") or given.get("environment")):
         return given
     return given | {"data": {"needs_prompt": False, **parts.keyed(given["data"], "path")}}

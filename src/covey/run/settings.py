@@ -135,7 +135,7 @@ class Run:
                 "Under `lag` the trainer no longer has the weights that sampled, so the ratio needs the sampler's "
                 "log-probs. Set objective.old_logprobs: sampler, or add an objective.correction."
             )
-        if self.sampling.temperature == 0:
+        if self.sampling.temperature == 0 and not self.only_imitates:
             raise InputError(
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
@@ -209,7 +209,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
     for key in overrides.keys() & _TRAINING_ONLY:
         raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
-    given, flags = runfile.read(file) if file else {}, dict(overrides)
+    given, flags = runfile.with_shown_data(runfile.read(file)) if file else {}, dict(overrides)
     for key in (*_TRAINING_ONLY, "group_size"):
         given.pop(key, None)
     if "group_size" in flags:
@@ -227,6 +227,8 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     given["eval_sampling"] = _sampling(parts.overlay(parts.overlay(training, given.get("eval_sampling") or {}), asked))
     # Length rewards are scaled by this limit, as they were in training unless a flag changes it.
     given["sampling"] = {"max_tokens": (given["eval_sampling"] if "max_tokens" in asked else training)["max_tokens"]}
+    if not any(given.get(key) for key in ("rewards", "episode", "environment")):
+        raise InputError("'rewards' is required to score a model: for example `--rewards exact`.")
     return _build(given)
 
 
@@ -245,8 +247,6 @@ def _build(given: dict[str, Any]) -> Run:
         given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
-    if given.get("data") is None and given.get("demonstrations") is not None:
-        given["data"] = parts.keyed(given["demonstrations"], "data").get("data")
     return parts.build(Run, runfile.with_implied_data(given))
 
 

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey.data.prompts import Prompts
@@ -93,7 +93,15 @@ def _demonstrations(run: Run, student: Blueprint, prompts: Prompts) -> Prompts:
     data = run.demonstrations.data.styled_as(prompts.rows.data)
     if data.chat_template != prompts.rows.data.chat_template:
         raise InputError("demonstrations: they must use the chat template of `data`. Set it there.")
-    rows = prompts.rows if run.demonstrations.data == run.data else Rows(data, run.seed)
+    held_out = prompts.rows.held_out
+    if replace(run.demonstrations.data, holdout=run.data.holdout) == run.data:
+        rows = prompts.rows
+    elif data.holdout is not None:
+        raise InputError("demonstrations.data.holdout has no effect. Hold rows out of `data`, or name `eval_data`.")
+    elif (rows := Rows(data, run.seed)) is not None and held_out and not rows.is_stream:
+        rows = rows.without(held_out)
+    if rows.is_stream and run.only_imitates and run.steps is None:
+        raise InputError("The demonstrations are a stream, which has no length and so no epochs. Set `steps`.")
     if rows.has_images and run.parallel == "fsdp":
         raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
     return Prompts(rows, prompts.template, student.context and student.context - 1)
@@ -164,7 +172,7 @@ def _check_rows(prompts: Prompts, posts: Sequence[Post], longest: int, completio
         if post.context and needed > post.context:
             raise InputError(
                 f"teacher: {post.name} reads at most {post.context} tokens, but a prompt and its completion may take "
-                f"{needed}. Lower sampling.max_tokens, or for episodes limits.tokens."
+                f"{needed}. Lower max_tokens in sampling and eval_sampling, or for episodes limits.tokens."
             )
     return [post for index, post in enumerate(posts) if index not in taken and not rows.is_stream]
 

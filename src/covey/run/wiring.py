@@ -25,6 +25,7 @@ from covey.rollout.episodes.stage import Stage
 from covey.rollout.supply import Supply
 from covey.run import memory, runfile, tutors
 from covey.run.plan import Plan
+from covey.run.settings import Run
 from covey.training.evaluation import Evaluation
 from covey.training.loop import Loop
 from covey.training.offload import on_host
@@ -132,6 +133,7 @@ class Wiring:
             f"{run.prompts_per_step} prompts x {run.group_size} completions",
             run.longest_completion(run.sampling),
         )
+        each = "" if run.only_imitates else f", each {batch} of up to {length} tokens"
         episodes = {"episodes": self._episodes()} if plan.script else {}
         return {
             "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {where}",
@@ -142,8 +144,8 @@ class Wiring:
             **episodes,
             "rewards": ", ".join(n if w == 1 else f"{w:g} x {n}" for n, w in self.panel.weights.items()) or "none",
             **tutors.describe(plan),
-            "objective": _describe(run.recipe, run.objective),
-            "steps": f"{self._steps:,} ({self._updates:,} updates), each {batch} of up to {length} tokens",
+            "objective": "cross-entropy" if run.only_imitates else _describe(run),
+            "steps": f"{self._steps:,} ({self._updates:,} updates){each}",
             "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
             "memory": self.memory.describe(),
             "out": str(plan.folder.path),
@@ -207,9 +209,10 @@ def _trained(weights: Weights) -> str:
     return f"a LoRA adapter of rank {rank}, {size}{f', on a base in {weights.quantize}' if weights.quantize else ''}"
 
 
-def _describe(recipe: str | None, objective: Objective) -> str:
+def _describe(run: Run) -> str:
+    recipe, objective = run.recipe, run.objective
     keys = parts.dump(objective, Objective)
     kl = f"KL {objective.kl:g} in the {objective.kl_in}" if objective.kl else "no KL"
-    advantage = "" if objective.distillation else f"{keys['advantage']['use']} advantage, "
+    advantage = f"{keys['advantage']['use']} advantage, " * (run.has_rewards and not objective.distillation)
     text = f"{advantage}{keys['term']['use']} term, {objective.reduction}, {kl}"
     return f"{recipe}: {text}" if recipe else text

@@ -46,7 +46,10 @@ class Teacher:
 
     def takes(self, row: Row) -> bool:
         listed = {name: value if isinstance(value, list | tuple) else [value] for name, value in self.when.items()}
-        return all(name in row and str(row[name]) in map(str, values) for name, values in listed.items())
+        return all(
+            name in row and (row[name] in values or str(row[name]) in map(str, values))
+            for name, values in listed.items()
+        )
 
 
 def teacher_of(row: Row, teachers: Sequence[Teacher]) -> int:
