@@ -44,6 +44,8 @@ class Located:
     or_plain: bool = False  # what is not a path is plain data, which `dump` writes out
 
     def resolve(self, value: Any) -> Any:
+        if self.or_plain and is_keyed(value) and "use" in value:
+            return {**value, "use": self.resolve(value["use"])}
         if not isinstance(value, str | os.PathLike) or value in self.words:
             return value
         text = os.path.expanduser(value)

@@ -4,9 +4,11 @@ import hashlib
 import importlib
 import importlib.abc
 import importlib.util
+import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,7 +43,19 @@ def load(reference: str) -> Any:
 
 
 def function(given: Any, key: str) -> Callable[..., Any]:
-    """What the setting `key` names, or holds."""
+    """What the setting `key` names, or holds. In a mapping, other keys than `use` are a class's or a function's own."""
+    if isinstance(given, Mapping):
+        arguments = dict(given)
+        found = function(arguments.pop("use", None), key)
+        try:
+            signature = inspect.signature(found)
+            (signature.bind if isinstance(found, type) else signature.bind_partial)(**arguments)
+        except TypeError as error:
+            raise InputError(f"{key}: {getattr(found, '__name__', found)} cannot take these keys: {error}.") from None
+        with user_code(f"Making the {key}"):
+            if isinstance(found, type):
+                return function(found(**arguments), key)
+        return partial(found, **arguments) if arguments else found
     found = load(given) if isinstance(given, str) else given
     if not callable(found):
         raise InputError(f"{key}: {brief(given)} is not a function.")

@@ -35,7 +35,7 @@ def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tup
                 continue
             if not isinstance(changes, Mapping):
                 raise InputError(f"{where}: the transform must return columns or None, not {brief(changes)}.")
-            row = {**row, **changes}
+            row = {name: cell for name, cell in {**row, **changes}.items() if cell is not ...}
         try:
             row = shape(row, folder)
         except InputError as error:

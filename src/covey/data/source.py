@@ -55,7 +55,7 @@ class Data:
     weight: Positive = 1.0  # how often each row comes in an epoch
     holdout: Count | Annotated[float, Gt(0), Lt(1)] | None = None
     columns: dict[str, str] = field(default_factory=dict)  # old name: new name
-    transform: Source = None
+    transform: Annotated[Any, Located(or_plain=True)] = None
     system: str | None = None  # for rows that have no system message
     chat: bool | None = None  # whether a text `prompt` is a user's message; None: only if something needs a template
     chat_template: Annotated[str | None, Located()] = None  # Jinja text, or a file of it

@@ -43,6 +43,10 @@ class Builtin(ABC):
     def scorer(self, context: Context) -> Scorer:
         """Checks what can be checked without loading weights."""
 
+    def ready(self, context: Context) -> Scorer:
+        made = self.scorer(context)
+        return replace(made, in_process=made.in_process or self.holds_state)
+
     def _calling(self, function: Callable[..., Any], answer_columns: tuple[str, ...] = ()) -> Scorer:
         return replace(scorer_of(function, type(self).__name__, {}), answer_columns=answer_columns)
 

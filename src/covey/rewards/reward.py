@@ -48,10 +48,11 @@ class Reward:
 
     def _bare(self, context: Context) -> Scorer:
         if builtin.is_name(self.use):
-            part = builtin.build(self.use, self.arguments)
-            made = part.scorer(context)
-            return replace(made, name=self.name or self.use, in_process=made.in_process or part.holds_state)
+            return replace(builtin.build(self.use, self.arguments).ready(context), name=self.name or self.use)
         function = plugins.function(self.use, "rewards")
+        if isinstance(function, type) and issubclass(function, builtin.Builtin):
+            made = function.of(self.arguments, "rewards").ready(context)
+            return replace(made, name=self.name or made.name)
         if isinstance(function, type):
             raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
         return scorer_of(function, self.name or _name_of(function), self.arguments)

@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from covey import plugins
@@ -46,13 +46,15 @@ class Episode:
     use: Source
     weight: float = 1.0
     name: str | None = None  # of its reward
+    arguments: dict[str, Any] = field(default_factory=dict)  # any other keys, for its function or its class
 
     shorthand: ClassVar = "use"
+    other_keys: ClassVar = "arguments"
 
 
 class OwnCode(Script):
     def __init__(self, episode: Episode) -> None:
-        self._function = plugins.function(episode.use, "episode")
+        self._function = plugins.function({"use": episode.use, **episode.arguments}, "episode")
         self._name = episode.name or name_of(self._function).strip("<>")
         self.weights, self.code = {self._name: episode.weight}, [self._function]
         try:
