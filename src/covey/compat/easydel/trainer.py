@@ -1,0 +1,103 @@
+"""EasyDeL's `GRPOConfig` and `GRPOTrainer`, for a torch model."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from covey.compat import scripts
+from covey.compat.easydel.calling import Tokenized, as_reward
+from covey.compat.easydel.translate import EASYDEL
+from covey.data.source import Data
+from covey.data.template import Template
+from covey.errors import InputError
+from covey.observe.watch import Metrics
+from covey.run.settings import Run
+
+
+class GRPOConfig(scripts.Options):
+    """EasyDeL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
+
+    _dialect = EASYDEL
+
+
+@dataclass(frozen=True)
+class TrainerOutput:
+    checkpoint_path: str  # of the final weights, which transformers loads
+    model: Any = field(repr=False)
+    metrics: list[Metrics] = field(repr=False)
+
+
+class GRPOTrainer:
+    """`model` is a transformers model or its id. It is loaded at once, and trained in place."""
+
+    def __init__(
+        self,
+        arguments: GRPOConfig,
+        model: Any,
+        reward_funcs: Any,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        data_tokenize_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        if not isinstance(arguments, GRPOConfig):
+            raise InputError("arguments must be a GRPOConfig from covey.compat.easydel.")
+        if not (isinstance(model, str | os.PathLike) or hasattr(model, "named_parameters")):
+            raise InputError(
+                f"model is a {type(model).__name__}. covey uses torch: pass a transformers model or its id."
+            )
+        if train_dataset is None and eval_dataset is None:
+            raise InputError("There are no rows. Pass a train_dataset.")
+        self.arguments, self.train_dataset, self.eval_dataset = arguments, train_dataset, eval_dataset
+        self._rewards = scripts.named_rewards(reward_funcs, reward_processing_classes)
+        self._tokenize, self.model, self.processing_class = data_tokenize_fn, model, processing_class
+        self._translated([function for _, function in self._rewards], False).run()  # before the model loads
+        self.model, self.processing_class = scripts.loaded(model, processing_class)
+
+    def train(self) -> TrainerOutput:
+        if self.train_dataset is None:
+            raise InputError("There is nothing to train on. Pass a train_dataset.")
+        run = self._run(self.eval_dataset is not None and bool(self.arguments.do_eval))
+        made, fresh = scripts.runs_in(Path(run.out or self.arguments.save_directory).absolute())
+        resumes = made and self.arguments.resume_if_possible and any(made[-1].glob("checkpoints/step-*"))
+        result = scripts.execute(replace(run, out=str(made[-1] if resumes else fresh)))
+        assert result is not None
+        self.model = result.model
+        return TrainerOutput(str(result.out / "model"), result.model, result.metrics)
+
+    def eval(self) -> list[Metrics]:
+        """EasyDeL gives the metrics of each batch. Here all the rows are one."""
+        if self.eval_dataset is None:
+            raise InputError("There is nothing to evaluate on. Pass an eval_dataset.")
+        return [scripts.evaluate(self._run(True))]
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        scripts.save(self.model, self.processing_class, save_directory)
+
+    def _translated(self, rewards: list[Any], evaluates: bool) -> Any:
+        options = self.arguments.to_dict() | {"model.name_or_path": self.model, "reward_funcs": rewards}
+        options.pop("resume_if_possible", None)  # which `train` sees to
+        rows = scripts.held_out(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
+        overrides = {"data": rows, "tokenizer": self.processing_class, "reward_timeout": None}
+        if evaluates:
+            options["do_eval"], overrides["eval_data"] = True, scripts.held_out(self.eval_dataset)
+        return EASYDEL.translate(options, overrides)
+
+    def _run(self, evaluates: bool) -> Run:
+        template = Template(getattr(self.processing_class, "tokenizer", self.processing_class))
+        bare = self._translated([function for _, function in self._rewards], evaluates).run()
+        longest = self.arguments.max_prompt_length + bare.sampling.max_tokens
+        translation = self._translated([as_reward(*each, template, longest) for each in self._rewards], evaluates)
+        run: Run = translation.run()
+        translation.tell(scripts.console())
+        if (tokenize := self._tokenize) is None:
+            return run
+
+        def tokenized(data: Data) -> Data:
+            return Tokenized(data, template, tokenize, self.processing_class, self.arguments.tools).as_data()
+
+        held_out = run.eval_data and tokenized(run.eval_data.like(run.data))
+        return replace(run, data=tokenized(run.data), eval_data=held_out)

@@ -1,0 +1,49 @@
+"""Where a TRL script's run goes. TRL resumes only when told to, and covey whenever `out` holds a run."""
+
+import json
+import os
+from pathlib import Path
+
+from covey.compat import scripts
+from covey.errors import InputError
+from covey.observe.watch import Metrics
+from covey.parallel.ranks import Ranks
+from covey.training.checkpoints import Shelf
+
+
+def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
+    made, fresh = scripts.runs_in(root)
+    if not resume:
+        if made:
+            scripts.console().say(f"{root} already holds a run, which is kept. This one goes in {fresh}.")
+        return fresh
+    named = (made or [root])[-1] if resume is True else Path(resume).absolute()
+    folder = named.parent.parent if named.parent.name == "checkpoints" else named
+    if not (saved := _saved(folder)):
+        raise InputError(
+            f"resume_from_checkpoint: {named} holds no checkpoint of covey's. To start from the weights in one of "
+            "TRL's, pass its folder as `model`."
+        )
+    if named not in (folder, saved[0]):
+        raise InputError(
+            f"resume_from_checkpoint: a run goes on from its newest checkpoint, {saved[0]}. To go back to an earlier "
+            "one, move the later ones away."
+        )
+    return folder
+
+
+def lines_kept(folder: Path) -> list[Metrics]:
+    """The metrics up to the newest checkpoint."""
+    if not (saved := _saved(folder)) or not (folder / "metrics.jsonl").is_file():
+        return []
+    last, lines = int(saved[0].name.removeprefix("step-")), []
+    with (folder / "metrics.jsonl").open(encoding="utf-8") as file:
+        for line in map(json.loads, file):
+            lines.append({name: value for name, value in line.items() if value is not None})
+            if line["step"] >= last:  # what follows may have been cut short
+                break
+    return lines
+
+
+def _saved(folder: Path) -> list[Path]:
+    return Shelf(folder / "checkpoints", 0, Ranks()).folders()

@@ -1,0 +1,158 @@
+"""A run's events as transformers tells them: `TrainerState`, its log, and callbacks."""
+
+import copy
+import math
+import os
+import time
+from collections.abc import Sequence, Sized
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from covey.compat import scripts
+from covey.compat.trl.config import GRPOConfig
+from covey.errors import Abandoned, user_code
+from covey.observe.metrics import mean_of
+from covey.observe.watch import Metrics, Observer
+from covey.records import Group
+from covey.run.settings import Run
+
+EPISODE = "episode"  # the tool loop's own reward, which is never given
+_NEVER = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
+_REQUESTS = ("should_save", "should_evaluate", "should_epoch_stop")
+
+
+class Callbacks:
+    """Holds the state that a script reads, and shows it to the script's callbacks."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._told = trainer, set[str]()
+        self.members: list[Any] = []
+        self.reset()
+
+    def reset(self) -> None:
+        is_local_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
+        self.state = TrainerState(is_world_process_zero=scripts.is_first(), is_local_process_zero=is_local_first)
+        self.control = TrainerControl()
+
+    def add(self, callback: Any) -> None:
+        self.members.append(callback := callback() if isinstance(callback, type) else callback)
+        for event in _NEVER:
+            if getattr(type(callback), event, None) not in (None, getattr(TrainerCallback, event)):
+                self.warn(f"{type(callback).__name__}.{event} is never called: covey reports whole steps.")
+
+    def fire(self, event: str, **given: Any) -> None:
+        trainer = self._trainer
+        given |= {"model": trainer.model, "processing_class": trainer.processing_class}
+        given |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+        for callback in self.members if scripts.is_first() else ():
+            with user_code(f"{type(callback).__name__}.{event}"):
+                if method := getattr(callback, event, None):
+                    self.control = method(trainer.args, self.state, self.control, **given) or self.control
+        for request in (request for request in _REQUESTS if getattr(self.control, request)):
+            setattr(self.control, request, False)
+            self.warn(f"A callback set control.{request}, which has no effect: covey keeps to the config's intervals.")
+
+    def log(self, logs: Metrics) -> None:
+        logs = {key: value for key, value in logs.items() if f"rewards/{EPISODE}/missing" not in key}
+        logs["epoch"] = self.state.epoch or 0.0
+        self.state.log_history.append(logs | {"step": self.state.global_step})
+        self.control.should_log = False
+        self.fire("on_log", logs=logs)
+
+    def warn(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            scripts.console().warned(text)
+
+
+class Progress(Observer):
+    """One call of `train`. TRL's steps are optimiser updates, of which covey's may hold several."""
+
+    def __init__(self, callbacks: Callbacks, args: GRPOConfig, run: Run, earlier: Sequence[Metrics]) -> None:
+        self._callbacks, self._args, self._run, self.state = callbacks, args, run, callbacks.state
+        rows, self._updates = run.data.path, run.updates_per_step * run.passes
+        self._each_epoch = len(rows) / run.prompts_per_step if isinstance(rows, Sized) else float(run.steps or 1)
+        steps = run.steps or math.ceil((run.epochs or 1) * self._each_epoch)
+        self.state.max_steps, self.state.num_train_epochs = steps * self._updates, math.ceil(steps / self._each_epoch)
+        share = self.state.max_steps if args.logging_steps < 1 else 1
+        self.state.logging_steps = max(math.ceil(args.logging_steps * share), 1)
+        self._unlogged: list[Metrics] = []
+        self._losses: list[float] = []
+        self._seconds, self._in_epoch, self._saved = time.perf_counter(), False, self._checkpoints()
+        self.catch_up(earlier)
+
+    def catch_up(self, lines: Sequence[Metrics]) -> None:
+        """Logs the steps that this observer did not see, and tells no callback of them."""
+        members, self._callbacks.members = self._callbacks.members, []
+        for line in lines:
+            if line["step"] * self._updates > self.state.global_step:
+                self.recorded(int(line["step"]), line, ())
+        self._callbacks.members = members
+
+    def state_at(self, told: Any) -> TrainerState:
+        """For rewards, which under `lag` are ahead of training."""
+        state = copy.copy(self.state)
+        state.global_step = max(told.global_step, 0) * self._updates
+        return state
+
+    def progressed(self, phase: str, share: float) -> None:
+        if phase != "step":
+            return
+        self._note_saves()
+        if self._callbacks.control.should_training_stop:
+            if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+                raise Abandoned
+            self._callbacks.warn("A callback asked to stop, which has no effect with several processes.")
+        if not self._in_epoch:
+            self._in_epoch = True
+            self._callbacks.fire("on_epoch_begin")
+        self._callbacks.fire("on_step_begin")
+
+    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        state, callbacks, before = self.state, self._callbacks, (self.state.global_step, self.state.epoch or 0)
+        state.global_step, state.epoch = step * self._updates, step / self._each_epoch
+        held_out = {key: value for key, value in metrics.items() if key.startswith("eval_")}
+        ends_epoch = int(state.epoch) > int(before[1])
+        if step:
+            self._unlogged.append({key: metrics[key] for key in metrics if key not in held_out and key != "step"})
+            self._losses.append(metrics.get("loss", 0.0))
+            callbacks.fire("on_step_end")
+            on_interval = state.global_step // state.logging_steps > before[0] // state.logging_steps
+            is_due = {"steps": on_interval, "epoch": ends_epoch}.get(self._args.logging_strategy)
+            if is_due or callbacks.control.should_log or (step == 1 and self._args.logging_first_step):
+                callbacks.log(mean_of(self._unlogged))
+                self._unlogged = []
+        if held_out and (step or getattr(self._args, "eval_on_start", False)):
+            callbacks.log(held_out)
+            callbacks.fire("on_evaluate", metrics=held_out)
+        if ends_epoch:
+            self._end_epoch()
+
+    def finish(self) -> Metrics:
+        self._end_epoch()
+        self._note_saves()
+        seconds, steps, run = time.perf_counter() - self._seconds, len(self._losses), self._run
+        summary = {
+            "train_runtime": seconds,
+            "train_samples_per_second": steps * run.prompts_per_step * run.group_size / seconds,
+            "train_steps_per_second": self.state.global_step / seconds,
+            "train_loss": math.fsum(self._losses) / max(steps, 1),
+        }
+        self._callbacks.log(summary)
+        self._callbacks.fire("on_train_end")
+        return summary | {"epoch": self.state.epoch or 0.0}
+
+    def _end_epoch(self) -> None:
+        if self._in_epoch:
+            self._in_epoch = False
+            self._callbacks.fire("on_epoch_end")
+
+    def _checkpoints(self) -> set[Path]:
+        return set(Path(self._run.out or "", "checkpoints").glob("step-*"))
+
+    def _note_saves(self) -> None:
+        before, self._saved = self._saved, self._checkpoints()
+        if self._saved - before:
+            self._callbacks.fire("on_save")

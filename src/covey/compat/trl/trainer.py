@@ -1,0 +1,217 @@
+"""TRL's `GRPOTrainer`."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState, set_seed
+from transformers.trainer_utils import TrainOutput
+
+from covey import parts
+from covey.compat import scripts
+from covey.compat.trl import folders, models
+from covey.compat.trl.calling import as_reward
+from covey.compat.trl.config import GRPOConfig
+from covey.compat.trl.episodes import Environments, ToolLoop
+from covey.compat.trl.progress import EPISODE, Callbacks, Progress
+from covey.compat.trl.translate import TRL
+from covey.errors import InputError
+from covey.observe.watch import Metrics
+from covey.rewards.reward import Reward
+from covey.run.settings import Run
+
+_INNER = """compute_loss training_step prediction_step create_optimizer create_scheduler get_train_dataloader log
+_compute_loss _prepare_inputs _generate _generate_single_turn _generate_and_score_completions _calculate_rewards
+_get_per_token_logps _get_per_token_logps_and_entropies _get_train_sampler""".split()
+_NO_DATA = [{"prompt": [{"role": "user", "content": ""}]}]  # `reset` writes the prompt
+
+
+class GRPOTrainer:
+    """Takes the arguments of TRL's. `model` is loaded at once, and trained in place."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: Sequence[Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        rollout_func: Any = None,
+        environment_factory: Any = None,
+    ) -> None:
+        _refuse(type(self), args, optimizers, rollout_func)
+        name = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
+        self.args = GRPOConfig(f"{Path(name).name}-GRPO") if args is None else args
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        set_seed(self.args.seed)
+        self._environments = None if environment_factory is None else Environments(environment_factory)
+        self._loop = ToolLoop(tools or (), self._environments) if tools or self._environments else None
+        self._rewards = scripts.named_rewards(reward_funcs, reward_processing_classes)
+        self._callbacks, self._has_told = Callbacks(self), False
+        self._progress: Progress | None = None
+        self.model, self.processing_class = model, processing_class
+        self._run(None)  # so that a mistake is reported before the model loads
+        self.model, self.processing_class = models.prepared(
+            model, processing_class, self.args, quantization_config, peft_config
+        )
+        for callback in callbacks or ():
+            self.add_callback(callback)
+        self._callbacks.fire("on_init_end")
+
+    @property
+    def state(self) -> TrainerState:
+        return self._callbacks.state
+
+    def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
+        evaluates = self.args.eval_strategy not in ("no", False)
+        if evaluates and self.eval_dataset is None:
+            raise InputError("eval_strategy needs an eval_dataset. Pass one, or set eval_strategy='no'.")
+        run = self._run(self.eval_dataset if evaluates else None, tell=True)
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        folder = folders.chosen(self._root, resume)
+        run = replace(run, out=str(folder))
+        self._callbacks.reset()
+        self._progress = progress = Progress(self._callbacks, self.args, run, folders.lines_kept(folder))
+        self._callbacks.fire("on_train_begin")
+        try:
+            with self._playing():
+                result = scripts.execute(run, [progress])
+        finally:
+            self._progress = None
+        if result:
+            self.model = result.model
+            progress.catch_up(result.metrics)  # only the first process observes
+        summary = progress.finish()
+        return TrainOutput(self.state.global_step, summary["train_loss"], summary)
+
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
+        """`ignore_keys` names outputs of a model to leave out of predictions, and GRPO gathers none."""
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        if rows is None:
+            raise InputError("There is nothing to evaluate on. Pass an eval_dataset.")
+        if self._progress:
+            raise InputError("evaluate cannot be called while the trainer trains. Set eval_strategy and eval_steps.")
+        if isinstance(rows, Mapping):
+            scored = (self.evaluate(each, None, f"{metric_key_prefix}_{name}") for name, each in rows.items())
+            return {key: value for metrics in scored for key, value in metrics.items()}
+        run = self._run(self.eval_dataset[rows] if isinstance(rows, str) else rows, tell=True)
+        with self._playing():
+            found = scripts.evaluate(run)
+        self._callbacks.log({metric_key_prefix + key.removeprefix("eval"): value for key, value in found.items()})
+        metrics = {key: value for key, value in self.state.log_history[-1].items() if key != "step"}
+        self._callbacks.fire("on_evaluate", metrics=metrics)
+        return metrics
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """The weights or the adapter, with the tokenizer."""
+        scripts.save(self.model, self.processing_class, output_dir or self._root)
+
+    def push_to_hub(self, *_: Any, **__: Any) -> None:
+        raise InputError("covey uploads nothing. Call trainer.model.push_to_hub(ID), and the same on the tokenizer.")
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
+    def remove_callback(self, callback: Any) -> None:
+        self._callbacks.members = [each for each in self._callbacks.members if callback not in (each, type(each))]
+
+    def is_world_process_zero(self) -> bool:
+        return scripts.is_first()
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        scripts.console().table({f"{split} metrics": ""} | {f"  {key}": str(metrics[key]) for key in sorted(metrics)})
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        if scripts.is_first():
+            self._file(f"{split}_results.json").write_text(json.dumps(metrics, indent=4, sort_keys=True))
+            if combined:
+                file = self._file("all_results.json")
+                earlier = json.loads(file.read_text()) if file.exists() else {}
+                file.write_text(json.dumps(earlier | dict(metrics), indent=4, sort_keys=True))
+
+    def save_state(self) -> None:
+        if scripts.is_first():
+            self.state.save_to_json(str(self._file("trainer_state.json")))
+
+    @property
+    def _root(self) -> Path:
+        return Path(self.args.output_dir or "trainer_output").absolute()
+
+    def _file(self, name: str) -> Path:
+        self._root.mkdir(parents=True, exist_ok=True)
+        return self._root / name
+
+    def _run(self, held_out: Any, tell: bool = False) -> Run:
+        own = self._environments.rewards() if self._environments else []
+        if not (self._rewards or own):
+            raise InputError("There is no reward. Pass reward_funcs, or an environment with a method `get_reward`.")
+        rewards = [as_reward(*each, self._state_at, self._environments) for each in (*self._rewards, *own)]
+        options = self.args.to_dict() | {
+            "model_name_or_path": self.model,
+            "reward_funcs": rewards[: len(self._rewards)],
+        }
+        options.pop("model_init_kwargs", None)  # used in loading
+        options.pop("resume_from_checkpoint", None)
+        overrides = {"data": {"path": self._rows()}, "tokenizer": self.processing_class, "reward_timeout": None}
+        if held_out is not None:
+            overrides["eval_data"] = scripts.held_out(held_out)
+        if self._loop:
+            self._loop.rounds = self.args.max_tool_calling_iterations
+            overrides["episode"] = {"use": self._loop.play, "name": EPISODE, "weight": 0}
+            overrides["limits"] = {"seconds": None}
+            overrides["data"] |= {"chat": True, "tools": None if self._environments else self._loop.schemas[None]}
+        translation = TRL.translate(options, overrides)
+        run = translation.run()
+        if tell and not self._has_told:
+            self._has_told = True
+            translation.tell(scripts.console())
+        if self._environments:
+            self._environments.begin(len(rewards))
+        # These come after translation, since reward_weights does not count them.
+        return replace(run, rewards=(*run.rewards, *(parts.build(Reward, r) for r in rewards[len(self._rewards) :])))
+
+    def _rows(self) -> Any:
+        if self.train_dataset is not None:
+            return self.train_dataset
+        if self._environments is None or self._environments.by_row:
+            raise InputError("train_dataset is required, unless a single environment_factory writes the prompts.")
+        if self.args.max_steps <= 0:
+            raise InputError("Without a train_dataset there are no epochs. Set max_steps.")
+        return _NO_DATA
+
+    def _state_at(self, told: Any) -> TrainerState:
+        return self._progress.state_at(told) if self._progress else self.state
+
+    def _playing(self) -> AbstractContextManager[Any]:
+        return closing(self._loop.sideline) if self._loop else nullcontext()
+
+
+def _refuse(kind: type, args: Any, optimizers: Sequence[Any], rollout_func: Any) -> None:
+    if not isinstance(args, GRPOConfig | None):
+        raise InputError(f"args is from {type(args).__module__}. Import GRPOConfig from covey.compat.trl as well.")
+    if any(each is not None for each in optimizers or ()):
+        raise InputError(
+            "optimizers: covey makes its own, over float32 copies of the weights. Choose it with `optim`, "
+            "`learning_rate` and `lr_scheduler_type` in GRPOConfig."
+        )
+    if rollout_func is not None:
+        raise InputError(
+            "rollout_func samples through the insides of TRL's trainer, which covey lacks. Use `tools` or "
+            "`environment_factory`, or write the loop as an `episode` for covey.train."
+        )
+    for name in (name for name in _INNER if hasattr(kind, name)):
+        raise InputError(
+            f"{kind.__name__}.{name} would never be called, as covey runs its own loop. For a loss or an advantage of "
+            "your own, give covey.train a covey.Term or a covey.Advantage; for logging, use a callback."
+        )
