@@ -107,6 +107,7 @@ class Trajectory:
     counts: dict[str, float] = field(default_factory=dict)  # of an episode: its turns, tool calls and so on
     opening: int | None = None  # of an episode: how many of the messages came before the first turn
     is_given: bool = False  # it is a response from the data, which no model sampled
+    notes: dict[str, Any] = field(default_factory=dict)  # from an episode to the rewards; neither logged nor stored
 
     @classmethod
     def of(cls, transcript: Transcript) -> Trajectory:

@@ -28,6 +28,8 @@ class Call:
 
     def arguments(self, step: int, steps: int) -> dict[str, Any]:
         scorer, attempts = self.scorer, self.attempts
+        if scorer.gather:
+            return scorer.gather(attempts, step, steps)
         columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
         getters = {name: partial(_column, name) for name in columns} | _GETTERS
         whole: dict[str, Any] = {"step": step}

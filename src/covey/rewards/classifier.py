@@ -21,13 +21,13 @@ _UNLIMITED = 10**9  # tokenizers state "no limit" as a huge number
 class Classifier:
     """The configuration and tokenizer are read at once, the weights on first use."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        self._name, self._device, self._dtype = name, device, dtype
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype, remote_code: bool = False) -> None:
+        self._name, self._device, self._dtype, self._remote_code = name, device, dtype, remote_code
         if os.path.isabs(name) and not os.path.isfile(os.path.join(name, "config.json")):
             raise InputError(f"reward_model: {name} is not a folder with a config.json in it.")
         with self._reading():
-            self._config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self._config = AutoConfig.from_pretrained(name, trust_remote_code=remote_code)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=remote_code)
         kinds = self._config.architectures
         if kinds and not any(kind.endswith("ForSequenceClassification") for kind in kinds):
             raise self._headless(f"it is a {kinds[0]}")
@@ -45,7 +45,11 @@ class Classifier:
         loader: Any = AutoModelForSequenceClassification
         with self._reading(), quietly():
             model, report = loader.from_pretrained(
-                self._name, dtype=self._dtype, output_loading_info=True, trust_remote_code=False, use_kernels=False
+                self._name,
+                dtype=self._dtype,
+                output_loading_info=True,
+                trust_remote_code=self._remote_code,
+                use_kernels=False,
             )
         if missing := sorted(report["missing_keys"]):
             raise self._headless(f"its weights lack {missing[0]}")
@@ -61,8 +65,8 @@ class Classifier:
                 found.update(zip(batch, self._forward(batch), strict=True))
         return [found.get(tokens) for tokens in inputs]
 
-    @torch.no_grad()
-    def _forward(self, batch: Sequence[Tokens]) -> list[float]:
+    def padded(self, batch: Sequence[Tokens]) -> dict[str, torch.Tensor]:
+        """The model's inputs, for a call that follows at once."""
         # A decoder is read at its last token that is not config.pad_token_id. So pad on the right with that very id,
         # whatever the tokenizer's is; or, where there is none, with one that ends no input.
         pad = getattr(self._config.get_text_config(), "pad_token_id", None)
@@ -73,7 +77,11 @@ class Classifier:
         width = max(map(len, batch))
         ids = torch.tensor([tokens + (pad,) * (width - len(tokens)) for tokens in batch], device=self._device)
         mask = torch.tensor([[int(at < len(tokens)) for at in range(width)] for tokens in batch], device=self._device)
-        values: list[float] = self.model(input_ids=ids, attention_mask=mask).logits[:, 0].float().tolist()
+        return {"input_ids": ids, "attention_mask": mask}
+
+    @torch.no_grad()
+    def _forward(self, batch: Sequence[Tokens]) -> list[float]:
+        values: list[float] = self.model(**self.padded(batch)).logits[:, 0].float().tolist()
         return values
 
     def _headless(self, reason: str) -> InputError:

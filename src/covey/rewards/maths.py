@@ -21,23 +21,22 @@ class Math(Builtin):
     column: str | None = None
 
     def scorer(self, context: Context) -> Scorer:
-        columns, child = ("answer", "solution") if self.column is None else (self.column,), _ChildChecker()
+        columns, checker = ("answer", "solution") if self.column is None else (self.column,), Checker()
 
         def score(completion: str, row: Row) -> bool | None:
             cell = answer_in(row, columns)
-            if cell is None:
-                return None
-            solution = format(Decimal(str(cell)), "f") if isinstance(cell, float) else str(cell)  # never 1e-05
-            same = math_check.same if threading.current_thread() is threading.main_thread() else child.same
-            return same(solution, completion)
+            return None if cell is None else checker.same(cell, completion)
 
         return self._calling(score, columns)
 
 
-class _ChildChecker:
+class Checker:
     """math-verify times out by signals, which only a main thread gets. Other threads borrow a child process's."""
 
-    def same(self, solution: str, completion: str) -> bool | None:
+    def same(self, cell: object, completion: str) -> bool | None:
+        solution = format(Decimal(str(cell)), "f") if isinstance(cell, float) else str(cell)  # never 1e-05
+        if threading.current_thread() is threading.main_thread():
+            return math_check.same(solution, completion)
         process = self._process
         assert process.stdin is not None
         assert process.stdout is not None

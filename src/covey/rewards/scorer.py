@@ -2,12 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from covey.errors import InputError, suggest
-from covey.records import Trajectory
+from covey.records import Prompt, Trajectory
 
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
 BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -25,6 +25,8 @@ class Scorer:
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
     in_process: bool = False
     on_error: Literal["stop", "missing"] = "stop"
+    # For a calling convention of its own: makes the arguments from the attempts, the step and the number of steps.
+    gather: Callable[[Sequence[tuple[Prompt, Trajectory]], int, int], dict[str, Any]] | None = None
 
     @property
     def is_async(self) -> bool:

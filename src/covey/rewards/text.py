@@ -92,10 +92,10 @@ class Repetition(Builtin):
     max_penalty: Annotated[float, Le(0)] = -1.0
 
     def scorer(self, context: Context) -> Scorer:
-        def score(completion: str) -> float:
-            words = completion.lower().split()
-            runs = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
-            repeats = len(runs) - len(set(runs))
-            return self.max_penalty * repeats / len(runs) if repeats else 0.0
+        return self._calling(self.score)
 
-        return self._calling(score)
+    def score(self, completion: str) -> float:
+        words = completion.lower().split()
+        runs = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
+        repeats = len(runs) - len(set(runs))
+        return self.max_penalty * repeats / len(runs) if repeats else 0.0

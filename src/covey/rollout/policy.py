@@ -56,6 +56,10 @@ class Policy:
         return zlib.crc32(repr(self._recording.key[:-1]).encode())
 
 
+def recording_of(policy: Policy) -> Recording:
+    return policy._recording
+
+
 async def answer(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:
     await asyncio.sleep(0)  # or an agent that retries after a refusal would stop all the others
     question = question_of(recording.desk.sampling, messages, tools, sampling)

@@ -103,7 +103,7 @@ class Supply:
 def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
     def plain(trajectory: Trajectory) -> dict[str, Any]:
         columns = [(t.tokens, t.mask, t.logprobs, t.temperatures) for t in trajectory.transcripts]
-        return vars(trajectory) | {"transcripts": columns}
+        return {key: value for key, value in vars(trajectory).items() if key != "notes"} | {"transcripts": columns}
 
     return {
         "groups": [list(map(plain, group.trajectories)) for group in groups],

@@ -2,7 +2,7 @@
 
 import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -53,7 +53,8 @@ class Conversation:
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
         desk.vocabulary.guide(question.sampling)
         context, forced = self.context(question), self._forced(question)
-        tokens = (*context.tokens, *desk.template.ids(forced))
+        tokens = (*context.tokens, *question.begun, *desk.template.ids(forced))
+        forced = desk.vocabulary.text(list(question.begun)) + forced
         requests = self._requests(question, tokens)
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
@@ -79,6 +80,11 @@ class Conversation:
         future.add_done_callback(ended)
         desk.place(orders)
         return future
+
+    def restate(self, question: Question, text: str, ids: Sequence[int]) -> None:
+        """Where a later question shows `text` as the reply to this one, the model will read these ids."""
+        context = self.context(question)
+        self._history.remember(context, (*context.tokens, *ids), {"role": "assistant", "content": text})
 
     def context(self, question: Question) -> Context:
         text = self.desk.template.render(question.row)

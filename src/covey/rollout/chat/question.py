@@ -28,6 +28,7 @@ class Question:
     n: int = 1
     alternatives: int = 0
     seed: int | None = None
+    begun: tuple[int, ...] = ()  # the ids of the reply so far, which the model continues
 
     @property
     def row(self) -> Row:

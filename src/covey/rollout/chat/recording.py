@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -41,6 +41,9 @@ class Recording(Conversation):
         self.refusals, self._overflowed = 0, False
         self.counts = Counter[str]()
         self.messages: list[Message] | None = None  # the whole conversation, if that is more than the last turn saw
+        self.completion: str | None = None  # for the rewards, if that is not the last turn's text
+        self.masks: dict[int, Sequence[bool]] = {}  # by turn: which sampled tokens carry loss, if not all
+        self.notes: dict[str, Any] = {}
         self._asked, self._opening, self._lock = 0, 0, threading.RLock()
         self._waiting, self._idle, self._since = 0, 0.0, time.monotonic()
 
@@ -77,17 +80,18 @@ class Recording(Conversation):
         last, completions = turns[-1] if turns else None, [turn.completion for turn in turns]
         messages = self.messages or ([*last.question.messages, last.message] if last else [])
         entropies = [each.entropy for each in completions if each.entropy is not None]
-        transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of)
+        transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of, self.masks)
         return Trajectory(
             transcripts,
             messages,
-            last.message["content"] if last else "",
+            (last.message["content"] if last else "") if self.completion is None else self.completion,
             self.cut_short or (last.completion.finish if last else "stop"),
             fmean(entropies, [len(each.tokens) for each in completions]) if entropies else None,
             min((each.version for each in completions), default=0),
             rewards,
             counts={"turns": len(turns), "sequences": len(transcripts), **self.counts},
             opening=len(turns[0].question.messages) if turns else len(messages),
+            notes=self.notes,
         )
 
     def _count(self, change: int) -> None:
@@ -144,15 +148,27 @@ class Recording(Conversation):
 
 
 def joined(
-    turns: Iterable[Turn], temperature: float, media: Callable[[tuple[int, ...]], Media | None]
+    turns: Iterable[Turn],
+    temperature: float,
+    media: Callable[[tuple[int, ...]], Media | None],
+    masks: Mapping[int, Sequence[bool]] | None = None,
 ) -> list[Transcript]:
     """Greedy turns have no gradient, so where the run samples they are only context."""
     transcripts: list[Transcript] = []
-    for turn in turns:
-        if (own := turn.question.sampling.temperature) or not temperature:
+    for at, turn in enumerate(turns):
+        mask = masks.get(at) if masks else None
+        if ((own := turn.question.sampling.temperature) or not temperature) and (mask is None or any(mask)):
             added = Transcript.of(turn.context, turn.completion.tokens, turn.completion.logprobs, media(turn.context))
-            join(transcripts, added, own, temperature)
+            join(transcripts, added if mask is None else _masked(added, mask), own, temperature)
     return transcripts
+
+
+def _masked(turn: Transcript, kept: Sequence[bool]) -> Transcript:
+    """It ends with its last trained token, so that a turn which goes on from there can lengthen it."""
+    mask = (*turn.mask[: -len(kept)], *kept)
+    end = len(mask) - mask[::-1].index(True)
+    logprobs = tuple(logprob if is_kept else 0.0 for logprob, is_kept in zip(turn.logprobs, mask, strict=True))
+    return Transcript(turn.tokens[:end], mask[:end], logprobs[:end], turn.media)
 
 
 def join(transcripts: list[Transcript], turn: Transcript, own: float, usual: float) -> None:

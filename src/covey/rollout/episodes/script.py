@@ -52,25 +52,50 @@ class Episode:
     other_keys: ClassVar = "arguments"
 
 
+class Player(ABC):
+    """An `episode` that tells the plan about itself."""
+
+    gives_reward: bool
+    code: list[Any]  # the user's
+
+    @abstractmethod
+    async def __call__(self, row: Row, policy: Policy) -> float | None: ...
+
+    @abstractmethod
+    def check(self, row: Row) -> None:
+        """Refuses a row that it could not play."""
+
+
 class OwnCode(Script):
     def __init__(self, episode: Episode) -> None:
         self._function = plugins.function({"use": episode.use, **episode.arguments}, "episode")
         self._name = episode.name or name_of(self._function).strip("<>")
         self.weights, self.code = {self._name: episode.weight}, [self._function]
+        self._player = player = self._function if isinstance(self._function, Player) else None
+        if player:
+            self.weights, self.code = self.weights if player.gives_reward else {}, player.code
+            self._function = player.__call__  # seen to be async, so it needs no thread
         try:
             inspect.signature(self._function).bind("row", "policy")
         except (TypeError, ValueError):
             raise InputError(f"episode: {self._name} must take two arguments, the row and the policy.") from None
+
+    def check(self, row: Row) -> None:
+        if self._player:
+            self._player.check(row)
 
     async def play(self, scene: Scene) -> None:
         returned = None
         try:
             returned = await scene.sideline.call(self._function, scene.row, scene.policy)
         finally:
-            scene.rewards[self._name] = reward_of(scene.policy.reward if returned is None else returned)
+            if self.weights:
+                scene.rewards[self._name] = reward_of(scene.policy.reward if returned is None else returned)
 
     def settle(self, group: Sequence[Trajectory]) -> None:
         """Left without a reward, an episode that runs on until it is stopped would never be discouraged."""
+        if not self.weights:
+            return
         worst = min(each.rewards[self._name] or 0 for each in group)
         for trajectory in group:
             if trajectory.finish in LIMITS and trajectory.rewards[self._name] is None:

@@ -1,0 +1,63 @@
+"""The built-in reward-model plugins."""
+
+import re
+from statistics import fmean
+from typing import Any
+
+from covey.compat.swift.runtime.inference import Template, TransformersEngine
+from covey.compat.swift.runtime.protocol import ChatCompletionResponse, Messages, RequestConfig
+from covey.compat.swift.runtime.utils import to_device
+from covey.data.messages import text_of
+from covey.records import Row
+
+_SCORE = re.compile(r"Reward:\s*((?>[01]?\.\d+|[01]))(?!\w|\.\d)")
+_TASK = (
+    "Read the conversation, and judge whether the assistant's last reply is right, complete and to the point. "
+    "Give your reasons, then close with a line such as `Reward: 0.7`, where 0 is wholly wrong and 1 wholly right."
+)
+
+
+class DefaultRMPlugin:
+    """A classifier's first logit."""
+
+    def __init__(self, model: Any, template: Template) -> None:
+        self.model, self.template = model, template
+
+    def __call__(self, inputs: list[Row], **_: Any) -> Any:
+        batch = self.template.data_collator([self.template.encode(row) for row in inputs])
+        return self.model(**to_device(batch, self.model.device)).logits[:, 0]
+
+
+class GenRMPlugin(DefaultRMPlugin):
+    """A chat model's verdict. Each stage is a method that a subclass may replace."""
+
+    def __init__(self, model: Any, template: Template) -> None:
+        super().__init__(model, template)
+        self.engine = TransformersEngine(model, template=template)
+        self.request_config, self.system = RequestConfig(), _TASK
+
+    def __call__(self, inputs: list[Row], **_: Any) -> Any:
+        return self.compute_rewards(self.engine.infer(self.prepare_rm_inputs(inputs), self.request_config))
+
+    def prepare_rm_inputs(self, inputs: list[Row]) -> list[Row]:
+        system = {"role": "system", "content": self.system}
+        return [
+            {"messages": [system, {"role": "user", "content": self.messages_to_query(row["messages"])}]}
+            for row in inputs
+        ]
+
+    @staticmethod
+    def messages_to_query(messages: Messages) -> str:
+        return "\n".join(f"{m['role'].capitalize()}: {text_of(m['content'])}" for m in messages if m.get("content"))
+
+    @staticmethod
+    def extract_reward(model_output: str) -> float | None:
+        found = _SCORE.search(model_output)
+        return float(found[1]) if found and float(found[1]) <= 1 else None
+
+    def compute_rewards(self, results: list[ChatCompletionResponse]) -> list[float]:
+        read = [[self.extract_reward(choice.message.content) for choice in result.choices] for result in results]
+        return [fmean([score for score in scores if score is not None] or [0.0]) for scores in read]
+
+
+rm_plugins: dict[str, Any] = {"default": DefaultRMPlugin, "genrm": GenRMPlugin}
