@@ -76,7 +76,7 @@ def loaded(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords
     if tokenizer is None and blueprint.sees_images:
         name = blueprint.config.name_or_path
         with loading.reading("processing_class", name):
-            tokenizer = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=remote_code)  # type: ignore[no-untyped-call]
+            tokenizer = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=remote_code)
     if isinstance(source, str):
         kind = transformers.AutoModelForImageTextToText if blueprint.sees_images else transformers.AutoModelForCausalLM
         if keywords.get("quantization_config"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.compat import scripts
+from covey.compat.dialect import Translation
 from covey.compat.easydel.calling import Tokenized, as_reward
 from covey.compat.easydel.translate import EASYDEL
 from covey.data.source import Data
@@ -20,6 +21,7 @@ class GRPOConfig(scripts.Options):
     """EasyDeL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
 
     _dialect = EASYDEL
+    resume_if_possible = True
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class GRPOTrainer:
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         scripts.save(self.model, self.processing_class, save_directory)
 
-    def _translated(self, rewards: list[Any], evaluates: bool) -> Any:
+    def _translated(self, rewards: list[Any], evaluates: bool) -> Translation:
         options = self.arguments.to_dict() | {"model.name_or_path": self.model, "reward_funcs": rewards}
         options.pop("resume_if_possible", None)  # which `train` sees to
         rows = scripts.held_out(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
@@ -89,9 +91,9 @@ class GRPOTrainer:
     def _run(self, evaluates: bool) -> Run:
         template = Template(getattr(self.processing_class, "tokenizer", self.processing_class))
         bare = self._translated([function for _, function in self._rewards], evaluates).run()
-        longest = self.arguments.max_prompt_length + bare.sampling.max_tokens
+        longest = (bare.data.max_prompt_tokens or 0) + bare.sampling.max_tokens
         translation = self._translated([as_reward(*each, template, longest) for each in self._rewards], evaluates)
-        run: Run = translation.run()
+        run = translation.run()
         translation.tell(scripts.console())
         if (tokenize := self._tokenize) is None:
             return run

@@ -51,7 +51,7 @@ class Environments:
         kind = str(row.get(_COLUMN)) if self.by_row else None
         if kind not in self._factories:
             raise InputError(
-                f"the row's `{_COLUMN}` is {brief(row.get(_COLUMN))}. {suggest(str(kind), self._factories)}"
+                f"the row's `{_COLUMN}` is {brief(row.get(_COLUMN))}. {suggest(str(kind), map(str, self._factories))}"
             )
         self._lent.append(lease := _Lease(kind))
         lease.instance = self._idle[kind].pop() if self._idle[kind] else await sideline.call(self._factories[kind])
@@ -149,6 +149,6 @@ def _own_reward(kind: type) -> Callable[..., Any]:
         return [await value if inspect.isawaitable(value) else value for value in values]
 
     def get_reward(environments: list[Any]) -> Any:
-        return awaited([each.get_reward() if type(each) is kind else None for each in environments])
+        return awaited([each.get_reward() if each.__class__ is kind else None for each in environments])
 
     return get_reward

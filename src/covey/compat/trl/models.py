@@ -1,6 +1,5 @@
 """The model that a TRL script trains: loaded, quantised and adapted as its arguments say."""
 
-import json
 import os
 from typing import Any
 
@@ -10,8 +9,7 @@ from covey.errors import InputError
 
 
 def prepared(model: Any, tokenizer: Any, args: GRPOConfig, quantization: Any, adapter: Any) -> tuple[Any, Any]:
-    given = args.model_init_kwargs or {}
-    keywords = dict(json.loads(given) if isinstance(given, str) else given)
+    keywords = args.for_loading()
     if quantization is not None:
         if keywords.get("quantization_config") is not None:
             raise InputError("quantization_config is in model_init_kwargs too. Give it once.")

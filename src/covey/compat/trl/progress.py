@@ -124,7 +124,7 @@ class Progress(Observer):
             if is_due or callbacks.control.should_log or (step == 1 and self._args.logging_first_step):
                 callbacks.log(mean_of(self._unlogged))
                 self._unlogged = []
-        if held_out and (step or getattr(self._args, "eval_on_start", False)):
+        if held_out and (step or self._args.eval_on_start):
             callbacks.log(held_out)
             callbacks.fire("on_evaluate", metrics=held_out)
         if ends_epoch:

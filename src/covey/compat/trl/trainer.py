@@ -157,19 +157,16 @@ class GRPOTrainer:
         if not (self._rewards or own):
             raise InputError("There is no reward. Pass reward_funcs, or an environment with a method `get_reward`.")
         rewards = [as_reward(*each, self._state_at, self._environments) for each in (*self._rewards, *own)]
-        options = self.args.to_dict() | {
+        options = self.args.for_translation() | {
             "model_name_or_path": self.model,
             "reward_funcs": rewards[: len(self._rewards)],
         }
-        options.pop("model_init_kwargs", None)  # used in loading
-        options.pop("resume_from_checkpoint", None)
         overrides = {"data": {"path": self._rows()}, "tokenizer": self.processing_class, "reward_timeout": None}
         if held_out is not None:
             overrides["eval_data"] = scripts.held_out(held_out)
         if self._loop:
             self._loop.rounds = self.args.max_tool_calling_iterations
             overrides["episode"] = {"use": self._loop.play, "name": EPISODE, "weight": 0}
-            overrides["limits"] = {"seconds": None}
             overrides["data"] |= {"chat": True, "tools": None if self._environments else self._loop.schemas[None]}
         translation = TRL.translate(options, overrides)
         run = translation.run()
