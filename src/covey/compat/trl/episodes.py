@@ -144,11 +144,11 @@ def _append(message: Message, seen: Any) -> None:
         message["content"] = [b for s in sides for b in ([{"type": "text", "text": s}] if isinstance(s, str) else s)]
 
 
-def _own_reward(kind: type) -> Callable[..., Any]:
+def _own_reward(kind: Any) -> Callable[..., Any]:
     async def awaited(values: list[Any]) -> list[Any]:
         return [await value if inspect.isawaitable(value) else value for value in values]
 
     def get_reward(environments: list[Any]) -> Any:
-        return awaited([each.get_reward() if each.__class__ is kind else None for each in environments])
+        return awaited([each.get_reward() if type(each) is kind else None for each in environments])
 
     return get_reward
