@@ -16,7 +16,7 @@ from tests import stock
 class FakeVllm(ThreadingHTTPServer):
     """`before` is called with each request's path, and may return an HTTP status to answer with instead."""
 
-    daemon_threads = True
+    daemon_threads, aliases = True, ()
 
     def __init__(self, folder, mode="raw_logprobs", version="0.32.0", context=512, before=lambda path: None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -40,7 +40,7 @@ class FakeVllm(ThreadingHTTPServer):
             case "/version":
                 return {"version": self.version}
             case "/v1/models":
-                return {"data": [{"id": "base", "max_model_len": self.context}]}
+                return {"data": [{"id": name, "max_model_len": self.context} for name in ("base", *self.aliases)]}
             case "/server_info":
                 model = {"model": str(self.folder), "dtype": "torch.float32"}
                 model |= {"max_model_len": self.context, "logprobs_mode": self.mode}

@@ -16,7 +16,7 @@ from covey.model import shipping
 from covey.model.adapters import Lora
 from covey.model.loading import Blueprint
 from covey.model.weights import Setup, Weights
-from tests import projects, stock, tiny
+from tests import projects, stock, taught, tiny
 from tests.fake_vllm import FakeVllm
 from tests.samplers import LARGE_SGD, assert_samples_from_new_weights
 from tests.test_update import PLAIN_SGD, assert_step_matches
@@ -254,3 +254,11 @@ def test_what_is_shipped_is_a_checkpoint_of_the_policy(tmp_path, architecture, l
         stock.distributions(stock.load(start), tokens), want, atol=2e-2 if quantize else 1e-4, rtol=0
     )
     assert torch.equal(stock.distributions(weights.model, tokens), want)
+
+
+def test_entropies_are_logged_on_request_though_a_server_gives_none(train, llama, server):
+    result = train(engine=server().url, objective={"log_entropy": True})
+    line = tiny.lines(result.out / "rollouts.jsonl")[0]
+    rows, _ = taught.sampled(stock.load(llama), line["sequences"][0], 1)
+    assert line["extras"]["entropy"] == pytest.approx(-(rows.exp() * rows).sum(1).mean().item(), rel=1e-4)
+    assert result.metrics[0]["entropy/min"] <= line["extras"]["entropy"] <= result.metrics[0]["entropy/max"]

@@ -123,3 +123,35 @@ def test_a_mistake_is_named(load, text, message):
 def test_required_keys(missing):
     with pytest.raises(InputError, match=f"'{missing}' is required"):
         settings.load(None, {key: "x" for key in ("model", "data", "rewards") if key != missing})
+
+
+def test_saving_and_evaluating_at_shares_of_the_run(train):
+    keys = {"steps": 5, "rewards": [lambda: 0], "keep_checkpoints": 9}
+    result = train(**keys, eval_every=0.5, eval_data=tiny.ROWS[:1])
+    assert [line["step"] for line in result.metrics if "eval_reward" in line] == [0, 3, 5]
+    assert {int(each.name[5:]) for each in (train(**keys, save_every=0.4).out / "checkpoints").iterdir()} == {2, 4, 5}
+
+
+def test_a_label_and_completions_are_printed(train, capsys):
+    lines = tiny.lines(train(label="mine", print_completions=2).out / "rollouts.jsonl")
+    shown = capsys.readouterr().out.partition("mine step 1/1")[2].splitlines()[1:4]
+    assert [each.split()[0] for each in shown] == [*(f"{line['advantage']:+.2f}" for line in lines[:2]), "Saved"]
+
+
+def test_a_prompt_can_be_cut_to_its_end(train, capsys):
+    result = train(data={"path": [{"prompt": "abcdefgh"}], "max_prompt_tokens": 3, "overlong": "cut"})
+    (sequence,) = tiny.lines(result.out / "rollouts.jsonl")[0]["sequences"]
+    assert tiny.tokenizer().decode(sequence["tokens"][: sequence["mask"].index(1)]) == "fgh"
+    assert "lose their start" in capsys.readouterr().out
+
+
+def test_peft_s_usual_targets(train):
+    names = {name.split(".")[-4] for name in train(lora={"targets": "usual"}).model.state_dict() if "lora_A" in name}
+    assert names == {"q_proj", "v_proj"}
+
+
+def test_layers_are_recomputed_automatically_only_if_the_run_would_not_fit(train, monkeypatch, capsys):
+    monkeypatch.setattr("covey.model.network.Network.activation_bytes_per_token", lambda _: 10**8)
+    for most, recomputes in ((10, False), (6, True)):
+        train(gradient_checkpointing="auto", max_memory=most)
+        assert ("recomputing each layer" in capsys.readouterr().out) == recomputes

@@ -172,7 +172,7 @@ KINDS = {
 
 
 def is_offered(case):
-    return not case.get("beyond") or case["kind"] == "distill"
+    return not case.get("beyond") or case["id"] in ("ms-swift/gkd_topk", "trl/kl_bias_correction", "trl/luspo")
 
 
 def compare(got, want, tolerance, name=""):

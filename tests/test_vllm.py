@@ -15,13 +15,17 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from covey import InputError
+from covey.compat.dialects import DIALECTS
 from covey.engines.vllm import colocated, routes
 from covey.engines.vllm.connection import Connection
 from covey.engines.vllm.reader import Reader
 from covey.records import Transcript
+from covey.run.api import execute
+from covey.run.serving import Serving, vllm_command
 from covey.training.scoring import Scoring
 from tests import projects, stock, test_vision, tiny
 from tests.agents import thrice
+from tests.core_options import OF_VLLM
 from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
@@ -165,6 +169,26 @@ def test_options_reach_vllm(train, monkeypatch, capsys):
     assert {key: getattr(seen[0], key) for key in options} == options
     with pytest.raises(InputError, match="Did you mean 'max_num_seqs'"):
         train(engine=HERE | {"max_num_seq": 3})
+
+
+def test_ms_swift_s_options_reach_vllm_s_own_arguments(llama, monkeypatch, tmp_path):
+    from vllm.entrypoints.openai.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    options = {f"vllm_{name}": value for name, value in OF_VLLM.items()} | {"model": llama}
+    options["vllm_engine_kwargs"] = {"block_size": 32}
+    found = DIALECTS["swift"].translate(options, {}, serves=True)
+    words = vllm_command(Serving.of(found.keys, {}), print)
+    parsed = vars(make_arg_parser(FlexibleArgumentParser()).parse_args(words[words.index("serve") + 1 :]))
+    assert {name: parsed[name] for name in [*OF_VLLM, "block_size"]} == OF_VLLM | {"block_size": 32}
+
+    seen = []
+    monkeypatch.setattr("vllm.EngineArgs.create_engine_config", lambda self, *_, **__: seen.append(self) or 1 / 0)
+    options |= {"rlhf_type": "grpo", "use_vllm": True, "vllm_data_parallel_size": None}
+    ours = {"data": ROWS, "rewards": [tiny.ids], "prompts_per_step": 1, "sampling": {"max_tokens": 8}, "out": tmp_path}
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        execute(DIALECTS["swift"].translate(options, ours | {"device": DEVICE}).run())
+    assert {name: getattr(seen[0], name) for name in OF_VLLM} == OF_VLLM | {"data_parallel_size": 1}
 
 
 @pytest.mark.parametrize(

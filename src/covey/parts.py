@@ -6,6 +6,7 @@ field that a bare value fills, as in `data: train.jsonl`.
 """
 
 import dataclasses
+import math
 import os
 import types
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from annotated_types import Ge, Gt, Le
+from annotated_types import Ge, Gt, Le, Lt
 
 from covey import plugins
 from covey.errors import InputError, brief, suggest
@@ -25,6 +26,7 @@ Whole = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
+CountOrShare = Count | Annotated[float, Gt(0), Lt(1)]
 
 _BARE = "\0"  # the key under which `overlay` keeps a bare value that other keys were added to
 
@@ -138,6 +140,11 @@ def dump(value: Any, hint: Any = Any) -> Any:
     if isinstance(value, str):
         return str(value)
     return value if isinstance(value, int | float | None) else plugins.reference_to(value)
+
+
+def count_of(amount: float, whole: int) -> int:
+    """`amount` is a count, or below 1 a share of `whole`."""
+    return math.ceil(round(amount * whole, 6)) if amount < 1 else int(amount)
 
 
 def overlay(base: Any, extra: Any) -> Any:

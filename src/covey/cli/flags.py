@@ -11,13 +11,20 @@ from covey import parts
 from covey.errors import InputError
 from covey.run import runfile
 
+Flag = tuple[str, list[str]]  # its name, and the words after it
+
 _FLAG = re.compile(r"--[A-Za-z_][\w.-]*(=.*)?", re.DOTALL)
 
 
 def parse(words: Sequence[str], schema: type) -> tuple[Path | None, dict[str, Any]]:
     """Splits `[FILE] --a.b 1 --c=2 --list x y --switch` into the file and nested settings."""
+    file, flags = split(words)
+    return file, settings_of(flags, schema)
+
+
+def split(words: Sequence[str]) -> tuple[Path | None, list[Flag]]:
     leading: list[str] = []
-    flags: list[tuple[str, list[str]]] = []
+    flags: list[Flag] = []
     for word in words:
         if _FLAG.fullmatch(word):
             name, equals, value = word[2:].partition("=")
@@ -28,6 +35,10 @@ def parse(words: Sequence[str], schema: type) -> tuple[Path | None, dict[str, An
         leading.append(flags[-1][1].pop())
     if len(leading) > 1:
         raise InputError(f"Unexpected '{leading[1]}'. Give one run file, then settings as flags: --steps 10.")
+    return Path(leading[0]) if leading else None, flags
+
+
+def settings_of(flags: Sequence[Flag], schema: type) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     seen = set()
     for name, texts in flags:
@@ -40,7 +51,7 @@ def parse(words: Sequence[str], schema: type) -> tuple[Path | None, dict[str, An
         for key in reversed(keys):
             setting = {key: setting}
         settings = parts.overlay(settings, setting)
-    return Path(leading[0]) if leading else None, settings
+    return settings
 
 
 def _value(text: str, wanted: Any) -> Any:

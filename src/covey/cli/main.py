@@ -45,7 +45,8 @@ def demo(context: typer.Context) -> None:
 def train(context: typer.Context) -> None:
     """Train a model. Run again with the same --out, it goes on from its last checkpoint.
 
-    Any key of a run file is also a flag, and overrides the file:
+    FILE may also be a config of ms-swift, TRL, Axolotl, EasyDeL or Fast-LLM. Any key of a run file is also a flag,
+    and overrides the file:
 
     \b
       covey train run.yaml --optimizer.lr 2e-5 --prompts-per-step 8
@@ -53,7 +54,7 @@ def train(context: typer.Context) -> None:
     """
     from covey.run.api import execute
 
-    execute(_settings(context))
+    execute(_settings(context, launches=True))
 
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
@@ -97,12 +98,50 @@ def serve(context: typer.Context) -> None:
       covey serve runs/first
       covey serve run.yaml --engine vllm --engine.tensor-parallel-size 2
     """
-    from covey.cli import flags
+    from covey.cli import flags, foreign
     from covey.observe.console import Console
     from covey.run import serving
 
-    given = _trained(*flags.parse(context.args, serving.Serving))
-    serving.serve(serving.Serving.load(*given), Console(stderr=True))
+    console = Console(stderr=True)
+    if found := foreign.translation(context.args, serving.Serving, "rollout", is_swift=context.info_name == "rollout"):
+        found.accept()
+        found.tell(console)
+        serving.serve(serving.Serving.of(found.keys, found.overrides), console)
+    else:
+        serving.serve(serving.Serving.load(*_trained(*flags.parse(context.args, serving.Serving))), console)
+
+
+swift = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an ms-swift command line as it stands.")
+app.add_typer(swift, name="swift")
+swift.command("rlhf", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, help="Train by GRPO or GKD.")(train)
+swift.command("rollout", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, help="Start a vLLM server.")(serve)
+
+
+@app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--OPTION VALUE ...]")
+def convert(context: typer.Context) -> None:
+    """Print another tool's config as a run file. No model, data or plugin is loaded."""
+    from covey.cli import foreign
+    from covey.run.settings import Run
+
+    print(foreign.converted(context.args, Run), end="")
+
+
+@app.command()
+def options(
+    as_json: Annotated[bool, typer.Option("--json", help="As a JSON list.")] = False,
+    markdown: Annotated[bool, typer.Option("--markdown", help="As a page of the manual.")] = False,
+) -> None:
+    """List other tools' options, and what becomes of each."""
+    from covey.compat import listing
+
+    if as_json and markdown:
+        raise InputError("Give --json or --markdown, not both.")
+    if as_json or markdown:
+        print(json.dumps(listing.rows(), indent=1) if as_json else listing.page().rstrip())
+        return
+    for row in listing.rows():
+        outcome = "; ".join(filter(None, [row["maps_to"], row["note"]]))
+        print(f"{row['dialect']:8} {row['option']:42} {row['status']:10} {outcome}")
 
 
 def _trained(file: Path | None, overrides: dict[str, Any]) -> tuple[Path | None, dict[str, Any]]:
@@ -133,10 +172,14 @@ def export(
     print(inert(f"Saved the model in {out}"))
 
 
-def _settings(context: typer.Context) -> "Run":
-    from covey.cli import flags
+def _settings(context: typer.Context, launches: bool = False) -> "Run":
+    from covey.cli import flags, foreign
     from covey.run import settings
 
+    if found := foreign.translation(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
+        if launches:
+            foreign.launch(found)
+        return foreign.run_of(found)
     return settings.load(*flags.parse(context.args, settings.Run))
 
 

@@ -21,13 +21,14 @@ _REMEDY = "The limit is data.max_prompt_tokens, or the model's context less samp
 
 
 class Prompts:
-    """Rows are tokenised when they are drawn. A prompt is never cut: one that is too long is skipped or refused."""
+    """Rows are tokenised when they are drawn. One that is too long is skipped, refused, or cut to its end."""
 
     def __init__(self, rows: Rows, template: Template, room: int | None) -> None:
         self.rows, self.template = rows, template
         self.limit = min((limit for limit in (rows.data.max_prompt_tokens, room) if limit is not None), default=None)
         self.longest = 0
         self._skipped: dict[str, None] = {}
+        self.first_cut: str | None = None
         self._kept = array("q")
         self._check()
         if not self._kept:
@@ -117,6 +118,8 @@ class Prompts:
             tokens = self.template.encode(row)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+        if self.limit and len(tokens) > self.limit and self.rows.data.overlong == "cut" and not row.get("images"):
+            tokens, self.first_cut = tokens[-self.limit :], self.first_cut or where
         if self.limit is None or len(tokens) <= self.limit:
             self.longest = max(self.longest, len(tokens))
             return tokens

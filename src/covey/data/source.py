@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from annotated_types import Gt, Lt
-
 from covey import parts
 from covey.data import splits
 from covey.data.columns import PROMPTS
 from covey.errors import InputError
-from covey.parts import Count, Located, Positive, Source, Whole
+from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
 
 MOST_IMAGES = 64
 
@@ -53,7 +51,7 @@ class Data:
     stream: bool = False  # read rows only as training reaches them
     rows: Count | None = None  # use only this many
     weight: Positive = 1.0  # how often each row comes in an epoch
-    holdout: Count | Annotated[float, Gt(0), Lt(1)] | None = None
+    holdout: CountOrShare | None = None
     columns: dict[str, str] = field(default_factory=dict)  # old name: new name
     transform: Annotated[Any, Located(or_plain=True)] = None
     system: str | None = None  # for rows that have no system message
@@ -64,7 +62,7 @@ class Data:
     needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
     max_images: Whole = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
-    overlong: Literal["skip", "refuse"] = "skip"
+    overlong: Literal["skip", "refuse", "cut"] = "skip"
 
     shorthand: ClassVar = "path"
     aliases: ClassVar = {"name": "subset", "config": "subset", "streaming": "stream", "system_prompt": "system"}

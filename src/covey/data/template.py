@@ -71,7 +71,7 @@ class Template:
 
     def arguments(self, row: Row) -> dict[str, Any]:
         """The keywords of `apply_chat_template` for this row. One that the template never reads is refused."""
-        given = dict(row.get("chat_template_kwargs") or {})
+        given = {k: v for k, v in (row.get("chat_template_kwargs") or {}).items() if k not in self.idle_switches(row)}
         if row.get("tools"):
             given["tools"] = row["tools"]
         for name in given.keys() - self._words:
@@ -80,6 +80,10 @@ class Template:
                 "give a `chat_template` that reads it."
             )
         return {"add_generation_prompt": True, "chat_template": self.chat_template} | given
+
+    def idle_switches(self, row: Row) -> list[str]:
+        """Those that turn off what this template does not have."""
+        return [k for k, v in (row.get("chat_template_kwargs") or {}).items() if v is False and k not in self._words]
 
     @property
     def is_plain(self) -> bool:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -71,6 +71,8 @@ class Lora:
     def _config(self, model: Any, frozen: nn.Module | None) -> Any:
         import peft
 
+        if self.targets == ("usual",):
+            return replace(self, targets=_usual_targets(model))._config(model, frozen)
         inside = set(frozen.modules()) if frozen else set()
         names = [name for name, module in model.named_modules() if name and module not in inside]
         # The experts of a mixture are stacked in parameters, not modules.
@@ -138,6 +140,16 @@ def _through_peft(key: str) -> Iterator[None]:
             kind = first_line(error).removeprefix("Target module ").partition("(")[0]
             raise InputError(f"{key}.targets: a {kind} cannot take an adapter. Name the linear layers in it.") from None
         raise InputError(f"{key}: peft cannot adapt this model with these settings: {first_line(error)}") from None
+
+
+def _usual_targets(model: Any) -> tuple[str, ...]:
+    """What peft adapts when it is given no targets."""
+    from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as usual
+
+    kinds = model.config.model_type, model.config.get_text_config().model_type
+    for kind in (kind for kind in kinds if kind in usual):
+        return tuple(usual[kind])
+    raise InputError(f"lora.targets: peft has no usual layers for a {kinds[0]} model. Name them, or use all-linear.")
 
 
 def _matching(wanted: str, names: list[str], key: str) -> list[str]:

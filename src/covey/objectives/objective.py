@@ -17,7 +17,7 @@ from covey.objectives.terms import AnyTerm, Clipped, Gkd, GroupTerm, Tokens
 from covey.parts import NonNegative, Positive
 from covey.records import Batch
 
-Reduction = Literal["token_mean", "row_mean", "constant"]
+Reduction = Literal["token_mean", "row_mean", "row_sum", "constant"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Totals:
 _REDUCTIONS: dict[Reduction, Callable[[Tensor, Batch, Totals], Tensor]] = {
     "token_mean": lambda values, batch, totals: values.sum() / totals.tokens,
     "row_mean": lambda values, batch, totals: batch.row_mean(values).sum() / totals.rows,
+    "row_sum": lambda values, batch, totals: values.sum() / totals.rows,
     "constant": lambda values, batch, totals: values.sum() / (totals.rows * totals.max_tokens),
 }
 
@@ -48,6 +49,7 @@ class Objective:
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
     kl: NonNegative = 0.0
     kl_in: Literal["loss", "reward", "advantage"] = "loss"
+    kl_times_ratio: bool = False  # in the loss, which makes its gradient that of KL(policy, reference)
     reference_sync: ReferenceSync | None = None
     kimi_tau: NonNegative = 0.0
     teacher_weight: NonNegative = 1.0
@@ -56,6 +58,7 @@ class Objective:
     off_policy_mask: NonNegative | None = None
     correction: Correction | None = None
     log_mismatch: bool = False
+    log_entropy: bool = False
     ratio_stop: Positive | None = None
     resample: Resample | None = None
     router_loss: NonNegative = 0.0
@@ -72,6 +75,8 @@ class Objective:
     def __post_init__(self) -> None:
         if self.reference_sync and not self.kl:
             raise InputError("reference_sync moves the reference model, but without `kl` there is none.")
+        if self.kl_times_ratio and not self.weight_of_kl_in("loss"):
+            raise InputError("kl_times_ratio has no effect without a `kl` in the loss.")
         if self.correction and self.old_logprobs == "sampler":
             raise InputError(
                 "with `old_logprobs: sampler` the ratio already corrects for the sampler. Drop `correction`."
@@ -175,6 +180,7 @@ class Objective:
             uncertain = True if totals.entropy_threshold is None else batch.entropy >= totals.entropy_threshold
             loss = reduce(term * weight * uncertain, batch, totals)
         if kl := self.weight_of_kl_in("loss"):
+            weight = weight * bounded_exp(tokens.log_ratio) if self.kl_times_ratio else weight
             loss = loss + kl * reduce(weight * k3(batch.reference - logprobs), batch, totals)
         return loss
 

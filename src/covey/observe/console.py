@@ -24,7 +24,10 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 
 class Console(Observer):
-    def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
+    def __init__(
+        self, stderr: bool = False, quiet: bool = False, label: str | None = None, completions: int = 0
+    ) -> None:
+        self._prefix, self._completions = f"{label} " if label else "", completions
         self._out = RichConsole(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._step = self._steps = 0
         self._phase, self._share = "sample", 0.0
@@ -65,11 +68,13 @@ class Console(Observer):
         if "loss" in metrics:
             self._recent.append(metrics)
             self.say(self._step_line(metrics))
+        for shown in [trajectory for group in groups for trajectory in group.trajectories][: self._completions]:
+            self.say(f"  {shown.advantage:+.2f}  {one_line(shown.completion, 400)}", "dim")
         if "time/eval" in metrics:
             self.say(f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s", "cyan")
 
     def _label(self, word: str) -> str:
-        return f"{word} {self._step:>{len(str(self._steps))}}/{self._steps}"
+        return f"{self._prefix}{word} {self._step:>{len(str(self._steps))}}/{self._steps}"
 
     def _step_line(self, metrics: Metrics) -> str:
         parts = [self._label("step"), scores(metrics)]

@@ -52,7 +52,10 @@ def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:
 
 def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
     with joined(run.device) as ranks, torch.enable_grad():
-        plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
+        plan, console = (
+            Plan.of(run, ranks),
+            Console(quiet=not ranks.is_first, label=run.label, completions=run.print_completions),
+        )
         keeper, stop = Keeper(plan, console.warned), StopRequest()
         with keeper.locked(), closing(_announced(plan, keeper, console)) as wiring:
             loop = wiring.loop(keeper.place, keeper.saved, keeper.ahead)

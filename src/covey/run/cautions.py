@@ -21,7 +21,11 @@ def about_prompts(plan: Plan) -> Iterator[str]:
     for prompts in filter(None, (plan.prompts, plan.eval_prompts, plan.teaching.demonstrations)):
         if skipped := prompts.skipped:
             yield f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
+        if prompts.first_cut:
+            yield f"Prompts of over {prompts.limit} tokens lose their start; the first is {prompts.first_cut}."
     first = next(iter(plan.prompts)).row
+    for name in plan.prompts.template.idle_switches(first):
+        yield f"`{name}: false` has no effect: the model's chat template makes no use of it."
     is_text = isinstance(first["prompt"], str)
     if not is_text and plan.prompts.template.is_plain:
         yield "The model has no chat template, so turns are written as 'User: ...'. data.chat_template gives it one."

@@ -8,6 +8,7 @@ from typing import Any
 from covey.data.feed import Place
 from covey.errors import InputError
 from covey.observe.watch import Metrics
+from covey.parts import count_of
 from covey.run import resume
 from covey.run.plan import Plan
 from covey.training.checkpoints import Checkpoint, Shelf
@@ -97,7 +98,8 @@ class Keeper:
         if is_best := held_out is not None and (self._best is None or held_out > self._best):
             self._best = held_out
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN
-        is_due = ending or is_best or (step % run.save_every == 0 if run.save_every else self._ranks.gather(overdue)[0])
+        every = run.save_every and count_of(run.save_every, loop.steps)
+        is_due = ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0])
         if not is_due or step == self._saved or not run.keep_checkpoints:
             return
         if ahead := loop.supply.stored():  # their rewards have drawn too

@@ -168,7 +168,7 @@ def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") ->
         "lower engine.width": bound == "about" and isinstance(run.engine, Builtin) and run.engine.width is not None,
         "lower engine.gpu_memory_utilization, or set engine.sleep: 1": isinstance(run.engine, Vllm) and on_gpu,
         "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
-        "set gradient_checkpointing: true": bound == "about" and not run.gradient_checkpointing,
+        "set gradient_checkpointing: true": bound == "about" and run.gradient_checkpointing is not True,
         "lower limits.tokens": bound == "about" and run.has_episodes,
         "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
         "serve the teacher elsewhere (teacher.url)": any(post.blueprint for post in plan.teaching.posts),

@@ -21,6 +21,7 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
     folder = Path()
+    repeats = False  # whether a key may be given twice, when the last counts
 
     def construct_text(self, node: yaml.ScalarNode) -> FileText:
         text = FileText(self.construct_scalar(node))
@@ -33,7 +34,7 @@ class _Loader(yaml.SafeLoader):
             if key.value == "out" and value.tag.endswith((":int", ":float")):
                 value.tag = "tag:yaml.org,2002:str"  # a folder named by its date
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
+                if key.value in seen and not self.repeats:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
@@ -58,11 +59,11 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.0-9]+[eE][-+]?[0-9]+$"), None)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, repeats: bool = False) -> dict[str, Any]:
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a run file. If it is data, pass it with --data.")
     try:
-        settings = parse(_as_meant(read_text(path)), path.absolute().parent)
+        settings = parse(_as_meant(read_text(path)), path.absolute().parent, repeats)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
@@ -73,9 +74,9 @@ def read(path: Path) -> dict[str, Any]:
     return settings
 
 
-def parse(text: str, folder: Path) -> Any:
+def parse(text: str, folder: Path, repeats: bool = False) -> Any:
     loader = _Loader(text)
-    loader.folder = folder
+    loader.folder, loader.repeats = folder, repeats
     try:
         value = loader.get_single_data()
         _count(value, [0])

@@ -57,8 +57,11 @@ class Serving:
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "Serving":
         """Of a run file, only what describes the model and its sampling is read. Its `engine` is the trainer's."""
-        shared = {each.name for each in fields(cls)} - {"engine"}
-        given = {key: value for key, value in (runfile.read(file) if file else {}).items() if key in shared}
+        return cls.of({k: v for k, v in (runfile.read(file) if file else {}).items() if k != "engine"}, flags)
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any], flags: Mapping[str, Any]) -> "Serving":
+        given = {each.name: keys[each.name] for each in fields(cls) if each.name in keys}
         given["data"] = {k: v for k, v in parts.keyed(given.get("data"), "path").items() if k in OF_THE_TEMPLATE}
         serving = parts.build(cls, parts.overlay(given, flags))
         unused = (

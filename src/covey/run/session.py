@@ -35,6 +35,7 @@ _ENDLESS = 10**9  # steps
 _OF_THE_LOOP = (
     *("data", "eval_data", "rewards", "reward_timeout", "reward_workers", "episode", "tools", "environment", "epochs"),
     *("lag", "parallel", "shuffle", "eval_every", "eval_group_size", "eval_sampling", "eval_pass"),
+    *("print_completions", "label"),
 )
 OF_THE_TEMPLATE = {"chat_template", "template_args"}
 _COUNTS = {"updates_per_step", "passes", "micro_batch_tokens", "logits_per_pass"}

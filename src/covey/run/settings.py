@@ -17,7 +17,7 @@ from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
-from covey.parts import Count, Located, Positive, Source, Whole
+from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
 from covey.rollout.chat.recording import Limits
 from covey.rollout.endpoint.address import Address
@@ -64,7 +64,7 @@ class Run:
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | Literal["auto"] = False  # auto: if the run would not fit without
     fast_path: bool = True
     engine: AnyEngine = field(default_factory=Builtin)
     lag: Whole = 0
@@ -73,13 +73,15 @@ class Run:
     max_memory: Positive | None = None  # GB on each device; None: what is free
     seed: Whole = 0
     shuffle: bool = True
-    eval_every: Count | None = None
+    eval_every: CountOrShare | None = None
     eval_group_size: Count = 1
     eval_sampling: Sampling | None = None  # keys left out are those of `sampling`
     eval_pass: Passing = field(default_factory=Passing)
-    save_every: Count | None = None  # None: by the clock
+    save_every: CountOrShare | None = None  # None: by the clock
     keep_checkpoints: Whole = 2  # the newest, besides the best
     log_rollouts: Detail = "text"
+    print_completions: Whole = 0  # of each step
+    label: str | None = None  # before each step's line
     out: Annotated[str | None, Located(or_name=False)] = None
 
     aliases: ClassVar = {
@@ -192,11 +194,15 @@ class Run:
     @property
     def splits_sequences(self) -> bool:
         """Whether a prompt and its completion can go through the model in separate passes."""
-        return not (self.gradient_checkpointing or self.objective.router_loss or self.parallel == "fsdp")
+        return not (self.gradient_checkpointing is True or self.objective.router_loss or self.parallel == "fsdp")
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
-    given = runfile.read(file) if file else {}
+    return of(runfile.read(file) if file else {}, overrides)
+
+
+def of(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
+    given = dict(keys)
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
             given.pop(other, None)
@@ -236,6 +242,7 @@ _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
     *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
+    *("print_completions", "label"),
 }
 
 

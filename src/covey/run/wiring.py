@@ -63,13 +63,11 @@ class Wiring:
             if not plan.is_sharded:
                 ranks.copy_from_first(self.weights.masters.tensors)
                 self.weights.masters.publish()
-            self._recomputed = self._layers_to_recompute()
             engine = run.engine
             with self.weights.gathered() if engine.runs_the_model else self.weights.in_step():
-                self._network = self._probed()
+                self._choose_path(available, sizes or {})
                 if steps:
-                    self.memory = memory.Memory.of(plan, self._network, len(self._recomputed), available, sizes or {})
-                    memory.check_fits(plan, self.memory.needed, available)
+                    memory.check_fits(self.plan, self.memory.needed, available)
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
                 self.engine = engine.start(plan.site, self.weights, self._network)
                 stack.callback(self.engine.close)
@@ -147,7 +145,7 @@ class Wiring:
             "objective": "cross-entropy" if run.only_imitates else _describe(run),
             "steps": f"{self._steps:,} ({self._updates:,} updates){each}",
             "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
-            "memory": self.memory.describe(),
+            "memory": self.memory.describe() + ", recomputing each layer" * bool(self._recomputed),
             "out": str(plan.folder.path),
         }
 
@@ -179,6 +177,17 @@ class Wiring:
             self._network.path, temperature, tokens, plan.run.splits_sequences, plan.ranks, self.weights.sharding
         )
 
+    def _choose_path(self, available: int, sizes: Mapping[str, int]) -> None:
+        run = self.plan.run
+        self._recomputed, self._network = self._layers_to_recompute(), self._probed()
+        if not self._steps:
+            return
+        self.memory = memory.Memory.of(self.plan, self._network, len(self._recomputed), available, sizes)
+        is_tight = self.memory.needed > available
+        if is_tight and run.gradient_checkpointing == "auto" and recomputed_layers(self.weights.model):
+            self.plan = replace(self.plan, run=replace(run, gradient_checkpointing=True))
+            self._choose_path(available, sizes)
+
     def _probed(self) -> Network:
         plan, run = self.plan, self.plan.run
         sources = plan.prompts, plan.eval_prompts, plan.teaching.demonstrations
@@ -194,7 +203,7 @@ class Wiring:
         return network
 
     def _layers_to_recompute(self) -> Forwards:
-        if not self.plan.run.gradient_checkpointing:
+        if self.plan.run.gradient_checkpointing is not True:
             return {}
         if not (layers := recomputed_layers(self.weights.model)):
             raise InputError(f"gradient_checkpointing: {type(self.weights.model).__name__} does not support it.")

@@ -16,7 +16,7 @@ from covey.model.precision import Masters
 from covey.objectives.control import SpreadTrend
 from covey.parallel.ranks import Ranks
 from covey.parallel.sharding import local
-from covey.parts import Choice, NonNegative, Positive, Share
+from covey.parts import Choice, Count, NonNegative, Positive, Share, Whole, count_of
 
 Beta = Annotated[float, Ge(0), Lt(1)]
 
@@ -32,6 +32,8 @@ class Optimizer(ABC):
     lr: NonNegative = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: NonNegative = 0  # updates, or below 1 their share of the run
+    hold: Whole | None = None  # updates at the full rate after that. None: those that `decay` leaves
+    decay: Count | None = None  # updates that the fall takes. None: all the rest
     min_lr_ratio: Share = 0.0  # where the schedule ends, as a share of `lr`
     weight_decay: NonNegative = 0.0  # matrices only
     max_grad_norm: Positive | None = 1.0
@@ -44,15 +46,17 @@ class Optimizer(ABC):
     def __post_init__(self) -> None:
         if self.warmup > 1 and self.warmup % 1:
             raise InputError(f"warmup is a whole number of updates, or a share below 1, not {self.warmup}.")
-        if self.min_lr_ratio and self.schedule == "constant":
-            raise InputError("min_lr_ratio has no effect on a constant rate. Set `schedule` to linear or cosine.")
+        for key in (key for key in ("min_lr_ratio", "hold", "decay") if getattr(self, key)):
+            if self.schedule == "constant":
+                raise InputError(f"{key} has no effect on a constant rate. Set `schedule` to linear or cosine.")
 
     def rate(self, done: int, total: int) -> float:
         """The rate of the next update, when `done` of `total` are made. No update has a rate of zero."""
-        warmup = math.ceil(self.warmup * total) if self.warmup < 1 else self.warmup
+        warmup = count_of(self.warmup, total)
         if done < warmup:
             return self.lr * (done + 1) / warmup
-        decay = _DECAYS[self.schedule](min((done - warmup) / max(total - warmup, 1), 1))
+        start = max(total - (self.decay or total), warmup) if self.hold is None else warmup + self.hold
+        decay = _DECAYS[self.schedule](min(max(done - start, 0) / (self.decay or max(total - start, 1)), 1))
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * decay)
 
     @abstractmethod

@@ -69,6 +69,8 @@ class Learner:
         """The step's rows and tokens, with their advantages."""
         objective = self.objective
         batch = batch_of([group.trajectories for group in groups], [group.prompt for group in groups])
+        if objective.log_entropy:
+            self._note_entropies(batch)
         if self.reference and objective.kl_in == "reward":
             old = batch.sampler.clone() if objective.old_logprobs == "sampler" else self.policy.measure(batch)[0]
             batch = replace(batch, old=old, reference=self._under(self.reference, batch))
@@ -146,6 +148,15 @@ class Learner:
                 portion.backward(self.policy, partial(_share_of, progress, index, len(portions)))
                 for index, portion in enumerate(portions)
             ]
+
+    def _note_entropies(self, batch: Batch) -> None:
+        """The built-in engine reports them. vLLM does not, so they then cost a pass."""
+        lacking = torch.tensor([each.entropy is None for each in batch.trajectories], dtype=torch.bool)
+        means = batch.row_mean(self.policy.measure(batch, lacking, entropy=True)[1]).tolist()
+        for trajectory, mean in zip(batch.trajectories, means, strict=True):
+            trajectory.entropy = trajectory.extras["entropy"] = (
+                mean if trajectory.entropy is None else trajectory.entropy
+            )
 
     def _split(self, batch: Batch) -> list[list[int]]:
         """The rows of each update: consecutive, and as evenly as the objective allows."""

@@ -1,0 +1,79 @@
+"""Commands that are given another tool's config."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.cli import flags
+from covey.compat import dialects
+from covey.compat.dialect import Translation
+from covey.compat.sheet import find
+from covey.compat.swift.command import value_of
+from covey.errors import InputError
+
+if TYPE_CHECKING:
+    from covey.run.settings import Run
+
+
+def translation(
+    words: Sequence[str], schema: type, verb: str = "rlhf", is_swift: bool = False, is_live: bool = True
+) -> Translation | None:
+    """None for a run file of covey's own. A flag may be the other tool's option, or a key of `schema`."""
+    file, given = flags.split(words)
+    for flag in [flag for flag in given if flag[0] == "config" and file is None and len(flag[1]) == 1]:
+        file = Path(flag[1][0])
+        given.remove(flag)
+    if is_swift:
+        config: dialects.Config | None = dialects.Config(dialects.DIALECTS["swift"], dialects.swift_options(file, verb))
+    else:
+        config = dialects.read(file, verb) if file and not file.is_dir() else None
+    if config is None:
+        return None
+    ours, options, keys = list[flags.Flag](), dict(config.options), {each.name for each in fields(schema)}
+    for name, texts in given:
+        option = find(config.dialect.options, spelt := name.replace("-", "_"))
+        if spelt.partition(".")[0] in keys and not (option and option.status == "honoured"):
+            ours.append((name, texts))
+        else:
+            options[spelt] = value_of(texts)
+    return config.dialect.translate(options, flags.settings_of(ours, schema), is_live, serves=verb == "rollout")
+
+
+def run_of(found: Translation) -> "Run":
+    from covey.observe.console import Console
+
+    found.accept()
+    found.tell(Console(quiet=os.environ.get("RANK", "0") != "0"))
+    return found.run()
+
+
+def launch(found: Translation) -> None:
+    """As ms-swift does, this process becomes torchrun if NPROC_PER_NODE asks for several, given that many GPUs."""
+    found.accept()
+    wanted, machines = (os.environ.get(name, "1") for name in ("NPROC_PER_NODE", "NNODES"))
+    if "LOCAL_RANK" in os.environ or (wanted, machines) == ("1", "1") or not wanted.isdigit():
+        return
+    import torch
+
+    if torch.cuda.device_count() < int(wanted):
+        found.remarks.append(f"This machine has fewer than {wanted} GPUs, so one process takes the whole batch.")
+        return
+    options: dict[str, Any] = {"nproc-per-node": wanted, "nnodes": machines}
+    options |= {
+        name.lower().replace("_", "-"): os.environ.get(name) for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
+    }
+    launcher = ["-m", "torch.distributed.run", *(f"--{name}={value}" for name, value in options.items() if value)]
+    os.execv(sys.executable, [sys.executable, *launcher, "-m", "covey", *sys.argv[1:]])
+
+
+def converted(words: Sequence[str], schema: type) -> str:
+    found = translation(words, schema, is_live=False)
+    if found is None:
+        raise InputError(
+            "Name a config of ms-swift (YAML or a script), TRL, open-r1, Axolotl, EasyDeL or Fast-LLM. They are told "
+            "by the keys rlhf_type, model_name_or_path, base_model, trainer.trainer_type and grpo."
+        )
+    return found.run_file()

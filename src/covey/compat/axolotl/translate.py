@@ -1,0 +1,114 @@
+"""From Axolotl's options to a run."""
+
+from typing import Any
+
+from covey import parts
+from covey.compat.axolotl.options import OPTIONS
+from covey.compat.dialect import Dialect, Keys
+from covey.compat.shared import batches, model, rewards, sampling, saving, sources
+from covey.compat.shared.optimizer import optimizer
+from covey.compat.sheet import Sheet, present
+from covey.compat.trl.translate import training_keys
+
+_METHODS = {"grpo": False, "gdpo": True}
+_ADAPTERS = {"lora": True, "qlora": True}
+_CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_WARMUP_SHARE, _MOST_WARMUP = 0.03, 100
+
+
+def _training(sheet: Sheet) -> Keys:
+    if "rlhf_type" not in sheet:
+        sheet.refuse("rlhf_type", "covey runs Axolotl's `rl: grpo` and `rl: gdpo`.")
+    keys = model.model(sheet) | _adapter(sheet) | {"data": _data(sheet)}
+    if "rewards" not in sheet.overrides:
+        keys |= rewards.keys_of(rewards.weighed(sheet, list(map(rewards.code_or_model, sheet["reward_funcs"] or ()))))
+    sized = batches.in_completions(sheet, sheet["num_generations"])
+    keys |= sized.keys(sheet) | present(reward_workers=sheet.given("reward_num_workers"))
+    keys |= training_keys(sheet, sized, "lora" in keys, "server", sheet.choice("rlhf_type", _METHODS, False))
+    updates = sheet.peek("max_steps")
+    keys["optimizer"] = optimizer(
+        sheet, warmup=min(int(_WARMUP_SHARE * updates), _MOST_WARMUP) if updates else _WARMUP_SHARE
+    )
+    keys |= _evaluation(sheet, keys, sized) | saving.saving(
+        sheet, sized, "steps" if sheet.peek("save_steps") else "epoch"
+    )
+    return keys | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
+
+
+def _serving(sheet: Sheet) -> Keys:
+    """What `axolotl vllm-serve` would start."""
+    return model.model(sheet) | _adapter(sheet) | sampling.server(sheet) | {"sampling": sampling.sampling(sheet)}
+
+
+def _adapter(sheet: Sheet) -> Keys:
+    if sheet.choice("tuner_type", _ADAPTERS, False):
+        return model.lora(sheet, ("usual",))
+    if sheet["load_in_4bit"]:
+        sheet.refuse("load_in_4bit", "quantised weights cannot be trained. Add `adapter: qlora`.")
+    return {}
+
+
+def _data(sheet: Sheet) -> Keys:
+    name = sheet.peek("chat_template")
+    if name not in ("chatml", "jinja", "tokenizer_default"):
+        sheet.excuse("covey uses the template in the model's own files", "chat_template")
+    else:
+        sheet.given("chat_template")
+    template = sheet["chat_template_jinja"] or (_CHATML if name == "chatml" else None)
+    return _listed(sheet, "datasets") | present(
+        chat=False, chat_template=template, template_args=sheet["chat_template_kwargs"]
+    )
+
+
+def _listed(sheet: Sheet, role: str) -> Keys:
+    """A transform that all share stands beside the list, so that --data replaces the rows and keeps it."""
+    entries = sheet[role] or []
+    listed = [
+        source | _transform(sheet, entry.get("type"), index)
+        for index, entry in enumerate(entries)
+        for source in sources.sources(sheet, role, entry, ("type", "ds_type", "trust_remote_code"))
+    ]
+    if len(entries) == 1 and listed:
+        return {"path": [present(**each | {"transform": None}) for each in listed]} | present(
+            transform=listed[0].get("transform")
+        )
+    return present(path=listed or None)
+
+
+def _transform(sheet: Sheet, factory: Any, index: int) -> Keys:
+    if factory is None:
+        return {}
+    if not isinstance(factory, str) or "." not in factory:
+        sheet.refuse("datasets", "a dataset's `type` must be the dotted path of a transform of your own.")
+    config: dict[str, Any] = {}
+    for name, value in parts.dump(sheet.given_values).items():
+        section, _, key = name.rpartition(".")
+        (config.setdefault(section, {}) if section else config)[key] = value
+    config["base_model"] = parts.Located().resolve(sheet.model)
+    return {
+        "transform": {
+            "use": "covey.compat.axolotl.transform.Transform",
+            "factory": factory,
+            "index": index,
+            "config": config,
+        }
+    }
+
+
+def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+    held = sources.holdout(sheet["holdout"])
+    if not (held or sheet.peek("test_datasets") or "eval_data" in sheet.overrides):
+        return {}
+    if (when := saving.strategy(sheet, "eval_strategy", "steps" if sheet.peek("eval_steps") else "epoch")) == "no":
+        return {}
+    found = saving.evaluating(sheet, sized, when)
+    batches.check_evaluation(sheet, found["eval_group_size"])
+    if listed := _listed(sheet, "test_datasets"):
+        return found | {"eval_data": listed}
+    return found | ({} if "eval_data" in sheet.overrides else {"data": keys["data"] | {"holdout": held}})
+
+
+AXOLOTL = Dialect("Axolotl", OPTIONS, _training, _serving)

@@ -1,0 +1,85 @@
+"""Telling whose config a file is, and reading its options."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from covey.compat import fast_llm
+from covey.compat.axolotl.translate import AXOLOTL
+from covey.compat.dialect import Dialect
+from covey.compat.easydel.translate import EASYDEL
+from covey.compat.swift import command
+from covey.compat.swift.translate import SWIFT
+from covey.compat.trl.translate import TRL
+from covey.data.text import read_text
+from covey.errors import InputError
+from covey.run import runfile
+
+DIALECTS = {"swift": SWIFT, "trl": TRL, "axolotl": AXOLOTL, "easydel": EASYDEL, "fastllm": fast_llm.FAST_LLM}
+_SCRIPT = re.compile(r"\A\s*(#!|--\w)|^[^#\n]*\b(swift|megatron) +(rlhf|rollout)\b", re.MULTILINE)
+
+
+class Config(NamedTuple):
+    dialect: Dialect
+    options: dict[str, Any]
+
+
+def read(file: Path, verb: str = "rlhf") -> Config | None:
+    """None for a run file of covey's own. `verb` is the ms-swift command to look for in a script."""
+    if _is_script(file):
+        return Config(SWIFT, swift_options(file, verb))
+    keys = runfile.read(file, repeats=True)
+    processes = {name: os.environ[name] for name in ["NPROC_PER_NODE"] if name in os.environ}
+    flat = dict(_flat(keys, ""))
+    if "rlhf_type" in keys:
+        return Config(SWIFT, command.flattened(keys))
+    if "base_model" in keys:
+        return Config(AXOLOTL, _opened(keys, trl="trl.", vllm="vllm.") | processes)
+    if "model_name_or_path" in keys or ("model" not in keys and keys.keys() & {"dataset_name", "num_generations"}):
+        return Config(TRL, keys | processes)
+    if "trainer.trainer_type" in flat or "model.name_or_path" in flat:
+        return Config(EASYDEL, _opened(keys, trainer="", model="model."))
+    if any(name.startswith(fast_llm.SECTIONS) or f"{name}." in fast_llm.SECTIONS for name in flat):
+        named = {re.sub(r"^(model\.base_model\.)?grpo\.", "", name): value for name, value in flat.items()}
+        return Config(fast_llm.FAST_LLM, {k: v for k, v in named.items() if f"{k}." not in fast_llm.SECTIONS})
+    return None
+
+
+def swift_options(file: Path | None, verb: str) -> dict[str, Any]:
+    if file is None or not _is_script(file):
+        return command.flattened(runfile.read(file, repeats=True) if file else {})
+    try:
+        leading, options = command.from_script(read_text(file), verb)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    named = options.pop("config", None) or next(iter(leading), None)
+    return command.flattened((runfile.read(Path(named), repeats=True) if named else {}) | options)
+
+
+def _is_script(file: Path) -> bool:
+    if (
+        not file.is_file()
+        or file.suffix.lower() in (".yaml", ".yml", ".json")
+        or file.stat().st_size > runfile.MOST_BYTES
+    ):
+        return False
+    return file.suffix.lower() in (".sh", ".bash") or bool(_SCRIPT.search(read_text(file)))
+
+
+def _opened(keys: Mapping[str, Any], **prefixes: str) -> dict[str, Any]:
+    """With the keys of some sections at the top, each under that section's prefix."""
+    opened = {name: value for name, value in keys.items() if not (name in prefixes and isinstance(value, dict | None))}
+    for section, prefix in prefixes.items():
+        if isinstance(keys.get(section), dict):
+            opened |= {f"{prefix}{name}": value for name, value in keys[section].items()}
+    return opened
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _flat(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value

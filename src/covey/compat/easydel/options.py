@@ -1,0 +1,47 @@
+"""EasyDeL's options, with its defaults. In a YAML file, most stand under `trainer`."""
+
+from covey.compat.dialect import table
+from covey.compat.option import honoured, idle, refused, spelt
+from covey.compat.shared import options as shared
+
+_JAX = "it arranges JAX, and covey runs on torch"
+
+OPTIONS = table(
+    *(
+        spelt("trainer_type", "rlhf_type", "grpo"),
+        spelt("model.name_or_path", "model"),
+        spelt("model.tokenizer", "tokenizer"),
+    ),
+    spelt("loader", "model_init_kwargs", {}),
+    *honoured(mixture={}, reward_model=None, reward_funcs=None, reward_weights=None),
+    *honoured(remove_unused_columns=False, max_prompt_length=512, max_completion_length=256, max_length=None),
+    spelt("max_sequence_length", "max_length"),
+    *honoured(tools=None, skip_apply_chat_template=False, chat_template_kwargs=None),
+    *honoured(total_batch_size=32, gradient_accumulation_steps=1, num_train_epochs=10, num_iterations=1),
+    *(spelt("num_generations", "num_generations", 4), spelt("num_return_sequences", "num_generations", 4)),
+    *(spelt("max_training_steps", "max_steps"), spelt("shuffle_train_dataset", "shuffle", True)),
+    spelt("shuffle_seed_train", "seed"),
+    *honoured(temperature=1.0, top_p=1.0, top_k=None, min_p=None, repetition_penalty=1.0, generation_kwargs=None),
+    *honoured(beta=0.04, epsilon=0.2, epsilon_high=None, delta=None, loss_type="dapo", scale_rewards="group"),
+    *honoured(importance_sampling_level="token", mask_truncated_completions=False, top_entropy_quantile=1.0),
+    *honoured(sync_ref_model=False, ref_model_mixup_alpha=0.9, ref_model_sync_steps=64),
+    *honoured(learning_rate=1e-6, warmup_steps=0, weight_decay=0.01),
+    *(spelt("optimizer", "optim", "adamw"), spelt("scheduler", "lr_scheduler_type", "none")),
+    *(spelt("learning_rate_end", "min_lr"), spelt("clip_grad", "max_grad_norm")),
+    *(spelt("do_eval", "eval_strategy", False), spelt("evaluation_steps", "eval_steps")),
+    *(spelt("save_directory", "output_dir", "EasyDeL-Checkpoints"), spelt("trainer_prefix", "label", "grpotrainer")),
+    *honoured(model_name=None, save_steps=None, save_total_limit=None),
+    *idle(shared.LOADER, "dataset_num_proc dataloader_* use_grain grain_*"),
+    *idle("covey sizes its own micro-batches", "eval_batch_size"),
+    *idle(shared.EVERY_STEP, "log_steps report_steps progress_bar_type log_grad_norms track_memory verbose"),
+    *idle(shared.TRACKER, "use_wandb wandb_* report_metrics weight_distribution_*"),
+    *idle(shared.WHOLE, "save_optimizer_state do_last_save"),
+    *idle("a folder that holds a run always resumes", "resume_if_possible"),
+    *idle(
+        _JAX, "sharding base_config backend step_partition_spec auto_shard_states esurge esurge_* use_esurge_generation"
+    ),
+    *idle("`covey train` validates and then trains", "actions"),
+    *idle(shared.FROM_FILES, "model.task"),
+    *refused("covey quantises with `quantize`, under `lora`", "quantization"),
+    *refused("change the model's own files instead", "model.extra_kwargs"),
+)

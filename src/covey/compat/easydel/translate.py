@@ -1,0 +1,87 @@
+"""From EasyDeL's options to a run."""
+
+import os
+from typing import Any
+
+from covey.compat.dialect import Dialect, Keys
+from covey.compat.easydel.options import OPTIONS
+from covey.compat.shared import model, objective, rewards, sampling, saving, sources
+from covey.compat.shared.batches import Batches
+from covey.compat.shared.optimizer import optimizer
+from covey.compat.sheet import Sheet, present
+
+_AS_THEY_ARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
+_LOADING = ("dtype", "param_dtype", "trust_remote_code", "precision", "verbose", "device", "from_torch")
+
+
+def _training(sheet: Sheet) -> Keys:
+    sheet.choice("rlhf_type", {"grpo": None})
+    prompts = sheet["total_batch_size"] * sheet["gradient_accumulation_steps"]
+    batch = Batches(prompts, sheet["num_generations"])  # EasyDeL's steps count batches, however many updates each has
+    keys = model.model(sheet) | _loading(sheet) | {"data": _data(sheet)} | _rewards(sheet) | batch.keys(sheet)
+    keys |= {"passes": sheet["num_iterations"], "sampling": sampling.sampling(sheet, _room(sheet))}
+    keys["objective"] = objective.objective(sheet) | objective.reference_sync(sheet, False, insists=False)
+    keys["optimizer"] = optimizer(sheet)
+    if "eval_data" in sheet.overrides and sheet["eval_strategy"]:
+        keys |= saving.evaluating(sheet, batch, "steps")
+    keys |= saving.saving(sheet, batch) | present(label=sheet.given("label"))
+    return keys | {"out": os.path.join(sheet["output_dir"], sheet["model_name"] or "").rstrip(os.sep) or os.sep}
+
+
+def _loading(sheet: Sheet) -> Keys:
+    loader = sheet["model_init_kwargs"]
+    for name in loader.keys() - set(_LOADING):
+        sheet.refuse("model_init_kwargs", f"covey does not know its `{name}`.")
+    is_wide = loader.get("dtype") in ("fp32", "float32")
+    return present(dtype="float32" if is_wide else None, trust_remote_code=loader.get("trust_remote_code") or None)
+
+
+def _room(sheet: Sheet) -> int | None:
+    if "max_length" not in sheet or "max_completion_length" in sheet:
+        sheet.excuse("max_prompt_length and max_completion_length decide", "max_length")
+        return None
+    if (room := sheet["max_length"] - (sheet["max_prompt_length"] or 0)) < 1:
+        sheet.refuse("max_length", "it must be over max_prompt_length.")
+    return max(int(room), 1)
+
+
+def _data(sheet: Sheet) -> Keys:
+    listed = []
+    for entry in sheet["mixture"].get("informs") or ():
+        entry = dict(entry) if isinstance(entry, dict) else {}
+        entry |= {"path": entry.pop("type", None), "name": entry.pop("dataset_split_name", entry.get("name"))}
+        rows = present(rows=entry.get("num_rows"))
+        listed += [each | rows for each in sources.sources(sheet, "mixture", entry, ("num_rows", "content_field"))]
+    limit = sheet["max_prompt_length"]
+    return present(
+        path=listed or None,
+        chat=False,
+        chat_template=_AS_THEY_ARE if sheet["skip_apply_chat_template"] else None,
+        template_args=sheet["chat_template_kwargs"],
+        tools=[_schema(tool) for tool in sheet["tools"] or ()] or None,
+        max_prompt_tokens=limit,
+        overlong="cut" if limit else None,
+        **sources.used_columns(sheet),
+    )
+
+
+def _schema(tool: Any) -> Any:
+    if not callable(tool):
+        return tool
+    from covey.rollout.chat.signatures import described
+
+    return described(tool)
+
+
+def _rewards(sheet: Sheet) -> Keys:
+    if "rewards" in sheet.overrides:
+        return {}
+    named = [each.get("name_or_path") if isinstance(each, dict) else each for each in sheet["reward_model"] or ()]
+    listed = [
+        *({"use": "reward_model", "model": each} for each in named),
+        *map(rewards.code_or_model, sheet["reward_funcs"] or ()),
+    ]
+    return rewards.keys_of(rewards.weighed(sheet, listed))
+
+
+EASYDEL = Dialect("EasyDeL", OPTIONS, _training)

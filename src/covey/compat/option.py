@@ -1,0 +1,40 @@
+"""Another tool's option, and the short ways of listing many."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from covey.compat.shared.roles import ROLES
+
+Status = Literal["honoured", "no_effect", "refused"]
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    status: Status
+    default: Any = None  # of a refused option, the value that is accepted all the same
+    role: str = ""  # the name under which the translation reads it
+    maps_to: str = ""
+    note: str = ""
+
+
+def honoured(prefix: str = "", /, **defaults: Any) -> Iterator[Option]:
+    """Options that are called after their roles."""
+    for role, default in defaults.items():
+        yield spelt(prefix + role, role, default)
+
+
+def spelt(name: str, role: str, default: Any = None, note: str = "") -> Option:
+    """Of several names for a role, the first that is given counts, and the first of all has the default."""
+    return Option(name, "honoured", default, role, ROLES[role].maps_to, note or ROLES[role].note)
+
+
+def idle(note: str, names: str) -> Iterator[Option]:
+    """A name that ends in `*` stands for all that start so."""
+    return (Option(name, "no_effect", note=note) for name in names.split())
+
+
+def refused(note: str, names: str, accepted: Any = None) -> Iterator[Option]:
+    """Unless they are off, or have the `accepted` value."""
+    return (Option(name, "refused", accepted, note=note) for name in names.split())

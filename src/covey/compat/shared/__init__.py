@@ -1,0 +1,1 @@
+"""What the dialects have in common. Each function reads a sheet, and gives keys of a run file."""

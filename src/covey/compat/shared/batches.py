@@ -1,0 +1,94 @@
+"""From batches of completions on each device to covey's steps."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from covey.compat.shared.processes import accelerate_settings
+from covey.compat.sheet import Sheet, present
+
+
+@dataclass(frozen=True)
+class Batches:
+    prompts: int
+    group: int
+    updates: int = 1
+    passes: int = 1
+    micro_batches: int = 1  # that the peer puts into an update, over all its processes
+
+    def steps(self, updates: float) -> int:
+        return math.ceil(updates / (self.updates * self.passes))
+
+    def keys(self, sheet: Sheet) -> dict[str, Any]:
+        """With the length of the run."""
+        most = max(sheet["max_steps"] or 0, 0)
+        sheet.excuse(f"{sheet.name('max_steps')} decides", "num_train_epochs")
+        return present(
+            steps=self.steps(most) or None,
+            epochs=None if most else sheet["num_train_epochs"],
+            prompts_per_step=self.prompts,
+            group_size=self.group,
+            updates_per_step=self.updates if self.updates > 1 else None,
+            passes=self.passes if self.passes > 1 else None,
+            seed=sheet["seed"],
+            shuffle=sheet["shuffle"],
+        )
+
+
+def world_size(sheet: Sheet) -> int:
+    """How many processes the config was written for."""
+    if each := sheet["num_processes"]:
+        return int(each * (sheet["num_machines"] or 1))
+    found = accelerate_settings(sheet).get("num_processes") or os.environ.get("WORLD_SIZE")
+    return max(int(found), 1) if str(found).isdigit() else 1
+
+
+def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batches:
+    """The arithmetic of ms-swift, TRL and Axolotl. `takes_both` allows two ways to size a round, if they agree."""
+    world, passes, accumulated = world_size(sheet), sheet["num_iterations"], sheet["gradient_accumulation_steps"]
+    if each_update := sheet["global_batch_size"]:
+        at_once, accumulated = each_update, 1
+    else:
+        at_once = sheet["per_device_train_batch_size"] * world
+    total, pieces = sheet["generation_batch_size"], sheet["steps_per_generation"]
+    if total and pieces and not (takes_both and total == at_once * pieces):
+        valid = f"Set it to {at_once * pieces}, or leave" if takes_both else "Leave"
+        sheet.refuse("generation_batch_size", f"steps_per_generation also sizes a round. {valid} one of them out.")
+    elif total and total % at_once:
+        near = ", ".join(str(at_once * times) for times in range(max(total // at_once - 1, 1), total // at_once + 3))
+        sheet.refuse("generation_batch_size", f"it must be a multiple of {at_once}, such as {near}.")
+    pieces = pieces or max((total or 0) // at_once, 0) or accumulated
+    total = at_once * pieces
+    if total % group and not sheet.overrides.keys() & {"prompts_per_step", "group_size"}:
+        sheet.refuse("num_generations", f"it must divide a round's {total} completions. {_valid(total, world)}")
+    prompts = max(total // group, 1)
+    if pieces % accumulated == 0:
+        batches = Batches(prompts, group, pieces // accumulated, passes)
+    elif accumulated % (pieces * passes) == 0:  # several rounds in one update, and so all on the same weights
+        batches = Batches(prompts * accumulated // (pieces * passes), group)
+    elif accumulated % pieces == 0 and pieces * passes % accumulated == 0:
+        batches = Batches(prompts, group, 1, pieces * passes // accumulated)
+    else:
+        sized_by = "generation_batch_size" if "generation_batch_size" in sheet else "steps_per_generation"
+        valid = [accumulated * times * (at_once if "batch" in sized_by else 1) for times in (1, 2, 3)]
+        sheet.refuse(sized_by, f"an update would straddle two rounds. Valid values: {str(valid)[1:-1]}, ...")
+        batches = Batches(prompts, group)
+    sheet.remarks.append(
+        f"The batch of {world} process(es) is {batches.prompts} prompt(s) x {group} completions, "
+        f"in {batches.updates * batches.passes} update(s)."
+    )
+    return Batches(batches.prompts, group, batches.updates, batches.passes, world * accumulated)
+
+
+def check_evaluation(sheet: Sheet, group: int) -> None:
+    total = (sheet["per_device_eval_batch_size"] or sheet.peek("per_device_train_batch_size")) * world_size(sheet)
+    if total % group and not sheet.overrides.keys() & {"prompts_per_step", "group_size", "eval_group_size"}:
+        role = "num_generations_eval" if "num_generations_eval" in sheet else "num_generations"
+        sheet.refuse(role, f"it must divide an evaluation batch's {total} completions. {_valid(total, 0, 1)}")
+
+
+def _valid(total: int, world: int, least: int = 2) -> str:
+    sizes = ", ".join(str(size) for size in range(least, min(total, 4096) + 1) if total % size == 0)
+    hint = " If the config was written for several GPUs, give their number with --num_processes." * (world == 1)
+    return (f"Valid values: {sizes}." if sizes else "No value does, so raise the batch size.") + hint

@@ -1,0 +1,63 @@
+"""The options of transformers' trainer, which ms-swift, TRL and Axolotl all pass on."""
+
+from covey.compat.option import honoured, idle, refused
+
+LOADER = "covey reads rows as it needs them, without loader processes or a cache"
+TRACKER = "covey writes its metrics to metrics.jsonl, and to no tracker"
+EVERY_STEP = "every step is logged"
+KERNELS = "covey chooses its own kernels, and never holds whole logits"
+UNPADDED = "covey packs each batch itself, without padding"
+PROCESSES = "covey arranges its processes itself"
+HUB = "covey uploads nothing"
+WHOLE = "a checkpoint is always whole and in covey's format, and `model/` is always safetensors"
+FROM_FILES = "the model's own files say this"
+DROPOUT = "dropout is always off, so that the trainer's log-probs are the sampler's"
+SEQUENCES = "sequences are never split over processes"
+IN_PROCESS = "vLLM runs on the trainer's own devices, or as a server"
+LORA_ONLY = "covey trains all weights, or a plain LoRA adapter"
+REVISION = "covey loads the main revision. Download another, and name its folder"
+
+OF_THE_TRAINER = [
+    *honoured(num_processes=None, accelerate_config=None, deepspeed=None, fsdp=None),
+    *honoured(resume_from_checkpoint=None, lr_scheduler_kwargs=None, warmup_ratio=None),
+    *honoured(seed=42, max_grad_norm=1.0, adam_beta1=0.9, adam_epsilon=1e-8),
+    *idle(
+        LOADER,
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
+        "dataloader_multiprocessing_context dataloader_in_order dataset_num_proc",
+    ),
+    *idle("a short last batch is trained on", "dataloader_drop_last"),
+    *idle("`seed` decides every draw", "data_seed full_determinism"),
+    *idle(
+        TRACKER,
+        "report_to run_name project logging_dir wandb_* swanlab_* trackio_* mlflow_* comet_* "
+        "include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics",
+    ),
+    *idle(
+        EVERY_STEP,
+        "logging_steps logging_strategy logging_first_step log_level log_level_replica log_on_each_node "
+        "logging_nan_inf_filter disable_tqdm",
+    ),
+    *idle(
+        KERNELS,
+        "use_liger_kernel liger_* torch_compile torch_compile_* tf32 use_cache torch_empty_cache_steps bf16_full_eval "
+        "fp16_full_eval auto_find_batch_size average_tokens_across_devices",
+    ),
+    *idle("layers are always recomputed without reentry", "gradient_checkpointing_kwargs"),
+    *idle(UNPADDED, "group_by_length"),
+    *idle(PROCESSES, "ddp_* local_rank ds3_gather_for_generation accelerator_config"),
+    *idle(HUB, "push_to_hub hub_*"),
+    *idle(WHOLE, "save_only_model save_safetensors save_on_each_node"),
+    *idle("a folder that holds a run is resumed, and never overwritten", "overwrite_output_dir"),
+    *idle(
+        "with held-out rows, one evaluation comes first and one last", "eval_on_start eval_accumulation_steps do_train"
+    ),
+    *idle(
+        "the checkpoint with the best held-out reward is kept, and `model/` holds the last weights",
+        "load_best_model_at_end metric_for_best_model greater_is_better",
+    ),
+    *idle(DROPOUT, "lora_dropout disable_dropout"),
+    *refused("covey adds no noise and smooths no labels", "neftune_noise_alpha label_smoothing_factor"),
+    *refused("a resumed run always goes on from its place in the data", "ignore_data_skip"),
+    *refused("the optimiser takes only its usual settings", "optim_args optim_target_modules"),
+]

@@ -1,0 +1,60 @@
+"""When a run evaluates and saves, where to, and what it prints."""
+
+from pathlib import Path
+from typing import Any
+
+from covey.compat.shared.batches import Batches
+from covey.compat.sheet import Sheet, present
+
+_ALL = 1_000_000
+_STRATEGIES = {"no": "no", "false": "no", "steps": "steps", "true": "steps", "epoch": "epoch", "best": "best"}
+
+
+def strategy(sheet: Sheet, role: str, otherwise: str) -> str:
+    return str(sheet.choice(role, _STRATEGIES, otherwise))
+
+
+def saving(sheet: Sheet, batches: Batches, usual: str = "steps") -> dict[str, Any]:
+    if (when := strategy(sheet, "save_strategy", usual)) == "no":
+        return {"keep_checkpoints": 0}
+    every = _every(sheet, batches, when, "save_steps", "saves_per_epoch")
+    return present(save_every=every, keep_checkpoints=max(sheet["save_total_limit"] or 0, 0) or _ALL)
+
+
+def evaluating(sheet: Sheet, batches: Batches, when: str, usual_steps: float | None = None) -> dict[str, Any]:
+    every = _every(sheet, batches, when, "eval_steps", "evals_per_epoch", usual_steps)
+    return present(eval_every=every, eval_group_size=sheet["num_generations_eval"] or batches.group)
+
+
+def _every(
+    sheet: Sheet, batches: Batches, when: str, steps: str, per_epoch: str, usual: float | None = None
+) -> float | None:
+    """Steps, or a share of the run."""
+    if when == "steps" and (updates := sheet[steps] or usual):
+        return updates if updates < 1 else batches.steps(updates)
+    if when != "epoch":
+        return None
+    if (sheet.peek("max_steps") or 0) > 0 or "steps" in sheet.overrides:
+        sheet.excuse("the run is given in steps, so its epochs are not counted", per_epoch)
+        return None
+    share = 1 / ((sheet[per_epoch] or 1) * (sheet.peek("num_train_epochs") or 1))
+    return share if 0 < share < 1 else None
+
+
+def resumed(sheet: Sheet) -> dict[str, Any]:
+    """`out`, if a checkpoint is named."""
+    if not isinstance(named := sheet["resume_from_checkpoint"], str):
+        return {}
+    path = Path(named).absolute()
+    for folder in (path, path.parent.parent):
+        if (folder / "covey.json").exists():
+            sheet.remarks.append(f"The run in {folder} goes on from its newest checkpoint.")
+            return {"out": str(folder)}
+    sheet.refuse("resume_from_checkpoint", "it is no run of covey's. To start from its weights, name it as the model.")
+    return {}
+
+
+def printing(sheet: Sheet, batches: Batches) -> dict[str, Any]:
+    if not sheet["log_completions"]:
+        return {}
+    return {"print_completions": sheet["num_completions_to_print"] or batches.prompts * batches.group}

@@ -1,0 +1,1 @@
+"""ms-swift's command lines, files and plugins."""

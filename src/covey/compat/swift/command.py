@@ -1,0 +1,73 @@
+"""ms-swift's options, from a command line, a script or a YAML file."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from covey.compat import shell
+from covey.compat.sheet import UNRESOLVED
+from covey.compat.swift.options import OPTIONS
+from covey.errors import InputError
+
+_VARIABLES = [name for name in OPTIONS if name.isupper() and name != "ENV"]
+_OF_THE_SCHEDULER = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
+_FLAG = re.compile(r"--([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
+
+
+def from_script(text: str, verb: str) -> tuple[list[str], dict[str, Any]]:
+    """The words before the command's first flag, and its options. A file of flags alone is such a command too."""
+    commands = shell.commands(text, os.environ)
+    chosen = [(each, words) for each in commands if (words := _after(verb, each.words)) is not None]
+    if len(chosen) != 1:
+        count = f"{len(chosen)} `swift {verb}` commands. Keep one" if chosen else f"no `swift {verb}` command"
+        raise InputError(f"it holds {count}.")
+    ((command, words),) = chosen
+    leading, options = from_words(words)
+    launcher = from_words(command.words[: len(command.words) - len(words)])[1]
+    sizes = {name.upper(): launcher[name] for name in ("nproc_per_node", "nnodes") if name in launcher}
+    variables = command.environment | {
+        name: size[0] if isinstance(size, list) else size for name, size in sizes.items()
+    }
+    for served in filter(None, (_after("rollout", each.words, bare=False) for each in commands if verb == "rlhf")):
+        options = {name: value for name, value in from_words(served)[1].items() if name in _OF_THE_SCHEDULER} | options
+    options |= {name: variables[name] for name in _VARIABLES if name in variables}
+    known = {name: value for name, value in variables.items() if UNRESOLVED not in str(value)}
+    return leading, options | ({"ENV": known} if known else {})
+
+
+def from_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """A later flag overrides an earlier one."""
+    leading: list[str] = []
+    texts, last = dict[str, list[str]](), leading
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            last = texts[flag[1].replace("-", "_")] = [] if flag[2] is None else [flag[2]]
+        else:
+            last.append(word)
+    return leading, {name: value_of(each) for name, each in texts.items()}
+
+
+def value_of(texts: Sequence[str]) -> Any:
+    if len(texts) != 1:
+        return list(texts) or True
+    return None if texts[0] in ("null", "None") else texts[0]
+
+
+def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With the Ray launcher's sections taken in, and the variables that are options."""
+    flat = {name: value for name, value in options.items() if name not in ("train", "rollout")}
+    for section in ("rollout", "train"):
+        if isinstance(inner := options.get(section), Mapping):
+            flat |= {f"{section}.gpus" if name == "gpus" else name: value for name, value in inner.items()}
+    variables = (flat["ENV"] if isinstance(flat.get("ENV"), dict) else {}) | dict(os.environ)
+    return flat | {name: variables[name] for name in _VARIABLES if name in variables}
+
+
+def _after(verb: str, words: list[str], bare: bool = True) -> list[str] | None:
+    for at, word in enumerate(words):
+        if word.endswith((f"cli/{verb}.py", f"cli.{verb}")):
+            return words[at + 1 :]
+        if os.path.basename(word) in ("swift", "megatron") and words[at + 1 : at + 2] == [verb]:
+            return words[at + 2 :]
+    return words if bare and words[0].startswith("--") else None

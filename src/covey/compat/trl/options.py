@@ -1,0 +1,106 @@
+"""The options of TRL 1.20 and open-r1, with their defaults and the names that older recipes use."""
+
+from covey.compat.dialect import table
+from covey.compat.option import honoured, idle, refused, spelt
+from covey.compat.shared import options as shared
+
+OPTIONS = table(
+    *(
+        spelt("model_name_or_path", "model"),
+        spelt("tokenizer_name_or_path", "tokenizer"),
+        spelt("env", "environment", {}),
+    ),
+    *(spelt("dtype", "torch_dtype", "float32"), spelt("torch_dtype", "torch_dtype")),
+    *honoured(model_init_kwargs=None, trust_remote_code=False, bf16=True, fp16=False, use_cpu=False),
+    *honoured(gradient_checkpointing=True, use_peft=False, lora_alpha=32, use_rslora=False, load_in_4bit=False),
+    *(spelt("lora_r", "lora_rank", 16), spelt("lora_target_modules", "target_modules")),
+    *(spelt("lora_modules_to_save", "modules_to_save"), spelt("lora_target_parameters", "target_parameters")),
+    *honoured(bnb_4bit_quant_type="nf4"),
+    # Data
+    *honoured(dataset_name=None, dataset_config=None, dataset_train_split="train", dataset_test_split="test"),
+    *honoured(datasets=[], dataset_mixture=None, dataset_prompt_column="prompt", remove_unused_columns=False),
+    *honoured(chat_template=None, chat_template_kwargs=None, max_prompt_length=None),
+    *(spelt("dataset_id_or_path", "dataset_name"), spelt("dataset_splits", "dataset_train_split")),
+    *(spelt("system_prompt", "system"), spelt("dataset_streaming", "streaming", False)),
+    spelt("shuffle_dataset", "shuffle", True),
+    # Batches and sampling
+    *honoured(num_processes=None),
+    spelt("NPROC_PER_NODE", "num_processes"),
+    *honoured(per_device_train_batch_size=8, per_device_eval_batch_size=8, gradient_accumulation_steps=1),
+    *honoured(generation_batch_size=None, steps_per_generation=None, num_generations=8, num_generations_eval=None),
+    *honoured(num_iterations=1, max_steps=-1, num_train_epochs=3.0, max_tool_calling_iterations=None),
+    *honoured(max_completion_length=512, temperature=1.0, top_k=0, top_p=1.0, min_p=None, repetition_penalty=1.0),
+    *honoured(generation_kwargs=None),
+    *(spelt("vllm_structured_outputs_regex", "regex"), spelt("vllm_guided_decoding_regex", "regex")),
+    # The objective
+    *honoured(loss_type="dapo", beta=0.0, use_bias_correction_kl=True, epsilon=0.2, epsilon_high=None, delta=None),
+    *(spelt("sapo_temperature_pos", "tau_pos", 1.0), spelt("sapo_temperature_neg", "tau_neg", 1.05)),
+    *honoured(
+        importance_sampling_level="token", scale_rewards="group", multi_objective_aggregation="sum_then_normalize"
+    ),
+    *honoured(mask_truncated_completions=False, top_entropy_quantile=1.0, off_policy_mask_threshold=None),
+    *honoured(sync_ref_model=False, ref_model_mixup_alpha=0.6, ref_model_sync_steps=512, router_aux_loss_coef=None),
+    spelt("vllm_importance_sampling_correction", "correction", True),
+    spelt("vllm_importance_sampling_mode", "correction_mode", "sequence_mask"),
+    spelt("vllm_importance_sampling_clip_max", "correction_threshold", 3.0),
+    spelt("vllm_importance_sampling_cap", "correction_threshold"),
+    # Rewards
+    *honoured(reward_funcs=None, reward_weights=None, repetition_n_grams=3, repetition_max_penalty=-1.0),
+    *(spelt("reward_model_name_or_path", "reward_model"), *honoured(cosine_max_len=1000, code_language="python")),
+    spelt("cosine_min_value_wrong", "cosine_wrong_short", 0.0),
+    spelt("cosine_max_value_wrong", "cosine_wrong_long", -0.5),
+    spelt("cosine_min_value_correct", "cosine_correct_long", 0.5),
+    spelt("cosine_max_value_correct", "cosine_correct_short", 1.0),
+    *(spelt("max_completion_len", "soft_max_length", 16384), spelt("soft_punish_cache", "soft_cache_length", 4096)),
+    # The optimiser
+    *honoured(optim="adamw_torch_fused", learning_rate=1e-6, lr_scheduler_type="linear", warmup_steps=0),
+    *honoured(warmup_ratio=0.0, weight_decay=0.0, adam_beta2=0.999),
+    # Engines
+    *honoured(use_vllm=False, vllm_mode="colocate", vllm_model_impl="vllm", vllm_enable_sleep_mode=False),
+    *honoured(vllm_server_base_url=None, vllm_server_host=("0.0.0.0",), vllm_server_port=(8000,)),
+    *honoured(vllm_server_timeout=240.0, vllm_gpu_memory_utilization=0.3, vllm_tensor_parallel_size=1),
+    *honoured(vllm_dtype=None, vllm_enable_prefix_caching=None),
+    *(spelt("vllm_max_model_length", "vllm_max_model_len"), spelt("vllm_max_model_len", "vllm_max_model_len")),
+    spelt("vllm_group_port", "vllm_server_group_port", 51216),
+    # Saving
+    *honoured(output_dir="trainer_output", save_strategy="steps", save_steps=500, save_total_limit=None),
+    *honoured(eval_strategy="no", eval_steps=None, log_completions=False, num_completions_to_print=None),
+    *(spelt("evaluation_strategy", "eval_strategy"), *honoured(fsdp=None), spelt("fsdp_config", "fsdp")),
+    *idle("eval_strategy decides", "do_eval do_predict"),
+    *idle(shared.FROM_FILES, "lora_task_type"),
+    *idle(
+        shared.KERNELS,
+        "attn_implementation use_liger_loss use_liger cache_implementation use_transformers_continuous_batching "
+        "transformers_continuous_batching_config use_transformers_paged use_bnb_nested_quant bnb_4bit_quant_storage",
+    ),
+    *idle("softmaxes are always taken in float32", "cast_lm_head_to_fp32"),
+    *idle(shared.UNPADDED, "pad_to_multiple_of"),
+    *idle(shared.IN_PROCESS, "vllm_device"),
+    *idle(shared.LOADER, "preprocessing_num_workers"),
+    *idle(shared.PROCESSES, "ignore_bias_buffers parallelism_config"),
+    *idle(
+        shared.TRACKER,
+        "log_multimodal log_unique_prompts wandb_log_unique_prompts wandb_project wandb_entity wandb_run_group",
+    ),
+    *idle(
+        shared.HUB,
+        "log_completions_hub_repo hub_model_id hub_strategy hub_private_repo hub_model_revision push_to_hub_revision "
+        "overwrite_hub_revision callbacks benchmarks",
+    ),
+    *idle(
+        "it sets a method that covey refuses",
+        "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg entropy_coef_min entropy_coef_max "
+        "entropy_coef_delta entropy_target",
+    ),
+    *idle(
+        "it sets a reward that needs an outside sandbox, which covey refuses",
+        "code_provider code_eval_test_batch_size code_eval_scoring_mode parallel_code_exec_per_proc ioi_provider "
+        "e2b_router_url morph_router_url",
+    ),
+    *refused("covey has no entropy bonus", "entropy_coef use_adaptive_entropy"),
+    *refused("covey's correction has no lower bound", "vllm_importance_sampling_clip_min"),
+    *refused(shared.LORA_ONLY, "use_dora"),
+    *refused("covey quantises to 4 bits only", "load_in_8bit"),
+    *refused(shared.REVISION, "model_revision", "main"),
+    *shared.OF_THE_TRAINER,
+)

@@ -1,0 +1,157 @@
+"""From the options of TRL and open-r1 to a run."""
+
+from typing import Any
+
+from covey.compat.dialect import Dialect, Keys
+from covey.compat.shared import batches, model, objective, processes, rewards, sampling, saving, sources
+from covey.compat.shared.optimizer import optimizer
+from covey.compat.sheet import Sheet, present
+from covey.compat.trl.options import OPTIONS
+
+_OF_TRL = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
+_SANDBOXED = ("code", "binary_code", "ioi_code", "cf_code")
+_PLAIN = ("format", "tag_count", "reasoning_steps", "length")
+_OF_OPEN_R1 = (
+    *_PLAIN,
+    *_SANDBOXED,
+    "accuracy",
+    "cosine",
+    "code_format",
+    "repetition_penalty",
+    "soft_overlong_punishment",
+)
+_CORNERS = {
+    "min_value_wrong": "wrong_short",
+    "max_value_wrong": "wrong_long",
+    "min_value_correct": "correct_long",
+    "max_value_correct": "correct_short",
+}
+_LOADING = {"dtype": "dtype", "torch_dtype": "torch_dtype", "trust_remote_code": "trust_remote_code"}
+_HOW_TO_LOAD = ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage")
+_EVAL_STEPS = 10  # logging_steps' default
+
+
+def _training(sheet: Sheet) -> Keys:
+    _read_loading(sheet)
+    named = [each for each in sheet.peek("reward_funcs") or () if isinstance(each, str)]
+    is_open_r1 = "system" in sheet or "dataset_prompt_column" in sheet or any(each in _OF_OPEN_R1 for each in named)
+    keys = model.model(sheet) | (model.lora(sheet, ("usual",)) if sheet["use_peft"] else {})
+    keys |= {"data": _data(sheet, is_open_r1)} | _rewards(sheet, is_open_r1)
+    sized = batches.in_completions(sheet, sheet["num_generations"])
+    keys |= sized.keys(sheet) | training_keys(sheet, sized, "lora" in keys or "lora" in sheet.overrides)
+    keys |= {"optimizer": optimizer(sheet)} | _evaluation(sheet, keys, sized) | saving.saving(sheet, sized)
+    if sheet.overrides.keys() & {"tools", "episode", "environment"}:  # the length limit is then the whole episode's
+        rounds = sheet["max_tool_calling_iterations"]
+        turns = None if rounds is None else rounds + 1
+        keys["limits"] = {"turns": turns, "tokens": keys["sampling"]["max_tokens"], "seconds": None}
+    return keys | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
+
+
+def training_keys(
+    sheet: Sheet, sized: batches.Batches, is_adapted: bool, mode: str = "colocate", gdpo: bool = False
+) -> Keys:
+    """What Axolotl hands on to TRL too. `mode` is vLLM's default."""
+    keys = {"sampling": sampling.sampling(sheet)} | sampling.engine(sheet, mode) | processes.parallel(sheet)
+    found = objective.objective(sheet, gdpo) | objective.reference_sync(sheet, is_adapted, insists=True)
+    return keys | {"objective": found | objective.correction_for_vllm(sheet, keys)} | saving.printing(sheet, sized)
+
+
+def _read_loading(sheet: Sheet) -> None:
+    for name, value in (sheet["model_init_kwargs"] or {}).items():
+        if name in _LOADING:
+            sheet.give(_LOADING[name], value if isinstance(value, bool | None) else str(value).removeprefix("torch."))
+        elif name in _HOW_TO_LOAD:
+            sheet.idle[f"model_init_kwargs.{name}"] = "covey decides how the model is placed and run"
+        elif value not in (None, "main"):
+            sheet.refuse("model_init_kwargs", f"covey cannot pass on `{name}`. Load the model yourself, and pass it.")
+
+
+def _data(sheet: Sheet, is_open_r1: bool) -> Keys:
+    column, limit = sheet["dataset_prompt_column"], sheet["max_prompt_length"]
+    return present(
+        **_source(sheet),
+        columns=None if column == "prompt" else {column: "prompt"},
+        chat=is_open_r1,
+        system=sheet["system"],
+        chat_template=sheet["chat_template"],
+        template_args=sheet["chat_template_kwargs"],
+        max_prompt_tokens=limit,
+        overlong="cut" if limit else None,
+        **sources.used_columns(sheet),
+    )
+
+
+def _source(sheet: Sheet) -> Keys:
+    mixture = sheet["dataset_mixture"] or {}
+    role, entries = ("dataset_mixture", mixture.get("datasets") or []) if mixture else ("datasets", sheet["datasets"])
+    listed: list[Keys] = []
+    for entry in entries:
+        entry = (
+            {{"id": "path", "config": "name"}.get(k, k): v for k, v in entry.items()} if isinstance(entry, dict) else {}
+        )
+        share = present(weight=entry.get("weight") or entry.get("fraction"))
+        listed += [each | share for each in sources.sources(sheet, role, entry, ("columns", "weight", "fraction"))]
+    if listed:
+        return {"path": listed, "holdout": sources.holdout(mixture.get("test_split_size"))}
+    if not sheet["dataset_name"]:
+        return {}
+    named = present(
+        path=sheet["dataset_name"], subset=sheet["dataset_config"], split=sheet.given("dataset_train_split")
+    )
+    return named | {"stream": True} if sheet["streaming"] else {"path": [named]}
+
+
+def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+    if (when := saving.strategy(sheet, "eval_strategy", "no")) == "no":
+        return {}
+    found = saving.evaluating(sheet, sized, when, _EVAL_STEPS)
+    batches.check_evaluation(sheet, found["eval_group_size"])
+    if "eval_data" in sheet.overrides or "holdout" in keys["data"] or not sheet.peek("dataset_name"):
+        return found
+    source = present(path=sheet["dataset_name"], subset=sheet["dataset_config"], split=sheet["dataset_test_split"])
+    return found | {"eval_data": {"path": [source]}}
+
+
+def _rewards(sheet: Sheet, is_open_r1: bool) -> Keys:
+    if "rewards" in sheet.overrides:
+        sheet.excuse("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
+        return {}
+    named = sheet["reward_funcs"] or ("accuracy", "format", "tag_count") * is_open_r1
+    models = [{"use": "reward_model", "model": each} for each in sheet["reward_model"] or ()]
+    return rewards.keys_of(rewards.weighed(sheet, models + [_reward(sheet, each) for each in named]))
+
+
+def _reward(sheet: Sheet, named: Any) -> Keys:
+    name, ours = named if isinstance(named, str) else "", {"use": f"covey.compat.trl.open_r1.{named}"}
+    if name in _OF_TRL:
+        return {"use": f"covey.compat.trl.rewards.{name}"}
+    if name in _PLAIN:
+        return ours
+    if name in _SANDBOXED:
+        sheet.refuse("reward_funcs", f"{name} needs an outside sandbox. Name a function of your own in its place.")
+    match name:
+        case "accuracy":
+            return {"use": "covey.compat.trl.rewards.accuracy_reward"}
+        case "cosine":
+            corners = {key: sheet[f"cosine_{corner}"] for key, corner in _CORNERS.items()}
+            return ours | corners | {"max_len": sheet["cosine_max_len"]}
+        case "code_format":
+            return ours | {"language": sheet["code_language"]}
+        case "repetition_penalty":
+            return {
+                "use": "repetition",
+                "n": sheet["repetition_n_grams"],
+                "max_penalty": sheet["repetition_max_penalty"],
+            }
+        case "soft_overlong_punishment":
+            return {
+                "use": "soft_overlong",
+                "max_len": sheet["soft_max_length"],
+                "cache_len": sheet["soft_cache_length"],
+            }
+        case "get_soft_overlong_punishment":
+            return {"use": "soft_overlong", "max_len": 1280, "cache_len": 256}
+    return rewards.code_or_model(named)
+
+
+TRL = Dialect("TRL", OPTIONS, _training)
