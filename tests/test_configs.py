@@ -133,7 +133,8 @@ def test_a_command_for_eight_gpus_makes_the_stock_step_on_their_whole_batch(cove
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     plain = ["--tuner_type", "full", "--optim", "sgd", "--learning_rate", 1, "--max_grad_norm", 0, "--weight_decay", 0]
     plain += ["--loss_type", "dapo", "--beta", 0, "--torch_dtype", "float32", "--log-rollouts", "tokens"]
-    code, text = swift(covey, llama, *plain, "--deepspeed", "zero2", "--output_dir", "o", "--enable_thinking", "false")
+    plain += ["--enable_thinking", "false"]
+    code, text = swift(covey, llama, *plain, "--deepspeed", "zero2", "--output_dir", "o")
     assert (code, "one process takes the whole batch" in text, "`enable_thinking: false` has no" in text) == (
         0,
         True,

@@ -72,7 +72,7 @@ def test_every_option_is_listed_with_its_default():
         if option.status == "honoured" and not is_vllm_s_own and ours not in (default, [default]):
             differing.append(option.name)
     # These defaults belong to another launcher or trainer, or are worked out from other options.
-    assert differing == ["global_batch_size", "trainer_type", "trl.multi_objective_aggregation"]
+    assert differing == ["max_new_tokens", "global_batch_size", "trainer_type", "trl.multi_objective_aggregation"]
 
 
 def test_the_page_of_options_is_up_to_date():

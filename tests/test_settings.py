@@ -6,6 +6,7 @@ from covey import InputError, parts
 from covey.cli import flags
 from covey.run import runfile, settings
 from covey.training.optimizer import SGD
+from tests import tiny
 
 BASE = "model: org/name\ndata: rows.jsonl\nrewards: [rewards.py:exact]\n"
 

@@ -13,7 +13,7 @@ from covey.data.text import read_text
 from covey.errors import InputError, brief, suggest
 
 _UNUSED = "nothing in this run uses that"
-_OFF = (None, False, 0, "", "0", "0.0", "false", "none", [], {})
+_OFF: tuple[Any, ...] = (None, False, 0, "", "0", "0.0", "false", "none", [], {})
 _SECRET = re.compile("(token|key|secret|password)$")
 UNRESOLVED = "\0"  # in a value, stands for what only a shell could work out
 

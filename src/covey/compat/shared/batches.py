@@ -40,8 +40,8 @@ def world_size(sheet: Sheet) -> int:
     """How many processes the config was written for."""
     if each := sheet["num_processes"]:
         return int(each * (sheet["num_machines"] or 1))
-    found = accelerate_settings(sheet).get("num_processes") or os.environ.get("WORLD_SIZE")
-    return max(int(found), 1) if str(found).isdigit() else 1
+    found = str(accelerate_settings(sheet).get("num_processes") or os.environ.get("WORLD_SIZE"))
+    return max(int(found), 1) if found.isdigit() else 1
 
 
 def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batches:
@@ -71,8 +71,8 @@ def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batche
         batches = Batches(prompts, group, 1, pieces * passes // accumulated)
     else:
         sized_by = "generation_batch_size" if "generation_batch_size" in sheet else "steps_per_generation"
-        valid = [accumulated * times * (at_once if "batch" in sized_by else 1) for times in (1, 2, 3)]
-        sheet.refuse(sized_by, f"an update would straddle two rounds. Valid values: {str(valid)[1:-1]}, ...")
+        sizes = [accumulated * times * (at_once if "batch" in sized_by else 1) for times in (1, 2, 3)]
+        sheet.refuse(sized_by, f"an update would straddle two rounds. Valid values: {str(sizes)[1:-1]}, ...")
         batches = Batches(prompts, group)
     sheet.remarks.append(
         f"The batch of {world} process(es) is {batches.prompts} prompt(s) x {group} completions, "

@@ -45,7 +45,7 @@ OF_THE_TRAINER = [
     ),
     *idle("layers are always recomputed without reentry", "gradient_checkpointing_kwargs"),
     *idle(UNPADDED, "group_by_length"),
-    *idle(PROCESSES, "ddp_* local_rank ds3_gather_for_generation accelerator_config"),
+    *idle(PROCESSES, "ddp_find_unused_parameters ddp_* local_rank ds3_gather_for_generation accelerator_config"),
     *idle(HUB, "push_to_hub hub_*"),
     *idle(WHOLE, "save_only_model save_safetensors save_on_each_node"),
     *idle("a folder that holds a run is resumed, and never overwritten", "overwrite_output_dir"),

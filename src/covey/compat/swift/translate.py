@@ -39,7 +39,7 @@ def _training(sheet: Sheet) -> Keys:
 
 def _serving(sheet: Sheet) -> Keys:
     """`swift rollout`. Log-probs taken after the temperature suit a trainer at any."""
-    keys = model.model(sheet) | _vision(sheet) | sampling.server(sheet) | {"sampling": {"temperature": 0.9}}
+    keys: Keys = model.model(sheet) | _vision(sheet) | sampling.server(sheet) | {"sampling": {"temperature": 0.9}}
     if sheet["vllm_enable_lora"]:
         keys["lora"] = {"rank": keys["engine"].pop("max_lora_rank", 16)}
     if notice := scoring.notice(sheet):
