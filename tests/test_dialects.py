@@ -280,3 +280,86 @@ def test_a_converted_file_is_the_same_run_whatever_the_names_in_its_comments(tmp
     assert (read(tmp_path / "run.yaml"), "\x1b" in text) == (None, False)
     assert yaml.safe_load(text) == runfile.read(tmp_path / "run.yaml")
     assert settings.load(tmp_path / "run.yaml", {}) == translated(dialect, {}).run()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('x=a; if [[ "${QUICK:-0}" == 1 ]]; then x=b; fi', "a"),
+        ('n=2; if [ $n -gt 4 ]; then x=a; elif [[ -z "$Q" && $n = 2 ]]; then x=b; else x=c; fi', "b"),
+        ("x=a; if false; then if true; then x=b; else x=c; fi; fi", "a"),
+        ("x=a; if grep -q b c; then x=b; fi", UNRESOLVED),
+        ('x=a; [ -n "$Q" ] && x=b', "a"),
+        ("x=a; test -d /no/such/folder || x=b", "b"),
+        ("m=big\ncase $m in\n small) x=a ;;\n huge|b*)\n x=b\n ;;\n *) x=c ;;\nesac", "b"),
+        ('x=a; while [[ $# -gt 0 ]]; do case "$1" in --x) x=$2; shift 2;; esac; done', "a"),
+        ("for x in a; do :; done", "a"),
+        ("x=a; for x in b c; do :; done", UNRESOLVED),
+        (': "${x:=a}"; : ${x:=b}', "a"),
+        ("y=a; x=${y:?say which}${Q:+b}${y:+c}", "ac"),
+        ("y=$(date); x=${y:-a}", UNRESOLVED),
+        ("y=a/b; x=${y##*/}", "b"),
+        ("n=4; x=$((64 / (n * 2) - 1 + $n * 3))", "19"),
+        ("x=$((64 / (1 + 1) * 2))", "64"),
+        ("x=$((1 / 0))", UNRESOLVED),
+    ],
+)
+def test_a_variable_has_the_value_that_bash_would_give_it(text, value):
+    assert shell.commands(f"{text}\nshow --x $x $UNSET", {})[-1].words == ["show", "--x", value]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "export WORLD_SIZE=8; python -m swift.cli.main rlhf --seed 1",
+        'if [ -n "$NOT_SET" ]; then swift rlhf --seed 2; else swift rlhf --seed 1; fi',
+        "swift rlhf --seed 1\nswift rlhf --seed 1",
+    ],
+)
+def test_the_command_that_would_run_is_found(tmp_path, text):
+    (tmp_path / "run.sh").write_text(text)
+    assert read(tmp_path / "run.sh").options == {"seed": "1"}
+
+
+def test_flags_that_only_a_shell_knows_are_not_lost_behind_an_idle_option():
+    assert list(translated("swift", {"report_to": ["none", UNRESOLVED]}).problems) == ["report_to"]
+
+
+def test_ray_s_teacher(tmp_path):
+    (tmp_path / "c.yaml").write_text("{rlhf_type: gkd, teacher: {model: a/t, gpus: 2, vllm_max_model_len: 9}}")
+    found = translated("swift", read(tmp_path / "c.yaml").options)
+    assert (found.keys["teacher"], found.problems) == ([{"model": "a/t"}], {})
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options", "expression", "want"),
+    [
+        ("swift", {"tensor_model_parallel_size": 1, "expert_model_parallel_size": 4}, "parallel", "fsdp"),
+        ("swift", {"lr_decay_style": "constant", "lr_warmup_iters": 5}, "optimizer.warmup", 5),
+        ("axolotl", {"lr_scheduler": "cosine_with_restarts"}, "optimizer.schedule", "cosine"),
+        ("axolotl", {"trl.vllm_gpu_memory_utilization": 0.8, "nemo_gym_enabled": False}, "group_size", 8),
+        ("trl", {"dataset_configs": ["all"]}, "data.path[0].subset", None),
+    ],
+)
+def test_options_of_other_versions_and_launchers(dialect, options, expression, want):
+    assert setting(dialect, options, expression) == want
+
+
+def test_a_share_of_vllm_s_own_gpu_is_not_taken_from_the_trainer_s():
+    options = {"use_vllm": True, "vllm_gpu_memory_utilization": 0.8}
+    engines = [translated("trl", options | more).keys["engine"] for more in ({}, {"vllm_device": "auto"})]
+    assert [each["gpu_memory_utilization"] for each in engines] == [0.8, 0.3]
+
+
+def test_a_sourced_file_beside_the_script_is_read(tmp_path):
+    (tmp_path / "common.sh").write_text('RATE=3e-6; source "$BASH_SOURCE"')
+    (tmp_path / "run.sh").write_text(
+        'HERE="$(cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd)"\n. "$HERE/common.sh"\n'
+        "swift rlhf --lr ${RATE:-1} --save $(basename $0)"
+    )
+    assert read(tmp_path / "run.sh").options == {"lr": "3e-6", "save": "run.sh"}
+
+
+def test_a_wrapped_command_keeps_its_variables_and_may_have_comments_after_its_backslashes(tmp_path):
+    (tmp_path / "run.sh").write_text("srun env NNODES=2 swift rlhf --seed 1 \\  # why\n --beta 0")
+    assert read(tmp_path / "run.sh").options == {"seed": "1", "beta": "0", "NNODES": "2", "ENV": {"NNODES": "2"}}

@@ -18,7 +18,7 @@ from covey.errors import InputError
 from covey.run import runfile
 
 DIALECTS = {"swift": SWIFT, "trl": TRL, "axolotl": AXOLOTL, "easydel": EASYDEL, "fastllm": fast_llm.FAST_LLM}
-_SCRIPT = re.compile(r"\A\s*(#!|--\w)|^[^#\n]*\b(swift|megatron) +(rlhf|rollout)\b", re.MULTILINE)
+_SCRIPT = re.compile(r"\A\s*(#!|--\w)|^[^#\n]*\b(swift|megatron|swift\.cli\.main) +(rlhf|rollout)\b", re.MULTILINE)
 
 
 class Config(NamedTuple):
@@ -51,7 +51,7 @@ def swift_options(file: Path | None, verb: str) -> dict[str, Any]:
     if file is None or not _is_script(file):
         return command.flattened(runfile.read(file, repeats=True) if file else {})
     try:
-        leading, options = command.from_script(read_text(file), verb)
+        leading, options = command.from_script(read_text(file), verb, file)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     named = options.pop("config", None) or next(iter(leading), None)

@@ -48,6 +48,8 @@ class Sheet:
                 self._values[name] = None if value is None else _typed(ROLES[option.role].kind, value, name)
             except InputError as error:
                 self.problems[name] = str(error).removeprefix(name).lstrip(": ")
+        elif option.status == "no_effect" and isinstance(value, list) and UNRESOLVED in value[1:]:
+            self.problems[name] = "only a shell could work out the words after it, which may be flags. Write them out."
         elif option.status == "no_effect":
             self.idle[name] = option.note
         elif (value.lower() if isinstance(value, str) else value) not in _OFF and not _same(value, option.default):
@@ -73,6 +75,12 @@ class Sheet:
     def given(self, role: str) -> Any:
         """Without the default."""
         return self[role] if self._giver(role) else None
+
+    def every(self, role: str) -> list[Any]:
+        """The values under all of its names."""
+        names = [option.name for option in self._roles.get(role, ()) if option.name in self._values]
+        self._read.update(names)
+        return [self._values[name] for name in names]
 
     def choice(self, role: str, choices: Mapping[str, Any], otherwise: Any = None) -> Any:
         """What the option's value stands for."""
@@ -142,7 +150,7 @@ def _same(value: Any, accepted: Any) -> bool:
 def _typed(kind: Any, value: Any, name: str) -> Any:
     value = _plain(value)
     if UNRESOLVED in str(value) or (isinstance(value, list) and any(UNRESOLVED in str(each) for each in value)):
-        raise InputError("only a shell could work out its value. Write that out, or give it as a flag.")
+        raise InputError("only a shell could work out its value. Set its variables, or give it as a flag.")
     if kind in (dict, list) and isinstance(value, str):
         try:
             value = json.loads(value if value.lstrip().startswith(("{", "[")) else read_text(Path(value)))

@@ -73,6 +73,11 @@ OPTIONS = table(
     *idle(shared.LOADER, "dataset_prepared_path skip_prepare_dataset dataset_processes hf_use_auth_token"),
     *idle("Axolotl does not apply it to GRPO's rows either", "sequence_len train_on_inputs remove_unused_columns"),
     *idle("Axolotl does not read it either. vllm.max_model_len sets the engine's", "trl.vllm_max_model_len"),
+    *idle(
+        "Axolotl no longer reads it. vllm.gpu_memory_utilization sets the engine's", "trl.vllm_gpu_memory_utilization"
+    ),
+    *idle(shared.KERNELS, "eager_attention activation_offloading low_cpu_mem_usage"),
+    *idle(shared.TRACKER, "use_mlflow use_comet"),
     *idle(shared.UNPADDED, "sample_packing eval_sample_packing pad_to_sequence_len"),
     *idle(shared.SEQUENCES, "context_parallel_size sequence_parallel_degree heads_k_stride"),
     *idle(shared.IN_PROCESS, "vllm.device vllm.serve_module trl.vllm_device"),
@@ -80,7 +85,10 @@ OPTIONS = table(
         _OWN_PACE, "trl.use_data_producer trl.vllm_sync_interval trl.streaming_partial_batch trl.streaming_min_groups"
     ),
     *idle("rows without advantage are always skipped", "trl.skip_zero_advantage_batches"),
-    *idle("it sets a method that covey refuses", "trl.replay_recompute_logps trl.reroll_max_groups"),
+    *idle(
+        "it sets a method that covey refuses",
+        "trl.replay_recompute_logps trl.reroll_max_groups nemo_gym_* loss_watchdog_patience",
+    ),
     *idle(shared.TRACKER, "use_tensorboard use_wandb wandb_project wandb_entity wandb_name wandb_log_model"),
     *idle(shared.TRACKER, "eval_table_size eval_max_new_tokens"),
     *idle(shared.HUB, "hub_model_id"),
@@ -94,7 +102,9 @@ OPTIONS = table(
     *refused(shared.LORA_ONLY, "peft_use_dora unfrozen_parameters loraplus_lr_ratio"),
     *refused("covey quantises to 4 bits only", "load_in_8bit"),
     *refused(shared.REVISION, "revision_of_model", "main"),
-    *refused("covey does not stop early", "early_stopping_patience"),
+    *refused("covey does not stop early", "early_stopping_patience loss_watchdog_threshold"),
+    *refused("covey attends as the model does, and never by shifted groups", "s2_attention"),
+    *refused("covey has no client for NeMo Gym. Write the environment as an `episode`", "nemo_gym_enabled"),
     *refused("change the model's own files instead", "tokens"),
     *shared.OF_THE_TRAINER,
 )

@@ -13,6 +13,7 @@ OPTIMIZERS = {
 _SCHEDULES = {
     **dict.fromkeys(("constant", "constant_with_warmup", "none"), "constant"),
     **dict.fromkeys(("cosine", "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"), "cosine"),
+    "cosine_with_restarts": "cosine",  # of one cycle, unless num_cycles is given
     "linear": "linear",
 }
 _SHAPE = {
@@ -30,7 +31,8 @@ def optimizer(sheet: Sheet, lr: float | None = None, warmup: float | None = None
     name = sheet.choice("optim", OPTIMIZERS, "adamw")
     lr = lr if sheet["learning_rate"] is None else sheet["learning_rate"]
     keys = present(name=name, lr=lr, schedule=sheet.choice("lr_scheduler_type", _SCHEDULES, "constant"))
-    if str(sheet.peek("lr_scheduler_type")).lower() == "constant":
+    always_warms = sheet.name("lr_scheduler_type").endswith("decay_style")  # Megatron's and Fast-LLM's
+    if str(sheet.peek("lr_scheduler_type")).lower() == "constant" and not always_warms:
         sheet.excuse("the schedule `constant` has no warm-up", "warmup_steps", "warmup_ratio")
     else:
         asked = sheet["warmup_steps"] or sheet["warmup_ratio"]
@@ -46,10 +48,11 @@ def _shape(sheet: Sheet, lr: float | None) -> dict[str, Any]:
     arguments = dict(sheet["lr_scheduler_kwargs"] or {})
     floor = arguments.pop("min_lr", None) or sheet["min_lr"]
     keys = present(min_lr_ratio=sheet["min_lr_ratio"] or (floor / lr if isinstance(floor, float) and lr else None))
+    usual = _USUAL | ({"num_cycles": 1} if sheet.peek("lr_scheduler_type") == "cosine_with_restarts" else {})
     for name, value in arguments.items():
         if name in _SHAPE:
             keys[_SHAPE[name]] = value
-        elif _USUAL.get(name) != value:
+        elif usual.get(name) != value:
             sheet.refuse(
                 "lr_scheduler_kwargs", f"covey has no {name} of {value}. It takes {', '.join(_SHAPE)}, min_lr."
             )

@@ -25,7 +25,7 @@ def parallel(sheet: Sheet) -> dict[str, Any]:
         str(nested.get("zero_stage")) == "3",
         launcher.get("distributed_type") == "FSDP",
         sheet["fsdp"] and str(sheet["fsdp"]).lower() != "false" and "no_shard" not in str(sheet["fsdp"]),
-        (sheet["model_parallel_size"] or 1) > 1,
+        max(sheet.every("model_parallel_size"), default=1) > 1,
     ]
     return {"parallel": "fsdp"} if any(reasons) else {}
 

@@ -14,6 +14,7 @@ _GENERATION_KEYS = {
 }
 _HARMLESS = {"do_sample": True, "use_cache": True, "num_beams": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _MODES = {"server": True, "colocate": False}
+_SHARE_BESIDE_A_TRAINER = 0.3
 
 
 def sampling(sheet: Sheet, max_tokens: int | None = None) -> dict[str, Any]:
@@ -47,10 +48,22 @@ def engine(sheet: Sheet, usual_mode: str = "colocate", is_sharded: bool = False)
     sleep = sheet["sleep_level"] or (2 if sheet["vllm_enable_sleep_mode"] else None)
     sync = {True: "adapter", False: "whole", None: None}[_sends_adapter(sheet)]
     keys = lag | {"engine": present(use="vllm", sleep=sleep, sync=sync) | vllm_options(sheet)}
+    if _had_its_own_devices(sheet) and not sleep and keys["engine"]["gpu_memory_utilization"] > _SHARE_BESIDE_A_TRAINER:
+        keys["engine"]["gpu_memory_utilization"] = _SHARE_BESIDE_A_TRAINER
+        sheet.remarks.append(
+            f"The config gave vLLM GPUs of its own. Here it shares the trainer's, and takes {_SHARE_BESIDE_A_TRAINER} "
+            "of their memory. --engine.gpu-memory-utilization changes that."
+        )
     if is_sharded:
         sheet.excuse("FSDP keeps its shards on the devices", "offload_model", "offload_optimizer")
         return keys
     return keys | present(offload=any([sheet["offload_model"], sheet["offload_optimizer"]]) or None)
+
+
+def _had_its_own_devices(sheet: Sheet) -> bool:
+    """As before `vllm_mode` was invented, and under Ray with groups that are not colocated."""
+    is_apart = "rollout.gpus" in sheet.idle and "colocate_groups" not in sheet.idle
+    return "vllm_mode" not in sheet and (is_apart or "vllm_device" in sheet.idle)
 
 
 def vllm_options(sheet: Sheet) -> dict[str, Any]:

@@ -36,6 +36,7 @@ OPTIONS = table(
     *honoured(fipo_safety_threshold=4.0, advantage_estimator="grpo", scale_rewards=None, kl_in_reward=None),
     *honoured(importance_sampling_level="token", top_entropy_quantile=1.0, dynamic_sample=False, max_resample_times=3),
     *honoured(sync_ref_model=False, ref_model_sync_steps=512, ref_model_mixup_alpha=0.6, router_aux_loss_coef=0.0),
+    spelt("moe_aux_loss_coeff", "router_aux_loss_coef"),
     *honoured(log_entropy=False, log_rollout_offpolicy_metrics=False),
     spelt("overlong_filter", "mask_truncated_completions", False),
     spelt("off_policy_sequence_mask_delta", "off_policy_mask_threshold"),
@@ -43,6 +44,7 @@ OPTIONS = table(
     spelt("rollout_importance_sampling_threshold", "correction_threshold", 2.0),
     # Teachers and demonstrations
     *honoured(teacher_model=None, teacher_adapters=(), teacher_model_server=None, teacher_tag_key="dataset"),
+    spelt("teacher.model", "teacher_model"),
     *honoured(teacher_kl_coef=1.0, lmbda=0.5, sft_alpha=0.0, gkd_logits_topk=None),
     *honoured(chord_sft_dataset=(), chord_sft_per_device_train_batch_size=None, chord_enable_phi_function=False),
     *honoured(chord_mu_warmup_steps=None, chord_mu_decay_steps=None, chord_mu_peak=None, chord_mu_valley=None),
@@ -60,7 +62,8 @@ OPTIONS = table(
     *honoured(optim="adamw_torch_fused", learning_rate=None, lr_scheduler_type="cosine", warmup_steps=0, min_lr=None),
     *honoured(warmup_ratio=0.0, weight_decay=0.1, adam_beta2=0.95, max_grad_norm=1.0),
     *(spelt("lr", "learning_rate"), spelt("lr_decay_style", "lr_scheduler_type"), spelt("clip_grad", "max_grad_norm")),
-    spelt("lr_warmup_fraction", "warmup_ratio"),
+    *(spelt("lr_warmup_fraction", "warmup_ratio"), spelt("lr_warmup_iters", "warmup_steps")),
+    *(*honoured(adam_epsilon=1e-8), spelt("adam_eps", "adam_epsilon")),
     # Engines
     *honoured(use_vllm=False, vllm_mode=None, async_generate=False, vllm_gpu_memory_utilization=0.9),
     *idle("vLLM has removed cascade attention. Where it remains, it is off", "vllm_disable_cascade_attn"),
@@ -114,7 +117,13 @@ OPTIONS = table(
     *idle("covey samples with its own engine or with vLLM", "use_lmdeploy lmdeploy_* infer_backend"),
     *idle("a section of the Ray launcher, whose options are read as all the others", "train rollout"),
     *idle("the teacher stays on the devices, sharded if the policy is", "teacher_deepspeed offload_teacher_model"),
-    *idle(shared.PROCESSES, "zero_hpz_partition_size device_map offload_bridge"),
+    *idle("the teacher runs in the trainer, unless teacher_model_server names a server", "teacher.gpus teacher.vllm_*"),
+    *idle(
+        shared.PROCESSES,
+        "zero_hpz_partition_size device_map offload_bridge expert_tensor_parallel_size use_distributed_optimizer "
+        "virtual_pipeline_model_parallel_size decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers "
+        "pipeline_model_parallel_layout overlap_grad_reduce overlap_param_gather moe_token_dispatcher_type",
+    ),
     *idle(
         shared.WHOLE, "no_save_optim no_save_rng create_checkpoint_symlink safe_serialization max_shard_size merge_lora"
     ),
@@ -140,6 +149,7 @@ OPTIONS = table(
     *refused("change the model's own files instead", "rope_scaling new_special_tokens"),
     *refused("ms-swift 4 has removed it. Use a scheduler", "context_manager multi_turn_func"),
     *refused("covey reads datasets by path or id, in turn", "custom_dataset_info cached_dataset interleave_prob"),
+    *refused("experts take every token that is routed to them", "moe_expert_capacity_factor"),
     *refused("covey does not stop early", "early_stop_interval"),
     *shared.OF_THE_TRAINER,
 )
