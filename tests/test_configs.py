@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import yaml
 from transformers import AutoModelForSequenceClassification
 
 from covey.cli import foreign
@@ -98,6 +99,7 @@ def test_a_real_config_converts_and_trains(covey, llama, classifier, monkeypatch
     replaced = {
         **dict.fromkeys(("gsm8k", "multi_turn_server", "ray_frozen_lake"), plugin),
         **dict.fromkeys(("countdown", "openr1_codeforces"), length),
+        "llama_gdpo": ["--trl.num_generations", 2],
         "chord": ["--chord_sft_dataset", "few.jsonl"],
         "lora_v3": ["--system", "be brief"],
         "opd_rl": ["--teacher_model", llama],
@@ -189,5 +191,28 @@ def test_check_and_options(covey, llama):
     code, text = covey("train", "trl.yaml", "--no_such", 1)
     assert (code, "no_such: covey does not know it" in text) == (2, True)
     assert covey("convert", "run.yaml")[0] == 2
+    assert all("covey convert" in covey(command, "trl.yaml")[1] for command in ("data", "eval"))
     row = {"dialect": "swift", "option": "overlong_filter", "status": "honoured", "maps_to": "objective.mask_truncated"}
     assert row | {"note": ""} in json.loads(covey("options", "--json")[1])
+
+
+def test_a_converted_file_follows_edits_to_its_model_and_lengths(covey, llama):
+    plugin = "orms['format'] = lambda args: lambda completions: [args.max_completion_length + args.epsilon] * 2"
+    (covey.folder / "plugin.py").write_text(PLUGIN + plugin)
+    words = "--rlhf_type grpo --model a/b --dataset rows.jsonl#9 --external_plugins plugin.py --reward_funcs format "
+    words += "--multi_turn_scheduler echo --max_turns 2 --num_generations 2 --per_device_train_batch_size 2"
+    (covey.folder / "c.args").write_text(words)
+    keys = yaml.safe_load(covey("convert", "c.args")[1])
+    keys |= {"model": llama, "sampling": {"max_tokens": 3}, "steps": 1, "epochs": None, "reward_workers": 0, "out": "o"}
+    (covey.folder / "run.yaml").write_text(yaml.safe_dump(keys))
+    code, text = covey("train", "run.yaml")
+    assert (code, "9 prompts" in text) == (0, True), text[-500:]
+    assert tiny.lines(covey.folder / "o/metrics.jsonl")[0]["reward"] == pytest.approx(3.2)
+
+
+def test_a_plugin_replaces_a_built_in_however_it_registers(covey, llama):
+    (covey.folder / "plugin.py").write_text(PLUGIN + "for key in list(orms): orms[key] = Length")
+    assert swift(covey, llama, "--reward_funcs", "format", "--output_dir", "o", "--no_gradient_checkpointing")[0] == 0
+    assert swift(covey, llama, "--output_dir", "o", "--resume_from_checkpoint", "true", "--max_steps", 2)[0] == 0
+    (out,) = (covey.folder / "o").iterdir()
+    assert [line["step"] for line in tiny.lines(out / "metrics.jsonl") if "rewards/Length/mean" in line] == [1, 2]

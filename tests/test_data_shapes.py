@@ -125,7 +125,9 @@ def test_template_arguments_and_tools_reach_the_template_or_are_refused():
     assert template.render(shaped({"prompt": "hi"}, **keys)) == "add calm hi"
     assert template.render(shaped({"prompt": "hi", **own}, **keys)) == "mul wild hi"
     with pytest.raises(InputError, match="no use of 'enable_thinking'"):
-        Template(tiny.tokenizer()).render(shaped({"prompt": "hi"}, template_args={"enable_thinking": False}))
+        Template(tiny.tokenizer()).render(shaped({"prompt": "hi"}, template_args={"enable_thinking": True}))
+    switched_off = shaped({"prompt": "hi"}, template_args={"enable_thinking": False})
+    assert Template(tiny.tokenizer()).idle_switches(switched_off) == ["enable_thinking"]
 
 
 def test_a_base_model_gets_plain_turns_after_one_start_token():

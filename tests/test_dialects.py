@@ -146,7 +146,7 @@ def test_batch_arithmetic(dialect, options, want):
         ("swift", {"generation_batch_size": 16, "steps_per_generation": 3}, "Set it to 24"),
         ("trl", {"generation_batch_size": 16, "steps_per_generation": 2}, "Leave one of them out"),
         ("trl", {"gradient_accumulation_steps": 2, "steps_per_generation": 3}, "Valid values: 2, 4, 6"),
-        ("trl", {"eval_strategy": "steps", "per_device_eval_batch_size": 6}, "evaluation batch's 6 .* 1, 2, 3, 6"),
+        ("trl", {"eval_strategy": "steps", "per_device_eval_batch_size": 6}, "evaluation batch's 6 .* 8, 16, 24"),
         ("trl", {"sync_ref_model": True}, "no reference model"),
         ("trl", {"learning_rat": 1}, "learning_rat: covey does not know it. Did you mean 'learning_rate'"),
         ("trl", {"entropy_coef": 0.1, "use_dora": True}, "(?s)entropy_coef: .*use_dora: "),
@@ -363,3 +363,30 @@ def test_a_sourced_file_beside_the_script_is_read(tmp_path):
 def test_a_wrapped_command_keeps_its_variables_and_may_have_comments_after_its_backslashes(tmp_path):
     (tmp_path / "run.sh").write_text("srun env NNODES=2 swift rlhf --seed 1 \\  # why\n --beta 0")
     assert read(tmp_path / "run.sh").options == {"seed": "1", "beta": "0", "NNODES": "2", "ENV": {"NNODES": "2"}}
+
+
+def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):
+    (file := tmp_path / "rows.jsonl").touch()
+    hub = {"dataset_config": "main", "eval_strategy": "epoch"}
+    assert setting("trl", hub, "eval_data.path[0].subset, run.eval_every") == ("main", "epoch")
+    for found in (translated("trl", hub | {"dataset_name": str(file)}), translated("trl", hub, data=str(file))):
+        assert (found.run().data.members[0].subset, found.run().eval_data, "eval_strategy" in found.idle) == (
+            None,
+            None,
+            True,
+        )
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options"),
+    [
+        ("trl", {"dataset_mixture": {"datasets": 3}}),
+        ("trl", {"dataset_mixture": {"datasets": [], "shuffle": True}}),
+        ("trl", {"deepspeed": "absent.json"}),
+        ("axolotl", {"datasets": [{"path": "json", "data_files": 3}]}),
+        ("easydel", {"mixture": {"informs": 3}}),
+        ("swift", {"adapters": "a", "tuner_type": "full"}),
+    ],
+)
+def test_nested_mistakes_are_named(dialect, options):
+    assert list(translated(dialect, options).problems) == list(options)[:1]

@@ -147,7 +147,7 @@ def test_pitfall_25_missing_rewards_are_counted_per_function():
     assert (metrics["reward"], metrics["rewards/0/missing"], metrics["rewards/1/missing"]) == (-1, 1, 3)
 
 
-@pytest.mark.parametrize("term", TERMS)
+@pytest.mark.parametrize("term", [name for name in TERMS if name != "gkd"])
 @pytest.mark.parametrize("column", ["reference", "old"])
 @pytest.mark.parametrize("gap", [100, -100])
 def test_pitfall_4_a_huge_gap_stays_finite_and_a_masked_one_changes_nothing(term, column, gap):

@@ -133,6 +133,11 @@ def test_saving_and_evaluating_at_shares_of_the_run(train):
     assert {int(each.name[5:]) for each in (train(**keys, save_every=0.4).out / "checkpoints").iterdir()} == {2, 4, 5}
 
 
+def test_saving_by_epochs(train):
+    out = train(steps=7, prompts_per_step=1, save_every="epoch/2", rewards=[lambda: 0], keep_checkpoints=9).out
+    assert {int(each.name[5:]) for each in (out / "checkpoints").iterdir()} == {3, 6, 7}
+
+
 def test_a_label_and_completions_are_printed(train, capsys):
     lines = tiny.lines(train(label="mine", print_completions=2).out / "rollouts.jsonl")
     shown = capsys.readouterr().out.partition("mine step 1/1")[2].splitlines()[1:4]

@@ -1,6 +1,7 @@
 """Scripts written for TRL, run on `covey.compat.trl`."""
 
 import asyncio
+import dataclasses
 import itertools
 import json
 
@@ -267,3 +268,22 @@ def test_a_subclass_that_replaces_part_of_the_loop_is_refused():
 def test_a_reward_that_wants_a_missing_column_is_told_the_nearest(make):
     with pytest.raises(InputError, match="Did you mean 'want'"):
         make(reward_funcs=lambda completions, wants, **_: wants).train()
+
+
+def test_the_config_is_a_dataclass_that_can_be_parsed_and_extended():
+    trl = pytest.importorskip("trl")
+
+    @dataclasses.dataclass
+    class Mine(GRPOConfig):
+        learning_rate: float = 0.5
+        note: str = "mine"
+
+    class Plain(GRPOConfig):
+        beta = 0.25
+
+    words = ["--max_steps", "3", "--bf16", "false", "--reward_weights", "2", "--dataset_name", "d", "--use_peft"]
+    _, args, _ = trl.TrlParser((trl.ScriptArguments, Mine, trl.ModelConfig)).parse_args_and_config(words)
+    options = dataclasses.replace(args, seed=7).for_translation()
+    want = {"learning_rate": 0.5, "max_steps": 3, "bf16": False, "reward_weights": ["2"], "seed": 7}
+    assert options == want | {"model_init_kwargs": None}
+    assert Plain().for_translation()["beta"] == 0.25

@@ -73,7 +73,9 @@ def test_the_kl_term_pulls_towards_the_starting_weights(train, llama):
 
 def test_rows_without_advantage_are_not_computed_yet_count_in_the_divisor(train, llama, monkeypatch):
     scored, score = [], paths.Path.score
-    monkeypatch.setattr(paths.Path, "score", lambda self, rows, *args: scored.extend(rows) or score(self, rows, *args))
+    monkeypatch.setattr(
+        paths.Path, "score", lambda self, rows, *args, **keys: scored.extend(rows) or score(self, rows, *args, **keys)
+    )
     result = train(
         rewards=[lambda completion, want: 0.35 if want == "a" else tiny.vowels(completion)],
         optimizer=PLAIN_SGD,

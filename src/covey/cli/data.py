@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey import parts
-from covey.cli import flags
+from covey.cli import flags, foreign
 from covey.data.preparing import check_renames, prepared
 from covey.data.rows import TRAINING, Rows
 from covey.data.source import Data, Mix
@@ -46,6 +46,7 @@ def _settings(words: Sequence[str]) -> _Settings:
     file, overrides = flags.parse(words, _Settings)
     given: dict[str, Any] = {}
     if file and file.suffix.lower() in (".yaml", ".yml"):
+        foreign.refuse(file, "data")
         given = {
             key: value
             for key, value in runfile.with_implied_data(runfile.read(file)).items()

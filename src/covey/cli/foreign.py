@@ -34,7 +34,10 @@ def translation(
         return None
     ours, options, keys = list[flags.Flag](), dict(config.options), {each.name for each in fields(schema)}
     for name, texts in given:
-        option = find(config.dialect.options, spelt := name.replace("-", "_"))
+        spelt = name.replace("-", "_").removeprefix("trainer.")
+        if not texts and not find(config.dialect.options, spelt) and spelt.startswith("no_"):
+            spelt, texts = spelt.removeprefix("no_"), ["false"]  # as transformers turns a switch off
+        option = find(config.dialect.options, spelt)
         if spelt.partition(".")[0] in keys and not (option and option.status == "honoured"):
             ours.append((name, texts))
         else:
@@ -67,6 +70,14 @@ def launch(found: Translation) -> None:
     }
     launcher = ["-m", "torch.distributed.run", *(f"--{name}={value}" for name, value in options.items() if value)]
     os.execv(sys.executable, [sys.executable, *launcher, "-m", "covey", *sys.argv[1:]])
+
+
+def refuse(file: Path | None, command: str) -> None:
+    """For the commands that read only covey's own files."""
+    if file and file.is_file() and (config := dialects.read(file)):
+        raise InputError(
+            f"{file} is {config.dialect.title}'s. Run `covey {command}` on what `covey convert` makes of it."
+        )
 
 
 def converted(words: Sequence[str], schema: type) -> str:

@@ -71,9 +71,10 @@ def evaluate(context: typer.Context) -> None:
 
     Given a run's folder, it scores the model that the run trained.
     """
-    from covey.cli import flags
+    from covey.cli import flags, foreign
     from covey.run import api, settings
 
+    foreign.refuse(flags.split(context.args)[0], "eval")
     file, overrides = _trained(*flags.parse(context.args, settings.Run))
     if metrics := api.evaluate(settings.for_evaluation(file, overrides)):
         print(json.dumps(metrics, indent=2))

@@ -73,7 +73,7 @@ class Translation:
         for one, other in (("steps", "epochs"), ("epochs", "steps")):
             if self.overrides.get(one) is not None:
                 keys.pop(other, None)
-        notes = [*self._account(), f"Relative paths start in the folder from which {self.title} would be run."]
+        notes = [*self._account(), f"Save this in the folder from which you ran {self.title}, since paths start there."]
         notes += [f"Set in the environment: {', '.join(self.environment)}."] * bool(self.environment)
         notes += [f"NOT CONVERTED: {name}: {why}" for name, why in self.problems.items()]
         needed = {"model": ["model"], "data": ["data"], "rewards": ["rewards", "teacher", "episode"]}

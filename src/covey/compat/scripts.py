@@ -46,8 +46,12 @@ class Options:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The options that were set."""
-        return dict(vars(self))
+        """The options that were set, here or by a subclass. A subclass's fields of its own are left out."""
+        options, kind = self._dialect.options, type(self)
+        subclasses = [each for each in reversed(kind.__mro__) if not each.__module__.startswith(("covey.", "builtins"))]
+        given = {name: value for each in subclasses for name, value in vars(each).items() if name in options}
+        added = {name for each in subclasses for name in vars(each).get("__annotations__", ())} - options.keys()
+        return {name: value for name, value in (given | vars(self)).items() if name not in added}
 
 
 def is_first() -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,14 @@ class Sheet:
         """Why these have no effect, if they are given and stay unread."""
         self.idle |= {self.name(role): why for role in roles if role in self}
 
+    def within(self, role: str, keys: Mapping[str, Any], read: Container[str], **idle: str) -> None:
+        """Accounts for the keys of an option that is a mapping. `idle` has the reasons for those without effect."""
+        for key in (key for key, value in keys.items() if value is not None and key not in read):
+            if key in idle:
+                self.idle[f"{self.name(role)}.{key}"] = idle[key]
+            else:
+                self.refuse(role, f"covey does not know its `{key}`.")
+
     @property
     def model(self) -> Any:
         """The one that will be trained."""
@@ -107,13 +115,21 @@ class Sheet:
 
     @property
     def values(self) -> dict[str, Any]:
-        """By the dialect's names, with defaults."""
-        return {name: self.peek(each.role) for name, each in self._options.items() if each.role}
+        """Those that are given, under each of their names."""
+        return {name: self.peek(each.role) for name, each in self._options.items() if each.role and each.role in self}
 
     @property
     def given_values(self) -> dict[str, Any]:
-        """As the config has them, but for what may be a secret."""
-        return {k: v for k, v in self._given.items() if v is not None and not _SECRET.search(k)}
+        """Each of its option's type, without what may be a secret."""
+        given = {name: self._values.get(name, value) for name, value in self._given.items()}
+        single = {
+            name: value[0]
+            for name, value in given.items()
+            if isinstance(value, tuple) and not isinstance(self._given[name], list)
+        }
+        return {
+            name: value for name, value in (given | single).items() if value is not None and not _SECRET.search(name)
+        }
 
     def outcome(self) -> tuple[dict[str, str], dict[str, str]]:
         """The options that were translated, each with its keys; and those without effect, each with the reason."""

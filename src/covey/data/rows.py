@@ -78,9 +78,12 @@ class Rows:
             self._order = array("q", (index for span, weight in spans for index in self._weighted(span, weight)))
 
     def _limited(self, indices: Sequence[int], data: Data, purpose: str) -> Sequence[int]:
+        if data.repeat and data.rows is not None and data.rows > len(indices):
+            times, rest = divmod(data.rows, len(indices))
+            return [*indices] * times + self._sample(indices, rest, purpose)
         if data.rows is not None and data.rows > len(indices):
             raise InputError(
-                f"rows is {data.rows:,}, but {data.name} has only {len(indices):,}. To repeat rows, use `weight`."
+                f"rows is {data.rows:,}, but {data.name} has only {len(indices):,}. To repeat rows, set `repeat`."
             )
         return indices if data.rows is None else self._sample(indices, data.rows, purpose)
 

@@ -50,6 +50,7 @@ class Data:
     encoding: str | None = None  # None: worked out from the file
     stream: bool = False  # read rows only as training reaches them
     rows: Count | None = None  # use only this many
+    repeat: bool = False  # whether `rows` may be more than there are
     weight: Positive = 1.0  # how often each row comes in an epoch
     holdout: CountOrShare | None = None
     columns: dict[str, str] = field(default_factory=dict)  # old name: new name
@@ -82,6 +83,8 @@ class Data:
                 raise InputError(f"{key} applies to all the sources. Set it beside `path: [...]`, not on one of them.")
             if member.is_stream:
                 raise InputError("a stream in a list of sources needs `rows`, the number to take from it.")
+        if self.repeat and self.rows is None:
+            raise InputError("repeat has no effect without `rows`. To repeat every row, use `weight`.")
         if self.is_stream and self.weight != 1:
             raise InputError("weight has no effect on a stream, which has no epochs. Leave it out, or give `rows`.")
         if self.is_stream and isinstance(self.holdout, float):

@@ -58,6 +58,8 @@ def about_training(plan: Plan) -> Iterator[str]:
             f"The data is a stream: it is {order}, starts again if it ends, and only its first {LOOKAHEAD} rows have "
             "been checked."
         )
+        for key in (key for key in ("save_every", "eval_every") if isinstance(getattr(run, key), str)):
+            yield f"{key} has no effect: a stream has no epochs."
     yield from _about_teaching(plan)
     if run.optimizer.warmup > plan.updates:
         yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."

@@ -8,7 +8,6 @@ from typing import Any
 from covey.data.feed import Place
 from covey.errors import InputError
 from covey.observe.watch import Metrics
-from covey.parts import count_of
 from covey.run import resume
 from covey.run.plan import Plan
 from covey.training.checkpoints import Checkpoint, Shelf
@@ -98,7 +97,7 @@ class Keeper:
         if is_best := held_out is not None and (self._best is None or held_out > self._best):
             self._best = held_out
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN
-        every = run.save_every and count_of(run.save_every, loop.steps)
+        every = self._plan.interval(run.save_every, loop.steps)
         is_due = ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0])
         if not is_due or step == self._saved or not run.keep_checkpoints:
             return

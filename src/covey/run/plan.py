@@ -163,6 +163,13 @@ class Plan:
         chosen = {"device": self.device.type, "dtype": self.dtype_name, "out": str(self.folder.path)}
         return dict(parts.dump(self.run, Run)) | chosen | {"epochs": None if self.run.steps else self.run.epochs or 1}
 
+    def interval(self, every: float | str | None, steps: int) -> int | None:
+        """In steps, of a run of that many."""
+        if not isinstance(every, str):
+            return None if every is None else parts.count_of(every, steps)
+        per_epoch = self.run.prompts_per_step * int(every.partition("/")[2] or 1)
+        return self.prompts.size and math.ceil(self.prompts.size / per_epoch)
+
     def steps_from(self, done: int, drawn: int) -> int:
         """The run's length, given the steps made and the prompts that they drew, perhaps in batches of another size."""
         if self.total_prompts is None or self.run.objective.resample:

@@ -13,6 +13,7 @@ from covey.parts import FileText
 
 MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000
+_REFERENCE = re.compile(r"\$\{(\w+(?:\.\w+)*)\}")
 _NO_BREAK = re.compile("[\u00a0\u2007\u202f]")
 
 
@@ -114,6 +115,35 @@ def _count(value: Any, seen: list[int]) -> None:
         _count(item, seen)
 
 
+def _with_references(given: dict[str, Any]) -> dict[str, Any]:
+    """Among the keys for the user's own code, a value such as `${model}` stands for that key of the run."""
+
+    def filled(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: filled(item) for key, item in value.items()}
+        if type(value) is list:
+            return list(map(filled, value))
+        if not (isinstance(value, str) and (match := _REFERENCE.fullmatch(value))):
+            return value
+        found: Any = given
+        for key in match[1].split("."):
+            if not parts.is_keyed(found) or found.get(key) is None:
+                raise InputError(f"{value} stands for a key of the run, but that is not set.")
+            found = found[key]
+        return parts.Located().resolve(found)
+
+    def of_data(data: Any) -> Any:
+        if type(data) is not dict:
+            return data
+        members: Any = data.get("path") if type(data.get("path")) is list else ()
+        is_mix = bool(members) and all(type(each) is dict and "path" in each for each in members)
+        changes = {"path": list(map(of_data, members))} if is_mix else {}
+        return data | changes | ({"transform": filled(data["transform"])} if "transform" in data else {})
+
+    fills = {"rewards": filled, "episode": filled, "data": of_data, "eval_data": of_data}
+    return given | {key: fill(given[key]) for key, fill in fills.items() if key in given}
+
+
 def with_shown_data(given: dict[str, Any]) -> dict[str, Any]:
     """Without `data`, the demonstrations' prompts are the run's."""
     if given.get("data") is not None or given.get("demonstrations") is None:
@@ -123,7 +153,7 @@ def with_shown_data(given: dict[str, Any]) -> dict[str, Any]:
 
 def with_implied_data(given: dict[str, Any]) -> dict[str, Any]:
     """An episode or an environment can write its own prompt."""
-    given = with_shown_data(given)
+    given = _with_references(with_shown_data(given))
     if given.get("data") is None or not (given.get("episode") or given.get("environment")):
         return given
     return given | {"data": {"needs_prompt": False, **parts.keyed(given["data"], "path")}}

@@ -1,9 +1,12 @@
 """Every setting of a run. Each part's own settings are defined beside its code."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
+
+from annotated_types import Predicate
 
 from covey import parts
 from covey.data.source import Data
@@ -28,6 +31,13 @@ from covey.run import runfile
 from covey.training.evaluation import Passing
 from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
 from covey.training.teachers.settings import Teacher
+
+
+def is_epoch_or_its_part(text: str) -> bool:
+    return re.fullmatch(r"epoch(/[1-9][0-9]{0,8})?", text) is not None
+
+
+Interval = CountOrShare | Annotated[str, Predicate(is_epoch_or_its_part)]  # steps, a share of the run, or `epoch/4`
 
 
 @dataclass(frozen=True)
@@ -73,11 +83,11 @@ class Run:
     max_memory: Positive | None = None  # GB on each device; None: what is free
     seed: Whole = 0
     shuffle: bool = True
-    eval_every: CountOrShare | None = None
+    eval_every: Interval | None = None
     eval_group_size: Count = 1
     eval_sampling: Sampling | None = None  # keys left out are those of `sampling`
     eval_pass: Passing = field(default_factory=Passing)
-    save_every: CountOrShare | None = None  # None: by the clock
+    save_every: Interval | None = None  # None: by the clock
     keep_checkpoints: Whole = 2  # the newest, besides the best
     log_rollouts: Detail = "text"
     print_completions: Whole = 0  # of each step

@@ -84,7 +84,7 @@ class Wiring:
         run = self.plan.run
         keys = {"sampling": run.eval_sampling or run.sampling, "seed": (run.seed, _EVALUATION)}
         collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
-        return Evaluation(prompts, collector, run.eval_pass, run.eval_every)
+        return Evaluation(prompts, collector, run.eval_pass, self.plan.interval(run.eval_every, self._steps))
 
     def loop(self, place: Place, done: int, ahead: Sequence[Any]) -> Loop:
         plan, run, weights = self.plan, self.plan.run, self.weights

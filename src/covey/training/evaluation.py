@@ -10,7 +10,6 @@ from typing import ClassVar
 from covey.data.prompts import Prompts
 from covey.observe.metrics import describe
 from covey.observe.watch import Watch
-from covey.parts import count_of
 from covey.records import Group
 from covey.rollout.collector import Collector
 from covey.training.signals import StopRequest
@@ -40,11 +39,11 @@ class Evaluation:
     prompts: Prompts
     collector: Collector
     passing: Passing
-    every: float | None
+    every: int | None
     losses: Callable[[Sequence[Group]], dict[str, float]] | None = None  # for a run that has no reward
 
     def is_due(self, step: int, steps: int) -> bool:
-        return step == steps or (self.every is not None and step % count_of(self.every, steps) == 0)
+        return step == steps or (self.every is not None and step % self.every == 0)
 
     def run(self, step: int, watch: Watch, stop: StopRequest) -> dict[str, float]:
         with watch.phase("eval", stop.check) as progress:

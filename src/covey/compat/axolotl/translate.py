@@ -87,7 +87,7 @@ def _transform(sheet: Sheet, factory: Any, index: int) -> Keys:
     for name, value in parts.dump(sheet.given_values).items():
         section, _, key = name.rpartition(".")
         (config.setdefault(section, {}) if section else config)[key] = value
-    config["base_model"] = parts.Located().resolve(sheet.model)
+    config["base_model"] = "${model}"
     return {
         "transform": {
             "use": "covey.compat.axolotl.transform.Transform",

@@ -11,7 +11,8 @@ from covey.compat.shared.optimizer import optimizer
 from covey.compat.sheet import Sheet, present
 
 _AS_THEY_ARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
-_LOADING = ("dtype", "param_dtype", "trust_remote_code", "precision", "verbose", "device", "from_torch")
+_OWN_READING = "covey reads all rows first, and draws them by the trainer's settings"
+_OF_JAX = ("param_dtype", "precision", "verbose", "device", "from_torch")
 
 
 def _training(sheet: Sheet) -> Keys:
@@ -30,8 +31,8 @@ def _training(sheet: Sheet) -> Keys:
 
 def _loading(sheet: Sheet) -> Keys:
     loader = sheet["model_init_kwargs"]
-    for name in loader.keys() - set(_LOADING):
-        sheet.refuse("model_init_kwargs", f"covey does not know its `{name}`.")
+    unused = dict.fromkeys(_OF_JAX, "covey decides how the model is placed and run")
+    sheet.within("model_init_kwargs", loader, ("dtype", "trust_remote_code"), **unused)
     is_wide = loader.get("dtype") in ("fp32", "float32")
     return present(dtype="float32" if is_wide else None, trust_remote_code=loader.get("trust_remote_code") or None)
 
@@ -46,9 +47,12 @@ def _room(sheet: Sheet) -> int | None:
 
 
 def _data(sheet: Sheet) -> Keys:
-    listed = []
-    for entry in sheet["mixture"].get("informs") or ():
-        entry = dict(entry) if isinstance(entry, dict) else {}
+    listed, mixture = [], sheet["mixture"]
+    unused = dict.fromkeys(("batch_size", "streaming", "cache_dir", "seed", "shuffle_buffer_size"), _OWN_READING)
+    sheet.within("mixture", mixture, ["informs"], **unused)
+    for entry in sources.entries(sheet, "mixture", mixture.get("informs")):
+        if entry.get("content_field"):
+            sheet.idle["mixture.informs.content_field"] = "the prompt is found by the row's shape"
         entry |= {"path": entry.pop("type", None), "name": entry.pop("dataset_split_name", entry.get("name"))}
         rows = present(rows=entry.get("num_rows"))
         listed += [each | rows for each in sources.sources(sheet, "mixture", entry, ("num_rows", "content_field"))]

@@ -84,11 +84,15 @@ def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batche
 def check_evaluation(sheet: Sheet, group: int) -> None:
     total = (sheet["per_device_eval_batch_size"] or sheet.peek("per_device_train_batch_size")) * world_size(sheet)
     if total % group and not sheet.overrides.keys() & {"prompts_per_step", "group_size", "eval_group_size"}:
-        role = "num_generations_eval" if "num_generations_eval" in sheet else "num_generations"
-        sheet.refuse(role, f"it must divide an evaluation batch's {total} completions. {_valid(total, 0, 1)}")
+        sizes = [size for size in range(1, 3 * group + 1) if size * world_size(sheet) % group == 0][:3]
+        sheet.refuse(
+            "per_device_eval_batch_size",
+            f"an evaluation batch's {total} completions must be groups of {group}. "
+            f"Valid values: {str(sizes)[1:-1]}, ...",
+        )
 
 
-def _valid(total: int, world: int, least: int = 2) -> str:
-    sizes = ", ".join(str(size) for size in range(least, min(total, 4096) + 1) if total % size == 0)
+def _valid(total: int, world: int) -> str:
+    sizes = ", ".join(str(size) for size in range(2, min(total, 4096) + 1) if total % size == 0)
     hint = " If the config was written for several GPUs, give their number with --num_processes." * (world == 1)
     return (f"Valid values: {sizes}." if sizes else "No value does, so raise the batch size.") + hint

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from covey import parts
 from covey.compat.sheet import Sheet, present
 
 _ADAMW = "adamw adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused paged_adamw_32bit"
@@ -23,6 +24,7 @@ _SHAPE = {
     "num_decay_steps": "decay",
     "decay_type": "schedule",
 }
+_ALL_OF_THE_RUN = 0.999999999  # as a share; 1 would be one update
 _USUAL = {"num_cycles": 0.5, "warmup_type": "linear"}
 
 
@@ -35,7 +37,7 @@ def optimizer(sheet: Sheet, lr: float | None = None, warmup: float | None = None
     if str(sheet.peek("lr_scheduler_type")).lower() == "constant" and not always_warms:
         sheet.excuse("the schedule `constant` has no warm-up", "warmup_steps", "warmup_ratio")
     else:
-        asked = sheet["warmup_steps"] or sheet["warmup_ratio"]
+        asked = sheet["warmup_steps"] or min(sheet["warmup_ratio"] or 0, _ALL_OF_THE_RUN)
         keys |= present(warmup=asked or (None if "warmup_steps" in sheet or "warmup_ratio" in sheet else warmup))
     if keys["schedule"] != "constant":
         keys |= _shape(sheet, lr)
@@ -46,8 +48,8 @@ def optimizer(sheet: Sheet, lr: float | None = None, warmup: float | None = None
 
 def _shape(sheet: Sheet, lr: float | None) -> dict[str, Any]:
     arguments = dict(sheet["lr_scheduler_kwargs"] or {})
-    floor = arguments.pop("min_lr", None) or sheet["min_lr"]
-    keys = present(min_lr_ratio=sheet["min_lr_ratio"] or (floor / lr if isinstance(floor, float) and lr else None))
+    floor = parts.build(float, arguments.pop("min_lr", None) or sheet["min_lr"] or 0, "min_lr")
+    keys = present(min_lr_ratio=sheet["min_lr_ratio"] or (floor / lr if floor and lr else None))
     usual = _USUAL | ({"num_cycles": 1} if sheet.peek("lr_scheduler_type") == "cosine_with_restarts" else {})
     for name, value in arguments.items():
         if name in _SHAPE:

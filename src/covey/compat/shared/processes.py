@@ -20,6 +20,8 @@ def accelerate_settings(sheet: Sheet) -> dict[str, Any]:
 def parallel(sheet: Sheet) -> dict[str, Any]:
     launcher = accelerate_settings(sheet)
     nested = launcher.get("deepspeed_config") or {}
+    if isinstance(named := sheet["deepspeed"], str) and _stage(named) is None:
+        sheet.refuse("deepspeed", "it is no preset such as zero2, and no file with a ZeRO stage. Leave it out.")
     reasons = [
         _stage(sheet["deepspeed"] or nested.get("deepspeed_config_file")) == 3,
         str(nested.get("zero_stage")) == "3",

@@ -28,17 +28,12 @@ def evaluating(sheet: Sheet, batches: Batches, when: str, usual_steps: float | N
 
 def _every(
     sheet: Sheet, batches: Batches, when: str, steps: str, per_epoch: str, usual: float | None = None
-) -> float | None:
-    """Steps, or a share of the run."""
+) -> float | str | None:
     if when == "steps" and (updates := sheet[steps] or usual):
         return updates if updates < 1 else batches.steps(updates)
     if when != "epoch":
         return None
-    if (sheet.peek("max_steps") or 0) > 0 or "steps" in sheet.overrides:
-        sheet.excuse("the run is given in steps, so its epochs are not counted", per_epoch)
-        return None
-    share = 1 / ((sheet[per_epoch] or 1) * (sheet.peek("num_train_epochs") or 1))
-    return share if 0 < share < 1 else None
+    return f"epoch/{times}" if (times := sheet[per_epoch] or 1) > 1 else "epoch"
 
 
 def resumed(sheet: Sheet) -> dict[str, Any]:
@@ -46,10 +41,11 @@ def resumed(sheet: Sheet) -> dict[str, Any]:
     if not isinstance(named := sheet["resume_from_checkpoint"], str):
         return {}
     path = Path(named).absolute()
-    for folder in (path, path.parent.parent):
-        if (folder / "covey.json").exists():
-            sheet.remarks.append(f"The run in {folder} goes on from its newest checkpoint.")
-            return {"out": str(folder)}
+    for folder in (folder for folder in (path, path.parent.parent) if (folder / "covey.json").exists()):
+        newest = max(folder.glob("checkpoints/step-*[0-9]"), default=path)
+        if path not in (folder, newest):
+            sheet.refuse("resume_from_checkpoint", f"a run goes on from its newest checkpoint, {newest.name}.")
+        return {"out": str(folder)}
     sheet.refuse("resume_from_checkpoint", "it is no run of covey's. To start from its weights, name it as the model.")
     return {}
 

@@ -11,6 +11,13 @@ _BUILDERS = ("json", "jsonl", "csv", "parquet", "text", "arrow")
 _KEPT = ("prompt", "environment", "image", "images")
 
 
+def entries(sheet: Sheet, role: str, given: Any) -> list[dict[str, Any]]:
+    if isinstance(given or [], list) and all(isinstance(each, dict) for each in given or ()):
+        return [dict(each) for each in given or ()]
+    sheet.refuse(role, "its datasets must be a list of mappings.")
+    return []
+
+
 def sources(sheet: Sheet, role: str, entry: Any, others: tuple[str, ...] = ()) -> list[dict[str, Any]]:
     """For one `{path, name, split, data_files, data_dir}`. The caller reads the `others`."""
     entry = {key: value for key, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
@@ -25,6 +32,9 @@ def sources(sheet: Sheet, role: str, entry: Any, others: tuple[str, ...] = ()) -
     if isinstance(files, dict):
         name, bracket, rest = (split or "train").partition("[")
         files, split = files.get(name, []), f"train[{rest}" if bracket else None
+    if not isinstance(files, str) and not (isinstance(files, list) and all(isinstance(each, str) for each in files)):
+        sheet.refuse(role, "data_files must name a file, or list several.")
+        return []
     folder = "" if path in _BUILDERS else path
     if folder and sheet.is_live and not os.path.isdir(folder) and "data" not in sheet.overrides:
         sheet.refuse(role, f"data_files must be on this machine. Download those of {path}, and name their folder.")

@@ -56,7 +56,7 @@ def sources(sheet: Sheet, role: str) -> list[dict[str, Any]]:
         subsets = match["subsets"].split("/") if match["subsets"] else [None]
         rows = -(-int(match["rows"]) // len(subsets)) if match["rows"] else None
         source = _MIRRORS.get(match["path"], {"path": match["path"]})
-        found += [source | present(subset=subset, rows=rows) for subset in subsets]
+        found += [source | present(subset=subset, rows=rows, repeat=rows and True) for subset in subsets]
     return found
 
 

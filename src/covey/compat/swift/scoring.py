@@ -10,6 +10,7 @@ from typing import Any
 from covey import parts
 from covey.compat.shared import rewards as shared
 from covey.compat.sheet import Sheet, present
+from covey.compat.swift.options import OPTIONS
 from covey.errors import InputError
 
 _RUNTIME = "covey.compat.swift.runtime"
@@ -19,6 +20,7 @@ _PATTERNS = {
 }
 _ACCURACY = {"use": "math", "column": "solution"}
 _CORNERS = ("wrong_short", "wrong_long", "correct_short", "correct_long")
+_LONGEST = "${sampling.max_tokens}"
 _ROOM_FOR_OBSERVATIONS = 4096  # tokens
 # A server tells its trainer of a scheduler through a second name for its model.
 _NOTICE = "ms-swift:"
@@ -49,14 +51,14 @@ def notice(sheet: Sheet) -> str | None:
 
 def _function(sheet: Sheet, key: str) -> dict[str, Any]:
     """A built-in becomes covey's own, unless a plugin registers another under its name."""
-    match "" if _is_registered(sheet, key) else key:
+    match "" if _is_registered(sheet, "orms", key) else key:
         case "accuracy":
             return _ACCURACY | {"name": "MathAccuracy"}
         case "format" | "react_format":
             return {"use": "regex", "name": _PATTERNS[key][0], "pattern": _PATTERNS[key][1], "match": "full"}
         case "cosine":
             corners = {corner: sheet[f"cosine_{corner}"] for corner in _CORNERS}
-            longest = sheet["cosine_max_len"] or sheet.peek("max_completion_length")
+            longest = sheet["cosine_max_len"] or _LONGEST
             return {"use": "cosine", "name": "CosineReward", "max_len": longest, **corners, "accuracy": _ACCURACY}
         case "repetition":
             n, penalty = sheet["repetition_n_grams"], sheet["repetition_max_penalty"]
@@ -64,7 +66,7 @@ def _function(sheet: Sheet, key: str) -> dict[str, Any]:
         case "soft_overlong":
             if not sheet["soft_cache_length"]:
                 sheet.refuse("soft_cache_length", "the soft_overlong reward needs it.")
-            longest = sheet["soft_max_length"] or sheet.peek("max_completion_length")
+            longest = sheet["soft_max_length"] or _LONGEST
             return present(use=key, name="SoftOverlong", max_len=longest, cache_len=sheet["soft_cache_length"])
     return {"use": f"{_RUNTIME}.Reward", "key": key, "plugins": _plugins(sheet), "args": _arguments(sheet)}
 
@@ -76,7 +78,7 @@ def _models(sheet: Sheet) -> list[dict[str, Any]]:
         sheet.refuse("reward_model_plugin", f"it has {len(keys)} values, for {len(models)} reward models.")
     return [
         {"use": "reward_model", "model": model, "name": os.path.basename(model.rstrip("/"))}
-        if key == "default" and not _is_registered(sheet, key)
+        if key == "default" and not _is_registered(sheet, "rm_plugins", key)
         else {"use": f"{_RUNTIME}.RewardModel", "model": model, "key": key}
         | {"plugins": _plugins(sheet), "args": _arguments(sheet)}
         for model, key in zip(models, keys, strict=False)
@@ -101,7 +103,7 @@ def _episode(sheet: Sheet, engine: dict[str, Any]) -> dict[str, Any]:
         "use": f"{_RUNTIME}.Scheduler",
         "key": key,
         "plugins": _plugins(sheet),
-        "tokenizer": _located(sheet.model),
+        "tokenizer": "${model}",
         "max_turns": turns,
         "gym_env": sheet["gym_env"],
         "use_gym_env": bool(sheet["gym_env"]) if uses_gym is None else uses_gym,
@@ -129,18 +131,20 @@ def _plugins(sheet: Sheet) -> list[str]:
     return [os.path.abspath(file) for file in (*sheet["external_plugins"], *sheet["custom_register_path"])]
 
 
-def _is_registered(sheet: Sheet, key: str) -> bool:
-    """Told from the plugins' text, since converting runs none of them."""
-    files = map(Path, (*sheet.peek("external_plugins"), *sheet.peek("custom_register_path")))
-    assignment = re.compile(rf"""^\s*(orms|rm_plugins)\[["']{re.escape(key)}["']\]\s*=""", re.MULTILINE)
-    return any(file.is_file() and assignment.search(file.read_text(errors="replace")) for file in files)
+def _is_registered(sheet: Sheet, registry: str, key: str) -> bool:
+    """Whether a plugin replaces this built-in. Converting runs no plugin, so it goes by their text."""
+    if not (sheet.peek("external_plugins") or sheet.peek("custom_register_path")):
+        return False
+    if sheet.is_live:
+        from covey.compat.swift.runtime.loading import Plugins
+
+        return Plugins.at(_plugins(sheet)).replace(registry, key)
+    named = re.compile(rf"""\b{registry}\b[^\n]*["']{re.escape(key)}["']\s*(\]\s*=|:)""")
+    return any(file.is_file() and named.search(file.read_text(errors="replace")) for file in map(Path, _plugins(sheet)))
 
 
 def _arguments(sheet: Sheet) -> dict[str, Any]:
     """What a plugin may read of the run's options. The environment's variables may be secrets."""
     values = {name: value for name, value in sheet.values.items() if name.isidentifier() and name.islower()}
-    return dict(parts.dump(values)) | {"model": _located(sheet.model)}
-
-
-def _located(model: Any) -> Any:
-    return parts.Located().resolve(model)
+    values = {name: value for name, value in values.items() if OPTIONS[name].role != "model"}
+    return dict(parts.dump(values)) | {"model": "${model}", "max_completion_length": _LONGEST}

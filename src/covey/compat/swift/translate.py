@@ -1,5 +1,6 @@
 """From ms-swift's options to a run."""
 
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -51,6 +52,8 @@ def _adapter(sheet: Sheet) -> Keys:
     if sheet["ref_model"] not in (None, sheet.peek("model")):
         sheet.refuse("ref_model", "the reference is the model that training starts from. Leave it out.")
     if not sheet.choice("tuner_type", _TUNERS, True):
+        for role in (role for role in ("adapters", "quant_bits") if sheet.peek(role)):
+            sheet.refuse(role, "it needs tuner_type lora. To train all weights, name a merged, unrounded model.")
         return {}
     keys = model.lora(sheet)
     if sheet.peek("beta") and (sheet["ref_adapters"] or "start" in keys["lora"]):
@@ -111,9 +114,10 @@ def _folder(sheet: Sheet) -> str:
     folder = Path(sheet["output_dir"] or Path("output", Path(str(sheet.model)).name))
     if not (sheet.is_live and sheet["add_version"]):
         return str(folder)
-    versions = [each.name[1:].partition("-")[0] for each in folder.glob("v*-*")]
-    number = max((int(version) for version in versions if version.isdigit()), default=-1) + 1
-    return str(folder / f"v{number}-{time.strftime('%Y%m%d-%H%M%S')}")
+    versions = {int(found[1]): each for each in folder.glob("v*-*") if (found := re.match(r"v(\d+)-", each.name))}
+    if versions and sheet.peek("resume_from_checkpoint") is True:
+        return str(versions[max(versions)])
+    return str(folder / f"v{max(versions, default=-1) + 1}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 SWIFT = Dialect("ms-swift", OPTIONS, _training, _serving)

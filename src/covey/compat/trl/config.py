@@ -1,32 +1,86 @@
 """TRL's `GRPOConfig`."""
 
 import json
-from typing import Any
+import logging
+import os
+import re
+from dataclasses import field, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
+from covey import parts
+from covey.compat.option import Option
 from covey.compat.scripts import Options
+from covey.compat.shared.roles import ROLES
 from covey.compat.trl.translate import TRL
 
-_OF_THE_TRAINER = ("logging_steps", "logging_strategy", "logging_first_step", "eval_on_start", "resume_from_checkpoint")
+_OF_THE_TRAINER = {
+    "logging_steps": 10,
+    "logging_strategy": "steps",
+    "logging_first_step": False,
+    "eval_on_start": False,
+}
+_KINDS: dict[str, Any] = {"logging_steps": float, "logging_first_step": bool, "eval_on_start": bool, "bf16": bool}
+# TRL and open-r1 keep these in other classes, which a script parses beside this one.
+_ELSEWHERE = re.compile(
+    r"model_(name|rev)|tokenizer_|(torch_)?dtype|attn_|use_(peft|rslora|dora|bnb)|lora_|load_in|bnb_|dataset(?!_num)|"
+    r"reward_(funcs|model)|cosine_|repetition_(n|max)|max_completion_len$|soft_|code_|ignore_bias|parallel_code|"
+    r"env$|[A-Z]|.*\*"
+)
 
 
-class GRPOConfig(Options):
+def _default(option: Option) -> Any:
+    default = option.default[0] if isinstance(option.default, tuple) else option.default
+    return _OF_THE_TRAINER.get(option.name, default)
+
+
+def _kind(option: Option) -> Any:
+    """For a parser of flags. Other values stay text until they are translated."""
+    kind = _KINDS.get(option.name) or (ROLES[option.role].kind if option.role else str)
+    if get_origin(kind) is tuple:
+        return list[str] if option.default is None else str
+    bare = get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    return bare if bare in (bool, int, float) else str
+
+
+_FIELDS = {name: option for name, option in TRL.options.items() if not _ELSEWHERE.match(name)}
+if TYPE_CHECKING:
+    _Fields = Options
+else:  # a real dataclass, for HfArgumentParser, `dataclasses.replace` and subclasses that add fields
+    _listed = [(name, _kind(option), field(default=_default(option))) for name, option in _FIELDS.items()]
+    _Fields = make_dataclass("_Fields", _listed, bases=(Options,), init=False, repr=False, eq=False)
+    _Fields.__module__ = __name__
+
+
+class GRPOConfig(_Fields):
     """TRL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
 
     _dialect = TRL
-    logging_steps: float = 10
-    logging_strategy = "steps"
-    logging_first_step = eval_on_start = False
 
     def __init__(self, output_dir: Any = None, **options: Any) -> None:
         super().__init__(**options | ({} if output_dir is None else {"output_dir": output_dir}))
+
+    @property
+    def world_size(self) -> int:
+        return int(os.environ.get("WORLD_SIZE", 1))
+
+    def get_process_log_level(self) -> int:
+        return logging.getLevelNamesMapping().get(str(self.log_level).upper(), logging.WARNING)
 
     def for_loading(self) -> dict[str, Any]:
         given = self.model_init_kwargs or {}
         return dict(json.loads(given) if isinstance(given, str) else given)
 
     def for_translation(self) -> dict[str, Any]:
-        """Without the options that the trainer acts on itself."""
-        options = {name: value for name, value in vars(self).items() if name not in _OF_THE_TRAINER}
+        """Without the options that the trainer acts on itself, and the defaults that a parser fills in."""
+        parts.build(parts.NonNegative, self.logging_steps, "logging_steps")
+        given = self.to_dict()
+        is_filled = given.keys() >= _FIELDS.keys()
+        options = {
+            name: value
+            for name, value in given.items()
+            if name not in (*_OF_THE_TRAINER, "resume_from_checkpoint")
+            and not (is_filled and name in _FIELDS and value == _default(_FIELDS[name]))
+        }
         dtypes = {name: value for name, value in self.for_loading().items() if name in ("dtype", "torch_dtype")}
         if self.eval_strategy == "steps" and not self.eval_steps:
             options["eval_steps"] = self.logging_steps

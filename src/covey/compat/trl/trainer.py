@@ -54,7 +54,7 @@ class GRPOTrainer:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
         self.args = GRPOConfig(f"{Path(name).name}-GRPO") if args is None else args
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        set_seed(self.args.seed)
+        set_seed(parts.build(parts.Whole, self.args.seed, "seed"))
         self._environments = None if environment_factory is None else Environments(environment_factory)
         self._loop = ToolLoop(tools or (), self._environments) if tools or self._environments else None
         self._rewards = scripts.named_rewards(reward_funcs, reward_processing_classes)
@@ -72,6 +72,10 @@ class GRPOTrainer:
     @property
     def state(self) -> TrainerState:
         return self._callbacks.state
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processing_class
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
         evaluates = self.args.eval_strategy not in ("no", False)

@@ -1,7 +1,9 @@
 """From the options of TRL and open-r1 to a run."""
 
+import os
 from typing import Any
 
+from covey import parts
 from covey.compat.dialect import Dialect, Keys
 from covey.compat.shared import batches, model, objective, processes, rewards, sampling, saving, sources
 from covey.compat.shared.optimizer import optimizer
@@ -83,30 +85,42 @@ def _data(sheet: Sheet, is_open_r1: bool) -> Keys:
 
 def _source(sheet: Sheet) -> Keys:
     mixture = sheet["dataset_mixture"] or {}
-    role, entries = ("dataset_mixture", mixture.get("datasets") or []) if mixture else ("datasets", sheet["datasets"])
+    role, entries = ("dataset_mixture", mixture.get("datasets")) if mixture else ("datasets", sheet["datasets"])
+    sheet.within(role, mixture, ("datasets", "test_split_size"), seed="the run's `seed` decides every draw")
     listed: list[Keys] = []
-    for entry in entries:
-        entry = (
-            {{"id": "path", "config": "name"}.get(k, k): v for k, v in entry.items()} if isinstance(entry, dict) else {}
-        )
+    for entry in sources.entries(sheet, role, entries):
+        entry = {{"id": "path", "config": "name"}.get(key, key): value for key, value in entry.items()}
+        if entry.get("columns"):
+            sheet.idle[f"{sheet.name(role)}.columns"] = "rewards see every column"
         share = present(weight=entry.get("weight") or entry.get("fraction"))
         listed += [each | share for each in sources.sources(sheet, role, entry, ("columns", "weight", "fraction"))]
-    if listed:
+    if listed and not _is_file(sheet):
         return {"path": listed, "holdout": sources.holdout(mixture.get("test_split_size"))}
     if not sheet["dataset_name"]:
         return {}
-    named = present(
-        path=sheet["dataset_name"], subset=sheet["dataset_config"], split=sheet.given("dataset_train_split")
-    )
+    named = {"path": sheet["dataset_name"]}
+    if _is_file(sheet):
+        sheet.excuse("dataset_name is a single file", "dataset_config", "dataset_train_split")
+    else:
+        named |= present(subset=sheet["dataset_config"], split=sheet.given("dataset_train_split"))
     return named | {"stream": True} if sheet["streaming"] else {"path": [named]}
 
 
+def _is_file(sheet: Sheet) -> bool:
+    return os.path.isfile(sheet.peek("dataset_name") or "")
+
+
 def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+    is_given = "eval_data" in sheet.overrides or "holdout" in keys["data"]
+    is_replaced = parts.keyed(sheet.overrides.get("data"), "path").get("path") is not None
+    if not is_given and (is_replaced or _is_file(sheet) or not sheet.peek("dataset_name")):
+        sheet.excuse("these rows have no test split. --eval_data names held-out ones", "eval_strategy", "eval_steps")
+        return {}
     if (when := saving.strategy(sheet, "eval_strategy", "no")) == "no":
         return {}
     found = saving.evaluating(sheet, sized, when, _EVAL_STEPS)
     batches.check_evaluation(sheet, found["eval_group_size"])
-    if "eval_data" in sheet.overrides or "holdout" in keys["data"] or not sheet.peek("dataset_name"):
+    if is_given:
         return found
     source = present(path=sheet["dataset_name"], subset=sheet["dataset_config"], split=sheet["dataset_test_split"])
     return found | {"eval_data": {"path": [source]}}

@@ -37,6 +37,11 @@ class Plugins:
         self.load()
         return registered(registry, key)
 
+    def replace(self, registry: str, key: str) -> bool:
+        """Whether they register something else under a built-in's key."""
+        self.load()
+        return modules.REGISTRIES[registry].get(key) is not _BUILT_IN[registry].get(key)
+
     def load(self) -> None:
         modules.install()
         if self == Plugins._loaded:

@@ -30,6 +30,10 @@ class PolicyEngine:
         self.tokenizer = self.processor = tokenizer
         self.template = self.default_template = Template(tokenizer)
 
+    @property
+    def max_model_len(self) -> int:
+        return int(session.context if (session := SESSION.get(None)) else self.tokenizer.model_max_length)
+
     async def infer_async(
         self, infer_request: RolloutInferRequest, request_config: RequestConfig | None = None
     ) -> ChatCompletionResponse:

@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from covey.compat.swift.options import OPTIONS
 from covey.compat.swift.runtime import arguments
 from covey.compat.swift.runtime.inference import TransformersEngine, tokenizer_of
 from covey.compat.swift.runtime.loading import Plugins, construct
@@ -14,6 +15,8 @@ from covey.errors import InputError
 from covey.rewards.builtin import Builtin
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer
+
+_DEFAULTS = {name: each.default for name, each in OPTIONS.items() if each.role and name.isidentifier()}
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Reward(Builtin):
     args: dict[str, Any] = field(default_factory=dict)  # the run's options, under ms-swift's names
 
     def scorer(self, context: Context) -> Scorer:
-        caller = _Caller(Plugins.at(self.plugins), self.key, self.args)
+        caller = _Caller(Plugins.at(self.plugins), self.key, _DEFAULTS | self.args)
         reward = caller.reward
         name = getattr(reward, "__name__", type(reward).__name__)
         return replace(arguments.scorer_for(caller, name, reward), in_process=_holds_a_model(reward))

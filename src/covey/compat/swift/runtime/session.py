@@ -24,6 +24,7 @@ class Session:
         self._latest: tuple[ChatCompletionResponse, Messages] | None = None
         self._reported: dict[Reply, tuple[list[int], list[int]]] = {}  # ids and mask, as `output` gave them
         self.infos: dict[str, Any] = {}
+        self.context = recording.desk.context
 
     async def ask(self, request: Any, config: RequestConfig) -> ChatCompletionResponse:
         await asyncio.sleep(0)  # or a scheduler that retries after a refusal would stop all the others
