@@ -1,8 +1,9 @@
 """Timing the loop's phases, and telling every observer what happens."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from covey.records import Group
 
@@ -12,6 +13,8 @@ Metrics = dict[str, float]
 class Observer:
     """Override the events you care about."""
 
+    def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None: ...
+
     def progressed(self, phase: str, share: float) -> None: ...
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None: ...
@@ -20,6 +23,9 @@ class Observer:
 
     def warned(self, text: str) -> None: ...
 
+    def ended(self) -> None:
+        """However the run ended."""
+
 
 class Watch:
     def __init__(self, observers: Sequence[Observer], settle: Callable[[], None]) -> None:
@@ -27,6 +33,14 @@ class Watch:
         self._observers, self._settle = observers, settle
         self._seconds: Metrics = {}
         self._warned: set[str] = set()
+
+    @contextmanager
+    def running(self, steps: int, done: int, settings: Mapping[str, Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for observer in self._observers:
+                observer.began(steps, done, settings)
+                stack.callback(observer.ended)
+            yield
 
     @contextmanager
     def phase(self, name: str, check: Callable[[], None] = lambda: None) -> Iterator[Callable[[float], None]]:

@@ -64,6 +64,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
             watch.history += keeper.begin(state, wiring.resolved())
             try:
                 with (
+                    watch.running(loop.steps, loop.done, plan.resolved()),
                     console.following(loop.steps, loop.done),
                     reusing_memory(),
                     light_host(plan.device),
