@@ -172,7 +172,7 @@ def test_options_reach_vllm(train, monkeypatch, capsys):
 
 
 def test_ms_swift_s_options_reach_vllm_s_own_arguments(llama, monkeypatch, tmp_path):
-    from vllm.entrypoints.openai.cli_args import make_arg_parser
+    from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     options = {f"vllm_{name}": value for name, value in OF_VLLM.items()} | {"model": llama}
