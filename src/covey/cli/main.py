@@ -80,6 +80,19 @@ def evaluate(context: typer.Context) -> None:
         print(json.dumps(metrics, indent=2))
 
 
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR [DIR ...]", help="The folders of runs.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default DIR/report.html, or comparison.html for several.")
+    ] = None,
+) -> None:
+    """Write a run's HTML report, or compare several runs."""
+    from covey.observe.report import report
+
+    print(inert(f"Wrote {report(folders, out)}"))
+
+
 @app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--data.KEY VALUE ...]")
 def data(context: typer.Context) -> None:
     """Print the rows of a data file, or of a run file's data, as covey reads them: one JSON object a line."""

@@ -1,0 +1,36 @@
+// The page, top to bottom.
+{
+  const { runs, running, written } = JSON.parse(document.getElementById("data").textContent);
+  const [run] = runs;
+  const isSingle = runs.length === 1;
+  const title = runs.map((each) => each.name).join(" against ");
+  const planned = Number(run.settings.steps) >= run.step && Number(run.settings.steps);
+  const facts = isSingle
+    ? [run.settings.model, `step ${whole(run.step)}${planned ? ` of ${whole(planned)}` : ""}`]
+    : [];
+  facts.push(running ? `still running at ${written}; reload for more` : `written ${written}`);
+
+  const sections = [
+    isSingle ? overview(run) : comparison(runs),
+    findingsSection(runs),
+    !isSingle && settingsSection(runs),
+    curvesSection(runs),
+    timeSection(runs),
+    groupsSection(runs),
+    isSingle && settingsSection(runs),
+  ].filter(Boolean);
+  const links = sections.slice(1).map((each) => h("a", { href: `#${each.id}` }, each.firstChild.textContent));
+
+  document.title = `${title} · covey`;
+  document.body.append(
+    h(
+      "main",
+      h(
+        "header.top",
+        h("", h("h1", h("span", "covey / "), title), h("p.note", facts.filter(Boolean).join(" · "))),
+        h("nav", links),
+      ),
+      sections,
+    ),
+  );
+}

@@ -1,0 +1,61 @@
+"""Metrics as curves, thinned to what a chart can show."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey.observe.report.logs import Line
+
+POINTS = 300
+
+
+@dataclass
+class Curve:
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # NaN where the metric was logged but was not a number
+
+    def finite(self) -> list[float]:
+        return list(filter(math.isfinite, self.values))
+
+    def thinned(self) -> dict[str, Any]:
+        """Each point is the mean of `width` values, with their range, so that no spike is lost."""
+        width = math.ceil(len(self.steps) / POINTS)
+        if width == 1:
+            return {"width": 1, "steps": self.steps, "mean": list(map(rounded, self.values))}
+        starts = range(0, len(self.steps), width)
+        spans = [list(filter(math.isfinite, self.values[start : start + width])) or [math.nan] for start in starts]
+        return {
+            "width": width,
+            "steps": [self.steps[start : start + width][-1] for start in starts],
+            "mean": [rounded(sum(span) / len(span)) for span in spans],
+            "low": [rounded(min(span)) for span in spans],
+            "high": [rounded(max(span)) for span in spans],
+        }
+
+
+def curves(lines: Iterable[Line]) -> dict[str, Curve]:
+    found: defaultdict[str, Curve] = defaultdict(Curve)
+    for line in lines:
+        step = line["step"]
+        for name, value in line.items():
+            curve = found[name]
+            curve.steps.append(step)
+            curve.values.append(value if isinstance(value, (float, int)) else math.nan)
+    return dict(found)
+
+
+def phases(metrics: dict[str, Curve]) -> dict[str, float]:
+    """The run's seconds, in parts that do not overlap."""
+    step, sample, sync, reward, update, evaluation = (
+        sum(metrics.get(f"time/{name}", Curve()).finite()) for name in "step sample sync reward update eval".split()
+    )
+    parts = {"sample": sample - sync, "sync": sync, "reward": reward, "update": update, "eval": evaluation}
+    parts["other"] = step - sample - reward - update
+    return {name: seconds for name, seconds in parts.items() if seconds > 0}
+
+
+def rounded(value: object) -> float | None:
+    """Short, and never NaN, which JSON lacks."""
+    return float(f"{value:.4g}") if isinstance(value, (float, int)) and math.isfinite(value) else None
