@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import sys
 from importlib.util import find_spec
 
@@ -15,6 +16,9 @@ from tests import tiny
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 logging.disable_progress_bar()
+# Peers' configs turn wandb on, and whoever runs the tests may be logged in.
+os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
+os.environ.pop("WANDB_API_KEY", None)
 
 
 def pytest_runtest_setup(item):

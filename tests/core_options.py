@@ -155,6 +155,12 @@ SWIFT |= {
         {"rollout_importance_sampling_mode": "token_mask"},
     ),
     "log_rollout_offpolicy_metrics": (True, "objective.log_mismatch", True),
+    "wandb_log_unique_prompts": (
+        True,
+        "track[0].unique_prompts",
+        True,
+        {"report_to": "wandb", "log_completions": True},
+    ),
     "off_policy_sequence_mask_delta": (0.3, "objective.off_policy_mask", 0.3),
 }
 

@@ -1,4 +1,4 @@
-"""The run as it happens: a line per step and, on a terminal, a live panel beneath."""
+"""The run as it happens: a line per step and, on a terminal, a live panel beneath. In a notebook, only a panel."""
 
 import time
 from collections import deque
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from covey.errors import inert
+from covey.observe.notebook import Display, Row, is_notebook
 from covey.observe.terminal import duration, one_line
 from covey.observe.watch import Metrics, Observer
 from covey.records import Group
@@ -28,7 +29,12 @@ class Console(Observer):
         self, stderr: bool = False, quiet: bool = False, label: str | None = None, completions: int = 0
     ) -> None:
         self._prefix, self._completions = f"{label} " if label else "", completions
-        self._out = RichConsole(stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        # In a notebook, rich would make each line an output of its own.
+        self._out = RichConsole(
+            stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+        )
+        self._display: Display | None = None
+        self._latest: dict[str, str] = {}  # what the display shows in place of the printed lines
         self._step = self._steps = 0
         self._phase, self._share = "sample", 0.0
         self._recent: deque[Metrics] = deque(maxlen=40)
@@ -46,15 +52,20 @@ class Console(Observer):
     @contextmanager
     def following(self, steps: int, done: int = 0) -> Iterator[None]:
         self._steps, self._step = steps, done
-        if self._out.quiet or not self._out.is_terminal or self._out.is_dumb_terminal:
+        if is_notebook():
+            with self._displaying():
+                yield
+        elif self._out.quiet or not self._out.is_terminal or self._out.is_dumb_terminal:
             yield
-            return
-        with Live(console=self._out, get_renderable=self._panel, refresh_per_second=2, transient=True):
-            yield
+        else:
+            with Live(console=self._out, get_renderable=self._panel, refresh_per_second=2, transient=True):
+                yield
 
     def progressed(self, phase: str, share: float) -> None:
         if phase in _PHASES:
             self._phase, self._share = phase, share
+        if self._display:
+            self._display.refresh()
 
     def warned(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
@@ -67,11 +78,32 @@ class Console(Observer):
             self._example = (str(asked[-1]) if asked else "", best.completion)
         if "loss" in metrics:
             self._recent.append(metrics)
-            self.say(self._step_line(metrics))
-        for shown in [trajectory for group in groups for trajectory in group.trajectories][: self._completions]:
-            self.say(f"  {shown.advantage:+.2f}  {one_line(shown.completion, 400)}", "dim")
+            self._log("latest", self._step_line(metrics))
+        if shown := [trajectory for group in groups for trajectory in group.trajectories][: self._completions]:
+            self._log(
+                "samples", "\n".join(f"  {t.advantage:+.2f}  {one_line(t.completion, 400)}" for t in shown), "dim"
+            )
         if "time/eval" in metrics:
-            self.say(f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s", "cyan")
+            line = f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s"
+            self._log("held out" if step else "before", line, "cyan")
+
+    def _log(self, kind: str, text: str, style: str = "") -> None:
+        if self._display:
+            self._latest[kind] = inert(text)
+        else:
+            self.say(text, style)
+
+    @contextmanager
+    def _displaying(self) -> Iterator[None]:
+        if self._steps and not self._out.quiet:
+            self._display = Display(lambda: [*self._rows(), *self._latest.items()])
+        try:
+            yield
+        finally:
+            if self._display:
+                self._phase = ""
+                self._display.draw()
+            self._display = None
 
     def _label(self, word: str) -> str:
         return f"{self._prefix}{word} {self._step:>{len(str(self._steps))}}/{self._steps}"
@@ -100,18 +132,28 @@ class Console(Observer):
         grid = Table.grid(padding=(0, 2), expand=True)
         grid.add_column(style="bold", no_wrap=True)
         grid.add_column(ratio=1)
+        for label, value in self._rows():
+            if isinstance(value, str):
+                grid.add_row(label, Text(value, "dim" if label == "prompt" else ""))
+            else:
+                style = "cyan" if label in _PHASES.values() else "bar.complete"
+                grid.add_row(label, ProgressBar(1, value, complete_style=style))
+        return Panel(grid, border_style="dim")
+
+    def _rows(self) -> Iterator[Row]:
         if self._steps:
-            grid.add_row(self._label("step"), ProgressBar(self._steps, self._step))
-        grid.add_row(_PHASES[self._phase], ProgressBar(1, self._share, complete_style="cyan"))
+            yield self._label("step"), self._step / self._steps
+        if self._phase:
+            yield _PHASES[self._phase], self._share
         recent = list(self._recent)
         if rewards := [line["reward"] for line in recent if "reward" in line]:
-            grid.add_row("reward", Text(f"{_sparkline(rewards)} {rewards[-1]:.3f}"))
+            yield "reward", f"{_sparkline(rewards)} {rewards[-1]:.3f}"
         if recent:
-            grid.add_row("time", Text(f"{self._time_left()} left; last step: {_phase_times(recent[-1])}"))
+            left = f"{self._time_left()} left; " if self._phase else ""
+            yield "time", f"{left}last step: {_phase_times(recent[-1])}"
         if self._example:
-            grid.add_row("prompt", Text(one_line(self._example[0], 200), "dim"))
-            grid.add_row("completion", Text(one_line(self._example[1], 400)))
-        return Panel(grid, border_style="dim")
+            yield "prompt", one_line(self._example[0], 200)
+            yield "completion", one_line(self._example[1], 400)
 
 
 def scores(metrics: Metrics, prefix: str = "") -> str:

@@ -14,11 +14,12 @@ from covey.run.plan import Plan
 # Under a change to these, the stored weights, optimiser state or place in the data would mean something else.
 _FIXED = ("model", "tokenizer", "lora", "quantize", "vision.train", "optimizer.name", "seed", "shuffle")
 _SILENT = ("out", "micro_batch_tokens", "data.path", "eval_data.path")  # rows are compared by their content
+_OBSERVERS = ("track", "callbacks")  # they leave training as it is
 
 
 def identity(plan: Plan) -> dict[str, Any]:
     """What is compared when a run resumes."""
-    settings = dict(_flat(plan.resolved(), ""))
+    settings = dict(_flat({key: value for key, value in plan.resolved().items() if key not in _OBSERVERS}, ""))
     parts = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
     parts += plan.script.code if plan.script else []
     return {

@@ -15,18 +15,21 @@ from covey.model.allocator import reusing_memory
 from covey.model.hardware import wait_for
 from covey.objectives.objective import Objective
 from covey.observe.console import Console
+from covey.observe.findings.doctor import Doctor
 from covey.observe.metrics import describe
 from covey.observe.watch import Metrics, Observer, Watch
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Prompt, Trajectory
 from covey.rollout.chat.conversation import Conversation
 from covey.rollout.service import Service
-from covey.run import cautions, runfile, settings
+from covey.run import cautions, runfile, settings, trial
 from covey.run.keeper import Keeper
+from covey.run.observers import observers_of
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
 from covey.training.loop import age, check_logprobs
 from covey.training.optimizer import Optimizer
+from covey.training.signals import StopRequest
 from covey.training.state import State
 from covey.training.update import Learner
 
@@ -35,7 +38,7 @@ _ENDLESS = 10**9  # steps
 _OF_THE_LOOP = (
     *("data", "eval_data", "rewards", "reward_timeout", "reward_workers", "episode", "tools", "environment", "epochs"),
     *("lag", "parallel", "shuffle", "eval_every", "eval_group_size", "eval_sampling", "eval_pass"),
-    *("print_completions", "label"),
+    *("print_completions", "label", "callbacks"),
 )
 OF_THE_TEMPLATE = {"chat_template", "template_args"}
 _COUNTS = {"updates_per_step", "passes", "micro_batch_tokens", "logits_per_pass"}
@@ -69,6 +72,7 @@ class Session:
         run.endpoint.check_key()
         self.plan, console = Plan.of(run, Ranks()), Console(stderr=True)
         self._keeper = keeper = Keeper(self.plan, console.warned)
+        observers = [self.plan.folder, _Warner(console), *observers_of(self.plan, StopRequest(), console.warned)]
         with ExitStack() as stack:
             stack.enter_context(keeper.locked())
             keeper.inspect()
@@ -77,8 +81,12 @@ class Session:
             self._wiring = wiring = stack.enter_context(closing(Wiring(self.plan, keeper.steps, keeper.sizes)))
             self._loop = wiring.loop(keeper.place, keeper.saved, ())
             self._state = State(wiring.weights, self._loop.learner, self.plan.ranks)
-            self._watch = Watch([self.plan.folder, _Warner(console)], partial(wait_for, self.plan.device))
-            self._watch.history += keeper.begin(self._state, wiring.resolved())
+            history = keeper.begin(self._state, wiring.resolved())
+            setting = trial.setting_of(self.plan, self._loop.learner.weights)
+            doctor = Doctor(setting, history, self.plan.folder.kinds_found())
+            self._watch = Watch(observers, partial(wait_for, self.plan.device), doctor)
+            self._watch.history += history
+            stack.enter_context(self._watch.running(self._loop.steps, self._loop.done, self.plan.resolved()))
             assert wiring.collector.stage is not None
             self.endpoint = wiring.collector.stage.endpoint
             self._service = stack.enter_context(

@@ -20,6 +20,7 @@ from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import recipe
 from covey.observe.folder import Detail
+from covey.observe.trackers.choice import AnyTracker
 from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
 from covey.rollout.chat.recording import Limits
@@ -92,6 +93,8 @@ class Run:
     log_rollouts: Detail = "text"
     print_completions: Whole = 0  # of each step
     label: str | None = None  # before each step's line
+    track: tuple[AnyTracker, ...] = ()
+    callbacks: tuple[Annotated[Any, Located(or_plain=True)], ...] = ()
     out: Annotated[str | None, Located(or_name=False)] = None
 
     aliases: ClassVar = {
@@ -108,6 +111,7 @@ class Run:
         "async_generate": "lag",
         "save_steps": "save_every",
         "save_total_limit": "keep_checkpoints",
+        "report_to": "track",
     }
 
     def __post_init__(self) -> None:
@@ -134,6 +138,8 @@ class Run:
             )
         if self.save_every and not self.keep_checkpoints:
             raise InputError("save_every has no effect with keep_checkpoints: 0. Leave one of them out.")
+        if len(set(map(type, self.track))) < len(self.track):
+            raise InputError("track names a tracker twice. Leave one out.")
         if self.parallel == "fsdp":
             whole = {
                 "quantize": self.quantize,

@@ -47,7 +47,7 @@ class Loop:
             try:
                 if self.evaluation and not self.done:
                     watch.record(0, self.evaluation.run(0, watch, stop), [])
-                while self.done < self.steps and not any(ranks.gather(stop.signal)):
+                while self.done < self.steps and not any(ranks.gather(stop.signal or stop.is_finished)):
                     self._step(self.done + 1, watch, stop)
                     save(False)
             except Abandoned:
@@ -57,7 +57,9 @@ class Loop:
                 raise
             save(True)
         if self.done < self.steps:
-            raise Interrupted(max(ranks.gather(stop.signal)))
+            signal = max(ranks.gather(stop.signal))
+            if signal or not any(ranks.gather(stop.is_finished)):
+                raise Interrupted(signal)
 
     def _step(self, step: int, watch: Watch, stop: StopRequest) -> None:
         collector = self.supply.collector

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop at the next safe moment."""
+"""Requests to stop at the next safe moment: Ctrl-C, SIGTERM, or a callback's."""
 
 import os
 import signal
@@ -13,6 +13,11 @@ from covey.errors import Abandoned
 class StopRequest:
     def __init__(self) -> None:
         self.signal, self._process = 0, os.getpid()
+        self.is_finished = False
+
+    def finish(self) -> None:
+        """Makes the present step the run's last. Unlike a signal, that is a proper end."""
+        self.is_finished = True
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from covey.compat.axolotl.options import OPTIONS
 from covey.compat.dialect import Dialect, Keys
 from covey.compat.shared import batches, model, rewards, sampling, saving, sources
 from covey.compat.shared.optimizer import optimizer
+from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
 from covey.compat.trl.translate import training_keys
 
@@ -35,7 +36,7 @@ def _training(sheet: Sheet) -> Keys:
     keys |= _evaluation(sheet, keys, sized) | saving.saving(
         sheet, sized, "steps" if sheet.peek("save_steps") else "epoch"
     )
-    return keys | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
+    return keys | tracking(sheet, project_asks=True) | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
 
 
 def _serving(sheet: Sheet) -> Keys:

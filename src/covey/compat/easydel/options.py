@@ -31,10 +31,11 @@ OPTIONS = table(
     *(spelt("do_eval", "eval_strategy", False), spelt("evaluation_steps", "eval_steps")),
     *(spelt("save_directory", "output_dir", "EasyDeL-Checkpoints"), spelt("trainer_prefix", "label", "grpotrainer")),
     *honoured(model_name=None, save_steps=None, save_total_limit=None),
+    *(*honoured(use_wandb=True, wandb_entity=None, wandb_kwargs=None), spelt("wandb_name", "run_name")),
     *idle(shared.LOADER, "dataset_num_proc dataloader_* use_grain grain_*"),
     *idle("covey sizes its own micro-batches", "eval_batch_size"),
     *idle(shared.EVERY_STEP, "log_steps report_steps progress_bar_type log_grad_norms track_memory verbose"),
-    *idle(shared.TRACKER, "use_wandb wandb_* report_metrics weight_distribution_*"),
+    *idle(shared.TRACKER, "wandb_* report_metrics weight_distribution_*"),
     *idle(shared.WHOLE, "save_optimizer_state do_last_save"),
     *idle("a folder that holds a run always resumes", "resume_if_possible"),
     *idle(

@@ -8,6 +8,7 @@ from covey.compat.easydel.options import OPTIONS
 from covey.compat.shared import model, objective, rewards, sampling, saving, sources
 from covey.compat.shared.batches import Batches
 from covey.compat.shared.optimizer import optimizer
+from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
 
 _AS_THEY_ARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -25,7 +26,7 @@ def _training(sheet: Sheet) -> Keys:
     keys["optimizer"] = optimizer(sheet)
     if "eval_data" in sheet.overrides and sheet["eval_strategy"]:
         keys |= saving.evaluating(sheet, batch, "steps")
-    keys |= saving.saving(sheet, batch) | present(label=sheet.given("label"))
+    keys |= saving.saving(sheet, batch) | tracking(sheet) | present(label=sheet.given("label"))
     return keys | {"out": os.path.join(sheet["output_dir"], sheet["model_name"] or "").rstrip(os.sep) or os.sep}
 
 

@@ -3,12 +3,12 @@
 from covey.compat.option import honoured, idle, refused
 
 LOADER = "covey reads rows as it needs them, without loader processes or a cache"
-TRACKER = "covey writes its metrics to metrics.jsonl, and to no tracker"
+TRACKER = "covey sends only its own metrics and completions, and only to TensorBoard and wandb"
 EVERY_STEP = "every step is logged"
 KERNELS = "covey chooses its own kernels, and never holds whole logits"
 UNPADDED = "covey packs each batch itself, without padding"
 PROCESSES = "covey arranges its processes itself"
-HUB = "covey uploads nothing"
+HUB = "covey uploads nothing to the hub"
 WHOLE = "a checkpoint is always whole and in covey's format, and `model/` is always safetensors"
 FROM_FILES = "the model's own files say this"
 DROPOUT = "dropout is always off, so that the trainer's log-probs are the sampler's"
@@ -21,6 +21,8 @@ OF_THE_TRAINER = [
     *honoured(num_processes=None, accelerate_config=None, deepspeed=None, fsdp=None),
     *honoured(resume_from_checkpoint=None, lr_scheduler_kwargs=None, warmup_ratio=None),
     *honoured(seed=42, max_grad_norm=1.0, adam_beta1=0.9, adam_epsilon=1e-8),
+    *honoured(report_to="none", run_name=None, wandb_project=None, wandb_entity=None, wandb_run_group=None),
+    *idle("TensorBoard's files go to `tensorboard/` in the run's folder", "logging_dir"),
     *idle(
         LOADER,
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
@@ -30,7 +32,7 @@ OF_THE_TRAINER = [
     *idle("`seed` decides every draw", "data_seed full_determinism"),
     *idle(
         TRACKER,
-        "report_to run_name project logging_dir wandb_* swanlab_* trackio_* mlflow_* comet_* "
+        "project wandb_* swanlab_* trackio_* mlflow_* comet_* "
         "include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics",
     ),
     *idle(

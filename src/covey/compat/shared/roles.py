@@ -17,6 +17,7 @@ NULLABLE = {"fipo_clip_range", "fipo_safety_threshold", "max_prompt_length"}  # 
 _ON_A_GPU = "Only a GPU shows its effect; it is tested as reaching vLLM's own arguments."
 _OF_VLLM = "It is tested as reaching vLLM's own arguments."
 _BATCH = "prompts_per_step, updates_per_step"
+_IF_IT_CAN = "A tracker that is not installed, or has no login, is reported and left out."
 _OR_SHARE = "Counted in updates, and rounded to whole steps."
 
 ROLES: dict[str, Role] = {
@@ -233,9 +234,20 @@ ROLES: dict[str, Role] = {
     "add_version": Role(bool, "out"),
     "resume_from_checkpoint": Role(bool | str, "out", "A checkpoint of covey's. A folder that holds a run resumes."),
     "label": Role(str, "label"),
-    "log_rollouts": Role(bool, "log_rollouts"),
-    "log_completions": Role(bool, "print_completions"),
+    "log_rollouts": Role(bool, "log_rollouts, track.completions"),
+    "log_completions": Role(bool, "print_completions, track.completions"),
     "num_completions_to_print": Role(Whole, "print_completions"),
+    # Trackers
+    "report_to": Role(Texts, "track", f"tensorboard and wandb. {_IF_IT_CAN}"),
+    "use_tensorboard": Role(bool, "track", _IF_IT_CAN),
+    "use_wandb": Role(bool, "track", _IF_IT_CAN),
+    "run_name": Role(str, "track.name"),
+    "wandb_project": Role(str, "track.project"),
+    "wandb_entity": Role(str, "track.entity"),
+    "wandb_run_group": Role(str, "track.group"),
+    "wandb_mode": Role(str, "track.offline"),
+    "wandb_kwargs": Role(dict, "track", "Its project, entity, name, group, tags and mode."),
+    "log_unique_prompts": Role(bool, "track.unique_prompts"),
 }
 
 # vLLM's own options, with whether only a GPU shows their effect.

@@ -85,10 +85,11 @@ OPTIONS = table(
     *honoured(eval_strategy=None, eval_steps=None),
     *(spelt("save", "output_dir"), spelt("save_interval", "save_steps"), spelt("eval_interval", "eval_steps")),
     spelt("log_completions", "log_rollouts", False, "Unset, rollouts are logged too."),
+    *(*honoured(report_to=("tensorboard",)), spelt("wandb_log_unique_prompts", "log_unique_prompts")),
     *idle("a handle inside ms-swift, which no config can give", "vllm_client"),
     *idle("a vLLM server is always asynchronous, and episodes work under every engine", "vllm_use_async_engine"),
     *idle("weights always reach vLLM a layer or a bucket at a time", "move_model_batches"),
-    *idle(shared.TRACKER, "wandb_log_unique_prompts swanlab_project swanlab_exp_name tensorboard_* acc_strategy"),
+    *idle(shared.TRACKER, "swanlab_project swanlab_exp_name tensorboard_* acc_strategy"),
     *idle(shared.EVERY_STEP, "log_interval verbose"),
     *idle("ids name models and datasets on the Hugging Face hub", "use_hf check_model"),
     *idle(

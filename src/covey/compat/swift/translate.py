@@ -9,6 +9,7 @@ from typing import Any
 from covey.compat.dialect import Dialect, Keys
 from covey.compat.shared import batches, model, objective, processes, sampling, saving
 from covey.compat.shared.optimizer import optimizer
+from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
 from covey.compat.swift import data, scoring
 from covey.compat.swift.options import OPTIONS
@@ -35,7 +36,7 @@ def _training(sheet: Sheet) -> Keys:
     keys["optimizer"] = optimizer(sheet, lr=1e-4 if "lora" in keys else 1e-5)
     logged = {True: "text", False: "none", None: None}[sheet.given("log_rollouts")]
     keys |= _evaluation(sheet, keys, sized) | saving.saving(sheet, sized) | present(log_rollouts=logged)
-    return keys | (saving.resumed(sheet) or {"out": _folder(sheet)})
+    return keys | tracking(sheet, completions="log_rollouts") | (saving.resumed(sheet) or {"out": _folder(sheet)})
 
 
 def _serving(sheet: Sheet) -> Keys:

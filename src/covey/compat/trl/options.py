@@ -66,6 +66,7 @@ OPTIONS = table(
     *honoured(output_dir="trainer_output", save_strategy="steps", save_steps=500, save_total_limit=None),
     *honoured(eval_strategy="no", eval_steps=None, log_completions=False, num_completions_to_print=None),
     *(spelt("evaluation_strategy", "eval_strategy"), *honoured(fsdp=None), spelt("fsdp_config", "fsdp")),
+    *(*honoured(log_unique_prompts=False), spelt("wandb_log_unique_prompts", "log_unique_prompts", False)),
     *idle("open-r1 never read it. dataset_config names a subset", "dataset_configs"),
     *idle("eval_strategy decides", "do_eval do_predict"),
     *idle(shared.FROM_FILES, "lora_task_type"),
@@ -79,10 +80,7 @@ OPTIONS = table(
     *idle(shared.IN_PROCESS, "vllm_device"),
     *idle(shared.LOADER, "preprocessing_num_workers"),
     *idle(shared.PROCESSES, "ignore_bias_buffers parallelism_config"),
-    *idle(
-        shared.TRACKER,
-        "log_multimodal log_unique_prompts wandb_log_unique_prompts wandb_project wandb_entity wandb_run_group",
-    ),
+    *idle("a table of completions holds only text", "log_multimodal"),
     *idle(
         shared.HUB,
         "log_completions_hub_repo hub_model_id hub_strategy hub_private_repo hub_model_revision push_to_hub_revision "

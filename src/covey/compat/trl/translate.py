@@ -7,6 +7,7 @@ from covey import parts
 from covey.compat.dialect import Dialect, Keys
 from covey.compat.shared import batches, model, objective, processes, rewards, sampling, saving, sources
 from covey.compat.shared.optimizer import optimizer
+from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
 from covey.compat.trl.options import OPTIONS
 
@@ -46,7 +47,7 @@ def _training(sheet: Sheet) -> Keys:
         rounds = sheet["max_tool_calling_iterations"]
         turns = None if rounds is None else rounds + 1
         keys["limits"] = {"turns": turns, "tokens": keys["sampling"]["max_tokens"], "seconds": None}
-    return keys | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
+    return keys | tracking(sheet) | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
 
 
 def training_keys(

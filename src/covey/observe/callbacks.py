@@ -1,0 +1,55 @@
+"""The user's functions that are called after each step."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from covey import plugins
+from covey.errors import InputError, suggest, user_code
+from covey.observe.watch import Metrics, Observer
+from covey.records import Group
+
+_NAMES = ("step", "metrics", "rollouts", "out", "stop")
+Lines = Callable[[int, Sequence[Group]], Iterable[dict[str, Any]]]
+
+
+class Callback(Observer):
+    def __init__(self, given: Any, out: Path, lines: Lines, stop: Callable[[], None]) -> None:
+        self._function = inner = plugins.function(given, "callbacks")
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        self._name = f"Callback '{getattr(inner, '__name__', type(inner).__name__)}'"
+        if isinstance(inner, type):
+            raise InputError(f"{self._name} is a class. Name a function, or an object of that class.")
+        if any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__))):
+            raise InputError(f"{self._name} is async, but training waits for it. Write it with a plain `def`.")
+        self._wanted = self._parameters()
+        self._out, self._lines, self._stop = out, lines, stop
+
+    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        if not step:  # the evaluation before training
+            return
+        # Copies, since the run goes on to read the originals.
+        lines = list(self._lines(step, groups)) if "rollouts" in self._wanted else []
+        rollouts = json.loads(json.dumps(lines, default=str))
+        values = {"step": step, "metrics": dict(metrics), "rollouts": rollouts, "out": self._out, "stop": self._stop}
+        with user_code(f"{self._name}, after step {step},"):
+            self._function(**{name: values[name] for name in self._wanted})
+
+    def _parameters(self) -> list[str]:
+        try:
+            parameters = inspect.signature(self._function).parameters
+        except ValueError:
+            raise InputError(f"{self._name} has no signature to read. Wrap it in a function of your own.") from None
+        for name, each in parameters.items():
+            is_required = each.default is each.empty and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if each.kind is each.POSITIONAL_ONLY:
+                raise InputError(f"{self._name} is called by keyword, so its parameters need names such as `metrics`.")
+            if is_required and name not in _NAMES:
+                raise InputError(f"{self._name} asks for '{name}', which covey cannot fill. {suggest(name, _NAMES)}")
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        fixed = self._function.keywords if isinstance(self._function, functools.partial) else {}
+        return [name for name in _NAMES if (takes_all or name in parameters) and name not in fixed]

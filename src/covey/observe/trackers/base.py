@@ -1,0 +1,139 @@
+"""What all experiment trackers share: their settings, their tables of completions, and failing without harm."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from covey.errors import InputError, first_line, inert
+from covey.observe.watch import Metrics, Observer
+from covey.parts import Count
+from covey.records import Group, Trajectory
+
+Table = list[dict[str, Any]]  # a row per completion
+
+_SECRET = re.compile(r"(?:^|[-_])(token|key|secret|password|authorization)$", re.IGNORECASE)
+_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+_PATIENCE = 3  # failures in a row
+
+
+class Writer(Protocol):
+    def write(self, step: int, metrics: Metrics, tables: Mapping[str, Table]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Tracker(ABC):
+    completions: bool = False
+    completions_every: Count = 1  # steps
+    unique_prompts: bool = False  # only the first completion of each prompt
+
+    package: ClassVar[str]  # also the name of covey's extra
+
+    def __post_init__(self) -> None:
+        if not self.completions and (self.unique_prompts or self.completions_every > 1):
+            key = "unique_prompts" if self.unique_prompts else "completions_every"
+            raise InputError(f"{key} acts on the table of completions. Set `completions: true`, or leave it out.")
+
+    def obstacle(self, environment: Mapping[str, str]) -> str | None:
+        """Why it cannot run here, with the remedy. Imports nothing and contacts nobody."""
+        if find_spec(self.package) is None:
+            return f"{self.package} is not installed: pip install {self.package}"
+        return None
+
+    @abstractmethod
+    def open(self, out: Path, done: int, settings: Mapping[str, Any]) -> Writer:
+        """For a run that has made `done` steps. The tracker may have seen later ones, which are now made again."""
+
+    def table(self, step: int, groups: Sequence[Group]) -> Table:
+        rows = [
+            {"step": step, "prompt": _text(group.prompt.row["prompt"]), "completion": _answer(trajectory)}
+            | {f"rewards/{name}": value for name, value in trajectory.rewards.items()}
+            | {"advantage": trajectory.advantage, "finish": trajectory.finish}
+            for group in groups
+            for trajectory in group.trajectories
+        ]
+        firsts: dict[Any, dict[str, Any]] = {}
+        for row in rows:
+            firsts.setdefault(row["prompt"], row)
+        return list(firsts.values()) if self.unique_prompts else rows
+
+
+class Tracking(Observer):
+    """Feeds one tracker. The run's folder has everything too, so no failure here is worth a run."""
+
+    def __init__(self, tracker: Tracker, out: Path, warn: Callable[[str], None]) -> None:
+        self._tracker, self._out, self._warn = tracker, out, warn
+        self._writer: Writer | None = None
+        self._held_out: Sequence[Group] = ()
+        self._failures = 0
+
+    def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
+        with self._harmless("could not start", "The run goes on without it."):
+            self._writer = self._tracker.open(self._out, done, _without_secrets(settings))
+
+    def evaluated(self, step: int, groups: Sequence[Group]) -> None:
+        self._held_out = groups
+
+    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        tracker, held_out, self._held_out = self._tracker, self._held_out, ()
+        if self._writer is None or self._failures == _PATIENCE:
+            return
+        shown = {"completions": groups if step % tracker.completions_every == 0 else (), "eval_completions": held_out}
+        self._failures += 1
+        outlook = "The run goes on without it." if self._failures == _PATIENCE else "metrics.jsonl has the step."
+        with self._harmless(f"failed at step {step}", outlook):
+            tables = {name: tracker.table(step, each) for name, each in shown.items() if each and tracker.completions}
+            self._writer.write(step, metrics, tables)
+            self._failures = 0
+
+    def ended(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with self._harmless("could not finish", "It may lack the last steps."):
+                writer.close()
+
+    @contextmanager
+    def _harmless(self, what: str, outlook: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"{self._tracker.package} {what}: {first_line(error).rstrip('.')}. {outlook}")
+
+
+def _answer(trajectory: Trajectory) -> str:
+    """Of an episode, every turn."""
+    if trajectory.opening is None:
+        return inert(trajectory.completion)
+    return _text(trajectory.messages[trajectory.opening :])
+
+
+def _text(said: Any) -> str:
+    """Messages as lines of `role: content`."""
+    if not isinstance(said, list | tuple):
+        return inert(str(said))
+    lines = []
+    for message in said:
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
+        calls = "".join(f" {call.get('function', call)}" for call in message.get("tool_calls") or ())
+        lines.append(f"{message['role']}: {content}{calls}")
+    return inert("\n".join(lines))
+
+
+def _without_secrets(value: Any) -> Any:
+    """A reward's own keys can hold anything, and a tracker's pages are shared."""
+    if isinstance(value, Mapping):
+        return {
+            key: "(hidden)" if isinstance(item, str) and _SECRET.search(key) else _without_secrets(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return _LOGIN.sub("", value) if isinstance(value, str) else value
