@@ -100,15 +100,15 @@ class Choice:
 
 def build(kind: type[T], value: Any, where: str = "") -> T:
     """Check `value` against a part or any other annotation. `where` is its dotted key, for messages."""
-    hint, marks = _unwrap(kind)
-    if value is None and _allows_none(kind):
+    hint, marks = unwrap(kind)
+    if value is None and allows_none(kind):
         return value  # type: ignore[return-value]
-    if isinstance(value, bool) and _allows_none(kind) and dataclasses.is_dataclass(hint):
+    if isinstance(value, bool) and allows_none(kind) and dataclasses.is_dataclass(hint):
         value = {} if value else None  # a part that can be left out is switched on and off
         return build(kind, value, where)
-    if custom := _mark(marks, Custom):  # type: ignore[type-abstract]
+    if custom := mark(marks, Custom):  # type: ignore[type-abstract]
         return custom.build(value, where)  # type: ignore[no-any-return]
-    if choice := _mark(marks, Choice):
+    if choice := mark(marks, Choice):
         return choice.build(hint, value, where)  # type: ignore[no-any-return]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _build(hint, value, where)  # type: ignore[no-any-return]
@@ -116,22 +116,22 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         keys = [f"{where}[{index}]" for index in range(len(items))] if len(items) > 1 else [where] * len(items)
         return tuple(build(get_args(hint)[0], item, key) for item, key in zip(items, keys, strict=True))  # type: ignore[return-value]
-    if located := _mark(marks, Located):
+    if located := mark(marks, Located):
         value = located.resolve(value)
     return _leaf(kind, value, where)  # type: ignore[no-any-return]
 
 
 def dump(value: Any, hint: Any = Any) -> Any:
     """Plain data from which `build` makes `value` again. Python objects become descriptions."""
-    hint, marks = _unwrap(hint)
-    if custom := _mark(marks, Custom):  # type: ignore[type-abstract]
+    hint, marks = unwrap(hint)
+    if custom := mark(marks, Custom):  # type: ignore[type-abstract]
         return custom.dump(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and hint is not Any:
-        choice, hints = _mark(marks, Choice), _hints(type(value))
+        choice, hints = mark(marks, Choice), hints_of(type(value))
         plain = {name: dump(getattr(value, name), hints[name]) for name in hints}
         plain |= plain.pop(getattr(value, "other_keys", ""), {})
         return {choice.key: choice.name(value), **plain} if choice else plain
-    if (located := _mark(marks, Located)) and not located.or_plain and not isinstance(value, str | None):
+    if (located := mark(marks, Located)) and not located.or_plain and not isinstance(value, str | None):
         return plugins.reference_to(value)
     if isinstance(value, list | tuple):
         return [dump(item, (get_args(hint) or [Any])[0]) for item in value]
@@ -179,8 +179,8 @@ def keyed(value: Any, key: str) -> dict[str, Any]:
 def type_at(kind: Any, keys: list[str]) -> Any:
     """The bare type of the setting at `keys`, or None if that depends on other settings."""
     for key in keys:
-        kind = _hints(_unwrap(kind)[0]).get(key)
-    return _unwrap(kind)[0]
+        kind = hints_of(unwrap(kind)[0]).get(key)
+    return unwrap(kind)[0]
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:
@@ -188,9 +188,9 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         return value
     given = keyed(value, getattr(kind, "shorthand", _BARE))
     if _BARE in given:
-        example = next(iter(_hints(kind)))
+        example = next(iter(hints_of(kind)))
         raise InputError(f"{where} takes a mapping with keys such as '{example}', not {brief(given[_BARE])}.")
-    hints, prefix = _hints(kind), f"{where}." if where else ""
+    hints, prefix = hints_of(kind), f"{where}." if where else ""
     if other_keys := getattr(kind, "other_keys", None):
         given[other_keys] = {key: given.pop(key) for key in list(given) if key not in hints or key == other_keys}
     for key in given:
@@ -217,10 +217,10 @@ def _suggest_key(key: str, kind: type, prefix: str) -> str:
     aliases = getattr(kind, "aliases", {})
     if key in aliases:
         return f"Did you mean '{prefix}{aliases[key]}'?"
-    for name, hint in _hints(kind).items():
-        if key in _hints(_unwrap(hint)[0]):
+    for name, hint in hints_of(kind).items():
+        if key in hints_of(unwrap(hint)[0]):
             return f"Did you mean '{prefix}{name}.{key}'?"
-    return suggest(prefix + key, [prefix + name for name in _hints(kind)])
+    return suggest(prefix + key, [prefix + name for name in hints_of(kind)])
 
 
 def _leaf(hint: Any, value: Any, where: str) -> Any:
@@ -230,7 +230,7 @@ def _leaf(hint: Any, value: Any, where: str) -> Any:
         ValidationError,
     )  # slow to import, and `covey --help` has no use for it
 
-    bare = _unwrap(hint)[0]
+    bare = unwrap(hint)[0]
     if bare is Any:
         return value
     if isinstance(value, bool) and bare is not bool and bool not in get_args(bare):
@@ -247,27 +247,27 @@ def _leaf(hint: Any, value: Any, where: str) -> Any:
         raise InputError(f"{where} cannot be {brief(value)}: it {', or it '.join(reasons)}.") from None
 
 
-def _hints(kind: Any) -> dict[str, Any]:
+def hints_of(kind: Any) -> dict[str, Any]:
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return {}
     hints = get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
 
 
-def _unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
     """The type inside `Annotated` and `| None`, and the marks on it."""
     if get_origin(hint) is Annotated:
-        inner, marks = _unwrap(get_args(hint)[0])
+        inner, marks = unwrap(get_args(hint)[0])
         return inner, (*marks, *get_args(hint)[1:])
     others = [member for member in get_args(hint) if member is not type(None)]
     if get_origin(hint) in (Union, types.UnionType) and len(others) == 1:
-        return _unwrap(others[0])
+        return unwrap(others[0])
     return hint, ()
 
 
-def _allows_none(hint: Any) -> bool:
-    return _allows_none(get_args(hint)[0]) if get_origin(hint) is Annotated else type(None) in get_args(hint)
+def allows_none(hint: Any) -> bool:
+    return allows_none(get_args(hint)[0]) if get_origin(hint) is Annotated else type(None) in get_args(hint)
 
 
-def _mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
-    return next((mark for mark in marks if isinstance(mark, kind)), None)
+def mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
+    return next((each for each in marks if isinstance(each, kind)), None)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 
 import covey
 from covey.errors import InputError
+from covey.observe.findings.finding import Finding
 from covey.observe.watch import Metrics, Observer
 from covey.records import Group
 
@@ -21,7 +22,7 @@ FORMAT = 1
 Detail = Literal["text", "tokens", "none"]
 
 _MARKER = "covey.json"
-_LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl")
+_LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "findings.jsonl")
 
 
 class RunFolder(Observer):
@@ -35,7 +36,9 @@ class RunFolder(Observer):
             raise InputError(f"out: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK):
             raise InputError(f"out: {nearest} cannot be written to. Name another folder.")
-        taken = [name for name in ("run.yaml", *_LOGS, "model", "checkpoints") if (self.path / name).exists()]
+        taken = [
+            name for name in ("run.yaml", *_LOGS, "model", "checkpoints", "report.html") if (self.path / name).exists()
+        ]
         if taken and not (self.path / _MARKER).exists():
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
         if self._marker().get("format", FORMAT) > FORMAT:
@@ -100,11 +103,19 @@ class RunFolder(Observer):
         return sizes
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:
-        self._append("eval_rollouts.jsonl", self._lines(step, groups))
+        self._append("eval_rollouts.jsonl", rollout_lines(step, groups, self._detail))
 
     def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-        self._append("rollouts.jsonl", self._lines(step, groups))
+        self._append("rollouts.jsonl", rollout_lines(step, groups, self._detail))
         self._append("metrics.jsonl", [{name: _number(value) for name, value in metrics.items()}])
+
+    def found(self, step: int, finding: Finding) -> None:
+        self._append("findings.jsonl", [{"step": step, **vars(finding)}])
+
+    def kinds_found(self) -> list[str]:
+        with suppress(OSError, ValueError, KeyError), (self.path / "findings.jsonl").open(encoding="utf-8") as file:
+            return [json.loads(line)["kind"] for line in file]
+        return []
 
     def save(self, *parts: Callable[[Path], object]) -> None:
         """Written under another name first, so that `model/` is whole whenever it exists."""
@@ -134,30 +145,6 @@ class RunFolder(Observer):
             return dict(json.loads((self.path / _MARKER).read_bytes()))
         return {}
 
-    def _lines(self, step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
-        for index, group in enumerate(groups if self._detail != "none" else ()):
-            for trajectory in group.trajectories:
-                line = {
-                    "step": step,
-                    "group": index,
-                    "prompt": group.prompt.row["prompt"],
-                    "completion": trajectory.completion,
-                    "rewards": trajectory.rewards,
-                    "advantage": trajectory.advantage,
-                    "finish": trajectory.finish,
-                }
-                if trajectory.opening is not None:
-                    line["messages"] = trajectory.messages
-                if trajectory.extras:
-                    line["extras"] = trajectory.extras
-                if self._detail == "tokens":
-                    line["sequences"] = [
-                        {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(_number, t.logprobs))}
-                        | ({"temperatures": t.temperatures} if t.temperatures else {})
-                        for t in trajectory.transcripts
-                    ]
-                yield line
-
     def _append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
         if text := "".join(json.dumps(line, default=str) + "\n" for line in lines):
             with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
@@ -166,6 +153,31 @@ class RunFolder(Observer):
     def _start_of(self, name: str) -> str:
         with (self.path / name).open(encoding="utf-8", errors="replace") as file:
             return file.readline() + file.readline()
+
+
+def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterator[dict[str, Any]]:
+    for index, group in enumerate(groups if detail != "none" else ()):
+        for trajectory in group.trajectories:
+            line = {
+                "step": step,
+                "group": index,
+                "prompt": group.prompt.row["prompt"],
+                "completion": trajectory.completion,
+                "rewards": trajectory.rewards,
+                "advantage": trajectory.advantage,
+                "finish": trajectory.finish,
+            }
+            if trajectory.opening is not None:
+                line["messages"] = trajectory.messages
+            if trajectory.extras:
+                line["extras"] = trajectory.extras
+            if detail == "tokens":
+                line["sequences"] = [
+                    {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(_number, t.logprobs))}
+                    | ({"temperatures": t.temperatures} if t.temperatures else {})
+                    for t in trajectory.transcripts
+                ]
+            yield line
 
 
 def _number(value: float) -> float | None:

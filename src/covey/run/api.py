@@ -4,9 +4,8 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,13 @@ from covey.errors import Interrupted
 from covey.model.allocator import reusing_memory
 from covey.model.hardware import light_host, wait_for
 from covey.observe.console import Console
-from covey.observe.terminal import one_line
-from covey.observe.watch import Observer, Watch, reward_faults
+from covey.observe.findings.doctor import Doctor
+from covey.observe.findings.faults import reward_faults
+from covey.observe.watch import Observer, Watch
 from covey.parallel.ranks import joined
-from covey.run import cautions, settings
+from covey.run import cautions, settings, trial
 from covey.run.keeper import Keeper
+from covey.run.observers import observers_of
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
 from covey.training.signals import StopRequest
@@ -52,16 +53,18 @@ def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:
 
 def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
     with joined(run.device) as ranks, torch.enable_grad():
-        plan, console = (
-            Plan.of(run, ranks),
-            Console(quiet=not ranks.is_first, label=run.label, completions=run.print_completions),
-        )
+        plan = Plan.of(run, ranks)
+        console = Console(quiet=not ranks.is_first, label=run.label, completions=run.print_completions)
         keeper, stop = Keeper(plan, console.warned), StopRequest()
+        asked_for = observers_of(plan, stop, console.warned)
         with keeper.locked(), closing(_announced(plan, keeper, console)) as wiring:
             loop = wiring.loop(keeper.place, keeper.saved, keeper.ahead)
             state = State(wiring.weights, loop.learner, ranks)
-            watch = Watch([plan.folder, console, *observers] * ranks.is_first, partial(wait_for, plan.device))
-            watch.history += keeper.begin(state, wiring.resolved())
+            history = keeper.begin(state, wiring.resolved())
+            doctor = Doctor(trial.setting_of(plan, loop.learner.weights), history, plan.folder.kinds_found())
+            watching = [plan.folder, console, *asked_for, *observers] * ranks.is_first
+            watch = Watch(watching, partial(wait_for, plan.device), doctor)
+            watch.history += history
             try:
                 with (
                     watch.running(loop.steps, loop.done, plan.resolved()),
@@ -75,35 +78,26 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
                 again = f"Run again with --out {plan.folder.path} to go on from step {keeper.saved}."
                 console.say(f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}")
                 raise
+            if loop.done < loop.steps:
+                console.say(f"A callback ended the run after step {loop.done}.")
             del loop, state  # and with them the optimiser, which leaves room for saving
             wiring.weights.finish()
             ranks.first_does(lambda: plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained))
         console.say(f"Saved the model in {plan.folder.path / 'model'}")
+        if (report := plan.folder.path / "report.html").exists():
+            console.say(f"The report is {report}")
     return Result(plan.folder.path, watch.history, wiring.weights.outer, plan.preprocessor)
 
 
 def check(run: settings.Run) -> None:
-    """Does all that training would before its first update, on one prompt, and writes nothing."""
-    with joined(run.device) as ranks:
+    """Does all that training would before its first update, on a few prompts, and writes nothing."""
+    with joined(run.device) as ranks, torch.enable_grad():
         plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
-        with closing(_announced(plan, Keeper(plan, console.warned), console)) as wiring:
-            (group,), tally = replace(wiring.collector, group_size=2).collect(list(islice(plan.prompts, 1)), 1, 0)
-    console.say(f"{'Tried the rewards' if run.has_rewards else 'Sampled'} on {group.prompt.where}:")
-    for trajectory in group.trajectories:
-        values = ", ".join(
-            f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()
-        )
-        if trajectory.counts:
-            values += f"; {trajectory.counts['turns']} turn(s), ended by '{trajectory.finish}'"
-        console.say(f"  {values}  <-  {one_line(trajectory.completion, 100)}")
-    for fault in (faults := list(reward_faults(tally.metrics).values())):
-        console.warned(fault)
-    for name in [scorer.name for scorer in plan.scorers] or wiring.panel.weights:
-        if not faults and all(trajectory.rewards[name] is None for trajectory in group.trajectories):
-            console.warned(
-                f"Reward '{name}' gave no score here. If it should apply to this row, does it lack a `return`?"
-            )
-    console.say("Ready to train.", "green")
+        keeper = Keeper(plan, console.warned)
+        observers_of(plan, StopRequest(), console.warned)
+        with closing(_announced(plan, keeper, console)) as wiring, reusing_memory():
+            is_well = trial.try_out(wiring, keeper.steps - keeper.saved, console)
+    console.say("Ready to train." + " Read the warnings first." * (not is_well), "green" if is_well else "yellow")
 
 
 def evaluate(run: settings.Run) -> dict[str, float] | None:

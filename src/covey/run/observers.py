@@ -1,11 +1,13 @@
-"""The trackers and callbacks that a run's settings ask for."""
+"""A run's report, and the trackers and callbacks that its settings ask for."""
 
 import os
 from collections.abc import Callable
+from functools import partial
 
 from covey.errors import InputError
 from covey.observe.callbacks import Callback
-from covey.observe.folder import RunFolder
+from covey.observe.folder import rollout_lines
+from covey.observe.report import Reporter
 from covey.observe.trackers.base import Tracking
 from covey.observe.watch import Observer
 from covey.run.plan import Plan
@@ -15,9 +17,10 @@ from covey.training.signals import StopRequest
 def observers_of(plan: Plan, stop: StopRequest, warn: Callable[[str], None]) -> list[Observer]:
     """Every rank must call it, and only the first gets any. They write nothing until the run begins."""
     run, out, found = plan.run, plan.folder.path, list[Observer]()
-    lines = RunFolder(out, "tokens" if run.log_rollouts == "tokens" else "text")._lines
+    lines = partial(rollout_lines, detail="tokens" if run.log_rollouts == "tokens" else "text")
 
     def make() -> None:
+        found.append(Reporter(out, warn))
         for tracker in run.track:
             if obstacle := tracker.obstacle(os.environ):
                 raise InputError(f"track: {obstacle}.")

@@ -1,0 +1,1 @@
+"""Saying in plain words why a run is not learning."""

@@ -1,0 +1,109 @@
+"""What a diagnosis looks at."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, pstdev
+
+from covey.records import Group
+
+Metrics = dict[str, float]
+
+_FEWEST_STEPS, _FEWEST_GROUPS = 3, 16  # in a window, so that chance alone seldom fills it
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How the run was set up."""
+
+    weights: Mapping[str, float]
+    deciding: str | None  # the reward that says whether a task is solved
+    solved_at: float
+    usual_gap: float | None  # the most that rounding puts between sampler and trainer; None if it is corrected for
+    groups: int  # in a step
+    compares: bool = True  # it learns from the differences within groups, and from nothing else
+    scales_apart: bool = False  # each reward is standardised alone
+    means_to_stop: bool = True  # false under ignore_eos
+    kl_per_row: bool = False
+    held_out: int = 0  # completions in an evaluation
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a step's metrics leave out."""
+
+    groups: int
+    completions: int
+    solved: int  # completions
+    tied_solved: int  # groups whose rewards are all equal, and high enough
+    tied_failed: int
+    spreads: dict[str, float]  # by reward: its standard deviation within groups, summed over them
+    missing: dict[str, int]
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], setting: Setting) -> "Batch":
+        def scores(group: Group, name: str | None) -> list[float]:
+            return [value for each in group.trajectories if (value := each.rewards.get(name or "")) is not None]
+
+        solved = [sum(value >= setting.solved_at for value in scores(group, setting.deciding)) for group in groups]
+        tied = [
+            bool(count) for group, count in zip(groups, solved, strict=True) if not group.has_signal(setting.weights)
+        ]
+        size = sum(len(group.trajectories) for group in groups)
+        spreads = {name: sum(pstdev(scores(group, name) or [0]) for group in groups) for name in setting.weights}
+        missing = {name: size - sum(len(scores(group, name)) for group in groups) for name in setting.weights}
+        return cls(len(groups), size, sum(solved), sum(tied), len(tied) - sum(tied), spreads, missing)
+
+
+@dataclass
+class Case:
+    setting: Setting
+    steps: list[Metrics] = field(default_factory=list)  # those that sampled
+    evaluations: list[tuple[Metrics, int]] = field(default_factory=list)  # each with the number of steps before it
+    groups: Sequence[Group] = ()  # the latest step's
+    batches: deque[Batch] = field(default_factory=deque)  # of the latest window, since this process began
+    varied: set[str] = field(default_factory=set)  # the rewards that have ever differed within a group
+    is_from_the_start: bool = True  # false once resumed
+    has_had_signal: bool = False
+
+    def add(self, line: Metrics, groups: Sequence[Group] = ()) -> None:
+        if "completions/mean_length" in line and "completions/from_data" not in line:
+            self.steps.append(line)
+            self.has_had_signal |= line.get("frac_reward_zero_std", 1) < 1
+            self.is_from_the_start &= bool(groups)
+            if groups:
+                self.groups = groups
+                self.batches.append(batch := Batch.of(groups, self.setting))
+                self.varied |= {name for name, spread in batch.spreads.items() if spread}
+                if len(self.batches) > self.window:
+                    self.batches.popleft()
+        if "eval_reward" in line:
+            self.evaluations.append((line, len(self.steps)))
+
+    @property
+    def window(self) -> int:
+        """In steps."""
+        return max(_FEWEST_STEPS, -(-_FEWEST_GROUPS // self.setting.groups))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.batches) == self.window
+
+    def total(self, name: str) -> int:
+        return sum(getattr(batch, name) for batch in self.batches)
+
+    def mean(self, metric: str, end: int | None = None) -> float | None:
+        """Over the window that ends after that many steps; by default the latest."""
+        end = len(self.steps) if end is None else max(end, self.window)
+        values = [line[metric] for line in self.steps[max(end - self.window, 0) : end] if metric in line]
+        return fmean(values) if values else None
+
+    def change(self, metric: str) -> tuple[float, float] | None:
+        """Its mean in the first window and in the latest, once those are apart."""
+        first, last = self.mean(metric, 0), self.mean(metric)
+        return None if first is None or last is None or len(self.steps) < 2 * self.window else (first, last)
+
+    def examples(self, only_cut: bool = False) -> list[str]:
+        """From different groups."""
+        shown = ([t.completion for t in group.trajectories if t.truncated or not only_cut] for group in self.groups)
+        return [texts[0] for texts in shown if texts][:3]

@@ -1,0 +1,33 @@
+"""Examining a run after each step."""
+
+from collections.abc import Iterable, Sequence
+
+from covey.observe.findings import rewards, trends
+from covey.observe.findings.case import Case, Metrics, Setting
+from covey.observe.findings.faults import faults
+from covey.observe.findings.finding import Finding
+from covey.records import Group
+
+_EXAMINATIONS = (
+    *(rewards.no_signal, rewards.constant, rewards.missing, rewards.drowning),
+    *(trends.cut_off, trends.entropy_collapse, trends.length_runaway, trends.kl_runaway, trends.overfitting),
+    *(trends.disagreement, trends.slow_phase),
+)
+
+
+class Doctor:
+    def __init__(self, setting: Setting, history: Iterable[Metrics] = (), told: Iterable[str] = ()) -> None:
+        """A resumed run brings its metrics, and the kinds of finding that it has had."""
+        self._case, self._told = Case(setting), set(told)
+        for line in history:
+            self._case.add(line)
+
+    def examine(self, line: Metrics, groups: Sequence[Group]) -> list[Finding]:
+        """The findings that are new."""
+        self._case.add(line, groups)
+        found = list(faults(line))
+        if groups and self._case.groups is groups:
+            found += [finding for examination in _EXAMINATIONS for finding in examination(self._case)]
+        found = [finding for finding in found if finding.kind not in self._told]
+        self._told.update(finding.kind for finding in found)
+        return found

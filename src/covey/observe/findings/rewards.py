@@ -1,0 +1,80 @@
+"""Findings about what the rewards can teach."""
+
+from collections.abc import Iterator
+
+from covey.observe.findings.case import Case
+from covey.observe.findings.finding import Finding
+
+_DROWNING = 10  # times the spread of another reward
+
+
+def no_signal(case: Case) -> Iterator[Finding]:
+    """One step of ties is chance in a run that has had signal, so then a whole window is needed."""
+    groups, solved, failed = map(case.total, ("groups", "tied_solved", "tied_failed"))
+    is_tied = groups and solved + failed == groups and (case.is_full or not case.has_had_signal)
+    if not (case.setting.compares and is_tied and "reward" in case.steps[-1]):
+        return
+    name, is_easy = case.setting.deciding, solved > failed
+    hard = (
+        "Check the reward on these examples. Then try easier rows, partial credit, a larger group_size or "
+        "`demonstrations`."
+    )
+    yield Finding(
+        "all_solved" if is_easy else "all_failed",
+        "No group has signal: within each, all completions got the same reward, so nothing is learnt.",
+        f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
+        f"going by a reward '{name}' of at least {case.setting.solved_at:g}.",
+        "Use harder rows, or set objective.resample to replace such groups." if is_easy else hard,
+        case.examples(),
+    )
+
+
+def constant(case: Case) -> Iterator[Finding]:
+    """One that has varied and then settles has been learnt."""
+    setting = case.setting
+    if not (setting.compares and case.is_full and case.is_from_the_start and case.has_had_signal):
+        return
+    for name in (name for name, weight in setting.weights.items() if weight and name not in case.varied):
+        if (mean := case.mean(f"rewards/{name}/mean")) is not None:
+            yield Finding(
+                f"constant/{name}",
+                f"The reward '{name}' is constant, so it teaches nothing.",
+                f"It has not differed within any group in {len(case.steps)} steps; its mean is {mean:.3g}.",
+                "Check it on these examples, give it partial credit, or take it out of `rewards`.",
+                case.examples(),
+            )
+
+
+def missing(case: Case) -> Iterator[Finding]:
+    """Several rewards may each apply to their own share of the rows."""
+    names = [name for name, weight in case.setting.weights.items() if weight]
+    for name in names if case.is_full else ():
+        share = sum(batch.missing[name] for batch in case.batches) / case.total("completions")
+        if share > 0.5 and share >= 1 - 0.5 / len(names):
+            yield Finding(
+                f"missing/{name}",
+                f"The reward '{name}' is mostly missing.",
+                f"It gave no score to {share:.0%} of the last {case.total('completions')} completions.",
+                "If a bad answer should count against the model, return 0 for it and not None. Check its columns too.",
+                case.examples(),
+            )
+
+
+def drowning(case: Case) -> Iterator[Finding]:
+    if not (case.is_full and case.setting.compares) or case.setting.scales_apart:
+        return
+    weights, groups = case.setting.weights, case.total("groups")
+    # A reward that differs only now and then is judged by the steps in which it does.
+    spreads = {
+        name: abs(weights[name]) * max(batch.spreads[name] / batch.groups for batch in case.batches) for name in weights
+    }
+    loud = max(spreads, key=spreads.__getitem__, default="")
+    others = {name: spread for name, spread in spreads.items() if name != loud and spread}
+    if others and spreads[loud] >= _DROWNING * max(others.values()):
+        yield Finding(
+            f"drowning/{loud}",
+            f"The reward '{loud}' drowns the others.",
+            f"In the last {groups} groups its weighted spread reached {spreads[loud]:.3g}, and theirs "
+            f"{', '.join(f'{spread:.3g} ({name})' for name, spread in others.items())}.",
+            "Unless they are only meant to break ties, lower its `weight`, or set `recipe: gdpo`.",
+        )

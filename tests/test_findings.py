@@ -1,0 +1,151 @@
+"""Each finding, provoked by a small real run."""
+
+import time
+
+import pytest
+
+from covey.training.update import Learner
+from tests import tiny
+from tests.fake_vllm import FakeVllm
+from tests.samplers import LARGE_SGD
+
+A, B = map(tiny.VOCABULARY.index, "ab")
+
+
+@pytest.fixture
+def findings(train, capsys):
+    """By kind. The model ends about a third of its answers at each token, and a window is three steps."""
+
+    def run(**keys):
+        model = tiny.constant_model({A: 0, B: 0, tiny.TURN_END: 0}) if "model" not in keys else None
+        defaults = {"model": model, "tokenizer": tiny.tokenizer(), "steps": 3, "prompts_per_step": 6}
+        file = train(**defaults | keys).out / "findings.jsonl"
+        found, said = (
+            {line["kind"]: line for line in (tiny.lines(file) if file.exists() else ())},
+            capsys.readouterr().out,
+        )
+        assert all(
+            f"warning: Step {line['step']}: {line['summary']} {line['evidence']}" in said for line in found.values()
+        )
+        assert said.count("warning: Step") == len(found)
+        return found
+
+    return run
+
+
+def starts_with_a(completion):
+    return float(completion.startswith("a"))
+
+
+def test_a_healthy_run_has_none(findings):
+    rewards = [starts_with_a, {"use": lambda completion: len(completion) < 4, "weight": 0.5}]
+    keys = {"eval_data": tiny.ROWS, "eval_every": 4, "eval_group_size": 4, "objective": {"kl": 0.01}}
+    assert findings(rewards=rewards, steps=12, optimizer={"lr": 2e-3}, **keys) == {}
+
+
+@pytest.mark.parametrize("kl", [0, 0.1])
+def test_pitfall_33_a_loss_of_zero_with_and_without_signal(train, kl):
+    def differing(completions):
+        return [0, 1, 1, 0]
+
+    def tied(completions):
+        return [0, 0, 1, 1]
+
+    keys = {
+        "steps": 1,
+        "prompts_per_step": 2,
+        "group_size": 2,
+        "objective": {"kl": kl},
+        "sampling": {"ignore_eos": True},
+    }
+    a, b = (train(rewards=[reward], **keys).metrics[0] for reward in (differing, tied))
+    assert (a["loss"], b["loss"], a["reward_std"]) == pytest.approx((0, 0, b["reward_std"]), abs=1e-9)
+    assert (a["frac_reward_zero_std"], b["frac_reward_zero_std"]) == (0, 1)
+
+
+def test_pitfall_33_only_the_run_without_signal_is_warned(findings):
+    keys = {"steps": 1, "prompts_per_step": 2, "group_size": 2, "objective": {"kl": 0.1}}
+    assert findings(rewards=[lambda completions: [0, 1, 1, 0]], **keys) == {}
+    (found,) = findings(rewards=[{"use": lambda completions: [0, 0, 1, 1], "name": "mine"}], **keys).values()
+    assert "50% all failed and 50% all solved the task, going by a reward 'mine'" in found["evidence"]
+    assert len(found["examples"]) == 2
+
+
+def test_a_task_that_has_become_too_easy_takes_a_whole_window(findings):
+    found = findings(rewards=[lambda completion, step: starts_with_a(completion) if step == 1 else 1], steps=5)
+    assert {kind: line["step"] for kind, line in found.items()} == {"all_solved": 4}
+
+
+@pytest.mark.parametrize(
+    ("other", "keys", "kinds"),
+    [
+        (lambda want: len(want), {}, ["constant/other"]),
+        (lambda completion, want: len(completion) if want == "f" else None, {}, ["missing/other"]),
+        (lambda completion: 100 * len(completion), {}, ["drowning/other"]),
+        (lambda completion: 100 * len(completion), {"recipe": "gdpo"}, []),
+    ],
+)
+def test_a_reward_that_is_constant_missing_or_too_loud(findings, other, keys, kinds):
+    assert list(findings(rewards=[starts_with_a, {"use": other, "name": "other"}], **keys)) == kinds
+
+
+def test_completions_that_are_cut_off(findings):
+    keys = {"rewards": [starts_with_a], "sampling": {"max_tokens": 1}}
+    assert set(findings(**keys)["cut_off"]["examples"]) <= {"a", "b"}
+    assert findings(**keys | {"sampling": {"max_tokens": 1, "ignore_eos": True}}) == {}
+
+
+def test_entropy_that_collapses(findings):
+    assert "entropy" in findings(rewards=[lambda tokens: -len(tokens)], steps=8, optimizer={"lr": 0.1})
+
+
+def test_length_and_kl_that_run_away(findings):
+    found = findings(rewards=[lambda tokens: tokens.count(A)], steps=7, optimizer={"lr": 0.02}, objective={"kl": 1e-4})
+    assert {"length", "kl"} <= found.keys()
+
+
+def test_training_reward_that_rises_while_the_held_out_one_falls(findings):
+    def reward(completion, want):
+        return float(completion.startswith("b" if want == "held out" else "a"))
+
+    held_out = {"eval_data": [tiny.ROWS[0] | {"want": "held out"}], "eval_group_size": 64}
+    assert "overfitting" in findings(rewards=[reward], steps=9, group_size=8, optimizer={"lr": 0.01}, **held_out)
+
+
+def test_a_sampler_that_disagrees(findings, llama):
+    stale = FakeVllm(llama, before=lambda path: 200 if path == "/collective_rpc" else None)
+    keys = {"model": llama, "engine": {"url": stale.url, "max_gap": 100}, "prompts_per_step": 1, "steps": 2}
+    found = findings(**keys, optimizer=LARGE_SGD)
+    stale.stop()
+    assert found["disagreement"]["step"] == 2
+
+
+def test_a_phase_that_takes_nearly_all_the_time(findings, monkeypatch):
+    """The reward moves the clock on, and does not wait."""
+    clock, skipped = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    assert list(findings(rewards=[lambda completion: skipped.append(10) or starts_with_a(completion)])) == [
+        "slow/reward"
+    ]
+
+
+def test_a_resumed_run_tells_nothing_twice(train, tmp_path, monkeypatch):
+    keys = {"rewards": [lambda: 0], "steps": 3, "save_every": 1, "keep_checkpoints": 1, "out": tmp_path / "o"}
+    with monkeypatch.context() as patch:
+        learn = Learner.learn
+        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - 2) and learn(self, *given))
+        with pytest.raises(ZeroDivisionError):
+            train(**keys)
+    assert [line["kind"] for line in tiny.lines(train(**keys).out / "findings.jsonl")] == ["all_failed"]
+
+
+def test_check_tells_whether_there_is_signal_and_how_long_a_step_takes(covey):
+    code, said = covey("check", "run.yaml", "--reward-workers", 0)
+    assert (code, "differ within 4 of 4" in said, "A step will take about" in said, "warning" in said) == (
+        0,
+        True,
+        True,
+        False,
+    )
+    code, said = covey("check", "run.yaml", "--reward-workers", 0, "--rewards", "format")
+    assert (code, "100% all failed" in said, "Read the warnings first" in said) == (0, True, True)
