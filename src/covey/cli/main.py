@@ -59,7 +59,7 @@ def train(context: typer.Context) -> None:
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
 def check(context: typer.Context) -> None:
-    """Validate a run, try its rewards and print its plan. Trains nothing."""
+    """Validate a run and try a few groups: is there signal, and how long is a step? Trains nothing."""
     from covey.run import api
 
     api.check(_settings(context))
@@ -156,6 +156,14 @@ def options(
     for row in listing.rows():
         outcome = "; ".join(filter(None, [row["maps_to"], row["note"]]))
         print(f"{row['dialect']:8} {row['option']:42} {row['status']:10} {outcome}")
+
+
+@app.command()
+def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page of the manual.")] = False) -> None:
+    """Print the JSON schema of a run file, for editors."""
+    from covey.run import schema
+
+    print(schema.reference().rstrip() if markdown else json.dumps(schema.schema(), indent=1))
 
 
 def _trained(file: Path | None, overrides: dict[str, Any]) -> tuple[Path | None, dict[str, Any]]:

@@ -1,0 +1,88 @@
+"""The manual's snippets, links and generated pages, and every example's run file."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import covey as library
+from covey import parts
+from covey.run import runfile, schema, settings
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
+
+
+def snippets(language):
+    fence = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
+    found = ((page.stem, text) for page in PAGES for text in fence.findall(page.read_text(encoding="utf-8")))
+    return [pytest.param(text, id=page) for page, text in found]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """With the files that snippets say they are."""
+    monkeypatch.chdir(tmp_path)
+    for (text,) in (each.values for language in ("python", "yaml") for each in snippets(language)):
+        if named := re.match(r"# (\w+\.(?:py|yaml))", text):
+            (tmp_path / named[1]).write_text(text, encoding="utf-8")
+    return tmp_path
+
+
+@pytest.mark.parametrize("text", snippets("yaml"))
+def test_yaml_is_a_run_s_settings(folder, monkeypatch, text):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    keys = runfile.parse(text, folder, repeats=True)
+    VALIDATOR.validate(keys)
+    settings.of({"model": "a/b", "data": "a/b", "rewards": "exact"} | keys, {})
+
+
+@pytest.mark.parametrize("text", snippets("python"))
+def test_python_runs(folder, llama, text):
+    small = re.sub(r'"(HuggingFaceTB|Qwen)/[\w.-]+"', repr(llama), text).replace("< 10", "< 2")
+    small = small.replace('GRPOConfig("out")', 'GRPOConfig("out", max_steps=1, max_completion_length=4)')
+    given = {"covey": library, "rows": [row | {"solution": "$1$"} for row in tiny.ROWS], "__name__": __name__}
+    exec(compile(small, "the manual", "exec", dont_inherit=True), made := dict(given))
+    assert made.keys() - given.keys() - {"__builtins__"}
+
+
+def test_the_readme_s_own_task(covey, folder, llama):
+    (folder / "train.jsonl").write_text('{"question": "Name a red fruit.", "want": "c"}')
+    readme = PAGES[0].read_text(encoding="utf-8")
+    for command in re.findall(r"^covey ((?:check|train) run\.yaml[^#]*)", readme, re.MULTILINE):
+        assert covey(*command.split(), "--model", llama, "--steps", 1)[0] == 0
+    assert tiny.lines(folder / "runs/first/metrics.jsonl")[0]["rewards/mentions/mean"] > 0
+
+
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("examples/*/*.yaml")), ids=lambda file: f"{file.parent.name}/{file.stem}"
+)
+def test_an_example_loads_and_both_it_and_its_resolved_form_fit_the_schema(file):
+    VALIDATOR.validate(runfile.read(file))
+    VALIDATOR.validate(json.loads(json.dumps(parts.dump(settings.load(file, {}), settings.Run))))
+
+
+@pytest.mark.parametrize(
+    "keys", [{"stpes": 1}, {"steps": 0}, {"lora": {"rnk": 4}}, {"optimizer": {"name": "sgd", "l": 1}}]
+)
+def test_the_schema_finds_mistakes(keys):
+    assert not VALIDATOR.is_valid(keys)
+
+
+def test_the_reference_is_up_to_date_and_the_settings_page_explains_each_top_level_key():
+    assert (ROOT / "docs/reference.md").read_text(encoding="utf-8") == schema.reference()
+    page = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    assert [key for key in schema.schema()["properties"] if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor

@@ -1,0 +1,33 @@
+"""What later releases must keep."""
+
+import inspect
+from importlib import import_module
+
+import pytest
+
+import covey
+
+NAMES = {
+    "covey": "Advantage InputError LimitReached Policy Result Term Trainer UserCodeError train",
+    "covey.compat.trl": "GRPOConfig GRPOTrainer",
+    "covey.compat.easydel": "GRPOConfig GRPOTrainer",
+    "covey.compat.swift.runtime": "Reward RewardModel Scheduler",
+}
+MEMBERS = {
+    "Policy": "api_key base_url chat member messages model seed",
+    "Trainer": "base_url close group out sample step train",
+    "Term": "loss metrics needs_advantage",
+    "Advantage": "compares drops_ties of",
+}
+
+
+@pytest.mark.parametrize("module", NAMES)
+def test_the_public_names(module):
+    found = import_module(module)
+    assert sorted(found.__all__) == NAMES[module].split()
+    assert all(callable(getattr(found, name)) for name in found.__all__)
+
+
+def test_their_members():
+    assert {name: " ".join(each for each in dir(getattr(covey, name)) if each[0] != "_") for name in MEMBERS} == MEMBERS
+    assert list(inspect.signature(covey.Result).parameters) == ["out", "metrics", "model", "tokenizer"]
