@@ -1,9 +1,13 @@
 """Each finding, provoked by a small real run."""
 
+import io
 import time
+from statistics import fmean
 
 import pytest
 
+from covey.observe.console import Console
+from covey.observe.findings.finding import Finding
 from covey.training.update import Learner
 from tests import tiny
 from tests.fake_vllm import FakeVllm
@@ -73,7 +77,7 @@ def test_pitfall_33_only_the_run_without_signal_is_warned(findings):
 
 def test_a_task_that_has_become_too_easy_takes_a_whole_window(findings):
     found = findings(rewards=[lambda completion, step: starts_with_a(completion) if step == 1 else 1], steps=5)
-    assert {kind: line["step"] for kind, line in found.items()} == {"all_solved": 4}
+    assert {kind: line["step"] for kind, line in found.items()} == {"all_solved/later": 4}
 
 
 @pytest.mark.parametrize(
@@ -87,6 +91,39 @@ def test_a_task_that_has_become_too_easy_takes_a_whole_window(findings):
 )
 def test_a_reward_that_is_constant_missing_or_too_loud(findings, other, keys, kinds):
     assert list(findings(rewards=[starts_with_a, {"use": other, "name": "other"}], **keys)) == kinds
+
+
+@pytest.mark.parametrize(
+    "rewards",
+    [
+        [starts_with_a, {"use": "soft_overlong", "cache_len": 1, "max_len": 100}],
+        [
+            {"use": lambda completion, want: len(completion) if want == "f" else None, "name": "few"},
+            {"use": lambda completion, want: len(completion) if want != "f" else None, "name": "most"},
+        ],
+    ],
+    ids=["an idle penalty", "two tasks"],
+)
+def test_rewards_that_only_look_idle(findings, rewards):
+    assert findings(rewards=rewards) == {}
+
+
+def test_one_tied_group_is_chance(findings):
+    assert findings(rewards=[lambda: 0], prompts_per_step=1, steps=1) == {}
+
+
+def test_a_finding_that_the_output_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
+    Console().found(1, Finding("kind", "Oh.", examples=["é中"]))
+    assert rb"\u4e2d" in out.buffer.getvalue()
+
+
+def test_under_resampling_the_verdict_goes_by_all_groups(train):
+    keys = {"model": tiny.constant_model({A: 0, B: 0, tiny.TURN_END: 0}), "tokenizer": tiny.tokenizer(), "steps": 6}
+    run = train(**keys, rewards=[starts_with_a], group_size=2, objective={"resample": True})
+    first = fmean(line["resample/reward"] for line in run.metrics[:3])
+    assert first != 0.5  # as it is in every group that is kept
+    assert f"Reward went from {first:.3g} in" in (run.out / "report.html").read_text(encoding="utf-8")
 
 
 def test_completions_that_are_cut_off(findings):
@@ -140,12 +177,10 @@ def test_a_resumed_run_tells_nothing_twice(train, tmp_path, monkeypatch):
 
 
 def test_check_tells_whether_there_is_signal_and_how_long_a_step_takes(covey):
-    code, said = covey("check", "run.yaml", "--reward-workers", 0)
-    assert (code, "differ within 4 of 4" in said, "A step will take about" in said, "warning" in said) == (
-        0,
-        True,
-        True,
-        False,
-    )
+    code, said = covey("check", "run.yaml", "--reward-workers", 0, "--sampling.max-tokens", 100)
+    assert (code, "differ within 4 of 4" in said, "warning" in said) == (0, True, False)
+    assert "A step will take about" in said
+    code, said = covey("check", "run.yaml", "--reward-workers", 0, "--sampling.max-tokens", 2)
+    assert (code, "Raise sampling.max_tokens" in said, "Read the warnings first" in said) == (0, True, True)
     code, said = covey("check", "run.yaml", "--reward-workers", 0, "--rewards", "format")
     assert (code, "100% all failed" in said, "Read the warnings first" in said) == (0, True, True)

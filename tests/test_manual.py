@@ -67,7 +67,15 @@ def test_an_example_loads_and_both_it_and_its_resolved_form_fit_the_schema(file)
 
 
 @pytest.mark.parametrize(
-    "keys", [{"stpes": 1}, {"steps": 0}, {"lora": {"rnk": 4}}, {"optimizer": {"name": "sgd", "l": 1}}]
+    "keys",
+    [
+        {"stpes": 1},
+        {"steps": 0},
+        {"lora": {"rnk": 4}},
+        {"optimizer": {"name": "sgd", "l": 1}},
+        {"objective": {"term": "clippd"}},
+        {"objective": {"term": {"use": "sapo", "epsilon_high": 1}}},
+    ],
 )
 def test_the_schema_finds_mistakes(keys):
     assert not VALIDATOR.is_valid(keys)

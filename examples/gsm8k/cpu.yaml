@@ -1,5 +1,4 @@
 # Grade-school maths on a laptop. GSM8K is OpenAI's (Cobbe et al., 2021), under the MIT licence.
-# A model of this size solves few problems, so this shows the pipeline more than it teaches.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {path: openai/gsm8k, subset: main, system: Solve the problem step by step. End with the answer.}
 eval_data: {path: openai/gsm8k, subset: main, rows: 64}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Message = dict[str, Any]
+Metrics = dict[str, float]
 Finish = Literal["stop", "length", "turns", "tokens", "time"]
 LIMITS = ("turns", "tokens", "time")  # of an episode
 

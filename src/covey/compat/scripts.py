@@ -19,8 +19,9 @@ from covey.model import loading
 from covey.model.adapters import loaded_onto
 from covey.model.hardware import choose_device
 from covey.observe.console import Console
-from covey.observe.watch import Metrics, Observer
+from covey.observe.watch import Observer
 from covey.parallel.ranks import joined
+from covey.records import Metrics
 from covey.rewards.classifier import Classifier
 from covey.run import api
 from covey.run.settings import Run

@@ -9,8 +9,8 @@ from typing import Any
 
 from covey import plugins
 from covey.errors import InputError, suggest, user_code
-from covey.observe.watch import Metrics, Observer
-from covey.records import Group
+from covey.observe.watch import Observer
+from covey.records import Group, Metrics
 
 _NAMES = ("step", "metrics", "rollouts", "out", "stop")
 Lines = Callable[[int, Sequence[Group]], Iterable[dict[str, Any]]]

@@ -16,8 +16,8 @@ from rich.text import Text
 from covey.errors import inert
 from covey.observe.notebook import Display, Row, is_notebook
 from covey.observe.terminal import duration, one_line
-from covey.observe.watch import Metrics, Observer
-from covey.records import Group
+from covey.observe.watch import Observer
+from covey.records import Group, Metrics
 
 _PHASES = {"sample": "sampling", "reward": "scoring", "update": "updating", "eval": "evaluating"}
 _LOSSES = {"teacher_kl": "teacher_kl", "demonstrations/loss": "cross-entropy"}
@@ -42,12 +42,16 @@ class Console(Observer):
         self._last_step_at = time.monotonic()
 
     def say(self, text: str = "", style: str = "") -> None:
-        self._out.print(Text(inert(text), style))
+        self._out.print(Text(self._printable(text), style))
 
     def table(self, rows: Mapping[str, str]) -> None:
         width = max(map(len, rows))
         for name, text in rows.items():
-            self._out.print(Text.assemble((name.ljust(width + 2), "bold"), inert(text)))
+            self._out.print(Text.assemble((name.ljust(width + 2), "bold"), self._printable(text)))
+
+    def _printable(self, text: str) -> str:
+        """A model's text must not end a run whose output has a narrow encoding."""
+        return inert(text).encode(self._out.encoding, "backslashreplace").decode(self._out.encoding)
 
     @contextmanager
     def following(self, steps: int, done: int = 0) -> Iterator[None]:
@@ -134,7 +138,7 @@ class Console(Observer):
         grid.add_column(ratio=1)
         for label, value in self._rows():
             if isinstance(value, str):
-                grid.add_row(label, Text(value, "dim" if label == "prompt" else ""))
+                grid.add_row(label, Text(self._printable(value), "dim" if label == "prompt" else ""))
             else:
                 style = "cyan" if label in _PHASES.values() else "bar.complete"
                 grid.add_row(label, ProgressBar(1, value, complete_style=style))

@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 import covey
 from covey.errors import InputError
 from covey.observe.findings.finding import Finding
-from covey.observe.watch import Metrics, Observer
-from covey.records import Group
+from covey.observe.watch import Observer
+from covey.records import Group, Metrics
 
 FORMAT = 1
 Detail = Literal["text", "tokens", "none"]

@@ -7,9 +7,7 @@ from typing import Any
 
 from covey.observe.findings.doctor import Doctor
 from covey.observe.findings.finding import Finding
-from covey.records import Group
-
-Metrics = dict[str, float]
+from covey.records import Group, Metrics
 
 
 class Observer:

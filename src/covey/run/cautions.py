@@ -95,7 +95,6 @@ def about_training(plan: Plan) -> Iterator[str]:
             "eval_every": run.eval_every,
             "eval_sampling": run.eval_sampling,
             "eval_group_size": run.eval_group_size > 1,
-            "eval_pass": run.eval_pass != Passing(),
         }
         yield from (f"{key} has no effect without eval_data." for key, value in unused.items() if value)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.data.feed import Place
 from covey.errors import InputError
-from covey.observe.watch import Metrics
+from covey.records import Metrics
 from covey.run import resume
 from covey.run.plan import Plan
 from covey.training.checkpoints import Checkpoint, Shelf

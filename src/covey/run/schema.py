@@ -38,10 +38,10 @@ def _of(kind: Any) -> Schema:
     if parts.mark(marks, parts.Custom) or hint is Any:  # type: ignore[type-abstract]
         return {}
     if choice := parts.mark(marks, parts.Choice):
-        name = {"anyOf": [{"enum": list(choice.builtin)}, {"type": ["string", "array"]}]}
-        options = [_object(each, choice.key, name) for each in choice.builtin.values()]
-        own = {"type": "object", "required": [choice.key], "properties": {choice.key: {"pattern": "[.:]"}}}
-        forms = [*name["anyOf"], *options, own]
+        users = {"type": ["string", "array"], "pattern": "[.:]"}
+        options = [_object(each, choice.key, {"const": name}) for name, each in choice.builtin.items()]
+        own = {"type": "object", "required": [choice.key], "properties": {choice.key: users}}
+        forms = [{"enum": list(choice.builtin)}, users, *options, own]
     elif dataclasses.is_dataclass(hint):
         bare = parts.hints_of(hint).get(getattr(hint, "shorthand", ""))
         forms = [_object(hint), *([{"allOf": [_of(bare), {"not": {"type": "object"}}]}] if bare else [])]

@@ -17,9 +17,9 @@ from covey.objectives.objective import Objective
 from covey.observe.console import Console
 from covey.observe.findings.doctor import Doctor
 from covey.observe.metrics import describe
-from covey.observe.watch import Metrics, Observer, Watch
+from covey.observe.watch import Observer, Watch
 from covey.parallel.ranks import Ranks
-from covey.records import Group, Prompt, Trajectory
+from covey.records import Group, Metrics, Prompt, Trajectory
 from covey.rollout.chat.conversation import Conversation
 from covey.rollout.service import Service
 from covey.run import cautions, runfile, settings, trial
@@ -82,7 +82,7 @@ class Session:
             self._loop = wiring.loop(keeper.place, keeper.saved, ())
             self._state = State(wiring.weights, self._loop.learner, self.plan.ranks)
             history = keeper.begin(self._state, wiring.resolved())
-            setting = trial.setting_of(self.plan, self._loop.learner.weights)
+            setting = trial.setting_of(self.plan, {} if run.teacher else self._loop.learner.weights)
             doctor = Doctor(setting, history, self.plan.folder.kinds_found())
             self._watch = Watch(observers, partial(wait_for, self.plan.device), doctor)
             self._watch.history += history

@@ -1,13 +1,13 @@
 """Trying a run on a few groups before it starts, and telling a diagnosis how it is set up."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import torch
 
-from covey.data.feed import Place
+from covey.data.feed import Feed, Place
 from covey.engines.vllm.sampling import usual_gap
 from covey.model.hardware import wait_for
 from covey.objectives.advantages import Gdpo
@@ -47,20 +47,20 @@ def setting_of(plan: Plan, weights: Mapping[str, float]) -> Setting:
 def try_out(wiring: Wiring, steps: int, console: Console) -> bool:
     """Samples, scores and takes a gradient, but moves no weight. Returns whether all looks well."""
     plan, run, loop = wiring.plan, wiring.plan.run, wiring.loop(Place(), 0, ())
-    prompts = list(
-        islice(plan.prompts, 0 if run.only_imitates else min(run.prompts_per_step, _GROUPS * plan.ranks.size))
-    )
+    size = 0 if run.only_imitates else min(run.prompts_per_step, _GROUPS * plan.ranks.size)
+    prompts = Feed(plan.prompts, run.seed, run.shuffle, size, None, Place()).take() if size else []
     started, groups, warnings = time.perf_counter(), list[Group](), list[str]()
     if prompts:
         groups, tally = loop.supply.collector.collect(prompts, 1, 0)
         warnings = _show(groups, tally.metrics, setting_of(plan, loop.learner.weights), console)
-    drawing, scale = (
-        time.perf_counter() - started,
-        run.prompts_per_step / len(prompts) if prompts else run.updates_per_step,
-    )
-    step = (drawing + _seconds_to_learn(loop.learner, groups, plan) * run.passes) * scale
+    drawn = time.perf_counter()
+    if not math.isfinite(_try_gradient(loop.learner, groups, plan)):
+        warnings.append("The loss is not finite, so updates would be skipped. Try `dtype: float32`.")
+    scale = run.prompts_per_step / len(prompts) if prompts else run.updates_per_step
+    step = (drawn - started + (time.perf_counter() - drawn) * run.passes) * scale
     each = duration(step) if step >= 60 else f"{step:.1f}s"
-    console.say(f"A step will take about {each}, and the run {duration(step * steps)}.")
+    more = " Resampling adds to that." * bool(run.objective.resample)
+    console.say(f"A step will take about {each}, and the run {duration(step * steps)}.{more}")
     for warning in warnings:
         console.warned(warning)
     return not warnings
@@ -78,20 +78,23 @@ def _show(groups: Sequence[Group], logged: dict[str, float], setting: Setting, c
     if setting.weights:
         differing = sum(group.has_signal(setting.weights) for group in groups)
         console.say(f"Signal: rewards differ within {differing} of {len(groups)} group(s).")
-    if cut := line["completions/clipped_ratio"] * setting.means_to_stop:
-        console.say(f"{cut:.0%} of the completions were cut off by the limit on tokens.")
+    cut = line["completions/clipped_ratio"] * setting.means_to_stop
+    of_cut = f"{cut:.0%} of the completions were cut off by the limit on tokens."
+    if 0 < cut <= 0.5:
+        console.say(of_cut)
     unscored = [name for name in setting.weights if f"rewards/{name}/mean" not in line and not reward_faults(line)]
     return [
+        *[f"{of_cut} Raise sampling.max_tokens, or add a sampling.stop string."] * (cut > 0.5),
         *(f"Reward '{name}' gave no score here. If it should apply, does it lack a `return`?" for name in unscored),
         *map(str, Doctor(setting).examine(line, groups)),
     ]
 
 
-def _seconds_to_learn(learner: Learner, groups: Sequence[Group], plan: Plan) -> float:
-    """As if every row had an advantage, so that none is skipped."""
-    started, batch = time.perf_counter(), learner.prepare(groups)
+def _try_gradient(learner: Learner, groups: Sequence[Group], plan: Plan) -> float:
+    """As if every row had an advantage, so that none is skipped. Gives the loss."""
+    batch = learner.prepare(groups)
     ones = torch.ones_like(batch.row_advantage)
-    learner.accumulate(replace(batch, row_advantage=ones, advantage=batch.spread(ones)))
+    metrics, _ = learner.accumulate(replace(batch, row_advantage=ones, advantage=batch.spread(ones)))
     learner.stepper.discard()
     wait_for(plan.device)
-    return time.perf_counter() - started
+    return metrics["loss"]

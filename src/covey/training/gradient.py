@@ -9,10 +9,9 @@ from torch import Tensor
 from covey.errors import user_code
 from covey.model.lessons import Comparison, Lesson
 from covey.objectives.objective import Objective, Totals
-from covey.records import Batch
+from covey.records import Batch, Metrics
 from covey.training.scoring import Scoring
 
-Metrics = dict[str, float]
 Progress = Callable[[float], None]
 
 

@@ -13,7 +13,7 @@ from covey.compat.easydel.translate import EASYDEL
 from covey.data.source import Data
 from covey.data.template import Template
 from covey.errors import InputError
-from covey.observe.watch import Metrics
+from covey.records import Metrics
 from covey.run.settings import Run
 
 

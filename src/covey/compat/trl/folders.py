@@ -6,8 +6,8 @@ from pathlib import Path
 
 from covey.compat import scripts
 from covey.errors import InputError
-from covey.observe.watch import Metrics
 from covey.parallel.ranks import Ranks
+from covey.records import Metrics
 from covey.training.checkpoints import Shelf
 
 

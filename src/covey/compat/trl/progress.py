@@ -14,8 +14,8 @@ from covey.compat import scripts
 from covey.compat.trl.config import GRPOConfig
 from covey.errors import Abandoned, user_code
 from covey.observe.metrics import mean_of
-from covey.observe.watch import Metrics, Observer
-from covey.records import Group
+from covey.observe.watch import Observer
+from covey.records import Group, Metrics
 from covey.run.settings import Run
 
 EPISODE = "episode"  # the tool loop's own reward, which is never given

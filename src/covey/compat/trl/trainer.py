@@ -20,7 +20,7 @@ from covey.compat.trl.episodes import Environments, ToolLoop
 from covey.compat.trl.progress import EPISODE, Callbacks, Progress
 from covey.compat.trl.translate import TRL
 from covey.errors import InputError
-from covey.observe.watch import Metrics
+from covey.records import Metrics
 from covey.rewards.reward import Reward
 from covey.run.settings import Run
 

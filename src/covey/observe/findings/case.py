@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
-from covey.records import Group
-
-Metrics = dict[str, float]
+from covey.records import Group, Metrics
 
 _FEWEST_STEPS, _FEWEST_GROUPS = 3, 16  # in a window, so that chance alone seldom fills it
 
@@ -68,7 +66,8 @@ class Case:
 
     def add(self, line: Metrics, groups: Sequence[Group] = ()) -> None:
         if "completions/mean_length" in line and "completions/from_data" not in line:
-            self.steps.append(line)
+            # Resampling keeps the groups that differ, whose reward says little of the model.
+            self.steps.append(line | {"reward": line["resample/reward"]} if "resample/reward" in line else line)
             self.has_had_signal |= line.get("frac_reward_zero_std", 1) < 1
             self.is_from_the_start &= bool(groups)
             if groups:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from covey.observe.findings import rewards, trends
-from covey.observe.findings.case import Case, Metrics, Setting
+from covey.observe.findings.case import Case, Setting
 from covey.observe.findings.faults import faults
 from covey.observe.findings.finding import Finding
-from covey.records import Group
+from covey.records import Group, Metrics
 
 _EXAMINATIONS = (
     *(rewards.no_signal, rewards.constant, rewards.missing, rewards.drowning),

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from covey.observe.findings.case import Metrics
 from covey.observe.findings.finding import Finding
+from covey.records import Metrics
 
 _FAULTS = {
     "timeouts": "passed reward_timeout, and were stopped and counted as missing",

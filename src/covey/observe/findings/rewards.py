@@ -6,25 +6,29 @@ from covey.observe.findings.case import Case
 from covey.observe.findings.finding import Finding
 
 _DROWNING = 10  # times the spread of another reward
+_PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
 
 
 def no_signal(case: Case) -> Iterator[Finding]:
     """One step of ties is chance in a run that has had signal, so then a whole window is needed."""
     groups, solved, failed = map(case.total, ("groups", "tied_solved", "tied_failed"))
-    is_tied = groups and solved + failed == groups and (case.is_full or not case.has_had_signal)
+    is_tied = groups > 1 and solved + failed == groups and (case.is_full or not case.has_had_signal)
     if not (case.setting.compares and is_tied and "reward" in case.steps[-1]):
         return
     name, is_easy = case.setting.deciding, solved > failed
+    easy = "Use harder rows." + " If another reward says what is solved, name it in eval_pass.reward." * (
+        len(case.setting.weights) > 1
+    )
     hard = (
         "Check the reward on these examples. Then try easier rows, partial credit, a larger group_size or "
         "`demonstrations`."
     )
     yield Finding(
-        "all_solved" if is_easy else "all_failed",
+        ("all_solved" if is_easy else "all_failed") + "/later" * case.has_had_signal,
         "No group has signal: within each, all completions got the same reward, so nothing is learnt.",
         f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
         f"going by a reward '{name}' of at least {case.setting.solved_at:g}.",
-        "Use harder rows, or set objective.resample to replace such groups." if is_easy else hard,
+        easy if is_easy else hard,
         case.examples(),
     )
 
@@ -35,12 +39,13 @@ def constant(case: Case) -> Iterator[Finding]:
     if not (setting.compares and case.is_full and case.is_from_the_start and case.has_had_signal):
         return
     for name in (name for name, weight in setting.weights.items() if weight and name not in case.varied):
-        if (mean := case.mean(f"rewards/{name}/mean")) is not None:
+        mean = case.mean(f"rewards/{name}/mean")
+        if mean is not None and (mean or name not in _PENALTIES):
             yield Finding(
                 f"constant/{name}",
                 f"The reward '{name}' is constant, so it teaches nothing.",
                 f"It has not differed within any group in {len(case.steps)} steps; its mean is {mean:.3g}.",
-                "Check it on these examples, give it partial credit, or take it out of `rewards`.",
+                "Unless it is a guard that is always met, check it on these examples, or give it partial credit.",
                 case.examples(),
             )
 
@@ -48,9 +53,13 @@ def constant(case: Case) -> Iterator[Finding]:
 def missing(case: Case) -> Iterator[Finding]:
     """Several rewards may each apply to their own share of the rows."""
     names = [name for name, weight in case.setting.weights.items() if weight]
-    for name in names if case.is_full else ():
-        share = sum(batch.missing[name] for batch in case.batches) / case.total("completions")
-        if share > 0.5 and share >= 1 - 0.5 / len(names):
+    if not case.is_full:
+        return
+    shares = {name: sum(batch.missing[name] for batch in case.batches) / case.total("completions") for name in names}
+    partly = [share for share in shares.values() if 0 < share < 1]
+    are_shared_out = sum(1 - share for share in partly) > 0.9 and len(partly) > 1
+    for name, share in shares.items():
+        if share == 1 or (share > 0.5 and not are_shared_out):
             yield Finding(
                 f"missing/{name}",
                 f"The reward '{name}' is mostly missing.",

@@ -11,7 +11,7 @@ _FAR = 0.5  # nats of KL a token
 _SLOWEST = {
     "sample": ("Sampling", "Lower sampling.max_tokens, raise engine.width, or sample on a server with `lag: 1`."),
     "reward": ("Scoring", "Raise reward_workers, make the reward async, or set `lag: 1` to score while training."),
-    "update": ("The update", "Lower `passes`, raise micro_batch_tokens, or train an adapter (`lora`)."),
+    "update": ("The update", "Raise micro_batch_tokens, train an adapter (`lora`), or make fewer passes if several."),
 }
 _SECONDS_THAT_MATTER = 0.5  # of a step
 
@@ -37,7 +37,7 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
             "entropy",
             "Entropy has collapsed: the model has stopped exploring.",
             f"It fell from {change[0]:.3g} to {change[1]:.3g} nats a token, with {solved:.0%} of completions solved.",
-            "Lower optimizer.lr, or raise objective.kl, objective.term.epsilon_high or sampling.temperature.",
+            "Lower optimizer.lr, or raise objective.kl or sampling.temperature.",
             case.examples(),
         )
 
@@ -105,10 +105,10 @@ def disagreement(case: Case) -> Iterator[Finding]:
 
 
 def slow_phase(case: Case) -> Iterator[Finding]:
-    """A step that had nothing to train on says nothing of where the time goes."""
+    """A step that had nothing to train on, or was sampled by the user's own loop, says nothing of this."""
     lines = case.steps[-case.window :]
     if not case.is_full or not all(
-        each["time/step"] >= _SECONDS_THAT_MATTER and each["tokens/trained"] for each in lines
+        each["time/step"] >= _SECONDS_THAT_MATTER and each["tokens/trained"] and "time/sample" in each for each in lines
     ):
         return
     for phase, (title, remedy) in _SLOWEST.items():

@@ -9,8 +9,8 @@ from typing import Any
 from covey.errors import InputError, first_line, inert
 from covey.observe.report import page
 from covey.observe.report.contents import contents
-from covey.observe.watch import Metrics, Observer
-from covey.records import Group
+from covey.observe.watch import Observer
+from covey.records import Group, Metrics
 
 _NAME = "report.html"
 _LEAST_WAIT = 5.0

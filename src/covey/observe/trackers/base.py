@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from covey.errors import InputError, first_line, inert
-from covey.observe.watch import Metrics, Observer
+from covey.observe.watch import Observer
 from covey.parts import Count
-from covey.records import Group, Trajectory
+from covey.records import Group, Metrics, Trajectory
 
 Table = list[dict[str, Any]]  # a row per completion
 

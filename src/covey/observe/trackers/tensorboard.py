@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from covey.observe.trackers.base import Table, Tracker, Writer
-from covey.observe.watch import Metrics
+from covey.records import Metrics
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from covey.observe.trackers.base import Table, Tracker, Writer
-from covey.observe.watch import Metrics
+from covey.records import Metrics
 
 
 @dataclass(frozen=True)
