@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -185,6 +186,9 @@ def test_attention_over_a_table(style):
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
 def test_the_triton_kernels_in_their_interpreter():
+    triton, numpy = (tuple(map(int, version(name).split(".")[:2])) for name in ("triton", "numpy"))
+    if triton <= (3, 6) and numpy >= (2, 4):
+        pytest.skip("this interpreter cannot loop under this numpy")
     script = (
         "from tests.test_kernels import *; from covey.model.cuda import paged_triton\n"
         "for style in STYLES: assert_table_attention(paged_triton.attend, style)\n"

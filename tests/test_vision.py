@@ -57,6 +57,8 @@ def qwen(kind):
 
 
 def idefics():
+    if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+        pytest.skip("this transformers needs torchvision for Idefics3")
     tokenizer = tiny.byte_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>"], template("<image>"))
     sizes = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}, "do_image_splitting": False}
     images = transformers.Idefics3ImageProcessorPil(**sizes)

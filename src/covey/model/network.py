@@ -47,6 +47,8 @@ class Network:
         eyes = Eyes(model, needs.pictures_kept) if is_multimodal(model) else None
         stock = Stock(model, head, device, eyes=eyes)
         probe = Probe(stock, ordinary if len(ordinary) > 1 else [0, 1], dtype, needs.pictured)
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) and probe.fault_in_path(stock):
+            model.set_attn_implementation("eager")  # older transformers choose SDPA, which leaves the cap out
         return cls._fastest(probe, stock, dtype, needs)
 
     @classmethod
