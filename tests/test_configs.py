@@ -10,7 +10,7 @@ import torch
 import yaml
 from transformers import AutoModelForSequenceClassification
 
-from covey.cli import foreign
+from covey.compat import foreign
 from covey.run import serving
 from tests import tiny
 from tests.fake_vllm import FakeVllm

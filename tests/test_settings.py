@@ -3,8 +3,7 @@
 import pytest
 
 from covey import InputError, parts
-from covey.cli import flags
-from covey.run import runfile, settings
+from covey.run import flags, runfile, settings
 from covey.training.optimizer import SGD
 from tests import tiny
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey import parts
-from covey.cli import flags, foreign
+from covey.compat import foreign
 from covey.data.preparing import check_renames, prepared
 from covey.data.rows import TRAINING, Rows
 from covey.data.source import Data, Mix
 from covey.errors import InputError
 from covey.parts import Whole
 from covey.records import Row
-from covey.run import runfile
+from covey.run import flags, runfile
 
 # What JSON leaves as it is, but a terminal acts on or cannot show.
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from covey.cli import flags, orders
+from covey.cli import orders
 from covey.errors import InputError
 from covey.observe.console import Console
 from covey.observe.folder import RunFolder
 from covey.observe.terminal import one_line
 from covey.observe.watch import Observer
 from covey.records import Group
-from covey.run import settings
+from covey.run import flags, settings
 from covey.run.api import execute
 from covey.run.plan import new_folder
 

@@ -71,8 +71,8 @@ def evaluate(context: typer.Context) -> None:
 
     Given a run's folder, it scores the model that the run trained.
     """
-    from covey.cli import flags, foreign
-    from covey.run import api, settings
+    from covey.compat import foreign
+    from covey.run import api, flags, settings
 
     foreign.refuse(flags.split(context.args)[0], "eval")
     file, overrides = _trained(*flags.parse(context.args, settings.Run))
@@ -112,9 +112,9 @@ def serve(context: typer.Context) -> None:
       covey serve runs/first
       covey serve run.yaml --engine vllm --engine.tensor-parallel-size 2
     """
-    from covey.cli import flags, foreign
+    from covey.compat import foreign
     from covey.observe.console import Console
-    from covey.run import serving
+    from covey.run import flags, serving
 
     console = Console(stderr=True)
     if found := foreign.translation(context.args, serving.Serving, "rollout", is_swift=context.info_name == "rollout"):
@@ -134,7 +134,7 @@ swift.command("rollout", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, h
 @app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--OPTION VALUE ...]")
 def convert(context: typer.Context) -> None:
     """Print another tool's config as a run file. No model, data or plugin is loaded."""
-    from covey.cli import foreign
+    from covey.compat import foreign
     from covey.run.settings import Run
 
     print(foreign.converted(context.args, Run), end="")
@@ -195,8 +195,8 @@ def export(
 
 
 def _settings(context: typer.Context, launches: bool = False) -> "Run":
-    from covey.cli import flags, foreign
-    from covey.run import settings
+    from covey.compat import foreign
+    from covey.run import flags, settings
 
     if found := foreign.translation(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
         if launches:

@@ -7,12 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from covey.cli import flags
 from covey.compat import dialects
 from covey.compat.dialect import Translation
 from covey.compat.sheet import find
 from covey.compat.swift.command import value_of
 from covey.errors import InputError
+from covey.run import flags
 
 if TYPE_CHECKING:
     from covey.run.settings import Run
