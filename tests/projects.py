@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 
+import pytest
 import yaml
 from safetensors.torch import load_file
 
+from covey.training.update import Learner
 from tests import tiny
 
 REWARDS = """
@@ -100,6 +102,15 @@ def wait_until(condition, processes):
         assert time.monotonic() < deadline
         assert all(process.poll() is None for process in processes), ended(processes, 60)
         time.sleep(0.002)
+
+
+def crash(train, updates, **keys):
+    """Runs in this process, and fails once that many updates are made."""
+    learn = Learner.learn
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - updates) and learn(self, *given))
+        with pytest.raises(ZeroDivisionError):
+            train(**keys)
 
 
 def steps_logged(out):

@@ -109,7 +109,7 @@ def test_pitfall_23_the_reference_is_the_starting_policy_unless_another_is_named
 
 
 def test_the_reference_of_an_adapter_copies_no_weight_of_the_base(train, monkeypatch):
-    from covey.model.weights import Snapshot
+    from covey.model.references import Snapshot
 
     made, original = [], Snapshot.__init__
     monkeypatch.setattr(Snapshot, "__init__", lambda self, *args: made.append(self) or original(self, *args))

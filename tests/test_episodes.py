@@ -15,7 +15,6 @@ import torch
 from covey import InputError, LimitReached, UserCodeError
 from covey.engines.batching import ContinuousBatch
 from covey.model.network import Network
-from covey.training.update import Learner
 from tests import projects, stock, tiny
 from tests.agents import thrice, thrice_over_http, turns_of
 from tests.fake_vllm import FakeVllm
@@ -323,13 +322,10 @@ def test_pitfall_11_episodes_follow_the_weights(train, llama, where, lag):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, monkeypatch, lag):
+def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, lag):
     keys = {"episode": thrice, "steps": 4, "lag": lag, "save_every": 2, "keep_checkpoints": 1, "optimizer": LARGE_SGD}
-    unbroken, learn = train(**keys), Learner.learn
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - 2) and learn(self, *given))
-        with pytest.raises(ZeroDivisionError):
-            train(**keys, out=tmp_path / "broken")
+    unbroken = train(**keys)
+    projects.crash(train, 2, **keys, out=tmp_path / "broken")
     resumed = train(**keys, out=tmp_path / "broken")
     assert [line["messages"] for line in rollouts(resumed)] == [line["messages"] for line in rollouts(unbroken)]
     assert stock.relative_error(*(stock.flat(each.model.parameters()) for each in (resumed, unbroken))) < 1e-5

@@ -8,8 +8,7 @@ import pytest
 
 from covey.observe.console import Console
 from covey.observe.findings.finding import Finding
-from covey.training.update import Learner
-from tests import tiny
+from tests import projects, tiny
 from tests.fake_vllm import FakeVllm
 from tests.samplers import LARGE_SGD
 
@@ -166,13 +165,9 @@ def test_a_phase_that_takes_nearly_all_the_time(findings, monkeypatch):
     ]
 
 
-def test_a_resumed_run_tells_nothing_twice(train, tmp_path, monkeypatch):
+def test_a_resumed_run_tells_nothing_twice(train, tmp_path):
     keys = {"rewards": [lambda: 0], "steps": 3, "save_every": 1, "keep_checkpoints": 1, "out": tmp_path / "o"}
-    with monkeypatch.context() as patch:
-        learn = Learner.learn
-        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - 2) and learn(self, *given))
-        with pytest.raises(ZeroDivisionError):
-            train(**keys)
+    projects.crash(train, 2, **keys)
     assert [line["kind"] for line in tiny.lines(train(**keys).out / "findings.jsonl")] == ["all_failed"]
 
 

@@ -62,16 +62,13 @@ def test_rewards_run_during_the_update_before(train, monkeypatch):
 @pytest.mark.parametrize(
     "keys", [{"lag": 1}, {"lag": 2, "eval_data": tiny.ROWS, "eval_every": 2}, {"lag": 1, "objective": {"resample": 2}}]
 )
-def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, monkeypatch, keys):
+def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, keys):
     def rare(completion):
         return float("e" in completion[:4])
 
     keys = keys | {"steps": 6, "save_every": 2, "keep_checkpoints": 1, "optimizer": {"lr": 1e-2}, "rewards": [rare]}
-    unbroken, learn = train(**keys), Learner.learn
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - 3) and learn(self, *given))
-        with pytest.raises(ZeroDivisionError):
-            train(**keys, out=tmp_path / "broken")
+    unbroken = train(**keys)
+    projects.crash(train, 3, **keys, out=tmp_path / "broken")
     projects.assert_same_run(train(**keys, out=tmp_path / "broken").out, unbroken.out)
 
 

@@ -114,7 +114,7 @@ def test_logits_are_never_whole(monkeypatch):
             score(path, [transcript([5], noise(length, 0))])
         return sum(shape[0] for shape in kept if shape[1:] == (1000,) and shape[0] != 32)
 
-    assert logits_kept(400) == logits_kept(100) <= 8 * head._KEPT_CHUNKS
+    assert logits_kept(400) == logits_kept(100) <= 8 * head.KEPT_CHUNKS
 
 
 def test_what_the_backward_pass_keeps_does_not_grow_with_the_prefix_and_gives_the_same_gradient():

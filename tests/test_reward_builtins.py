@@ -12,7 +12,7 @@ import torch
 from covey import InputError, parts
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import reward
-from covey.rewards.calling import Panel
+from covey.rewards.calling import Panel, Round
 from covey.rewards.context import Context
 from covey.run import runfile
 from tests import tiny
@@ -36,7 +36,7 @@ def score(spec, texts, local_chat=None, **row):
         for text in texts
     ]
     with closing(Panel(load(spec, local_chat), 1)) as panel:
-        panel.score([Group(Prompt(row, (1,), "row 1", 0), attempts)], 1)
+        Round(panel, 1).finish([Group(Prompt(row, (1,), "row 1", 0), attempts)])
     return [value for attempt in attempts for value in attempt.rewards.values()]
 
 

@@ -215,14 +215,11 @@ def test_the_student_comes_to_agree_on_held_out_rows(train, wise, keys):
 
 
 @pytest.mark.parametrize("keys", [{}, gkd() | {"lag": 1, "lora": 2}])
-def test_a_resumed_run_ends_as_an_unbroken_one(train, wise, tmp_path, monkeypatch, keys):
+def test_a_resumed_run_ends_as_an_unbroken_one(train, wise, tmp_path, keys):
     keys = keys | {"teacher": wise, "data": ANSWERED, "steps": 4, "save_every": 2, "keep_checkpoints": 1}
     keys |= {"optimizer": {"lr": 1e-2}, "demonstrations": {"data": ANSWERED, "decay": 4, "rows_per_update": 4}}
-    unbroken, learn = train(**keys), Learner.learn
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - 2) and learn(self, *given))
-        with pytest.raises(ZeroDivisionError):
-            train(**keys, out=tmp_path / "broken")
+    unbroken = train(**keys)
+    projects.crash(train, 2, **keys, out=tmp_path / "broken")
     projects.assert_same_run(train(**keys, out=tmp_path / "broken").out, unbroken.out)
 
 

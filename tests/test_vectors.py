@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from covey import parts
-from covey.model.weights import Snapshot
+from covey.model.references import Snapshot
 from covey.objectives.control import Mixing, ReferenceSync, Resample
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import reward
-from covey.rewards.calling import Panel
+from covey.rewards.calling import Panel, Round
 from covey.rewards.context import Context
 from covey.training.scoring import floats
 from tests import peers, table
@@ -156,7 +156,7 @@ def rewards(case):
     ]
     context = Context(case["options"].get("max_completion_length", 1000), torch.device("cpu"), torch.float32, None)
     (scorer,) = reward.load([parts.build(reward.Reward, settings)], context)
-    Panel([scorer], 1).score(groups, 1)
+    Round(Panel([scorer], 1), 1).finish(groups)
     return {"values": [group.trajectories[0].rewards[scorer.name] for group in groups]}
 
 

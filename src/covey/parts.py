@@ -224,11 +224,8 @@ def _suggest_key(key: str, kind: type, prefix: str) -> str:
 
 
 def _leaf(hint: Any, value: Any, where: str) -> Any:
-    from pydantic import (
-        ConfigDict,
-        TypeAdapter,
-        ValidationError,
-    )  # slow to import, and `covey --help` has no use for it
+    # It is slow to import, and `covey --help` has no use for it.
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
 
     bare = unwrap(hint)[0]
     if bare is Any:

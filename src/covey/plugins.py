@@ -62,6 +62,21 @@ def function(given: Any, key: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def unbound(function: Any) -> Any:
+    """Without the arguments that `partial` has fixed."""
+    return unbound(function.func) if isinstance(function, partial) else function
+
+
+def name_of(function: Any) -> str:
+    """A `partial` goes by its function's name, unless it was given one."""
+    named = function if hasattr(function, "__name__") else unbound(function)
+    return str(getattr(named, "__name__", type(named).__name__))
+
+
+def is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (inner := unbound(function), type(inner).__call__)))
+
+
 def reference_to(thing: Any) -> str:
     """Text that `load` turns back into `thing` where there is one, and otherwise a description in angle brackets."""
     name = getattr(thing, "__qualname__", "<")

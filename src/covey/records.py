@@ -54,6 +54,12 @@ class Prompt:
     serial: int  # its place in the stream of prompts, which keys its random draws
     media: Media | None = None
 
+    @property
+    def messages(self) -> list[Message]:
+        """A text prompt is a user's message."""
+        opening = self.row["prompt"]
+        return [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
+
     def media_of(self, tokens: tuple[int, ...]) -> Media | None:
         """An episode may also hold conversations that lack the prompt's images."""
         return self.media if self.media and tokens[: len(self.tokens)] == self.tokens else None

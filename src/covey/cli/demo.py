@@ -55,10 +55,7 @@ def run_demo(words: Sequence[str]) -> None:
         shown |= {"before": first.trajectories[0].completion, "after": last.trajectories[0].completion}
         console.table({name: one_line(text, 110) for name, text in shown.items()})
     change = f"{_accuracy(before):.0%} before, {_accuracy(after):.0%} after"
-    console.say(
-        f"\nExactly right on {len(after)} unseen orders: {change}.",
-        "bold green",
-    )
+    console.say(f"\nExactly right on {len(after)} unseen orders: {change}.", "bold green")
     command = shlex.join([_program(), "train", os.path.relpath(file)])
     console.say(f"\nNext, edit demo.yaml or rewards.py in that folder, and run:\n  {command}")
 

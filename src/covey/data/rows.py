@@ -72,9 +72,8 @@ class Rows:
         self._order = self._limited(chosen, data, "rows") if is_mix else chosen
         if data.holdout is not None:
             self._hold_out()
-        if any(
-            weight != 1 for _, weight in spans
-        ):  # after the holdout, so that no copy of a held-out row is trained on
+        # After the holdout, so that no copy of a held-out row is trained on.
+        if any(weight != 1 for _, weight in spans):
             self._order = array("q", (index for span, weight in spans for index in self._weighted(span, weight)))
 
     def _limited(self, indices: Sequence[int], data: Data, purpose: str) -> Sequence[int]:

@@ -13,7 +13,7 @@ from covey.model.patching import replaced
 from covey.model.softmax import pick
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
-_KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
+KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
 
 
 class Scores(NamedTuple):
@@ -85,7 +85,7 @@ class Head:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
         pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)
         rows, source = np.unique(pairs // self.vocabulary, return_inverse=True)
-        height, kept = self.chunk_height(hidden.device), 0 if self.height else _KEPT_CHUNKS
+        height, kept = self.chunk_height(hidden.device), 0 if self.height else KEPT_CHUNKS
         counts = np.bincount(source // height).tolist()
         chunks = zip(
             hidden.index_select(0, _on(hidden, rows)).split(height),
@@ -109,7 +109,7 @@ class Head:
     def working_bytes(self, device: torch.device, positions: int) -> int:
         """The most that `score` and its backward pass hold at once."""
         logits = positions * self.vocabulary
-        chunked = min(logits, _LOGITS_PER_CHUNK[device.type] * (_KEPT_CHUNKS + 1))
+        chunked = min(logits, _LOGITS_PER_CHUNK[device.type] * (KEPT_CHUNKS + 1))
         return 4 * (chunked + 2 * logits * (self.layer is None))
 
     def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from covey.model.head import Head, Scores
+from covey.model.head import KEPT_CHUNKS, Head, Scores
 
 _IMPOSSIBLE = -1e4  # a logit; an infinite one would give NaN
 _COPIES = 2  # chunks are this much lower than a log-prob's, since both models' logits are worked on
-_KEPT_CHUNKS = 4
 
 
 class Lesson(NamedTuple):
@@ -39,7 +38,7 @@ class Comparison:
         chunks = zip(theirs, hidden.split(sizes), targets.split(sizes), heats.split(sizes), strict=True)
         scores = [
             self._score_chunk(head, temperature, *chunk)
-            if index < _KEPT_CHUNKS
+            if index < KEPT_CHUNKS
             else checkpoint(self._score_chunk, head, temperature, *chunk, use_reentrant=False)
             for index, chunk in enumerate(chunks)
         ]

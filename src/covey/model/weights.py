@@ -3,24 +3,22 @@
 import copy
 import json
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
 
 from covey.errors import InputError
-from covey.model.adapters import REFERENCE, Lora
+from covey.model.adapters import Lora
 from covey.model.loading import BASE_NOTES, Blueprint, Quantize, reading, save
 from covey.model.precision import Masters, swapped
+from covey.model.references import OtherAdapter, Reference, Snapshot
 from covey.model.vision import Vision, tower_of
 from covey.parallel.sharding import Sharding
-
-Swap = Callable[[Mapping[nn.Parameter, Tensor]], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
@@ -74,13 +72,13 @@ class Weights:
         """The model as its user knows it."""
         return self.model if self.adapted is None else self.adapted
 
-    def reference(self) -> "Reference":
+    def reference(self) -> Reference:
         which = self._lora.reference if self._lora else "start"
         if which == "start":
             return Snapshot(self.trained, self.sharding.exchanged if self.sharding else swapped)
         return OtherAdapter(self.adapted, self.trained, which == "base")
 
-    def other_reference(self, source: str) -> "Reference":
+    def other_reference(self, source: str) -> Reference:
         """For an adapter: `base`, or the folder of another of the same shape."""
         if self.adapted is None:
             raise InputError("Another reference needs `lora`.")
@@ -154,46 +152,3 @@ def check_base(blueprint: Blueprint, found: dict[str, str] | None) -> None:
             f"model: the adapter {blueprint.adapter} was trained on other weights than those in {blueprint.source}. "
             "Name the right base as `model` and the adapter as `lora.start`, or for `covey export` pass --base."
         )
-
-
-class Snapshot:
-    """Earlier values of the trained parameters. Those that are frozen need no second copy."""
-
-    def __init__(self, trained: list[nn.Parameter], swap: Swap = swapped) -> None:
-        self._swap = swap
-        self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
-
-    def in_use(self) -> AbstractContextManager[None]:
-        return self._swap(self.values)
-
-    @torch.no_grad()
-    def blend(self, share: float) -> None:
-        """Moves that share of the way towards the policy."""
-        for parameter, value in self.values.items():
-            value.lerp_(parameter, share)
-
-
-@dataclass(frozen=True)
-class OtherAdapter:
-    adapted: Any
-    trained: list[nn.Parameter]
-    bare: bool  # no adapter at all
-
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        active = self.adapted.active_adapter
-        try:
-            if self.bare:
-                with self.adapted.disable_adapter():
-                    yield
-            else:
-                self.adapted.set_adapter(REFERENCE)
-                yield
-        finally:
-            self.adapted.set_adapter(active)
-            self.adapted.requires_grad_(False)  # peft has its own idea of what is trained
-            for parameter in self.trained:
-                parameter.requires_grad_()
-
-
-Reference = Snapshot | OtherAdapter

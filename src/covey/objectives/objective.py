@@ -163,11 +163,8 @@ class Objective:
 
     def loss(self, logprobs: Tensor, batch: Batch, totals: Totals, divergence: Tensor | None = None) -> Tensor:
         """This micro-batch's share of the update's loss."""
-        tokens, reduce = (
-            replace(self._tokens(logprobs, batch, totals), divergence=divergence),
-            _REDUCTIONS[self.reduction],
-        )
-        weight = tokens.kept.double()
+        tokens = replace(self._tokens(logprobs, batch, totals), divergence=divergence)
+        weight, reduce = tokens.kept.double(), _REDUCTIONS[self.reduction]
         if self.correction:
             weight = weight * self.correction.weights(_known(batch.old, logprobs), batch)
         count, unit = (len(batch.group.unique()), "group") if self.whole_groups else (len(logprobs), "token")

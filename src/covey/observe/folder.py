@@ -21,6 +21,7 @@ from covey.records import Group, Metrics
 FORMAT = 1
 Detail = Literal["text", "tokens", "none"]
 
+REPORT = "report.html"
 _MARKER = "covey.json"
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "findings.jsonl")
 
@@ -36,9 +37,7 @@ class RunFolder(Observer):
             raise InputError(f"out: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK):
             raise InputError(f"out: {nearest} cannot be written to. Name another folder.")
-        taken = [
-            name for name in ("run.yaml", *_LOGS, "model", "checkpoints", "report.html") if (self.path / name).exists()
-        ]
+        taken = [name for name in ("run.yaml", *_LOGS, "model", "checkpoints", REPORT) if (self.path / name).exists()]
         if taken and not (self.path / _MARKER).exists():
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
         if self._marker().get("format", FORMAT) > FORMAT:

@@ -31,8 +31,14 @@ class Observer:
 
 
 class Watch:
-    def __init__(self, observers: Sequence[Observer], settle: Callable[[], None], doctor: Doctor | None = None) -> None:
-        self.history: list[Metrics] = []
+    def __init__(
+        self,
+        observers: Sequence[Observer],
+        settle: Callable[[], None],
+        doctor: Doctor | None = None,
+        history: Sequence[Metrics] = (),
+    ) -> None:
+        self.history = list(history)
         self._observers, self._settle, self._doctor = observers, settle, doctor
         self._seconds: Metrics = {}
 

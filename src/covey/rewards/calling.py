@@ -67,10 +67,6 @@ class Panel:
     def is_remote(self, scorer: Scorer) -> bool:
         return self.pool is not None and not scorer.in_process and scorer.name not in self.unsendable
 
-    def score(self, groups: Sequence[Group], step: int) -> Tally:
-        """Fills in each trajectory's rewards."""
-        return Round(self, step).finish(groups)
-
     def check_timeouts(self, tally: Tally) -> None:
         """Call once per step."""
         for name in self.weights:

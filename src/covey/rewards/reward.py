@@ -1,6 +1,5 @@
 """A reward as the user names it, and the scorer that it stands for."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -55,7 +54,7 @@ class Reward:
             return replace(made, name=self.name or made.name)
         if isinstance(function, type):
             raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
-        return scorer_of(function, self.name or _name_of(function), self.arguments)
+        return scorer_of(function, self.name or plugins.name_of(function).strip("<>"), self.arguments)
 
 
 def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:
@@ -72,10 +71,3 @@ def load(rewards: Sequence[Reward], context: Context) -> list[Scorer]:
 
 def _plain(setting: Any) -> Any:
     return {"use": setting.use, **setting.arguments} if isinstance(setting, Reward) else setting
-
-
-def _name_of(function: Any) -> str:
-    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        function = function.func
-    name = getattr(function, "__name__", type(function).__name__)
-    return "lambda" if name == "<lambda>" else name

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from covey import plugins
 from covey.errors import InputError, suggest
 from covey.records import Prompt, Trajectory
 
@@ -30,10 +31,7 @@ class Scorer:
 
     @property
     def is_async(self) -> bool:
-        function = self.function
-        while isinstance(function, functools.partial):
-            function = function.func
-        return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return plugins.is_async(self.function)
 
     @property
     def batched(self) -> bool:

@@ -1,13 +1,15 @@
-"""Making sure that an engine with weights of its own holds the trainer's."""
+"""Making sure that samples come from the trainer's weights, and can be trained on."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from covey.engines.base import Engine, Request, Sampling
 from covey.errors import SamplerError
+from covey.objectives.objective import Objective
 from covey.parallel.ranks import Ranks
-from covey.records import Prompt, Transcript
+from covey.records import Group, Prompt, Transcript
 
 _EACH, _TOKENS = 8, 16
 _ANY = (0,)  # a prompt for episodes that write their own
@@ -62,3 +64,19 @@ class Audit:
                 f"after step {version}, the gap between its log-probs and the trainer's", self.gap, self.engine.max_gap
             )
             self._passed = version
+
+
+def age(groups: list[Group], done: int) -> int:
+    """Of the oldest sample, in steps."""
+    return done - min((t.version for group in groups for t in group.trajectories if t.transcripts), default=done)
+
+
+def check_logprobs(groups: list[Group], objective: Objective) -> None:
+    """The run's own sampling was checked at the start, but an episode can ask for another."""
+    sampled = (t for group in groups for t in group.trajectories if not t.is_given)
+    values = (x for t in sampled for each in t.transcripts for x in each.logprobs)
+    if (objective.old_logprobs == "sampler" or objective.correction) and any(map(math.isnan, values)):
+        raise SamplerError(
+            "`lag` and corrections need the sampler's log-probs, which vLLM does not give for a request with its own "
+            "temperature, filters or response format. Leave those out of the episode's requests."
+        )

@@ -121,11 +121,9 @@ class Collector:
 
 
 def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:
-    opening = prompt.row["prompt"]
-    messages = [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
     return Trajectory(
         [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs, prompt.media)],
-        [*messages, {"role": "assistant", "content": completion.text}],
+        [*prompt.messages, {"role": "assistant", "content": completion.text}],
         completion.text,
         completion.finish,
         completion.entropy,

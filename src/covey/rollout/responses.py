@@ -18,7 +18,7 @@ from covey.errors import InputError, brief
 from covey.objectives.control import Mixing
 from covey.parts import Count
 from covey.records import Group, Message, Prompt, Row, Trajectory, Transcript
-from covey.rollout.chat.recording import join
+from covey.rollout.chat.joining import join
 
 _TRIED = 64  # the first rows and the longest, before the model loads
 
@@ -76,8 +76,7 @@ class Responses:
         return self.groups(list(prompts.encoded(map(prompts.rows.__getitem__, chosen), count())))
 
     def _trajectory(self, prompt: Prompt, reply: Message) -> Trajectory:
-        row, transcripts = prompt.row, list[Transcript]()
-        messages = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+        row, messages, transcripts = prompt.row, prompt.messages, list[Transcript]()
         # Beside a `prompt` column's response, its earlier turns are examples to read, not to learn.
         is_dialogue = any(row.get(name) for name in (*columns.CONVERSATIONS, "history")) and prompt.media is None
         for at, message in enumerate(messages if is_dialogue else ()):

@@ -15,14 +15,15 @@ from covey.errors import Interrupted
 from covey.model.allocator import reusing_memory
 from covey.model.hardware import light_host, wait_for
 from covey.observe.console import Console
-from covey.observe.findings.doctor import Doctor
 from covey.observe.findings.faults import reward_faults
+from covey.observe.folder import REPORT
 from covey.observe.watch import Observer, Watch
 from covey.parallel.ranks import joined
 from covey.run import cautions, settings, trial
 from covey.run.keeper import Keeper
-from covey.run.observers import observers_of
+from covey.run.observers import observers_of, watch_of
 from covey.run.plan import Plan
+from covey.run.summary import summary
 from covey.run.wiring import Wiring
 from covey.training.signals import StopRequest
 from covey.training.state import State
@@ -57,14 +58,11 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
         console = Console(quiet=not ranks.is_first, label=run.label, completions=run.print_completions)
         keeper, stop = Keeper(plan, console.warned), StopRequest()
         asked_for = observers_of(plan, stop, console.warned)
-        with keeper.locked(), closing(_announced(plan, keeper, console)) as wiring:
+        with keeper.locked(), closing(_announced(plan, keeper, console, str(plan.folder.path))) as wiring:
             loop = wiring.loop(keeper.place, keeper.saved, keeper.ahead)
             state = State(wiring.weights, loop.learner, ranks)
             history = keeper.begin(state, wiring.resolved())
-            doctor = Doctor(trial.setting_of(plan, loop.learner.weights), history, plan.folder.kinds_found())
-            watching = [plan.folder, console, *asked_for, *observers] * ranks.is_first
-            watch = Watch(watching, partial(wait_for, plan.device), doctor)
-            watch.history += history
+            watch = watch_of(plan, [console, *asked_for, *observers], loop.learner.weights, history)
             try:
                 with (
                     watch.running(loop.steps, loop.done, plan.resolved()),
@@ -84,7 +82,7 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
             wiring.weights.finish()
             ranks.first_does(lambda: plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained))
         console.say(f"Saved the model in {plan.folder.path / 'model'}")
-        if (report := plan.folder.path / "report.html").exists():
+        if (report := plan.folder.path / REPORT).exists():
             console.say(f"The report is {report}")
     return Result(plan.folder.path, watch.history, wiring.weights.outer, plan.preprocessor)
 
@@ -94,8 +92,9 @@ def check(run: settings.Run) -> None:
     with joined(run.device) as ranks, torch.enable_grad():
         plan, console = Plan.of(run, ranks), Console(quiet=not ranks.is_first)
         keeper = Keeper(plan, console.warned)
-        observers_of(plan, StopRequest(), console.warned)
-        with closing(_announced(plan, keeper, console)) as wiring, reusing_memory():
+        observers_of(plan, StopRequest(), console.warned)  # refuses a tracker or callback that could not run
+        out = str(plan.folder.path) if run.out else "a new folder under runs/"
+        with closing(_announced(plan, keeper, console, out)) as wiring, reusing_memory():
             is_well = trial.try_out(wiring, keeper.steps - keeper.saved, console)
     console.say("Ready to train." + " Read the warnings first." * (not is_well), "green" if is_well else "yellow")
 
@@ -115,13 +114,13 @@ def evaluate(run: settings.Run) -> dict[str, float] | None:
     return metrics if ranks.is_first else None
 
 
-def _announced(plan: Plan, keeper: Keeper, console: Console) -> Wiring:
+def _announced(plan: Plan, keeper: Keeper, console: Console, out: str) -> Wiring:
     keeper.inspect()
     for warning in (*cautions.about_prompts(plan), *cautions.about_training(plan)):
         console.warned(warning)
     wiring = Wiring(plan, keeper.steps, keeper.sizes)
     for name, why in wiring.panel.unsendable.items():
         console.warned(f"Reward '{name}' runs in this process, with no deadline: a worker cannot load it ({why}).")
-    console.table(wiring.summary() | ({"resuming": f"after step {keeper.saved}"} if keeper.saved else {}))
+    console.table(summary(wiring) | {"out": out} | ({"resuming": f"after step {keeper.saved}"} if keeper.saved else {}))
     console.say()
     return wiring

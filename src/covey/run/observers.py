@@ -1,15 +1,23 @@
-"""A run's report, and the trackers and callbacks that its settings ask for."""
+"""Who watches a run: its report, the trackers and callbacks that it asks for, and the diagnosis."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import torch
+
+from covey.engines.vllm.sampling import usual_gap
 from covey.errors import InputError
+from covey.model.hardware import wait_for
+from covey.objectives.advantages import Gdpo
 from covey.observe.callbacks import Callback
+from covey.observe.findings.case import Setting
+from covey.observe.findings.doctor import Doctor
 from covey.observe.folder import rollout_lines
 from covey.observe.report import Reporter
 from covey.observe.trackers.base import Tracking
-from covey.observe.watch import Observer
+from covey.observe.watch import Observer, Watch
+from covey.records import Metrics
 from covey.run.plan import Plan
 from covey.training.signals import StopRequest
 
@@ -29,3 +37,27 @@ def observers_of(plan: Plan, stop: StopRequest, warn: Callable[[str], None]) -> 
 
     plan.ranks.first_does(make)
     return found
+
+
+def watch_of(plan: Plan, observers: Sequence[Observer], weights: Mapping[str, float], history: list[Metrics]) -> Watch:
+    """Goes on from `history`. The folder is told first, since the report reads it."""
+    doctor = Doctor(setting_of(plan, weights), history, plan.folder.kinds_found())
+    return Watch([plan.folder, *observers] * plan.ranks.is_first, partial(wait_for, plan.device), doctor, history)
+
+
+def setting_of(plan: Plan, weights: Mapping[str, float]) -> Setting:
+    run, objective = plan.run, plan.run.objective
+    is_corrected = objective.correction or (objective.old_logprobs == "sampler" and not run.lag)
+    dtypes = {plan.dtype, *([torch.bfloat16] if run.lora and not run.engine.runs_the_model else [])}
+    return Setting(
+        weights,
+        deciding=run.eval_pass.reward or next(iter(weights), None),
+        solved_at=run.eval_pass.at_least,
+        usual_gap=None if is_corrected else usual_gap(dtypes, False) / min(run.sampling.temperature or 1, 1),
+        groups=run.prompts_per_step,
+        compares=bool(weights) and objective.advantage.compares and not (run.teacher or run.demonstrations),
+        scales_apart=isinstance(objective.advantage, Gdpo),
+        means_to_stop=not run.sampling.ignore_eos,
+        kl_per_row=objective.kl_in == "reward",
+        held_out=len(plan.eval_prompts) * run.eval_group_size if plan.eval_prompts else 0,
+    )

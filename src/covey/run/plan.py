@@ -107,15 +107,17 @@ class Plan:
     def site(self) -> Site:
         run, blueprint = self.run, self.blueprint
         return Site(
-            *(
-                blueprint,
-                self.preprocessor,
-                self.vocabulary,
-                run.sampling,
-                self._longest(lambda sampling: sampling.max_tokens),
-                self.longest,
-            ),
-            *(run.lora is not None or blueprint.is_adapted, self.device, self.dtype, self.ranks, self.folder.path),
+            blueprint=blueprint,
+            preprocessor=self.preprocessor,
+            vocabulary=self.vocabulary,
+            sampling=run.sampling,
+            longest=self._longest(lambda sampling: sampling.max_tokens),
+            longest_episode=self.longest,
+            has_adapter=run.lora is not None or blueprint.is_adapted,
+            device=self.device,
+            dtype=self.dtype,
+            ranks=self.ranks,
+            folder=self.folder.path,
             has_pictured_turns=run.has_episodes and self.prompts.rows.has_images,
         )
 

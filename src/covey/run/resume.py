@@ -1,6 +1,5 @@
 """Whether a run may go on from what its folder holds."""
 
-import functools
 import os
 import sys
 import zlib
@@ -8,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from covey import plugins
 from covey.errors import InputError, brief
 from covey.run.plan import Plan
 
@@ -56,9 +56,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
 
 
 def _users_file(part: Any) -> Path | None:
-    while isinstance(part, functools.partial):
-        part = part.func
-    module = getattr(part, "__module__", None) or ""
+    module = getattr(plugins.unbound(part), "__module__", None) or ""
     file = getattr(sys.modules.get(module), "__file__", None)
     # A script holds its settings too, and may change without its rewards changing.
     is_users = module != "__main__" and not module.startswith("covey.")

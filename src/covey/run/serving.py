@@ -31,8 +31,8 @@ from covey.rollout.endpoint.address import Address, api_key, is_loopback
 from covey.rollout.service import Service
 from covey.run import runfile
 from covey.run.plan import Plan
-from covey.run.session import OF_THE_TEMPLATE, run_without_data
 from covey.run.wiring import Wiring
+from covey.run.without_data import OF_THE_TEMPLATE, run_without_data
 
 _OF_THE_SERVER = frozenset({"served_model_name", "api_key", "chat_template", "api_server_count", "uvicorn_log_level"})
 

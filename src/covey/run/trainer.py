@@ -10,8 +10,9 @@ from covey.errors import InputError, brief
 from covey.records import Prompt, Trajectory, reward_of
 from covey.rollout.chat.question import question_of
 from covey.rollout.chat.recording import Recording
-from covey.rollout.policy import Policy
-from covey.run.session import REWARD, Session
+from covey.rollout.policy import Policy, recording_of
+from covey.run.session import Session
+from covey.run.without_data import REWARD
 
 
 class Trainer:
@@ -51,7 +52,9 @@ class Trainer:
             raise InputError("sample takes a list of prompts.")
         questions = [question_of(self._session.run.sampling, prompt, (), sampling) for prompt in prompts]
         groups = [self.group(size) for _ in prompts]
-        asked = [p._recording.ask(question) for question, group in zip(questions, groups, strict=True) for p in group]
+        asked = [
+            recording_of(p).ask(question) for question, group in zip(questions, groups, strict=True) for p in group
+        ]
         for future in asked:
             future.result()
         return groups
@@ -81,6 +84,6 @@ class Trainer:
         self.close()
 
     def _trajectory(self, policy: Policy) -> Trajectory:
-        if not isinstance(policy, Policy) or policy._recording.desk is not self._session.desk:
+        if not isinstance(policy, Policy) or recording_of(policy).desk is not self._session.desk:
             raise InputError(f"{brief(policy)} is not one of this trainer's policies.")
-        return policy._recording.trajectory({REWARD: reward_of(policy.reward)})
+        return recording_of(policy).trajectory({REWARD: reward_of(policy.reward)})

@@ -1,16 +1,14 @@
-"""Trying a run on a few groups before it starts, and telling a diagnosis how it is set up."""
+"""Trying a run on a few groups before it starts."""
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from covey.data.feed import Feed, Place
-from covey.engines.vllm.sampling import usual_gap
 from covey.model.hardware import wait_for
-from covey.objectives.advantages import Gdpo
 from covey.observe.console import Console
 from covey.observe.findings.case import Setting
 from covey.observe.findings.doctor import Doctor
@@ -18,30 +16,13 @@ from covey.observe.findings.faults import reward_faults
 from covey.observe.metrics import describe
 from covey.observe.terminal import duration, one_line
 from covey.records import Group
+from covey.run.observers import setting_of
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
 from covey.training.update import Learner
 
 _GROUPS = 4  # for each process
 _SHOWN = 4
-
-
-def setting_of(plan: Plan, weights: Mapping[str, float]) -> Setting:
-    run, objective = plan.run, plan.run.objective
-    is_corrected = objective.correction or (objective.old_logprobs == "sampler" and not run.lag)
-    dtypes = {plan.dtype, *([torch.bfloat16] if run.lora and not run.engine.runs_the_model else [])}
-    return Setting(
-        weights,
-        deciding=run.eval_pass.reward or next(iter(weights), None),
-        solved_at=run.eval_pass.at_least,
-        usual_gap=None if is_corrected else usual_gap(dtypes, False) / min(run.sampling.temperature or 1, 1),
-        groups=run.prompts_per_step,
-        compares=bool(weights) and objective.advantage.compares and not (run.teacher or run.demonstrations),
-        scales_apart=isinstance(objective.advantage, Gdpo),
-        means_to_stop=not run.sampling.ignore_eos,
-        kl_per_row=objective.kl_in == "reward",
-        held_out=len(plan.eval_prompts) * run.eval_group_size if plan.eval_prompts else 0,
-    )
 
 
 def try_out(wiring: Wiring, steps: int, console: Console) -> bool:

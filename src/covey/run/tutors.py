@@ -74,20 +74,3 @@ def held_out_losses(plan: Plan, learner: Learner) -> Callable[[Sequence[Group]],
         return {"demonstrations/loss": -policy.measure(batch)[0].mean().item()}
 
     return None if plan.run.has_rewards else of
-
-
-def describe(plan: Plan) -> dict[str, str]:
-    run, teaching, lines = plan.run, plan.teaching, dict[str, str]()
-    if teaching.posts:
-        names = [post.name + (f", shown `{post.view.column}`" if post.view else "") for post in teaching.posts]
-        share = teaching.student_share
-        lines["teacher"] = "; ".join(names + [f"{1 - share:.0%} of steps use the data's responses"] * (share < 1))
-    if (syllabus := syllabus_of(plan)) is not None:
-        weights = dict.fromkeys(syllabus.mixing.weight_at(n) for n in (0, syllabus.mixing.warmup, plan.updates - 1))
-        lines["demonstrations"] = (
-            f"{syllabus.size} of {syllabus.prompts.rows.name} in each update, "
-            f"with a weight of {' to '.join(f'{weight:.2g}' for weight in weights)}"
-            + "; nothing is sampled"
-            * run.only_imitates
-        )
-    return lines

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from dataclasses import replace
 from typing import Any
 
-from covey import parts
 from covey.data.feed import Feed, Place
 from covey.data.prompts import Prompts
 from covey.engines.builtin import Builtin
@@ -14,7 +13,6 @@ from covey.errors import InputError
 from covey.model.network import Needs, Network
 from covey.model.patching import Forwards, recomputed_layers
 from covey.model.weights import Setup, Weights
-from covey.objectives.objective import Objective
 from covey.rewards.calling import Panel
 from covey.rollout.audit import Audit
 from covey.rollout.chat.conversation import Desk
@@ -25,7 +23,6 @@ from covey.rollout.episodes.stage import Stage
 from covey.rollout.supply import Supply
 from covey.run import memory, runfile, tutors
 from covey.run.plan import Plan
-from covey.run.settings import Run
 from covey.training.evaluation import Evaluation
 from covey.training.loop import Loop
 from covey.training.offload import on_host
@@ -43,7 +40,7 @@ class Wiring:
     """The loaded model with its engine and rewards. With no `steps` to train, it costs only what sampling needs."""
 
     def __init__(self, plan: Plan, steps: int = 0, sizes: Mapping[str, int] | None = None) -> None:
-        self.plan, self._steps, run, ranks = plan, steps, plan.run, plan.ranks
+        self.plan, self.steps, run, ranks = plan, steps, plan.run, plan.ranks
         available = min(ranks.gather(memory.available_to(plan)))
         if steps:
             memory.check_weights_fit(plan, available)
@@ -69,7 +66,7 @@ class Wiring:
                 if steps:
                     memory.check_fits(self.plan, self.memory.needed, available)
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
-                self.engine = engine.start(plan.site, self.weights, self._network)
+                self.engine = engine.start(plan.site, self.weights, self.network)
                 stack.callback(self.engine.close)
             self._faculty = tutors.faculty_of(plan, self._scoring(run.sampling.temperature), stack) if steps else None
             stage = stack.enter_context(closing(self._stage(plan.script))) if plan.script else None
@@ -84,7 +81,7 @@ class Wiring:
         run = self.plan.run
         keys = {"sampling": run.eval_sampling or run.sampling, "seed": (run.seed, _EVALUATION)}
         collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
-        return Evaluation(prompts, collector, run.eval_pass, self.plan.interval(run.eval_every, self._steps))
+        return Evaluation(prompts, collector, run.eval_pass, self.plan.interval(run.eval_every, self.steps))
 
     def loop(self, place: Place, done: int, ahead: Sequence[Any]) -> Loop:
         plan, run, weights = self.plan, self.plan.run, self.weights
@@ -92,12 +89,12 @@ class Wiring:
             policy=self._scoring(run.sampling.temperature),
             reference=weights.reference() if run.objective.kl else None,
             objective=run.objective,
-            stepper=Stepper(run.optimizer, weights.masters, self._updates, plan.ranks),
+            stepper=Stepper(run.optimizer, weights.masters, self.updates, plan.ranks),
             weights=self.panel.weights,
             max_tokens=run.full_length,
             updates_per_step=run.updates_per_step,
             passes=run.passes,
-            recomputed=self._recomputed,
+            recomputed=self.recomputed,
             faculty=self._faculty,
             syllabus=tutors.syllabus_of(plan),
         )
@@ -117,41 +114,14 @@ class Wiring:
             losses = tutors.held_out_losses(plan, learner)
             evaluation = replace(self.evaluation(plan.eval_prompts, collector), losses=losses)
         supply = Supply(collector, feed, run.lag, ahead, tutors.instead_of_samples(plan, list(learner.weights)))
-        return Loop(self._steps, supply, learner, evaluation, done)
+        return Loop(self.steps, supply, learner, evaluation, done)
 
     def resolved(self) -> str:
         return runfile.render(self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens})
 
-    def summary(self) -> dict[str, str]:
-        plan, run = self.plan, self.plan.run
-        size = sum(parameter.numel() for parameter in self.weights.model.parameters())
-        where = plan.device.type + (f", {plan.ranks.size} processes ({run.parallel})" if plan.ranks.size > 1 else "")
-        held_out = f"; {len(plan.eval_prompts):,} held out" if plan.eval_prompts else ""
-        batch, length = (
-            f"{run.prompts_per_step} prompts x {run.group_size} completions",
-            run.longest_completion(run.sampling),
-        )
-        each = "" if run.only_imitates else f", each {batch} of up to {length} tokens"
-        episodes = {"episodes": self._episodes()} if plan.script else {}
-        return {
-            "model": f"{plan.blueprint.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {where}",
-            "trained": _trained(self.weights),
-            "path": self._network.describe(),
-            "engine": self.engine.describe() + (f"; {run.lag} step(s) ahead" if run.lag else ""),
-            "data": ("a stream" if plan.prompts.size is None else f"{plan.prompts.size:,} prompts") + held_out,
-            **episodes,
-            "rewards": ", ".join(n if w == 1 else f"{w:g} x {n}" for n, w in self.panel.weights.items()) or "none",
-            **tutors.describe(plan),
-            "objective": "cross-entropy" if run.only_imitates else _describe(run),
-            "steps": f"{self._steps:,} ({self._updates:,} updates){each}",
-            "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
-            "memory": self.memory.describe() + ", recomputing each layer" * bool(self._recomputed),
-            "out": str(plan.folder.path),
-        }
-
     @property
-    def _updates(self) -> int:
-        return self._steps * self.plan.run.updates_per_step * self.plan.run.passes
+    def updates(self) -> int:
+        return self.steps * self.plan.run.updates_per_step * self.plan.run.passes
 
     def _stage(self, script: Script) -> Stage:
         plan, run = self.plan, self.plan.run
@@ -162,27 +132,21 @@ class Wiring:
             script, Desk(*shared, run.history == "append", run.data.template_args), run.limits, Endpoint(address)
         )
 
-    def _episodes(self) -> str:
-        run, calls = self.plan.run, self.plan.prompts.template.calls
-        own = "the model's own format" if calls and calls.is_native else "covey's format, as the template has none"
-        turns = f"up to {run.limits.turns or 'any number of'} turns of {run.sampling.max_tokens} tokens"
-        return f"{turns}; tool calls in {own}"
-
     def _whole(self) -> AbstractContextManager[None]:
         return self.weights.gathered() if self.plan.run.engine.runs_the_model else nullcontext()
 
     def _scoring(self, temperature: float) -> Scoring:
-        plan, tokens = self.plan, self.memory.micro_batch_tokens if self._steps else _TOKENS_TO_SCORE
+        plan, tokens = self.plan, self.memory.micro_batch_tokens if self.steps else _TOKENS_TO_SCORE
         return Scoring(
-            self._network.path, temperature, tokens, plan.run.splits_sequences, plan.ranks, self.weights.sharding
+            self.network.path, temperature, tokens, plan.run.splits_sequences, plan.ranks, self.weights.sharding
         )
 
     def _choose_path(self, available: int, sizes: Mapping[str, int]) -> None:
         run = self.plan.run
-        self._recomputed, self._network = self._layers_to_recompute(), self._probed()
-        if not self._steps:
+        self.recomputed, self.network = self._layers_to_recompute(), self._probed()
+        if not self.steps:
             return
-        self.memory = memory.Memory.of(self.plan, self._network, len(self._recomputed), available, sizes)
+        self.memory = memory.Memory.of(self.plan, self.network, len(self.recomputed), available, sizes)
         is_tight = self.memory.needed > available
         if is_tight and run.gradient_checkpointing == "auto" and recomputed_layers(self.weights.model):
             self.plan = replace(self.plan, run=replace(run, gradient_checkpointing=True))
@@ -208,20 +172,3 @@ class Wiring:
         if not (layers := recomputed_layers(self.weights.model)):
             raise InputError(f"gradient_checkpointing: {type(self.weights.model).__name__} does not support it.")
         return layers
-
-
-def _trained(weights: Weights) -> str:
-    size = f"{sum(parameter.numel() for parameter in weights.trained) / 1e6:,.1f}M parameters"
-    if weights.adapted is None:
-        return f"the model's own weights, {size}"
-    rank = weights.adapted.active_peft_config.r
-    return f"a LoRA adapter of rank {rank}, {size}{f', on a base in {weights.quantize}' if weights.quantize else ''}"
-
-
-def _describe(run: Run) -> str:
-    recipe, objective = run.recipe, run.objective
-    keys = parts.dump(objective, Objective)
-    kl = f"KL {objective.kl:g} in the {objective.kl_in}" if objective.kl else "no KL"
-    advantage = f"{keys['advantage']['use']} advantage, " * (run.has_rewards and not objective.distillation)
-    text = f"{advantage}{keys['term']['use']} term, {objective.reduction}, {kl}"
-    return f"{recipe}: {text}" if recipe else text

@@ -1,18 +1,17 @@
 """The gradient of one objective on one batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from covey.engines.base import Progress
 from covey.errors import user_code
 from covey.model.lessons import Comparison, Lesson
 from covey.objectives.objective import Objective, Totals
 from covey.records import Batch, Metrics
 from covey.training.scoring import Scoring
-
-Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)

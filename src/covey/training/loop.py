@@ -1,35 +1,18 @@
 """The training loop."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from covey.errors import Abandoned, Interrupted, SamplerError
-from covey.objectives.objective import Objective
 from covey.observe.metrics import describe
 from covey.observe.watch import Watch
 from covey.records import Group
 from covey.rewards.calling import Tally
+from covey.rollout.audit import age, check_logprobs
 from covey.rollout.supply import Supply
 from covey.training.evaluation import Evaluation
 from covey.training.signals import StopRequest
 from covey.training.update import Learner
-
-
-def age(groups: list[Group], done: int) -> int:
-    """Of the oldest sample, in steps."""
-    return done - min((t.version for group in groups for t in group.trajectories if t.transcripts), default=done)
-
-
-def check_logprobs(groups: list[Group], objective: Objective) -> None:
-    """The run's own sampling was checked at the start, but an episode can ask for another."""
-    sampled = (t for group in groups for t in group.trajectories if not t.is_given)
-    values = (x for t in sampled for each in t.transcripts for x in each.logprobs)
-    if (objective.old_logprobs == "sampler" or objective.correction) and any(map(math.isnan, values)):
-        raise SamplerError(
-            "`lag` and corrections need the sampler's log-probs, which vLLM does not give for a request with its own "
-            "temperature, filters or response format. Leave those out of the episode's requests."
-        )
 
 
 @dataclass

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from covey.model.weights import Snapshot, Weights
+from covey.model.references import Snapshot
+from covey.model.weights import Weights
 from covey.training.update import Learner
 
 

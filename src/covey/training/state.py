@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.model.weights import Snapshot, Weights
+from covey.model.references import Snapshot
+from covey.model.weights import Weights
 from covey.parallel.ranks import Ranks
 from covey.training.checkpoints import Checkpoint
 from covey.training.update import Learner

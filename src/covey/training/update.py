@@ -8,16 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from covey.engines.base import Progress
 from covey.model.lessons import Lesson
 from covey.model.patching import Forwards, replaced
-from covey.model.weights import Reference, Snapshot
+from covey.model.references import Reference, Snapshot
 from covey.objectives.objective import Objective
 from covey.objectives.terms import Imitation
 from covey.observe.metrics import mean_of
 from covey.records import Batch, Group, Metrics
 from covey.rollout.audit import check_gap
 from covey.rollout.responses import Syllabus
-from covey.training.gradient import Portion, Progress, blamed_on
+from covey.training.gradient import Portion, blamed_on
 from covey.training.optimizer import Stepper
 from covey.training.scoring import Scoring, batch_of, floats, unknown
 from covey.training.teachers.faculty import Faculty

@@ -18,7 +18,8 @@ from covey.compat.art.trajectories import TrajectoryGroup
 from covey.errors import InputError, LimitReached
 from covey.records import RESIDUE, Trajectory
 from covey.rollout.chat.conversation import Conversation
-from covey.run.session import REWARD, Session
+from covey.run.session import Session
+from covey.run.without_data import REWARD
 
 _PACK_UNIT = 2048
 _NAMES = {

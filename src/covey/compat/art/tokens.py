@@ -12,8 +12,8 @@ from covey.compat.art.types import Messages
 from covey.errors import InputError, brief
 from covey.records import Transcript
 from covey.rollout.chat.conversation import Conversation
+from covey.rollout.chat.joining import join
 from covey.rollout.chat.question import Question, messages_of, question_of
-from covey.rollout.chat.recording import join
 
 _PREFIX = "token_id:"
 

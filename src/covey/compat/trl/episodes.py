@@ -11,9 +11,10 @@ from typing import Any
 from covey.background import Sideline
 from covey.compat import scripts
 from covey.errors import InputError, brief, suggest, user_code
+from covey.plugins import name_of
 from covey.records import Message, Row
 from covey.rollout.chat.question import messages_of
-from covey.rollout.chat.signatures import described, name_of
+from covey.rollout.chat.signatures import described
 from covey.rollout.policy import Policy
 
 _COLUMN = "environment"

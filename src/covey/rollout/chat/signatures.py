@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 from covey.errors import InputError, first_line
+from covey.plugins import name_of, unbound
 
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):$", re.MULTILINE)
 
@@ -17,12 +18,6 @@ _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):$", re.MULTILINE)
 class _Untitled(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
-
-
-def name_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def described(function: Callable[..., Any]) -> dict[str, Any]:
@@ -45,7 +40,7 @@ def checked(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str
 
 
 def _docstring(function: Any) -> str:
-    return _docstring(function.func) if isinstance(function, functools.partial) else inspect.getdoc(function) or ""
+    return inspect.getdoc(unbound(function)) or ""
 
 
 @functools.lru_cache(1024)

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from covey import plugins
 from covey.errors import InputError, brief, first_line, suggest
 from covey.parts import Source
+from covey.plugins import name_of
 from covey.records import Message, Row, reward_of
 from covey.rollout.chat.question import messages_of
-from covey.rollout.chat.signatures import name_of
 from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.episodes.tools import Toolbox
 

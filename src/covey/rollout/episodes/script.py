@@ -10,9 +10,9 @@ from covey import plugins
 from covey.background import Sideline
 from covey.errors import InputError
 from covey.parts import Source
+from covey.plugins import name_of
 from covey.records import LIMITS, Row, Trajectory, reward_of
 from covey.rollout.chat.recording import Recording
-from covey.rollout.chat.signatures import name_of
 from covey.rollout.policy import Policy
 
 

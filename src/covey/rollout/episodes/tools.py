@@ -6,10 +6,11 @@ from typing import Any
 
 from covey import plugins
 from covey.errors import InputError, brief, first_line
+from covey.plugins import name_of
 from covey.records import Message, Row
 from covey.rollout.chat.conversation import MOST_CHARACTERS
 from covey.rollout.chat.question import messages_of
-from covey.rollout.chat.signatures import checked, described, name_of
+from covey.rollout.chat.signatures import checked, described
 from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.policy import answer
 

@@ -1,0 +1,57 @@
+"""What the KL term compares the policy with. Each runs in the policy's own model."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.model.adapters import REFERENCE
+from covey.model.precision import swapped
+
+Swap = Callable[[Mapping[nn.Parameter, Tensor]], AbstractContextManager[None]]
+
+
+class Snapshot:
+    """Earlier values of the trained parameters. Those that are frozen need no second copy."""
+
+    def __init__(self, trained: list[nn.Parameter], swap: Swap = swapped) -> None:
+        self._swap = swap
+        self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return self._swap(self.values)
+
+    @torch.no_grad()
+    def blend(self, share: float) -> None:
+        """Moves that share of the way towards the policy."""
+        for parameter, value in self.values.items():
+            value.lerp_(parameter, share)
+
+
+@dataclass(frozen=True)
+class OtherAdapter:
+    adapted: Any
+    trained: list[nn.Parameter]
+    bare: bool  # no adapter at all
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        active = self.adapted.active_adapter
+        try:
+            if self.bare:
+                with self.adapted.disable_adapter():
+                    yield
+            else:
+                self.adapted.set_adapter(REFERENCE)
+                yield
+        finally:
+            self.adapted.set_adapter(active)
+            self.adapted.requires_grad_(False)  # peft has its own idea of what is trained
+            for parameter in self.trained:
+                parameter.requires_grad_()
+
+
+Reference = Snapshot | OtherAdapter
