@@ -6,7 +6,8 @@ from statistics import fmean
 
 import pytest
 
-from covey import InputError
+from covey import InputError, parts
+from covey.run import settings
 from covey.training.evaluation import Passing
 from tests import table, tiny
 
@@ -51,7 +52,20 @@ def test_eval_takes_flags_alone_and_refuses_those_of_training(covey, llama):
     words = ["eval", "--model", llama, "--data", "rows.jsonl", "--rewards", "rewards.py:length"]
     greedy = ["--sampling.temperature", 0, "--sampling.max_tokens", 3, "--group-size", 2]
     assert json.loads(covey(*words, *greedy)[1])["eval_frac_reward_zero_std"] == 1
-    assert covey(*words, "--steps", 3) == (2, "error: --steps has no effect on an evaluation. Leave it out.\n")
+    for flag, value in {"--steps": 3, "--track": "tensorboard", "--callbacks": "rewards.py:length"}.items():
+        assert covey(*words, flag, value) == (2, f"error: {flag} has no effect on an evaluation. Leave it out.\n")
+
+
+def test_eval_reads_or_refuses_every_key():
+    read = {
+        *("model", "tokenizer", "trust_remote_code", "lora", "quantize", "vision", "device", "dtype", "fast_path"),
+        *("data", "eval_data", "rewards", "reward_timeout", "reward_workers", "eval_pass", "seed", "engine"),
+        *("episode", "tools", "environment", "limits", "history", "endpoint"),
+        *("sampling", "eval_sampling", "group_size", "eval_group_size"),
+    }
+    for key in parts.hints_of(settings.Run).keys() - read:
+        with pytest.raises(InputError, match=f"--{key} has no effect on an evaluation"):
+            settings.for_evaluation(None, {key: 1})
 
 
 def test_eval_flags_reach_the_held_out_rows_and_length_rewards(covey):

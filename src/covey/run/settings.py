@@ -258,7 +258,7 @@ _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
     *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
-    *("print_completions", "label"),
+    *("print_completions", "label", "track", "callbacks"),
 }
 
 
