@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AttentionInterface
 
 from covey import InputError
 from covey.model import hardware, head
@@ -58,6 +59,17 @@ def test_micro_batches_hold_every_row_once_within_the_budget(packed, given_seque
     sizes = [len(Tree.of([given_sequences[row][:-1] for row in batch]).tokens) for batch in batches]
     assert all(size <= budget or len(batch) == 1 for size, batch in zip(sizes, batches, strict=True))
     assert len(batches) == 1 or len(Tree.of([s[:-1] for s in given_sequences]).tokens) > budget
+
+
+def test_attention_that_is_not_the_models_definition_gives_way_to_eager():
+    """As SDPA leaves out a soft cap under some versions of transformers."""
+    AttentionInterface.register("blind", lambda module, query, key, value, *_, **__: (query.transpose(1, 2), None))
+    model, one = tiny.model(), transcript([5, 6, 7], [8, 9, 10])
+    want = stock.logprobs(model, one.tokens, one.mask)
+    model.config._attn_implementation_internal = "blind"
+    network = tiny.network(model, fast=False)
+    torch.testing.assert_close(score(network.path, [one]).logprobs, want, atol=1e-5, rtol=0)
+    assert (network.why_not_cached, model.config._attn_implementation) == (None, "blind")
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -47,8 +47,6 @@ class Network:
         eyes = Eyes(model, needs.pictures_kept) if is_multimodal(model) else None
         stock = Stock(model, head, device, eyes=eyes)
         probe = Probe(stock, ordinary if len(ordinary) > 1 else [0, 1], dtype, needs.pictured)
-        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None) and probe.fault_in_path(stock):
-            model.set_attn_implementation("eager")  # older transformers choose SDPA, which leaves the cap out
         return cls._fastest(probe, stock, dtype, needs)
 
     @classmethod
@@ -58,9 +56,11 @@ class Network:
         why_not_packed = (
             "fast_path is false" if not needs.fast else "the prompts have images" if needs.pictured else None
         )
+        fallbacks: list[Path] = [Forked(**shared)] if needs.fast and needs.forks else []
+        fallbacks += [stock, replace(stock, head=Head(None, stock.head.vocabulary))]
         candidates: list[Path] = [] if why_not_packed else [Packed(**shared)]
-        candidates += [Forked(**shared)] if needs.fast and needs.forks else []
-        for plain in (*candidates, stock, replace(stock, head=Head(None, stock.head.vocabulary))):
+        candidates += [replace(path, is_eager=is_eager) for path in fallbacks for is_eager in (False, True)]
+        for plain in candidates:
             if fault := probe.fault_in_path(plain):
                 why_not_packed = why_not_packed or fault
                 continue

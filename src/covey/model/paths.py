@@ -41,11 +41,13 @@ class Path(ABC):
     device: torch.device
     eyes: Eyes | None = field(default=None, kw_only=True)
     fusion: Fusion | None = field(default=None, kw_only=True)  # None: no kernel of covey's own is used
+    is_eager: bool = field(default=False, kw_only=True)  # for a model whose usual attention leaves something out
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Must be held around a forward pass and its backward pass."""
-        with TURN, self.fusion.applied() if self.fusion else nullcontext():
+        eagerly = attention_named(self.model.config.get_text_config(), "eager") if self.is_eager else nullcontext()
+        with TURN, self.fusion.applied() if self.fusion else nullcontext(), eagerly:
             yield
 
     def score(

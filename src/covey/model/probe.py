@@ -69,11 +69,13 @@ class Probe:
         def check() -> str | None:
             stem, media = self.transcripts[0].prompt, self.transcripts[0].media
             first, second = (transcript.tokens[len(stem) :] for transcript in self.transcripts[:2])
-            continuation = Continuation(path, stem, media, cached=True)
             steps = [([0, 0], [first[0], second[0]]), ([1, 0], [second[1], first[1]]), ([1], [first[2]])]
-            for parents, tokens in steps:
-                continuation.extend(parents, torch.tensor(tokens, device=path.device)[:, None])
-            return self._difference(path.head.logits(continuation.hidden[0]), self._alone(self.transcripts[0])[-3:-2])
+            with path.running():
+                continuation = Continuation(path, stem, media, cached=True)
+                for parents, tokens in steps:
+                    continuation.extend(parents, torch.tensor(tokens, device=path.device)[:, None])
+                logits = path.head.logits(continuation.hidden[0])
+            return self._difference(logits, self._eager[: min(len(self.transcripts[0].inputs), _COMPARED)][-3:-2])
 
         return _attempt(check)
 
