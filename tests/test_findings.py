@@ -7,6 +7,7 @@ from statistics import fmean
 import pytest
 
 from covey.observe.console import Console
+from covey.observe.findings import doctor
 from covey.observe.findings.finding import Finding
 from tests import projects, tiny
 from tests.fake_vllm import FakeVllm
@@ -169,6 +170,45 @@ def test_a_resumed_run_tells_nothing_twice(train, tmp_path):
     keys = {"rewards": [lambda: 0], "steps": 3, "save_every": 1, "keep_checkpoints": 1, "out": tmp_path / "o"}
     projects.crash(train, 2, **keys)
     assert [line["kind"] for line in tiny.lines(train(**keys).out / "findings.jsonl")] == ["all_failed"]
+
+
+@pytest.mark.parametrize(
+    ("other", "kinds"),
+    [(lambda: 1, ["constant/other"]), (lambda completion, step: step > 1 or len(completion) > 1, [])],
+    ids=["never varied", "learnt before the break"],
+)
+def test_a_constant_reward_after_a_resume(findings, tmp_path, other, kinds):
+    keys = {"rewards": [starts_with_a, {"use": other, "name": "other"}], "steps": 4, "out": tmp_path / "o"}
+    keys |= {"save_every": 1, "keep_checkpoints": 1}
+    projects.crash(findings, 1, **keys)
+    assert list(findings(**keys)) == kinds
+
+
+def test_a_diagnosis_that_fails_leaves_the_run_and_the_others_alone(findings, monkeypatch):
+    def broken(case):
+        raise KeyError("lost")
+
+    monkeypatch.setattr(doctor, "_EXAMINATIONS", (broken, *doctor._EXAMINATIONS))
+    found = findings(rewards=[lambda: 0])
+    assert (list(found), found["unexamined/broken"]["evidence"]) == (
+        ["unexamined/broken", "all_failed"],
+        "KeyError('lost')",
+    )
+
+
+def test_check_finds_a_sampler_that_disagrees(covey, tmp_path):
+    other = FakeVllm(
+        tiny.save(tmp_path / "other", seed=1), before=lambda path: 200 if path == "/collective_rpc" else None
+    )
+    code, said = covey("check", "run.yaml", "--reward-workers", 0, "--engine.url", other.url, "--engine.max-gap", 100)
+    other.stop()
+    assert (code, "The sampler and the trainer disagree" in said) == (0, True)
+
+
+def test_check_allows_for_resampling(covey):
+    words = "check", "run.yaml", "--reward-workers", 0, "--sampling.max-tokens", 100, "--objective.resample", 2
+    assert "rounds of sampling" not in covey(*words)[1]
+    assert "with 3 rounds of sampling" in covey(*words, "--rewards", "format")[1]
 
 
 def test_check_tells_whether_there_is_signal_and_how_long_a_step_takes(covey):

@@ -20,14 +20,17 @@ class Resample:
     shorthand: ClassVar = "rounds"
 
     def fill(self, sample: Callable[[], list[Group]], weights: Mapping[str, float]) -> list[Group]:
-        deciding = weights if self.reward is None else {self.reward: 1.0}
         first = sample()
-        kept = [group for group in first if group.has_signal(deciding)]
+        kept = self.kept(first, weights)
+        tied = [group for group in first if not self.kept([group], weights)]
         for _ in range(self.rounds):
             if len(kept) >= len(first):
                 break
-            kept += [group for group in sample() if group.has_signal(deciding)]
-        return (kept + [group for group in first if not group.has_signal(deciding)])[: len(first)]
+            kept += self.kept(sample(), weights)
+        return (kept + tied)[: len(first)]
+
+    def kept(self, groups: Sequence[Group], weights: Mapping[str, float]) -> list[Group]:
+        return [group for group in groups if group.has_signal(weights if self.reward is None else {self.reward: 1.0})]
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,6 @@ class Case:
     groups: Sequence[Group] = ()  # the latest step's
     batches: deque[Batch] = field(default_factory=deque)  # of the latest window, since this process began
     varied: set[str] = field(default_factory=set)  # the rewards that have ever differed within a group
-    is_from_the_start: bool = True  # false once resumed
     has_had_signal: bool = False
 
     def add(self, line: Metrics, groups: Sequence[Group] = ()) -> None:
@@ -69,13 +68,14 @@ class Case:
             # Resampling keeps the groups that differ, whose reward says little of the model.
             self.steps.append(line | {"reward": line["resample/reward"]} if "resample/reward" in line else line)
             self.has_had_signal |= line.get("frac_reward_zero_std", 1) < 1
-            self.is_from_the_start &= bool(groups)
             if groups:
                 self.groups = groups
                 self.batches.append(batch := Batch.of(groups, self.setting))
                 self.varied |= {name for name, spread in batch.spreads.items() if spread}
                 if len(self.batches) > self.window:
                     self.batches.popleft()
+            else:  # from before a resume, of which only the spread over all groups is known
+                self.varied |= {name for name in self.setting.weights if line.get(f"rewards/{name}/std")}
         if "eval_reward" in line:
             self.evaluations.append((line, len(self.steps)))
 

@@ -1,7 +1,8 @@
 """Examining a run after each step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from covey.errors import brief
 from covey.observe.findings import rewards, trends
 from covey.observe.findings.case import Case, Setting
 from covey.observe.findings.faults import faults
@@ -27,7 +28,14 @@ class Doctor:
         self._case.add(line, groups)
         found = list(faults(line))
         if groups and self._case.groups is groups:
-            found += [finding for examination in _EXAMINATIONS for finding in examination(self._case)]
+            found += [finding for examination in _EXAMINATIONS for finding in self._outcome(examination)]
         found = [finding for finding in found if finding.kind not in self._told]
         self._told.update(finding.kind for finding in found)
         return found
+
+    def _outcome(self, examination: Callable[[Case], Iterable[Finding]]) -> list[Finding]:
+        try:
+            return list(examination(self._case))
+        except Exception as error:  # no diagnosis is worth a run
+            name = examination.__name__
+            return [Finding(f"unexamined/{name}", f"covey's check for {name} failed; training goes on.", brief(error))]

@@ -36,7 +36,7 @@ def no_signal(case: Case) -> Iterator[Finding]:
 def constant(case: Case) -> Iterator[Finding]:
     """One that has varied and then settles has been learnt."""
     setting = case.setting
-    if not (setting.compares and case.is_full and case.is_from_the_start and case.has_had_signal):
+    if not (setting.compares and case.is_full and case.has_had_signal):
         return
     for name in (name for name, weight in setting.weights.items() if weight and name not in case.varied):
         mean = case.mean(f"rewards/{name}/mean")
