@@ -315,6 +315,12 @@ def test_browsing_a_run(visit, tmp_path):
     assert tab.evaluate("document.documentElement.scrollWidth") <= 380
 
 
+def test_a_finding_that_recurs_is_shown_once_and_hides_no_other(visit, tmp_path):
+    skipped = [{"step": step, "kind": f"skipped/{step}", "summary": "Skipped."} for step in range(2, 500)]
+    tab = visit(report([write(tmp_path, findings=[*skipped, {"step": 500, "kind": "kl", "summary": "Drifting."}])]))
+    assert texts(tab, ".finding h3") == ["Skipped. 498 times, steps 2 to 499", "Drifting. step 500"]
+
+
 def test_comparing_unlike_runs(visit, tmp_path):
     long = write(tmp_path / "long", metrics=map(line, range(1, 1000)))
     taught = write(tmp_path / "taught", "model: tiny\nseed: 1\nlora: null", metrics=[{"step": 1, "teacher_kl": 2}])

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,6 @@ from covey.observe.report.verdict import ends, verdict
 
 TRAINING_STEPS = 20
 EVALUATIONS = 5
-_FINDINGS = 100
 # Every value stays the text that was written. libyaml's loader, where there is one, is ten times as fast.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -43,7 +42,7 @@ def _run(folder: Path) -> dict[str, Any]:
         },
         "curves": {name: metrics[name].thinned() for name in finite},
         "phases": phases(metrics),
-        "findings": list(map(_finding, islice(logs.lines(folder / "findings.jsonl"), _FINDINGS))),
+        "findings": _findings(logs.lines(folder / "findings.jsonl")),
         "training": groups.sample(folder / "rollouts.jsonl", TRAINING_STEPS),
         "evaluation": groups.sample(folder / "eval_rollouts.jsonl", EVALUATIONS),
         "settings": _settings(folder / "run.yaml"),
@@ -59,10 +58,15 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [str(Path(*parts[-depth:])) for parts in paths]
 
 
-def _finding(line: logs.Line) -> dict[str, Any]:
-    words = {key: groups.shortened(str(line.get(key) or "")) for key in ("summary", "evidence", "remedy")}
-    examples = [groups.shortened(str(example), 1000) for example in islice(line.get("examples") or (), 5)]
-    return words | {"step": line["step"], "examples": examples}
+def _findings(lines: Iterable[logs.Line]) -> list[dict[str, Any]]:
+    """One that recurs in the same words, as a skipped update does, is shown once."""
+    found: dict[tuple[str, ...], dict[str, Any]] = {}
+    for line in lines:
+        words = {key: groups.shortened(str(line.get(key) or "")) for key in ("summary", "evidence", "remedy")}
+        examples = [groups.shortened(str(example), 1000) for example in islice(line.get("examples") or (), 5)]
+        first = found.setdefault(tuple(words.values()), words | {"step": line["step"], "examples": examples, "count": 0})
+        first |= {"last": line["step"], "count": first["count"] + 1}
+    return list(found.values())
 
 
 def _settings(path: Path) -> dict[str, str]:

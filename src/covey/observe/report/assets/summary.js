@@ -56,6 +56,8 @@ function comparison(runs) {
 }
 
 function findingsSection(runs) {
+  const when = ({ step, last, count }) =>
+    count > 1 ? `${whole(count)} times, steps ${whole(step)} to ${whole(last)}` : `step ${whole(step)}`;
   const cards = runs.flatMap((run, index) =>
     run.findings.map((finding) =>
       h(
@@ -63,7 +65,7 @@ function findingsSection(runs) {
         h(
           "h3",
           finding.summary,
-          h("span.note", runs.length > 1 && keyed(index, `${run.name},`), ` step ${whole(finding.step)}`),
+          h("span.note", runs.length > 1 && keyed(index, `${run.name},`), ` ${when(finding)}`),
         ),
         h("p", finding.evidence),
         finding.remedy && h("p", h("b", "Try: "), finding.remedy),
