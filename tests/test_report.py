@@ -119,6 +119,13 @@ def test_pictures_are_named_and_control_characters_spelt_out(tmp_path):
     assert group["members"][0]["turns"] == [["assistant", "\\u202e\\ud800é"]]
 
 
+def test_secrets_stay_out_of_the_file(tmp_path):
+    judge = {"use": "judge.py:score", "api_key": "sesame", "apiKey": "sesame", "url": "http://me:a@sesame@here/v1"}
+    file = report([write(tmp_path, json.dumps({"rewards": [judge]}))])
+    assert "sesame" not in file.read_text(encoding="utf-8")
+    assert [*embedded(file)["runs"][0]["settings"].values()] == ["judge.py:score", *["(hidden)"] * 2, "http://here/v1"]
+
+
 def noisy(values, seed=0):
     draw = random.Random(seed)
     return [value + draw.gauss(0, 0.05) for value in values]

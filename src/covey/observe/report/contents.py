@@ -12,6 +12,7 @@ import yaml
 
 from covey.observe.report import groups, logs
 from covey.observe.report.curves import curves, phases, rounded
+from covey.observe.report.secrets import without_secrets
 from covey.observe.report.verdict import ends, verdict
 
 TRAINING_STEPS = 20
@@ -74,7 +75,7 @@ def _settings(path: Path) -> dict[str, str]:
         tree = yaml.load(path.read_bytes(), _LOADER)
     except (FileNotFoundError, yaml.YAMLError):
         return {}
-    return dict(_flat(tree, ())) if tree and isinstance(tree, dict) else {}
+    return dict(_flat(without_secrets(tree), ())) if tree and isinstance(tree, dict) else {}
 
 
 def _flat(value: object, keys: tuple[object, ...]) -> Iterator[tuple[str, str]]:

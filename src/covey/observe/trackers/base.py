@@ -1,6 +1,5 @@
 """What all experiment trackers share: their settings, their tables of completions, and failing without harm."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,14 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from covey.errors import InputError, first_line, inert
+from covey.observe.report.secrets import without_secrets
 from covey.observe.watch import Observer
 from covey.parts import Count
 from covey.records import Group, Metrics, Trajectory
 
 Table = list[dict[str, Any]]  # a row per completion
 
-_SECRET = re.compile(r"(?:^|[-_])(token|key|secret|password|authorization)$", re.IGNORECASE)
-_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 _PATIENCE = 3  # failures in a row
 
 
@@ -75,7 +73,7 @@ class Tracking(Observer):
 
     def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
         with self._harmless("could not start", "The run goes on without it."):
-            self._writer = self._tracker.open(self._out, done, _without_secrets(settings))
+            self._writer = self._tracker.open(self._out, done, without_secrets(settings))
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:
         self._held_out = groups
@@ -125,15 +123,3 @@ def _text(said: Any) -> str:
         calls = "".join(f" {call.get('function', call)}" for call in message.get("tool_calls") or ())
         lines.append(f"{message['role']}: {content}{calls}")
     return inert("\n".join(lines))
-
-
-def _without_secrets(value: Any) -> Any:
-    """A reward's own keys can hold anything, and a tracker's pages are shared."""
-    if isinstance(value, Mapping):
-        return {
-            key: "(hidden)" if isinstance(item, str) and _SECRET.search(key) else _without_secrets(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return list(map(_without_secrets, value))
-    return _LOGIN.sub("", value) if isinstance(value, str) else value
