@@ -161,6 +161,14 @@ def test_the_verdict(metrics, headline):
     assert judged(metrics).headline == headline
 
 
+def test_under_resampling_the_reward_is_that_of_all_groups_throughout(tmp_path):
+    resumed_with_it = [line(step, reward=0.5) | {"resample/reward": step / 10} for step in range(4, 10)]
+    run = shown(write(tmp_path, metrics=[*map(line, (1, 2, 3)), *resumed_with_it]))
+    assert run["curves"]["reward"]["mean"] == [step / 10 for step in range(1, 10)]
+    assert run["curves"]["resample/kept_reward"]["mean"] == [0.5] * 6
+    assert (run["ends"]["reward"], run["verdict"]["headline"]) == ([0.2, 0.8], "Learning")
+
+
 def test_noise_is_seldom_taken_for_a_trend():
     assert sum(judged({"reward": noisy([0.5] * 100, seed)}).tone != "mixed" for seed in range(200)) <= 8
 

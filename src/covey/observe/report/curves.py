@@ -39,6 +39,8 @@ def curves(lines: Iterable[Line]) -> dict[str, Curve]:
     found: defaultdict[str, Curve] = defaultdict(Curve)
     for line in lines:
         step = line["step"]
+        if "resample/reward" in line:  # the groups that are kept are those that differ, which says little of the model
+            line["resample/kept_reward"], line["reward"] = line.get("reward"), line.pop("resample/reward")
         for name, value in line.items():
             curve = found[name]
             curve.steps.append(step)

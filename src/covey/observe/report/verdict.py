@@ -27,8 +27,6 @@ def ends(values: list[float]) -> tuple[float, float]:
 
 
 def verdict(metrics: dict[str, Curve]) -> Verdict:
-    if "resample/reward" in metrics:  # that of all groups, not only of those that were kept
-        metrics = metrics | {"reward": metrics["resample/reward"]}
     finite = {name: metrics.get(name, Curve()).finite() for name in (*_GOALS, "eval_reward", "frac_reward_zero_std")}
     if finite["frac_reward_zero_std"] and not finite["reward"] and not finite["teacher_kl"]:
         return Verdict("bad", "Not learning", "No completion has had a reward.")
