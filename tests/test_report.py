@@ -119,6 +119,35 @@ def test_pictures_are_named_and_control_characters_spelt_out(tmp_path):
     assert group["members"][0]["turns"] == [["assistant", "\\u202e\\ud800é"]]
 
 
+def says(*roles):
+    """`user:a` is a user's message "a"."""
+    return [dict(zip(("role", "content"), each.split(":"), strict=True)) for each in roles]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "opening"),
+    [
+        ([], says("user:task")),
+        (says("user:task"), says("system:rules", "user:task")),
+        (says("user:example", "assistant:solved"), says("user:example", "assistant:solved", "user:task")),
+    ],
+    ids=["no prompt", "the agent's own", "an example in the prompt"],
+)
+def test_what_a_group_s_episodes_began_with_is_its_prompt(tmp_path, prompt, opening):
+    talks = [opening + says("assistant:same", "user:again", f"assistant:{last}") for last in "ab"]
+    run = shown(write(tmp_path, rollouts=[rollout(1, prompt=prompt, messages=talk) for talk in talks]))
+    (group,) = run["training"][0]["groups"]
+    assert group["prompt"] == [[*message.values()] for message in opening]
+    assert [[text for _, text in each["turns"]] for each in group["members"]] == [["same", "again", x] for x in "ab"]
+
+
+def test_episodes_that_began_differently_keep_their_beginnings(tmp_path):
+    rollouts = [rollout(1, prompt=[], messages=says("system:rules", f"user:{x}", "assistant:so")) for x in "ab"]
+    (group,) = shown(write(tmp_path, rollouts=rollouts))["training"][0]["groups"]
+    assert group["prompt"] == [["system", "rules"]]
+    assert [member["turns"][0] for member in group["members"]] == [["user", "a"], ["user", "b"]]
+
+
 def test_secrets_stay_out_of_the_file(tmp_path):
     judge = {"use": "judge.py:score", "api_key": "sesame", "apiKey": "sesame", "url": "http://me:a@sesame@here/v1"}
     file = report([write(tmp_path, json.dumps({"rewards": [judge]}))])

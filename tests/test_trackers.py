@@ -16,6 +16,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from covey import InputError
 from covey.compat.dialects import DIALECTS
 from covey.observe.trackers.wandb import Wandb
+from covey.records import Group, Prompt, Trajectory
 from covey.run.session import Session
 from tests import tiny
 from tests.test_dialects import LEAST, translated
@@ -123,6 +124,19 @@ def test_a_wandb_run_that_the_script_began_is_used_and_left_open(wandb, train, t
     wandb.teardown()
     (folder,) = tmp_path.glob("wandb/offline-run-*")
     assert [(line["step"], line.get("mine")) for line in history(folder)] == [(1, None), (1, 1), (2, None), (2, 2)]
+
+
+def test_a_table_has_each_episode_s_own_prompt_and_every_turn():
+    def group(task, where):
+        call = {"function": {"name": "look", "arguments": {"at": 1}}}
+        reply = {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [call]}
+        messages = [{"role": "user", "content": task}, reply, {"role": "tool", "content": "seen"}]
+        return Group(Prompt({"prompt": []}, (), where, 0), [Trajectory([], messages, "", "stop", opening=1)] * 2)
+
+    groups = [group("fig", "row 1"), group("kiwi", "row 2"), group("fig", "row 1")]
+    rows = Wandb(completions=True, unique_prompts=True).table(1, groups)
+    assert [row["prompt"] for row in rows] == ["user: fig", "user: kiwi"]
+    assert rows[0]["completion"] == 'reasoning: Hm.\ncall: look({"at": 1})\ntool: seen'
 
 
 def test_a_loop_of_your_own_is_tracked(llama, tmp_path):

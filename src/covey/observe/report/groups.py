@@ -10,6 +10,7 @@ from typing import Any
 from covey.errors import inert
 from covey.observe.report import logs
 from covey.observe.report.curves import rounded
+from covey.observe.report.turns import Turn, text_of, turns_of
 
 _STEP_CHARACTERS = 60_000  # a step takes no further group once it has this much
 _MEMBERS = 16
@@ -52,61 +53,45 @@ def _step(step: int, lines: Iterator[logs.Line]) -> dict[str, Any]:
 
 def _group(lines: Iterator[logs.Line]) -> dict[str, Any]:
     shown = list(islice(lines, _MEMBERS))
+    prompt = shown[0].get("prompt")
+    opening = _opening(prompt, [line["messages"] for line in shown if isinstance(line.get("messages"), list)])
     return {
-        "group": _text(shown[0].get("group")),
-        "prompt": _turns(shown[0].get("prompt"), "user"),
-        "members": list(map(_member, shown)),
+        "group": text_of(shown[0].get("group")),
+        "prompt": _turns(opening or prompt, "user"),
+        "members": [_member(line, len(opening)) for line in shown],
         "size": len(shown) + sum(1 for _ in lines),
     }
 
 
-def _member(line: logs.Line) -> dict[str, Any]:
-    prompt, messages, rewards = line.get("prompt"), line.get("messages"), line.get("rewards")
-    if isinstance(prompt, list) and isinstance(messages, list):
-        opening = [_turn(message) for message in prompt]
-        if opening == [_turn(message) for message in messages[: len(prompt)]]:  # the group shows it, once
-            messages = messages[len(prompt) :]
+def _opening(prompt: object, episodes: list[list[Any]]) -> list[Any]:
+    """What all the episodes began with. An agent or an environment may add to the row's prompt, or write its own."""
+    given = list(map(turns_of, prompt)) if isinstance(prompt, list) else []
+    opening: list[Any] = []
+    for at, (message, *others) in enumerate(zip(*episodes, strict=False)):
+        turns = turns_of(message)
+        is_reply = isinstance(message, dict) and message.get("role") == "assistant" and [turns] != given[at : at + 1]
+        if is_reply or any(turns_of(other) != turns for other in others):
+            break
+        opening.append(message)
+    return opening
+
+
+def _member(line: logs.Line, opening: int) -> dict[str, Any]:
+    messages, rewards = line.get("messages"), line.get("rewards")
     return {
-        "turns": _turns(messages or line.get("completion"), "assistant"),
+        "turns": _turns(messages[opening:] if isinstance(messages, list) else line.get("completion"), "assistant"),
         "rewards": [[name, rounded(value)] for name, value in rewards.items()] if isinstance(rewards, dict) else [],
         "advantage": rounded(line.get("advantage")),
-        "finish": _text(line.get("finish")),
-        "extras": shortened(_text(line.get("extras")), 600),
+        "finish": text_of(line.get("finish")),
+        "extras": shortened(text_of(line.get("extras")), 600),
     }
 
 
-def _turns(messages: object, role: str) -> list[tuple[str, str]]:
+def _turns(messages: object, role: str) -> list[Turn]:
     if not isinstance(messages, list):
         messages = [{"role": role, "content": messages}]
-    turns = [turn for message in messages for turn in _turn(message)]
+    turns = [turn for message in messages for turn in turns_of(message)]
     if len(turns) > _TURNS + 1:
         turns[_TURNS // 2 : -_TURNS // 2] = [("…", f"[{len(turns) - _TURNS:,} turns left out]")]
     is_long = sum(len(text) for _, text in turns) > _CHARACTERS
     return [(who[:40], shortened(text, _CHARACTERS // len(turns) if is_long else _CHARACTERS)) for who, text in turns]
-
-
-def _turn(message: object) -> list[tuple[str, str]]:
-    """A message's reasoning, its text and each of its tool calls, by who speaks."""
-    if not isinstance(message, dict):
-        return [("", _text(message))]
-    content, thought = message.get("content"), message.get("reasoning_content")
-    text = "\n".join(map(_part, content)) if isinstance(content, list) else _text(content)
-    calls = [("call", _call(call)) for call in message.get("tool_calls") or ()]
-    said = [(_text(message.get("role")), text)] if text or not calls else []
-    return ([("reasoning", _text(thought))] if thought else []) + said + calls
-
-
-def _part(part: object) -> str:
-    """Pictures are only named: they would make the file huge."""
-    return _text(part.get("text", f"[{part.get('type')}]") if isinstance(part, dict) else part)
-
-
-def _call(call: object) -> str:
-    match call:
-        case {"function": {"name": name, "arguments": arguments}}:
-            return f"{name}({_text(arguments)})"
-    return _text(call)
-
-
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Protocol
 
 from covey.errors import InputError, first_line, inert
 from covey.observe.report.secrets import without_secrets
+from covey.observe.report.turns import turns_of
 from covey.observe.watch import Observer
 from covey.parts import Count
-from covey.records import Group, Metrics, Trajectory
+from covey.records import Group, Message, Metrics, Trajectory
 
 Table = list[dict[str, Any]]  # a row per completion
 
@@ -49,17 +50,13 @@ class Tracker(ABC):
         """For a run that has made `done` steps. The tracker may have seen later ones, which are now made again."""
 
     def table(self, step: int, groups: Sequence[Group]) -> Table:
-        rows = [
-            {"step": step, "prompt": _text(group.prompt.row["prompt"]), "completion": _answer(trajectory)}
-            | {f"rewards/{name}": value for name, value in trajectory.rewards.items()}
-            | {"advantage": trajectory.advantage, "finish": trajectory.finish}
-            for group in groups
-            for trajectory in group.trajectories
-        ]
-        firsts: dict[Any, dict[str, Any]] = {}
-        for row in rows:
-            firsts.setdefault(row["prompt"], row)
-        return list(firsts.values()) if self.unique_prompts else rows
+        shown = [(group, trajectory) for group in groups for trajectory in group.trajectories]
+        if self.unique_prompts:  # told apart by their place in the data, since only their pictures may differ
+            firsts: dict[str, tuple[Group, Trajectory]] = {}
+            for group, trajectory in shown:
+                firsts.setdefault(group.prompt.where, (group, trajectory))
+            shown = list(firsts.values())
+        return [{"step": step} | _row(group, trajectory) for group, trajectory in shown]
 
 
 class Tracking(Observer):
@@ -104,22 +101,20 @@ class Tracking(Observer):
             self._warn(f"{self._tracker.package} {what}: {first_line(error).rstrip('.')}. {outlook}")
 
 
-def _answer(trajectory: Trajectory) -> str:
-    """Of an episode, every turn."""
-    if trajectory.opening is None:
-        return inert(trajectory.completion)
-    return _text(trajectory.messages[trajectory.opening :])
+def _row(group: Group, trajectory: Trajectory) -> dict[str, Any]:
+    """An episode's prompt is what the policy was first asked, which the data's row may not hold."""
+    if (opening := trajectory.opening) is None:
+        prompt, completion = group.prompt.row["prompt"], trajectory.completion
+    else:
+        prompt, completion = trajectory.messages[:opening], _text(trajectory.messages[opening:])
+    return (
+        {"prompt": inert(_text(prompt)), "completion": inert(completion)}
+        | {f"rewards/{name}": value for name, value in trajectory.rewards.items()}
+        | {"advantage": trajectory.advantage, "finish": trajectory.finish}
+    )
 
 
-def _text(said: Any) -> str:
-    """Messages as lines of `role: content`."""
-    if not isinstance(said, list | tuple):
-        return inert(str(said))
-    lines = []
-    for message in said:
-        content = message.get("content") or ""
-        if not isinstance(content, str):
-            content = " ".join(part.get("text") or f"[{part.get('type')}]" for part in content)
-        calls = "".join(f" {call.get('function', call)}" for call in message.get("tool_calls") or ())
-        lines.append(f"{message['role']}: {content}{calls}")
-    return inert("\n".join(lines))
+def _text(said: str | Sequence[Message]) -> str:
+    if isinstance(said, str):
+        return said
+    return "\n".join(f"{who}: {text}" for message in said for who, text in turns_of(message))

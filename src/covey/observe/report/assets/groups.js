@@ -145,7 +145,7 @@ function promptView({ prompt }, query) {
   const context =
     earlier.length > 0 && folded(counted(earlier.length, "earlier turn"), () => turnsView(earlier, query));
   if (context && query && mentions(earlier, query)) context.open = true;
-  return h(".prompt", context, turnsView(prompt.slice(-1), query));
+  return prompt.length > 0 && h(".prompt", context, turnsView(prompt.slice(-1), query));
 }
 
 /** The best first. Completions that are alike in every way are shown once, with a count. */
