@@ -117,10 +117,11 @@ def test_wandb_gets_metrics_tables_and_settings_and_goes_on_in_the_same_run(wand
     ]
 
 
-def test_a_wandb_run_that_the_script_began_is_used_and_left_open(wandb, train, tmp_path):
+def test_a_wandb_run_that_the_script_began_is_used_and_left_open(wandb, train, tmp_path, capsys):
     with wandb.init(dir=tmp_path) as run:
-        train(track="wandb", steps=2, callbacks=lambda step: run.log({"mine": step}))
+        train(track={"use": "wandb", "project": "p"}, steps=2, callbacks=lambda step: run.log({"mine": step}))
         assert wandb.run is run
+    assert "so project must be set in its wandb.init" in capsys.readouterr().out
     wandb.teardown()
     (folder,) = tmp_path.glob("wandb/offline-run-*")
     assert [(line["step"], line.get("mine")) for line in history(folder)] == [(1, None), (1, 1), (2, None), (2, 2)]

@@ -45,6 +45,10 @@ class Tracker(ABC):
             return f"{self.package} is not installed: pip install {self.package}"
         return None
 
+    def caution(self) -> str | None:
+        """About settings that will have no effect. Asked just before `open`."""
+        return None
+
     @abstractmethod
     def open(self, out: Path, done: int, settings: Mapping[str, Any]) -> Writer:
         """For a run that has made `done` steps. The tracker may have seen later ones, which are now made again."""
@@ -70,6 +74,8 @@ class Tracking(Observer):
 
     def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
         with self._harmless("could not start", "The run goes on without it."):
+            if caution := self._tracker.caution():
+                self._warn(caution)
             self._writer = self._tracker.open(self._out, done, without_secrets(settings))
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:

@@ -39,6 +39,12 @@ class Wandb(Tracker):
             return None
         return "wandb has no login: run `wandb login`, or set WANDB_MODE=offline"
 
+    def caution(self) -> str | None:
+        given = [key for key in ("project", "entity", "name", "group", "tags", "offline") if getattr(self, key)]
+        if given and _users_run():
+            return f"track: covey logs to the open wandb run, so {', '.join(given)} must be set in its wandb.init."
+        return None
+
     def open(self, out: Path, done: int, settings: Mapping[str, Any]) -> Writer:
         return _Log(self, out, done, settings)
 
