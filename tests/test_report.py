@@ -15,6 +15,7 @@ from covey.observe.report import Reporter, logs, page, report
 from covey.observe.report.contents import TRAINING_STEPS, contents
 from covey.observe.report.curves import POINTS, curves
 from covey.observe.report.verdict import verdict
+from covey.run.session import Session
 
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x.png onerror=window.ran=1><b>&amp;</b>"
 
@@ -211,7 +212,7 @@ def test_refreshes_take_under_a_hundredth_of_a_run(tmp_path, monkeypatch):
 
     monkeypatch.setattr("covey.observe.report.reporter.monotonic", lambda: now[0])
     monkeypatch.setattr(page, "write", slow_write)
-    reporter = Reporter(write(tmp_path))
+    reporter = Reporter(write(tmp_path), pytest.fail)
     reporter.began(500, 0, {})
     for step in range(500):
         now[0] += 1
@@ -221,12 +222,13 @@ def test_refreshes_take_under_a_hundredth_of_a_run(tmp_path, monkeypatch):
     assert len(written) * 0.5 < now[0] / 100
 
 
-def test_a_report_that_cannot_be_written_warns_once(tmp_path, capsys):
-    reporter = Reporter(write(tmp_path))
+def test_a_report_that_cannot_be_written_warns_once(tmp_path):
+    warnings = []
+    reporter = Reporter(write(tmp_path), warnings.append)
     (tmp_path / "report.html").mkdir()
     reporter.recorded(1, {}, [])
     reporter.ended()
-    assert capsys.readouterr().err.count("report.html was not written") == 1
+    assert ["report.html was not written" in warning for warning in warnings] == [True]
     assert not list(tmp_path.glob(".*"))
 
 
@@ -373,6 +375,12 @@ def test_comparing_unlike_runs(visit, tmp_path):
     assert texts(tab, "#verdict .tone") == ["Learning", "Too early to tell"]
     assert texts(tab, "#settings tr")[1:] == ["seed01"]
     assert texts(tab, "figure h3") == ["Reward", "KL to the teacher"]
+
+
+@pytest.mark.parametrize(("keys", "place"), [({"steps": 9}, "step 0 of 9"), ({}, "step 0")])
+def test_a_loop_of_your_own_has_a_length_only_if_it_was_given_one(visit, llama, tmp_path, keys, place):
+    Session(None, {"model": llama, "device": "cpu", "out": tmp_path, **keys}).close()
+    assert f" · {place} · " in visit(tmp_path / "report.html").inner_text("header.top")
 
 
 def test_a_run_that_has_made_no_step(visit, tmp_path):

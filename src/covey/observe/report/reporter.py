@@ -1,12 +1,11 @@
 """Writing the report: during a run, and on request."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from covey.errors import InputError, first_line, inert
+from covey.errors import InputError, first_line
 from covey.observe.report import page
 from covey.observe.report.contents import contents
 from covey.observe.watch import Observer
@@ -17,14 +16,10 @@ _LEAST_WAIT = 5.0
 _WAIT_PER_COST = 200  # half a percent of the run, which leaves room for the last refresh
 
 
-def _print_warning(text: str) -> None:
-    print(inert(f"warning: {text}"), file=sys.stderr)
-
-
 class Reporter(Observer):
     """Keeps a run's report fresh. It reads the folder, so it goes after the observers that write there."""
 
-    def __init__(self, path: Path, warn: Callable[[str], None] = _print_warning) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
         self._due = 0.0
         self._is_failing = False

@@ -4,7 +4,8 @@
   const [run] = runs;
   const isSingle = runs.length === 1;
   const title = runs.map((each) => each.name).join(" against ");
-  const planned = Number(run.settings.steps) >= run.step && Number(run.settings.steps);
+  const steps = Number(run.settings.steps);
+  const planned = steps >= run.step && steps < 1e9 && steps; // a loop of the user's own has that many, for "no end"
   const facts = isSingle
     ? [run.settings.model, `step ${whole(run.step)}${planned ? ` of ${whole(planned)}` : ""}`]
     : [];
