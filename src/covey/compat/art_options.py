@@ -1,7 +1,6 @@
 """ART's options, for the listing. `compat/art` applies them, and cannot be imported without its extra."""
 
-from covey.compat.dialect import table
-from covey.compat.option import Option, idle, refused
+from covey.compat.option import Option, idle, refused, table
 
 _KEYS = {
     "learning_rate": "optimizer.lr",

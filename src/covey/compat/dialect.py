@@ -97,11 +97,3 @@ def _by_value(pairs: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 def _listed(heading: str, items: Iterator[str]) -> list[str]:
     lines = [line for item in items for line in textwrap.wrap(item, 116, initial_indent="  ", subsequent_indent="    ")]
     return [heading, *lines] if lines else []
-
-
-def table(*options: Option) -> dict[str, Option]:
-    """Of two with one name, the first counts."""
-    found: dict[str, Option] = {}
-    for option in options:
-        found.setdefault(option.name, option)
-    return found

@@ -1,7 +1,7 @@
 """Fast-LLM's `grpo` section, and the little of its other sections that means the same here."""
 
-from covey.compat.dialect import Dialect, Keys, table
-from covey.compat.option import honoured, idle, spelt
+from covey.compat.dialect import Dialect, Keys
+from covey.compat.option import honoured, idle, spelt, table
 from covey.compat.shared.optimizer import optimizer
 from covey.compat.sheet import Sheet, present
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey.compat import dialects
 from covey.compat.dialect import Translation
-from covey.compat.sheet import find
+from covey.compat.option import find
 from covey.compat.swift.command import value_of
 from covey.errors import InputError
 from covey.run import flags

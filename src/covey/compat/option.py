@@ -1,10 +1,10 @@
-"""Another tool's option, and the short ways of listing many."""
+"""Another tool's option, and the tables that list many."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from covey.compat.shared.roles import ROLES
+from covey.compat.roles import ROLES
 
 Status = Literal["honoured", "no_effect", "refused"]
 
@@ -38,3 +38,17 @@ def idle(note: str, names: str) -> Iterator[Option]:
 def refused(note: str, names: str, accepted: Any = None) -> Iterator[Option]:
     """Unless they are off, or have the `accepted` value."""
     return (Option(name, "refused", accepted, note=note) for name in names.split())
+
+
+def table(*options: Option) -> dict[str, Option]:
+    """Of two with one name, the first counts."""
+    found: dict[str, Option] = {}
+    for option in options:
+        found.setdefault(option.name, option)
+    return found
+
+
+def find(options: Mapping[str, Option], name: str) -> Option | None:
+    if name in options:
+        return options[name]
+    return next((each for key, each in options.items() if key.endswith("*") and name.startswith(key[:-1])), None)

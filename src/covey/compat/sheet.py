@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from covey import parts
-from covey.compat.option import Option
-from covey.compat.shared.roles import NULLABLE, ROLES
+from covey.compat.option import Option, find
+from covey.compat.roles import NULLABLE, ROLES
 from covey.data.text import read_text
 from covey.errors import InputError, brief, suggest
 
@@ -144,12 +144,6 @@ class Sheet:
 
     def _giver(self, role: str) -> Option | None:
         return next((option for option in self._roles.get(role, ()) if option.name in self._values), None)
-
-
-def find(options: Mapping[str, Option], name: str) -> Option | None:
-    if name in options:
-        return options[name]
-    return next((each for key, each in options.items() if key.endswith("*") and name.startswith(key[:-1])), None)
 
 
 def present(**keys: Any) -> dict[str, Any]:

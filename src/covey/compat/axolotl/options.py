@@ -1,7 +1,6 @@
 """Axolotl's options, with its defaults. A dot stands for a section."""
 
-from covey.compat.dialect import table
-from covey.compat.option import honoured, idle, refused, spelt
+from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 _OF_THE_SERVER = (

@@ -1,7 +1,6 @@
 """EasyDeL's options, with its defaults. In a YAML file, most stand under `trainer`."""
 
-from covey.compat.dialect import table
-from covey.compat.option import honoured, idle, refused, spelt
+from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 _JAX = "it arranges JAX, and covey runs on torch"

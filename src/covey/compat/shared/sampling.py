@@ -3,7 +3,7 @@
 from typing import Any
 
 from covey import parts
-from covey.compat.shared.roles import OF_THE_ENGINE
+from covey.compat.roles import OF_THE_ENGINE
 from covey.compat.sheet import Sheet, present
 
 _OFF = {"top_k": (-1, 0), "top_p": (1,), "min_p": (0,), "repetition_penalty": (1,)}

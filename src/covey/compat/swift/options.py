@@ -1,9 +1,8 @@
 """ms-swift's options, with its defaults. Those of its Megatron and Ray launchers are among them."""
 
-from covey.compat.dialect import table
-from covey.compat.option import honoured, idle, refused, spelt
+from covey.compat.option import honoured, idle, refused, spelt, table
+from covey.compat.roles import OF_THE_ENGINE
 from covey.compat.shared import options as shared
-from covey.compat.shared.roles import OF_THE_ENGINE
 
 OPTIONS = table(
     *honoured(rlhf_type="dpo", model=None, torch_dtype=None, bf16=None, fp16=None, tuner_type="lora", adapters=()),

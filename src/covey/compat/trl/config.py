@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from covey import parts
 from covey.compat.option import Option
+from covey.compat.roles import ROLES
 from covey.compat.scripts import Options
-from covey.compat.shared.roles import ROLES
 from covey.compat.trl.translate import TRL
 
 _OF_THE_TRAINER = {
