@@ -10,9 +10,10 @@ import yaml
 from transformers import get_scheduler
 
 from covey import InputError
-from covey.compat import listing, shell
+from covey.compat import listing
 from covey.compat.dialects import DIALECTS, read
-from covey.compat.sheet import UNRESOLVED
+from covey.compat.shell.script import commands
+from covey.compat.shell.words import UNRESOLVED
 from covey.run import runfile, settings
 from tests import core_options
 
@@ -262,7 +263,7 @@ def test_a_script_is_read_and_never_run(tmp_path, monkeypatch, ending):
 )
 def test_broken_scripts(text, words):
     with pytest.raises(InputError, match=words):
-        shell.commands(text, {})
+        commands(text, {})
 
 
 def test_fast_llm_s_section(tmp_path):
@@ -305,7 +306,7 @@ def test_a_converted_file_is_the_same_run_whatever_the_names_in_its_comments(tmp
     ],
 )
 def test_a_variable_has_the_value_that_bash_would_give_it(text, value):
-    assert shell.commands(f"{text}\nshow --x $x $UNSET", {})[-1].words == ["show", "--x", value]
+    assert commands(f"{text}\nshow --x $x $UNSET", {})[-1].words == ["show", "--x", value]
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from typing import Any
 from covey import parts
 from covey.compat.option import Option, find
 from covey.compat.roles import NULLABLE, ROLES
+from covey.compat.shell.words import UNRESOLVED
 from covey.data.text import read_text
 from covey.errors import InputError, brief, suggest
 
 _UNUSED = "nothing in this run uses that"
 _OFF: tuple[Any, ...] = (None, False, 0, "", "0", "0.0", "false", "none", [], {})
 _SECRET = re.compile("(token|key|secret|password)$")
-UNRESOLVED = "\0"  # in a value, stands for what only a shell could work out
 
 
 class Sheet:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from covey.compat import shell
-from covey.compat.sheet import UNRESOLVED
+from covey.compat.shell import script
+from covey.compat.shell.words import UNRESOLVED
 from covey.compat.swift.options import OPTIONS
 from covey.errors import InputError
 
@@ -21,7 +21,7 @@ _FLAG = re.compile(r"--([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 def from_script(text: str, verb: str, file: Path | None = None) -> tuple[list[str], dict[str, Any]]:
     """The words before the command's first flag, and its options. A file of flags alone is such a command too."""
-    commands = shell.commands(text, os.environ, file)
+    commands = script.commands(text, os.environ, file)
     chosen = [(each, words) for each in commands if (words := _after(verb, each.words)) is not None]
     chosen = [pair for pair in chosen if not pair[0].is_skipped] or chosen
     if chosen and all(words == chosen[0][1] for _, words in chosen):  # once for each machine

@@ -1,0 +1,1 @@
+"""Reading the commands of a shell script without running any."""
