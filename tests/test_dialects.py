@@ -299,6 +299,9 @@ def test_a_converted_file_is_the_same_run_whatever_the_names_in_its_comments(tmp
         (': "${x:=a}"; : ${x:=b}', "a"),
         ("y=a; x=${y:?say which}${Q:+b}${y:+c}", "ac"),
         ("y=$(date); x=${y:-a}", UNRESOLVED),
+        ("y=b; unset -v y; x=${y:-a}", "a"),
+        ("x=a; false && unset x; unset -f x", "a"),
+        ("x=a; grep -q b c && unset x", UNRESOLVED),
         ("y=a/b; x=${y##*/}", "b"),
         ("n=4; x=$((64 / (n * 2) - 1 + $n * 3))", "19"),
         ("x=$((64 / (1 + 1) * 2))", "64"),
@@ -314,6 +317,7 @@ def test_a_variable_has_the_value_that_bash_would_give_it(text, value):
     [
         "export WORLD_SIZE=8; python -m swift.cli.main rlhf --seed 1",
         'if [ -n "$NOT_SET" ]; then swift rlhf --seed 2; else swift rlhf --seed 1; fi',
+        "export NNODES=2 https_proxy=h; unset NNODES https_proxy; swift rlhf --seed 1",
         "swift rlhf --seed 1\nswift rlhf --seed 1",
     ],
 )

@@ -147,6 +147,9 @@ class _Script:
                 before = self.variables.known.get(match[1], "") if match[2] else ""
                 assigned[match[1]] = before + self.variables.expanded(match[3], splits=False)
             raw = raw[1:]
+        if raw[:1] == ["unset"] and "-f" not in raw:
+            for name in raw[1:]:
+                self.variables.unset(name)
         if raw and not exports:
             words = list[str]()
             for each in raw:

@@ -29,6 +29,12 @@ class Variables:
         if self.runs is not False:
             self.known[name] = value if self.runs or self.known.get(name) == value else UNRESOLVED
 
+    def unset(self, name: str) -> None:
+        if self.runs:
+            self.known.pop(name, None)
+        elif name in self.known:
+            self.assign(name, UNRESOLVED)
+
     def is_unset(self, raw: str) -> bool:
         """As a list of further flags often is. A flag's own value, if unset, is told of instead."""
         match = re.fullmatch(r'\$(\w+)|\$\{(\w+)\}|"?\$\{(\w+)\[@\]\}"?', raw)
