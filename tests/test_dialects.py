@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from transformers import get_scheduler
+from transformers import TrainingArguments, get_scheduler
+from transformers.hf_argparser import string_to_bool
 
 from covey import InputError
 from covey.compat import listing
@@ -395,3 +396,10 @@ def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):
 )
 def test_nested_mistakes_are_named(dialect, options):
     assert list(translated(dialect, options).problems) == list(options)[:1]
+
+
+@pytest.mark.parametrize("text", ["no", "0", "F", "False", "1", "yes"])
+def test_a_switch_is_read_as_transformers_reads_it(text):
+    found = translated("trl", {"gradient_checkpointing": text, "bf16": text, "use_dora": text})
+    got = "gradient_checkpointing" in found.keys, "dtype" not in found.keys, "use_dora" in found.problems
+    assert got == (string_to_bool(text),) * 3

@@ -14,7 +14,8 @@ from covey.data.text import read_text
 from covey.errors import InputError, brief, suggest
 
 _UNUSED = "nothing in this run uses that"
-_OFF: tuple[Any, ...] = (None, False, 0, "", "0", "0.0", "false", "none", [], {})
+_NO, _YES = ("false", "no", "f", "n", "0"), ("true", "yes", "t", "y", "1")  # as transformers reads a switch
+_OFF: tuple[Any, ...] = (None, False, 0, "", "0.0", "none", [], {}, *_NO)
 _SECRET = re.compile("(token|key|secret|password)$")
 
 
@@ -167,7 +168,7 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
         except json.JSONDecodeError as error:
             raise InputError(f"it must be JSON, or a file of it: {error}.") from None
     if kind == bool | str and isinstance(value, str):
-        return {"true": True, "yes": True, "false": False}.get(value.lower(), value)
+        return value.lower() in _YES if value.lower() in (*_NO, *_YES) else value
     return parts.build(kind, value, name)
 
 
