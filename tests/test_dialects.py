@@ -403,3 +403,10 @@ def test_a_switch_is_read_as_transformers_reads_it(text):
     found = translated("trl", {"gradient_checkpointing": text, "bf16": text, "use_dora": text})
     got = "gradient_checkpointing" in found.keys, "dtype" not in found.keys, "use_dora" in found.problems
     assert got == (string_to_bool(text),) * 3
+
+
+def test_zero_is_not_taken_for_unset():
+    """At these values TRL prints no completion, and its reference stays where it is."""
+    options = {"log_completions": True, "num_completions_to_print": 0}
+    options |= {"beta": 0.1, "sync_ref_model": True, "ref_model_mixup_alpha": 0}
+    assert setting("trl", options, "print_completions, run.objective.reference_sync.alpha") == (0, 0)

@@ -59,8 +59,7 @@ def reference_sync(sheet: Sheet, is_adapted: bool, insists: bool) -> dict[str, A
         why = "with an adapter or a beta of 0 there is no reference model to move"
         sheet.refuse("sync_ref_model", f"{why}.") if insists else sheet.excuse(why, "sync_ref_model")
     elif sheet["sync_ref_model"]:
-        every, alpha = sheet["ref_model_sync_steps"] or 512, sheet["ref_model_mixup_alpha"] or 0.6
-        return {"reference_sync": {"every": every, "alpha": alpha}}
+        return {"reference_sync": {"every": sheet["ref_model_sync_steps"], "alpha": sheet["ref_model_mixup_alpha"]}}
     return {}
 
 

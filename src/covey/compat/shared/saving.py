@@ -53,4 +53,5 @@ def resumed(sheet: Sheet) -> dict[str, Any]:
 def printing(sheet: Sheet, batches: Batches) -> dict[str, Any]:
     if not sheet["log_completions"]:
         return {}
-    return {"print_completions": sheet["num_completions_to_print"] or batches.prompts * batches.group}
+    count = sheet["num_completions_to_print"]
+    return {"print_completions": batches.prompts * batches.group if count is None else count}
