@@ -410,3 +410,10 @@ def test_zero_is_not_taken_for_unset():
     options = {"log_completions": True, "num_completions_to_print": 0}
     options |= {"beta": 0.1, "sync_ref_model": True, "ref_model_mixup_alpha": 0}
     assert setting("trl", options, "print_completions, run.objective.reference_sync.alpha") == (0, 0)
+
+
+@pytest.mark.parametrize("options", [{"logging_steps": 3}, {"logging_steps": 3, "eval_steps": 7}])
+def test_trl_evaluates_as_often_as_it_logs_unless_told_otherwise(options, tmp_path):
+    theirs = TrainingArguments(tmp_path, eval_strategy="steps", use_cpu=True, **options)
+    found = translated("trl", options | {"eval_strategy": "steps"})
+    assert (found.run().eval_every, "logging_steps" in found.idle) == (theirs.eval_steps, "eval_steps" in options)

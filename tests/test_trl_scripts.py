@@ -162,6 +162,11 @@ def test_callbacks_follow_the_run_in_optimiser_steps_and_can_stop_it(make, tmp_p
     assert "on_optimizer_step is never called" in capsys.readouterr().out
 
 
+def test_the_older_name_of_eval_strategy_evaluates_too(make):
+    (trainer := make({"evaluation_strategy": "steps", "max_steps": 2}, eval_dataset=tiny.ROWS[:1])).train()
+    assert [line["step"] for line in trainer.state.log_history if "eval_reward" in line] == [1, 2]
+
+
 def test_tools_answer_as_in_trl_for_as_many_rounds_as_allowed(make, speaker, monkeypatch, tmp_path):
     asked, seen = [], []
 

@@ -224,6 +224,7 @@ ROLES: dict[str, Role] = {
     # Evaluating, saving and logging
     "eval_strategy": Role(bool | str, "eval_every"),
     "eval_steps": Role(float, "eval_every", _OR_SHARE),
+    "logging_steps": Role(float, "eval_every", "Where eval_steps is unset. Every step is logged."),
     "evals_per_epoch": Role(Whole, "eval_every"),
     "save_strategy": Role(bool | str, "save_every, keep_checkpoints"),
     "save_steps": Role(float, "save_every", _OR_SHARE),

@@ -13,13 +13,8 @@ from covey.compat.roles import ROLES
 from covey.compat.scripts import Options
 from covey.compat.trl.translate import TRL
 
-_OF_THE_TRAINER = {
-    "logging_steps": 10,
-    "logging_strategy": "steps",
-    "logging_first_step": False,
-    "eval_on_start": False,
-}
-_KINDS: dict[str, Any] = {"logging_steps": float, "logging_first_step": bool, "eval_on_start": bool, "bf16": bool}
+_OF_THE_TRAINER = {"logging_strategy": "steps", "logging_first_step": False, "eval_on_start": False}
+_KINDS: dict[str, Any] = {"logging_first_step": bool, "eval_on_start": bool, "bf16": bool}
 # TRL and open-r1 keep these in other classes, which a script parses beside this one.
 _ELSEWHERE = re.compile(
     r"model_(name|rev)|tokenizer_|(torch_)?dtype|attn_|use_(peft|rslora|dora|bnb)|lora_|load_in|bnb_|dataset(?!_num)|"
@@ -78,10 +73,15 @@ class GRPOConfig(_Fields):
         options = {
             name: value
             for name, value in given.items()
-            if name not in (*_OF_THE_TRAINER, "resume_from_checkpoint")
+            if name not in (*_OF_THE_TRAINER, "logging_steps", "resume_from_checkpoint")
             and not (is_filled and name in _FIELDS and value == _default(_FIELDS[name]))
         }
         dtypes = {name: value for name, value in self.for_loading().items() if name in ("dtype", "torch_dtype")}
-        if self.eval_strategy == "steps" and not self.eval_steps:
+        if eval_strategy_of(self) == "steps" and not self.eval_steps:
             options["eval_steps"] = self.logging_steps
         return options | {"model_init_kwargs": dtypes or None}
+
+
+def eval_strategy_of(args: GRPOConfig) -> Any:
+    """Older scripts call it `evaluation_strategy`. None if there is to be no evaluation."""
+    return next((each for each in (args.eval_strategy, args.evaluation_strategy) if each and each != "no"), None)

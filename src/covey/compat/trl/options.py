@@ -64,7 +64,8 @@ OPTIONS = table(
     # Saving
     *honoured(output_dir="trainer_output", save_strategy="steps", save_steps=500, save_total_limit=None),
     *honoured(eval_strategy="no", eval_steps=None, log_completions=False, num_completions_to_print=None),
-    *(spelt("evaluation_strategy", "eval_strategy"), *honoured(fsdp=None), spelt("fsdp_config", "fsdp")),
+    *(spelt("evaluation_strategy", "eval_strategy"), *honoured(logging_steps=10)),
+    *(*honoured(fsdp=None), spelt("fsdp_config", "fsdp")),
     *(*honoured(log_unique_prompts=False), spelt("wandb_log_unique_prompts", "log_unique_prompts", False)),
     *idle("open-r1 never read it. dataset_config names a subset", "dataset_configs"),
     *idle("eval_strategy decides", "do_eval do_predict"),

@@ -15,7 +15,7 @@ from covey import parts
 from covey.compat import scripts
 from covey.compat.trl import folders, models
 from covey.compat.trl.calling import as_reward
-from covey.compat.trl.config import GRPOConfig
+from covey.compat.trl.config import GRPOConfig, eval_strategy_of
 from covey.compat.trl.episodes import Environments, ToolLoop
 from covey.compat.trl.progress import EPISODE, Callbacks, Progress
 from covey.compat.trl.translate import TRL
@@ -78,7 +78,7 @@ class GRPOTrainer:
         return self.processing_class
 
     def train(self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None) -> TrainOutput:
-        evaluates = self.args.eval_strategy not in ("no", False)
+        evaluates = eval_strategy_of(self.args) is not None
         if evaluates and self.eval_dataset is None:
             raise InputError("eval_strategy needs an eval_dataset. Pass one, or set eval_strategy='no'.")
         run = self._run(self.eval_dataset if evaluates else None, tell=True)

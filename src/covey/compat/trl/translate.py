@@ -7,6 +7,7 @@ from covey import parts
 from covey.compat.dialect import Dialect, Keys
 from covey.compat.shared import batches, model, objective, processes, rewards, sampling, saving, sources
 from covey.compat.shared.optimizer import optimizer
+from covey.compat.shared.options import EVERY_STEP
 from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
 from covey.compat.trl.options import OPTIONS
@@ -31,7 +32,6 @@ _CORNERS = {
 }
 _LOADING = {"dtype": "dtype", "torch_dtype": "torch_dtype", "trust_remote_code": "trust_remote_code"}
 _HOW_TO_LOAD = ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage")
-_EVAL_STEPS = 10  # logging_steps' default
 
 
 def _training(sheet: Sheet) -> Keys:
@@ -112,6 +112,7 @@ def _is_file(sheet: Sheet) -> bool:
 
 
 def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+    sheet.excuse(EVERY_STEP, "logging_steps")
     is_given = "eval_data" in sheet.overrides or "holdout" in keys["data"]
     is_replaced = parts.keyed(sheet.overrides.get("data"), "path").get("path") is not None
     if not is_given and (is_replaced or _is_file(sheet) or not sheet.peek("dataset_name")):
@@ -119,7 +120,8 @@ def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", "no")) == "no":
         return {}
-    found = saving.evaluating(sheet, sized, when, _EVAL_STEPS)
+    usual = sheet["logging_steps"] if when == "steps" and not sheet.peek("eval_steps") else None
+    found = saving.evaluating(sheet, sized, when, usual)
     batches.check_evaluation(sheet, found["eval_group_size"])
     if is_given:
         return found
