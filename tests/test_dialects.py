@@ -392,6 +392,9 @@ def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):
         ("axolotl", {"datasets": [{"path": "json", "data_files": 3}]}),
         ("easydel", {"mixture": {"informs": 3}}),
         ("swift", {"adapters": "a", "tuner_type": "full"}),
+        ("swift", {"adapters": ["a", "b"]}),
+        ("swift", {"ref_adapters": ["a", "b"]}),
+        ("swift", {"teacher_adapters": ["a", "b"], "teacher_model": "a/t"}),
     ],
 )
 def test_nested_mistakes_are_named(dialect, options):
@@ -417,3 +420,18 @@ def test_trl_evaluates_as_often_as_it_logs_unless_told_otherwise(options, tmp_pa
     theirs = TrainingArguments(tmp_path, eval_strategy="steps", use_cpu=True, **options)
     found = translated("trl", options | {"eval_strategy": "steps"})
     assert (found.run().eval_every, "logging_steps" in found.idle) == (theirs.eval_steps, "eval_steps" in options)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "name", "value", "others"),
+    [
+        ("swift", "streaming", True, {"dataset": ["a/b", "a/c"]}),
+        ("swift", "split_dataset_ratio", 0.1, {"eval_strategy": "no"}),
+        ("swift", "gradient_accumulation_steps", 4, {"global_batch_size": 8}),
+        ("axolotl", "val_set_size", 0.1, {"eval_strategy": "no"}),
+        ("axolotl", "val_set_size", 0.1, {"test_datasets": [{"path": "a/t"}]}),
+    ],
+)
+def test_an_option_that_leaves_the_run_as_it_was_is_not_called_translated(dialect, name, value, others):
+    found = translated(dialect, others | {name: value})
+    assert (found.run(), name in found.idle) == (translated(dialect, others).run(), True)

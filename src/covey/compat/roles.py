@@ -33,7 +33,7 @@ ROLES: dict[str, Role] = {
     "tuner_type": Role(str, "lora", "LoRA, or all weights."),
     "use_peft": Role(bool, "lora"),
     "adapters": Role(Texts, "lora.start", "One adapter."),
-    "ref_adapters": Role(Texts, "lora.reference"),
+    "ref_adapters": Role(Texts, "lora.reference", "One adapter."),
     "ref_model": Role(str, "objective.kl", "Only the model that training starts from."),
     "lora_rank": Role(int, "lora.rank"),
     "lora_alpha": Role(float, "lora.alpha"),
@@ -141,7 +141,7 @@ ROLES: dict[str, Role] = {
     "router_aux_loss_coef": Role(float, "objective.router_loss"),
     # Teachers and demonstrations
     "teacher_model": Role(str, "teacher.model"),
-    "teacher_adapters": Role(Texts, "teacher.adapter"),
+    "teacher_adapters": Role(Texts, "teacher.adapter", "One adapter."),
     "teacher_model_server": Role(Any, "teacher.url", "A stock vLLM server."),
     "teacher_tag_key": Role(str, "teacher.when"),
     "teacher_kl_coef": Role(float, "objective.teacher_weight"),

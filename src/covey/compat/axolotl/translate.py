@@ -100,8 +100,7 @@ def _transform(sheet: Sheet, factory: Any, index: int) -> Keys:
 
 
 def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
-    held = sources.holdout(sheet["holdout"])
-    if not (held or sheet.peek("test_datasets") or "eval_data" in sheet.overrides):
+    if not (sheet.peek("holdout") or sheet.peek("test_datasets") or "eval_data" in sheet.overrides):
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", "steps" if sheet.peek("eval_steps") else "epoch")) == "no":
         return {}
@@ -109,7 +108,9 @@ def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
     batches.check_evaluation(sheet, found["eval_group_size"])
     if listed := _listed(sheet, "test_datasets"):
         return found | {"eval_data": listed}
-    return found | ({} if "eval_data" in sheet.overrides else {"data": keys["data"] | {"holdout": held}})
+    if "eval_data" in sheet.overrides:
+        return found
+    return found | {"data": keys["data"] | {"holdout": sources.holdout(sheet["holdout"])}}
 
 
 AXOLOTL = Dialect("Axolotl", OPTIONS, _training, _serving)

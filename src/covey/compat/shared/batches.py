@@ -46,11 +46,11 @@ def world_size(sheet: Sheet) -> int:
 
 def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batches:
     """The arithmetic of ms-swift, TRL and Axolotl. `takes_both` allows two ways to size a round, if they agree."""
-    world, passes, accumulated = world_size(sheet), sheet["num_iterations"], sheet["gradient_accumulation_steps"]
+    world, passes = world_size(sheet), sheet["num_iterations"]
     if each_update := sheet["global_batch_size"]:
         at_once, accumulated = each_update, 1
     else:
-        at_once = sheet["per_device_train_batch_size"] * world
+        at_once, accumulated = sheet["per_device_train_batch_size"] * world, sheet["gradient_accumulation_steps"]
     total, pieces = sheet["generation_batch_size"], sheet["steps_per_generation"]
     if total and pieces and not (takes_both and total == at_once * pieces):
         valid = f"Set it to {at_once * pieces}, or leave" if takes_both else "Leave"

@@ -24,11 +24,9 @@ def model(sheet: Sheet) -> dict[str, Any]:
 
 def lora(sheet: Sheet, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
     keys = present(quantize=sheet["bnb_4bit_quant_type"] or "nf4") if sheet["load_in_4bit"] else {}
-    if adapters := sheet["adapters"]:
-        if len(adapters) > 1:
-            sheet.refuse("adapters", "covey goes on training one adapter. Merge the others with `covey export`.")
+    if start := adapter(sheet, "adapters"):
         sheet.excuse("the adapter that training starts from decides", "lora_rank", "lora_alpha", "target_modules")
-        return keys | {"lora": {"start": adapters[0]}}
+        return keys | {"lora": {"start": start}}
     targets = ("all-linear",) * bool(sheet["target_linear"]) + tuple(sheet["target_modules"] or ())
     shape = present(
         rank=sheet["lora_rank"],
@@ -38,3 +36,10 @@ def lora(sheet: Sheet, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
         rslora=sheet["use_rslora"] or None,
     )
     return keys | {"lora": shape}
+
+
+def adapter(sheet: Sheet, role: str) -> str | None:
+    first, *others = sheet[role] or [None]
+    if others:
+        sheet.refuse(role, "covey puts one adapter on a model. Merge the others with `covey export`.")
+    return first

@@ -9,6 +9,7 @@ from typing import Any
 
 from covey import parts
 from covey.compat.shared.batches import Batches
+from covey.compat.shared.model import adapter
 from covey.compat.sheet import Sheet, present
 from covey.data.preparing import prepared
 from covey.data.rows import TRAINING
@@ -30,7 +31,8 @@ _MU = {"warmup": "warmup_steps", "decay": "decay_steps", "weight": "peak", "fina
 def data(sheet: Sheet) -> dict[str, Any]:
     """Always a list of sources, whose rows so gain the column `dataset`."""
     listed, limit = sources(sheet, "dataset"), sheet["max_prompt_length"]
-    is_stream = bool(sheet["streaming"]) and len(listed) == 1
+    sheet.excuse("only a single dataset is streamed", "streaming")
+    is_stream = len(listed) == 1 and sheet["streaming"]
     thinking = sheet["enable_thinking"]
     return present(
         **listed[0] | {"stream": True} if is_stream else {"path": listed or None},
@@ -76,7 +78,7 @@ def teachers(sheet: Sheet, rows: dict[str, Any], has_rewards: bool) -> list[dict
     local, servers = sheet["teacher_model"], sheet["teacher_model_server"]
     if local and servers:
         sheet.refuse("teacher_model_server", "give it or teacher_model, not both.")
-    listed = [present(model=local, adapter=next(iter(sheet["teacher_adapters"]), None))] if local else []
+    listed = [present(model=local, adapter=adapter(sheet, "teacher_adapters"))] if local else []
     listed = listed or (_servers(sheet, servers) if servers else [])
     if _has_privileged_prompts(sheet, rows) if sheet.is_live else not (listed or has_rewards):
         return [each | {"prompt": _PRIVILEGED} for each in listed or [{}]]

@@ -58,7 +58,7 @@ def _adapter(sheet: Sheet) -> Keys:
         return {}
     keys = model.lora(sheet)
     if sheet.peek("beta") and (sheet["ref_adapters"] or "start" in keys["lora"]):
-        keys["lora"]["reference"] = next(iter(sheet["ref_adapters"]), "base")
+        keys["lora"]["reference"] = model.adapter(sheet, "ref_adapters") or "base"
     if sheet["quant_method"] or sheet["quant_bits"]:
         sheet.choice("quant_method", {"bnb": None})
         sheet.choice("quant_bits", {"4": None})
@@ -99,7 +99,7 @@ def _gkd(sheet: Sheet) -> Keys:
 
 
 def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
-    if not (sheet.peek("val_dataset") or sheet["holdout"] or "eval_data" in sheet.overrides):
+    if not (sheet.peek("val_dataset") or sheet.peek("holdout") or "eval_data" in sheet.overrides):
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", saving.strategy(sheet, "save_strategy", "steps"))) == "no":
         return {}
