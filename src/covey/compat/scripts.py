@@ -20,11 +20,12 @@ from covey.model.adapters import loaded_onto
 from covey.model.hardware import choose_device
 from covey.observe.console import Console
 from covey.observe.watch import Observer
-from covey.parallel.ranks import joined
+from covey.parallel.ranks import Ranks, joined
 from covey.records import Metrics
 from covey.rewards.classifier import Classifier
 from covey.run import api
 from covey.run.settings import Run
+from covey.training.checkpoints import Shelf
 
 _OF_A_RUN = ("covey.json", "run.yaml", "metrics.jsonl", "model", "checkpoints")
 _SCORED_AT_ONCE = 8
@@ -108,6 +109,11 @@ def runs_in(root: Path) -> tuple[list[Path], Path]:
     folders = (root / f"run-{number}" if number > 1 else root for number in count(1))
     made = list(takewhile(lambda folder: any((folder / name).exists() for name in _OF_A_RUN), folders))
     return made, root / f"run-{len(made) + 1}" if made else root
+
+
+def checkpoints_of(folder: Path) -> list[Path]:
+    """Newest first."""
+    return Shelf(folder / "checkpoints", 0, Ranks()).folders()
 
 
 def execute(run: Run, observers: Sequence[Observer] = ()) -> api.Result | None:

@@ -8,16 +8,12 @@ from typing import Any, Literal
 
 from covey import parts
 from covey.compat.art.options import no_effect, objective_of
+from covey.compat.shared.optimizer import OPTIMIZERS
 from covey.errors import InputError, suggest
 from covey.parts import Count, NonNegative, Positive, Whole
 
 _LONGEST_REPLY = 4096  # tokens, for a request that sets no limit
 _OURS = ("model", "out", "objective", "recipe", "updates_per_step", "save_every", "keep_checkpoints")
-_OPTIMIZERS = {
-    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit", "adamw"), "adamw"),
-    **dict.fromkeys(("paged_adamw_8bit", "adamw_8bit", "adamw_bnb_8bit"), "adamw_8bit"),
-    "sgd": "sgd",
-}
 
 
 @dataclass(frozen=True)
@@ -48,15 +44,15 @@ class _Trainer:
     adam_epsilon: Positive | None = None
 
     def keys(self) -> dict[str, Any]:
-        if self.optim not in _OPTIMIZERS:
-            raise InputError(f"trainer_args.optim: there is no '{self.optim}'. {suggest(self.optim, _OPTIMIZERS)}")
+        if self.optim not in OPTIMIZERS:
+            raise InputError(f"trainer_args.optim: there is no '{self.optim}'. {suggest(self.optim, OPTIMIZERS)}")
         keys = {"max_grad_norm": self.max_grad_norm or None, "weight_decay": self.weight_decay}
         if self.optim == "sgd":
             for key in (key for key, value in vars(self).items() if key.startswith("adam_") and value is not None):
                 no_effect(f"trainer_args.{key}", "the optimiser is sgd")
             return {"name": "sgd", **keys}
         betas = [usual if beta is None else beta for beta, usual in ((self.adam_beta1, 0.9), (self.adam_beta2, 0.99))]
-        return {"name": _OPTIMIZERS[self.optim], "betas": betas, "eps": self.adam_epsilon or 1e-8, **keys}
+        return {"name": OPTIMIZERS[self.optim], "betas": betas, "eps": self.adam_epsilon or 1e-8, **keys}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def _training(sheet: Sheet) -> Keys:
     if "rlhf_type" not in sheet:
         sheet.refuse("rlhf_type", "covey runs Axolotl's `rl: grpo` and `rl: gdpo`.")
     keys = model.model(sheet) | _adapter(sheet) | {"data": _data(sheet)}
-    if "rewards" not in sheet.overrides:
+    if not rewards.are_replaced(sheet):
         keys |= rewards.keys_of(rewards.weighed(sheet, list(map(rewards.code_or_model, sheet["reward_funcs"] or ()))))
     sized = batches.in_completions(sheet, sheet["num_generations"])
     keys |= sized.keys(sheet) | present(reward_workers=sheet.given("reward_num_workers"))

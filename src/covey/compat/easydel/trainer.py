@@ -64,7 +64,7 @@ class GRPOTrainer:
             raise InputError("There is nothing to train on. Pass a train_dataset.")
         run = self._run(self.eval_dataset is not None and bool(self.arguments.do_eval))
         made, fresh = scripts.runs_in(Path(run.out or self.arguments.save_directory).absolute())
-        resumes = made and self.arguments.resume_if_possible and any(made[-1].glob("checkpoints/step-*"))
+        resumes = made and self.arguments.resume_if_possible and scripts.checkpoints_of(made[-1])
         result = scripts.execute(replace(run, out=str(made[-1] if resumes else fresh)))
         assert result is not None
         self.model = result.model

@@ -79,7 +79,7 @@ def _schema(tool: Any) -> Any:
 
 
 def _rewards(sheet: Sheet) -> Keys:
-    if "rewards" in sheet.overrides:
+    if rewards.are_replaced(sheet):
         return {}
     named = [each.get("name_or_path") if isinstance(each, dict) else each for each in sheet["reward_model"] or ()]
     listed = [

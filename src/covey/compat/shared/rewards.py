@@ -1,9 +1,15 @@
-"""Weighing a list of rewards."""
+"""A config's list of rewards."""
 
 import os
 from typing import Any
 
 from covey.compat.sheet import Sheet
+
+
+def are_replaced(sheet: Sheet) -> bool:
+    if is_given := "rewards" in sheet.overrides:
+        sheet.excuse("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
+    return is_given
 
 
 def weighed(sheet: Sheet, rewards: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,11 +8,10 @@ from typing import Any
 
 from covey.compat.shell import script
 from covey.compat.shell.words import UNRESOLVED
-from covey.compat.swift.options import OPTIONS
+from covey.compat.swift.options import OF_THE_SCHEDULER, OPTIONS
 from covey.errors import InputError
 
 _VARIABLES = [name for name in OPTIONS if name.isupper() and name != "ENV"]
-_OF_THE_SCHEDULER = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
 _OF_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK")  # a process that saw these would wait for others
 _LAUNCHERS = ("swift", "megatron", "swift.cli.main")
 _SETTING = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
@@ -43,7 +42,7 @@ def from_script(text: str, verb: str, file: Path | None = None) -> tuple[list[st
     )
     beside = [each.words for each in commands if verb == "rlhf" and not each.is_skipped]
     for served in filter(None, (_after("rollout", each, bare=False) for each in beside)):
-        options = {name: value for name, value in from_words(served)[1].items() if name in _OF_THE_SCHEDULER} | options
+        options = {name: value for name, value in from_words(served)[1].items() if name in OF_THE_SCHEDULER} | options
     options |= {name: variables[name] for name in _VARIABLES if name in variables}
     known = {
         name: value for name, value in variables.items() if UNRESOLVED not in str(value) and name not in _OF_TORCHRUN

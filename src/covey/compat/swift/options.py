@@ -4,6 +4,9 @@ from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.roles import OF_THE_ENGINE
 from covey.compat.shared import options as shared
 
+# What `swift rollout` may be given in place of the trainer.
+OF_THE_SCHEDULER = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
+
 OPTIONS = table(
     *honoured(rlhf_type="dpo", model=None, torch_dtype=None, bf16=None, fp16=None, tuner_type="lora", adapters=()),
     *(spelt("train_type", "tuner_type", "lora"), spelt("ckpt_dir", "model"), spelt("local_repo_path", "model")),

@@ -10,7 +10,7 @@ from typing import Any
 from covey import parts
 from covey.compat.shared import rewards as shared
 from covey.compat.sheet import Sheet, present
-from covey.compat.swift.options import OPTIONS
+from covey.compat.swift.options import OF_THE_SCHEDULER, OPTIONS
 from covey.errors import InputError
 
 _RUNTIME = "covey.compat.swift.runtime"
@@ -24,13 +24,11 @@ _LONGEST = "${sampling.max_tokens}"
 _ROOM_FOR_OBSERVATIONS = 4096  # tokens
 # A server tells its trainer of a scheduler through a second name for its model.
 _NOTICE = "ms-swift:"
-_ANNOUNCED = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
 
 
 def rewards_and_episode(sheet: Sheet, engine: dict[str, Any]) -> dict[str, Any]:
     episode = _episode(sheet, engine)
-    if "rewards" in sheet.overrides:
-        sheet.excuse("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
+    if shared.are_replaced(sheet):
         return episode
     rewards = [*(_function(sheet, str(key)) for key in sheet["reward_funcs"]), *_models(sheet)]
     if not episode.get("episode", {}).get("use_gym_env"):
@@ -46,7 +44,7 @@ def notice(sheet: Sheet) -> str | None:
     if not sheet["multi_turn_scheduler"]:
         return None
     sheet.remarks.append("The scheduler runs in the trainer, which needs the same --external_plugins.")
-    return _NOTICE + json.dumps(present(**{role: sheet[role] for role in _ANNOUNCED}), separators=(",", ":"))
+    return _NOTICE + json.dumps(present(**{role: sheet[role] for role in OF_THE_SCHEDULER}), separators=(",", ":"))
 
 
 def _function(sheet: Sheet, key: str) -> dict[str, Any]:
@@ -89,7 +87,7 @@ def _episode(sheet: Sheet, engine: dict[str, Any]) -> dict[str, Any]:
     is_own = sheet["multi_turn_scheduler"] is not None
     if not is_own and engine.get("url") and sheet.is_live:
         for role, value in _announced(engine).items():
-            if role in _ANNOUNCED and role not in sheet:
+            if role in OF_THE_SCHEDULER and role not in sheet:
                 sheet.give(role, value)
     if (key := sheet["multi_turn_scheduler"]) is None:
         if "url" in engine and not sheet.is_live:

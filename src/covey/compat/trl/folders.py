@@ -6,9 +6,7 @@ from pathlib import Path
 
 from covey.compat import scripts
 from covey.errors import InputError
-from covey.parallel.ranks import Ranks
 from covey.records import Metrics
-from covey.training.checkpoints import Shelf
 
 
 def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
@@ -19,7 +17,7 @@ def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
         return fresh
     named = (made or [root])[-1] if resume is True else Path(resume).absolute()
     folder = named.parent.parent if named.parent.name == "checkpoints" else named
-    if not (saved := _saved(folder)):
+    if not (saved := scripts.checkpoints_of(folder)):
         raise InputError(
             f"resume_from_checkpoint: {named} holds no checkpoint of covey's. To start from the weights in one of "
             "TRL's, pass its folder as `model`."
@@ -34,7 +32,7 @@ def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
 
 def lines_kept(folder: Path) -> list[Metrics]:
     """The metrics up to the newest checkpoint."""
-    if not (saved := _saved(folder)) or not (folder / "metrics.jsonl").is_file():
+    if not (saved := scripts.checkpoints_of(folder)) or not (folder / "metrics.jsonl").is_file():
         return []
     last, lines = int(saved[0].name.removeprefix("step-")), []
     with (folder / "metrics.jsonl").open(encoding="utf-8") as file:
@@ -43,7 +41,3 @@ def lines_kept(folder: Path) -> list[Metrics]:
             if line["step"] >= last:  # what follows may have been cut short
                 break
     return lines
-
-
-def _saved(folder: Path) -> list[Path]:
-    return Shelf(folder / "checkpoints", 0, Ranks()).folders()

@@ -150,7 +150,7 @@ class Progress(Observer):
             self._callbacks.fire("on_epoch_end")
 
     def _checkpoints(self) -> set[Path]:
-        return set(Path(self._run.out or "", "checkpoints").glob("step-*"))
+        return set(scripts.checkpoints_of(Path(self._run.out or "")))
 
     def _note_saves(self) -> None:
         before, self._saved = self._saved, self._checkpoints()

@@ -130,8 +130,7 @@ def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
 
 
 def _rewards(sheet: Sheet, is_open_r1: bool) -> Keys:
-    if "rewards" in sheet.overrides:
-        sheet.excuse("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
+    if rewards.are_replaced(sheet):
         return {}
     named = sheet["reward_funcs"] or ("accuracy", "format", "tag_count") * is_open_r1
     models = [{"use": "reward_model", "model": each} for each in sheet["reward_model"] or ()]
