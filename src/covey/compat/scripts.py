@@ -1,10 +1,9 @@
 """What the trainer classes of TRL and EasyDeL have in common, for scripts that were written for them."""
 
 import copy
-import inspect
 import os
 import signal
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
@@ -14,21 +13,18 @@ import torch
 import transformers
 
 from covey.compat.dialect import Dialect
-from covey.errors import InputError, Interrupted, brief, suggest
+from covey.errors import Interrupted
 from covey.model import loading
 from covey.model.adapters import loaded_onto
-from covey.model.hardware import choose_device
 from covey.observe.console import Console
 from covey.observe.watch import Observer
 from covey.parallel.ranks import Ranks, joined
 from covey.records import Metrics
-from covey.rewards.classifier import Classifier
 from covey.run import api
 from covey.run.settings import Run
 from covey.training.checkpoints import Shelf
 
 _OF_A_RUN = ("covey.json", "run.yaml", "metrics.jsonl", "model", "checkpoints")
-_SCORED_AT_ONCE = 8
 
 
 class Options:
@@ -62,10 +58,6 @@ def is_first() -> bool:
 
 def console() -> Console:
     return Console(quiet=not is_first())
-
-
-def listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def held_out(dataset: Any) -> dict[str, Any]:
@@ -135,69 +127,3 @@ def evaluate(run: Run) -> Metrics:
             parameter.requires_grad_()
     with joined(run.device) as ranks:  # the script reads them in every process
         return ranks.gather(metrics or {})[0]
-
-
-def named_rewards(functions: Any, tokenizers: Any) -> list[tuple[str, Callable[..., Any]]]:
-    """Each reward's logged name, and a function of `prompts` and `completions` where it was a model."""
-    functions = listed(functions)
-    tokenizers = listed(tokenizers) or [None] * len(functions)
-    if len(tokenizers) != len(functions):
-        raise InputError(f"reward_processing_classes needs {len(functions)} entries: a tokenizer or None per reward.")
-    found: list[tuple[str, Callable[..., Any]]] = []
-    for given, tokenizer in zip(functions, tokenizers, strict=True):
-        if isinstance(given, str | os.PathLike | transformers.PreTrainedModel) or hasattr(given, "get_base_model"):
-            found.append(_reward_model(given, tokenizer))
-        elif callable(given):
-            inner = given if hasattr(given, "__name__") else getattr(given, "func", given)
-            found.append((getattr(inner, "__name__", type(inner).__name__).strip("<>"), given))
-        else:
-            raise InputError(f"reward_funcs: {brief(given)} is not a function, a classifier or a classifier's id.")
-    return found
-
-
-def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the keywords that the function takes, and that a `partial` has not fixed."""
-    parameters, fixed = inspect.signature(function).parameters, getattr(function, "keywords", ())
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in offered.items() if (takes_all or name in parameters) and name not in fixed}
-
-
-def check_parameters(name: str, function: Callable[..., Any], offered: Collection[str]) -> None:
-    for each in inspect.signature(function).parameters.values():
-        is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        if is_named and each.default is each.empty and each.name not in offered:
-            raise InputError(
-                f"Reward '{name}' takes '{each.name}', which it is not given. {suggest(each.name, offered)}"
-            )
-
-
-def columns_of(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    rows = list(rows)
-    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
-
-
-def _reward_model(given: Any, tokenizer: Any) -> tuple[str, Callable[..., Any]]:
-    if isinstance(given, str | os.PathLike):
-        stored = Classifier(os.fspath(given), torch.device("cpu"), torch.float32)
-        model, tokenizer, moves = stored.model, tokenizer or stored.tokenizer, True
-    else:
-        model, moves = given.eval(), False
-        with loading.reading("reward_processing_classes", model.name_or_path):
-            tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(model.name_or_path)
-    if tokenizer.pad_token_id is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # by which it finds the last token
-
-    @torch.no_grad()
-    def score(prompts: list[Any], completions: list[Any]) -> list[float]:
-        if moves:  # only now has the process been given its device
-            model.to(choose_device("auto"))
-        wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        texts = [
-            each if isinstance(each, str) else tokenizer.apply_chat_template(each, tokenize=False) for each in wholes
-        ]
-        keys = {"return_tensors": "pt", "padding": True, "padding_side": "right", "add_special_tokens": False}
-        batches = (tokenizer(texts[at : at + _SCORED_AT_ONCE], **keys) for at in range(0, len(texts), _SCORED_AT_ONCE))
-        return [value for batch in batches for value in model(**batch.to(model.device)).logits[:, 0].tolist()]
-
-    return Path(model.name_or_path).name or "reward_model", score

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from covey.compat import scripts
+from covey.compat import script_rewards
 from covey.data.rows import Rows
 from covey.data.source import Data
 from covey.data.template import Template
@@ -23,7 +23,7 @@ def as_reward(name: str, function: Callable[..., Any], template: Template, max_l
 
     def call(completions: list[Any], completion: list[str], row: list[Row]) -> Any:
         rows = [each.get(_WHOLE, each) for each in row]
-        batch = scripts.columns_of(rows)
+        batch = script_rewards.columns_of(rows)
         completions = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(batch["prompt"], completion, strict=True)
@@ -37,8 +37,8 @@ def as_reward(name: str, function: Callable[..., Any], template: Template, max_l
             "batch": {key: _stacked(cells) for key, cells in batch.items()},
             "max_length": max_length,
         }
-        scripts.check_parameters(name, function, offered)
-        return function(**scripts.accepted(function, offered))
+        script_rewards.check_parameters(name, function, offered)
+        return function(**script_rewards.accepted(function, offered))
 
     return {"use": call, "name": name, "in_process": True}
 
@@ -60,7 +60,7 @@ class Tokenized:
     def __iter__(self) -> Iterator[Row]:
         shaped = (row for _, row in Rows(self.data))
         while rows := list(islice(shaped, _AT_ONCE)):
-            batch = scripts.columns_of(rows) | {"prompt": list(map(self.template.render, rows))}
+            batch = script_rewards.columns_of(rows) | {"prompt": list(map(self.template.render, rows))}
             with user_code("data_tokenize_fn"):
                 made = self.function(batch, tokenizer=self.tokenizer, tools=self.tools)
             if "input_ids" not in made or any(len(cells) != len(rows) for cells in made.values()):

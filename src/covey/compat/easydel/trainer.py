@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from covey.compat import scripts
+from covey.compat import script_rewards, scripts
 from covey.compat.dialect import Translation
 from covey.compat.easydel.calling import Tokenized, as_reward
 from covey.compat.easydel.translate import EASYDEL
@@ -54,7 +54,7 @@ class GRPOTrainer:
         if train_dataset is None and eval_dataset is None:
             raise InputError("There are no rows. Pass a train_dataset.")
         self.arguments, self.train_dataset, self.eval_dataset = arguments, train_dataset, eval_dataset
-        self._rewards = scripts.named_rewards(reward_funcs, reward_processing_classes)
+        self._rewards = script_rewards.named_rewards(reward_funcs, reward_processing_classes)
         self._tokenize, self.model, self.processing_class = data_tokenize_fn, model, processing_class
         self._translated([function for _, function in self._rewards], False).run()  # before the model loads
         self.model, self.processing_class = scripts.loaded(model, processing_class)

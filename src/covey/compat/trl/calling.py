@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from covey.compat import scripts
+from covey.compat import script_rewards
 from covey.compat.trl.episodes import Environments
 from covey.records import Message, Row
 
@@ -30,7 +30,7 @@ def as_reward(
         log_metric: Any,
         log_extra: Any,
     ) -> Any:
-        offered: dict[str, Any] = scripts.columns_of(row)
+        offered: dict[str, Any] = script_rewards.columns_of(row)
         del offered["prompt"]
         offered |= {"prompts": prompts, "completions": completions, "completion_ids": completion_ids}
         offered |= {"trainer_state": state_at(trainer_state), "log_metric": log_metric, "log_extra": log_extra}
@@ -38,8 +38,8 @@ def as_reward(
             offered["environments"] = environments.read(len(completions))
             # With what `reset` added.
             offered["prompts"] = [all_[: len(all_) - len(own)] for all_, own in zip(messages, completions, strict=True)]
-        scripts.check_parameters(name, function, offered)
-        scores = function(**scripts.accepted(function, offered))
+        script_rewards.check_parameters(name, function, offered)
+        scores = function(**script_rewards.accepted(function, offered))
         if environments and inspect.isawaitable(scores):
             return awaited(scores, environments)
         if environments:

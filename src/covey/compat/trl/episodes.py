@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from covey.background import Sideline
-from covey.compat import scripts
+from covey.compat import script_rewards
 from covey.errors import InputError, brief, suggest, user_code
 from covey.plugins import name_of
 from covey.records import Message, Row
@@ -97,7 +97,7 @@ class ToolLoop:
         messages = messages_of(row["prompt"] or "")
         if environment is not None:
             hidden = {_COLUMN if kind is not None else None, None if row["prompt"] else "prompt"}
-            cells = scripts.accepted(environment.reset, {name: row[name] for name in row if name not in hidden})
+            cells = script_rewards.accepted(environment.reset, {name: row[name] for name in row if name not in hidden})
             _append(messages[-1], await self.sideline.call(environment.reset, **cells))
         functions = self._functions(environment)
         for done in count():

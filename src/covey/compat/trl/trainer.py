@@ -12,7 +12,7 @@ from transformers import TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from covey import parts
-from covey.compat import scripts
+from covey.compat import script_rewards, scripts
 from covey.compat.trl import folders, models
 from covey.compat.trl.calling import as_reward
 from covey.compat.trl.config import GRPOConfig, eval_strategy_of
@@ -57,7 +57,7 @@ class GRPOTrainer:
         set_seed(parts.build(parts.Whole, self.args.seed, "seed"))
         self._environments = None if environment_factory is None else Environments(environment_factory)
         self._loop = ToolLoop(tools or (), self._environments) if tools or self._environments else None
-        self._rewards = scripts.named_rewards(reward_funcs, reward_processing_classes)
+        self._rewards = script_rewards.named_rewards(reward_funcs, reward_processing_classes)
         self._callbacks, self._has_told = Callbacks(self), False
         self._progress: Progress | None = None
         self.model, self.processing_class = model, processing_class
