@@ -166,7 +166,7 @@ SWIFT |= {
 
 EASYDEL = OF_TRL_S_KIND | {
     "trainer_prefix": ("mine", "label", "mine"),
-    "remove_unused_columns": (True, "data.transform", "covey.compat.shared.sources.only_the_prompt"),
+    "remove_unused_columns": (True, "data.transform", "covey.compat.transforms.only_the_prompt"),
     "max_prompt_length": (9, "data.max_prompt_tokens, run.data.overlong", (9, "cut")),
     "max_sequence_length": (600, "sampling.max_tokens", 600 - 512),
     "learning_rate": ("5e-5", "optimizer.lr", 5e-5),

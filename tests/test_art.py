@@ -4,11 +4,13 @@ import asyncio
 import json
 import math
 import random
+import re
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -49,6 +51,13 @@ def rewards(groups):
 def gather(each, **keys):
     groups = (art.TrajectoryGroup(map(rollout, some)) for some in each)
     return asyncio.run(art.gather_trajectory_groups(groups, **keys))
+
+
+@pytest.mark.parametrize("module", ["rewards", "training", "trajectories", "utils"])
+def test_a_module_exports_what_the_manual_lists(module):
+    page = (Path(__file__).parents[1] / "docs/art.md").read_text(encoding="utf-8")
+    (row,) = re.findall(rf"^\| `\.{module}` \|(.*)", page, re.MULTILINE)
+    assert sorted(getattr(art, module).__all__) == sorted(re.findall(r"`(\w+)`", row))
 
 
 def test_a_trajectory_flattens_times_and_survives_json():
@@ -268,10 +277,10 @@ def test_the_bar_ends_with_the_means_and_the_exceptions(capsys):
 def test_a_reward_that_is_not_a_number_is_logged_and_is_never_the_best(tmp_path):
     model = art.TrainableModel(name="m", project="p", base_model="b", base_path=str(tmp_path), report_metrics=[])
     for step, reward in enumerate([math.nan, 5, 1]):
-        model.folder.checkpoint(step).mkdir(parents=True)
+        model._folder.checkpoint(step).mkdir(parents=True)
         asyncio.run(model.log([trajectory(0), trajectory(reward)]))
     asyncio.run(model.delete_checkpoints())
-    assert model.folder.steps() == [1, 2]
+    assert model._folder.steps() == [1, 2]
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -52,7 +52,7 @@ class Rig:
         return self.run(self.backend.train(self.model, groups, **{"learning_rate": RATE} | options))
 
     def weights(self, step=None):
-        return stock.load(self.model.folder.checkpoint(self.model.folder.newest if step is None else step))
+        return stock.load(self.model._folder.checkpoint(self.model._folder.newest if step is None else step))
 
     def close(self):
         self.run(self.backend.close())
@@ -144,7 +144,7 @@ def test_three_turns_and_a_further_history_make_the_stock_step(rig):
     assert result.metrics["loss/entropy"] == pytest.approx(-fmean(entry.logprob for entry in entries))
     assert result.metrics["loss/grad_norm"] == pytest.approx(want.norm().item() / RATE, rel=1e-3)
     assert result.metrics["data/step_num_groups_trainable"] == 2
-    assert not (rig.model.folder.path / "history.jsonl").exists()
+    assert not (rig.model._folder.path / "history.jsonl").exists()
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_the_kl_penalty_reads_its_reference(rig, llama, key):
     groups, model, base = rig.groups(), rig.weights(), stock.load(llama)
     want = wanted(model, groups, rig.weights(1) if key else base, kl_penalty_coef=2)
     assert stock.relative_error(wanted(model, groups, base if key else None, kl_penalty_coef=2), want) > 0.02
-    options = {key: 1 if key.endswith("step") else rig.model.folder.checkpoint(1)} if key else {}
+    options = {key: 1 if key.endswith("step") else rig.model._folder.checkpoint(1)} if key else {}
     got, result = moved(rig, groups, kl_penalty_coef=2, **options)
     assert stock.relative_error(got, want) < 1e-3
     assert "loss/kl_policy_ref" in result.metrics
@@ -225,7 +225,7 @@ def test_the_chunk_size_bounds_the_logits_and_keeps_the_step(rig, monkeypatch):
 
 def test_plots_packs_and_quiet_options(rig, capsys):
     result = rig.train(rig.groups(), plot_tensors=True, save_checkpoint=False, verbose=True)
-    assert (rig.model.folder.path / f"plots/{result.step:04d}.png").read_bytes().startswith(b"\x89PNG")
+    assert (rig.model._folder.path / f"plots/{result.step:04d}.png").read_bytes().startswith(b"\x89PNG")
     assert result.checkpoint_path is None
     assert f"Step {result.step}" in capsys.readouterr().out
     groups = rig.groups([[0, 1, 3, 7]], extra_body={"ignore_eos": True})  # 15 tokens each
@@ -250,7 +250,7 @@ def test_mistakes_are_named_and_cost_no_step(rig):
         ({"advantage_balance": 2}, "advantage_balance"),
         ({"ppo": True, "loss_fn": "cispo"}, "contradicts"),
         ({"kl_penalty_coef": 1, "kl_penalty_reference_step": 999}, "no checkpoint 999"),
-        ({"kl_penalty_coef": 1, "kl_ref_adapter_path": rig.model.folder.path / "nowhere"}, "nowhere"),
+        ({"kl_penalty_coef": 1, "kl_ref_adapter_path": rig.model._folder.path / "nowhere"}, "nowhere"),
     ]:
         with pytest.raises(InputError, match=words):
             rig.train(groups, **options)

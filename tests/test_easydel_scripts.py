@@ -81,3 +81,14 @@ def test_defaults_and_refusals(make):
         make(model=object())
     with pytest.raises(InputError, match="bet"):
         make({"bet": 1}, model="/nowhere")
+
+
+def test_remove_unused_columns_leaves_rewards_the_prompt(make):
+    seen = set()
+
+    def columns(completions, batch):
+        seen.update(batch)
+        return list(range(len(completions)))
+
+    make({"remove_unused_columns": True}, reward_funcs=columns).train()
+    assert seen == {"prompt"}

@@ -13,6 +13,7 @@ from transformers import AutoModelForSequenceClassification, TrainerCallback, Tr
 
 from covey import InputError
 from covey.compat.trl import GRPOConfig, GRPOTrainer
+from covey.compat.trl.config import for_translation
 from tests import scripted, stock, tiny
 
 SMALL = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 10, "max_steps": 1}
@@ -288,7 +289,7 @@ def test_the_config_is_a_dataclass_that_can_be_parsed_and_extended():
 
     words = ["--max_steps", "3", "--bf16", "false", "--reward_weights", "2", "--dataset_name", "d", "--use_peft"]
     _, args, _ = trl.TrlParser((trl.ScriptArguments, Mine, trl.ModelConfig)).parse_args_and_config(words)
-    options = dataclasses.replace(args, seed=7).for_translation()
+    options = for_translation(dataclasses.replace(args, seed=7))
     want = {"learning_rate": 0.5, "max_steps": 3, "bf16": False, "reward_weights": ["2"], "seed": 7}
     assert options == want | {"model_init_kwargs": None}
-    assert Plain().for_translation()["beta"] == 0.25
+    assert for_translation(Plain())["beta"] == 0.25

@@ -16,6 +16,8 @@ from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import TrainResult
 from covey.errors import InputError
 
+__all__ = ["LocalBackend"]
+
 if TYPE_CHECKING:
     from covey.compat.art.served import Served
 
@@ -33,7 +35,7 @@ class LocalBackend:
         if isinstance(model, TrainableModel):
             from covey.compat.art.served import Served  # imports torch
 
-            config, folder = Config.of(model._internal_config), model.folder
+            config, folder = Config.of(model._internal_config), model._folder
             names = {model.name, model.inference_model_name or model.name}
             if former := self._served.pop(folder.path, None):  # as when a notebook's cell is run again
                 await asyncio.to_thread(former.close)
@@ -50,7 +52,7 @@ class LocalBackend:
     ) -> TrainResult:
         """One step, which ends in a checkpoint. It logs nothing."""
         started, checked, groups = time.monotonic(), Options.of(options), groups_of(trajectory_groups)
-        if (served := self._served.get(model.folder.path)) is None:
+        if (served := self._served.get(model._folder.path)) is None:
             raise InputError(f"'{model.name}' is not a TrainableModel that is registered with this backend.")
         if checked.verbose:
             print(f"Training {model.name} on {sum(map(len, groups))} trajectories in {len(groups)} groups.")
@@ -60,7 +62,7 @@ class LocalBackend:
         )
         if checked.verbose:
             print(f"Step {step}:", ", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
-        return TrainResult(step, metrics, str(model.folder.checkpoint(step)) if checked.save_checkpoint else None)
+        return TrainResult(step, metrics, str(model._folder.checkpoint(step)) if checked.save_checkpoint else None)
 
     async def close(self) -> None:
         atexit.unregister(self._close)

@@ -53,7 +53,7 @@ class Model(Generic[C]):
         return isinstance(self, TrainableModel)
 
     @property
-    def folder(self) -> Folder:
+    def _folder(self) -> Folder:
         return Folder(Path(self.base_path, self.project, "models", self.name).absolute())
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
@@ -99,13 +99,13 @@ class Model(Generic[C]):
         }
 
     async def get_step(self) -> int:
-        return self.folder.newest
+        return self._folder.newest
 
     def read_state(self) -> dict[str, Any] | None:
-        return self.folder.read_state()
+        return self._folder.read_state()
 
     def overwrite_state(self, state: dict[str, Any]) -> None:
-        self.folder.write_state(state)
+        self._folder.write_state(state)
 
     def merge_state(self, state: dict[str, Any]) -> dict[str, Any]:
         self.overwrite_state(merged := _merged(self.read_state() or {}, state))
@@ -126,8 +126,8 @@ class Model(Generic[C]):
         line = reports.summary(groups, metrics or {}, split)
         line |= {"training_step": step, "time/wall_clock_sec": time.monotonic() - self._started}
         if rows := reports.rows(groups):
-            self.folder.add_trajectories(split, step, rows)
-        self.folder.append(line | {"step": step, "recorded_at": datetime.now().isoformat()})
+            self._folder.add_trajectories(split, step, rows)
+        self._folder.append(line | {"step": step, "recorded_at": datetime.now().isoformat()})
         if self._uses_wandb:
             self._tracker = self._tracker or reports.wandb_run(self.project, self.name)
             self._tracker.log(line)
@@ -139,16 +139,16 @@ class TrainableModel(Model[C]):
     _internal_config: dict[str, Any] | None = None
 
     def get_inference_name(self, step: int | None = None) -> str:
-        newest = self.folder.newest
+        newest = self._folder.newest
         if step not in (None, newest):
             raise InputError(
                 f"Only the newest step, {newest}, is served. To sample from step {step}, register another model "
-                f"whose base_model is {self.folder.checkpoint(step or 0)}."
+                f"whose base_model is {self._folder.checkpoint(step or 0)}."
             )
         return f"{self.inference_model_name or self.name}@{newest}"
 
     async def delete_checkpoints(self, best_checkpoint_metric: str = "val/reward") -> None:
-        self.folder.keep_newest_and_best(best_checkpoint_metric)
+        self._folder.keep_newest_and_best(best_checkpoint_metric)
 
     async def train(
         self,

@@ -17,6 +17,8 @@ from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import Messages
 from covey.errors import InputError, brief, first_line, inert
 
+__all__ = ["DEFAULT_RUBRIC", "TrajectoryScore", "ruler", "ruler_score_group"]
+
 DEFAULT_RUBRIC = """\
 - Success comes first: any trajectory that reaches its goal must score well above any that does not.
 - Among those that succeed, the more efficient one, with fewer needless steps, scores higher.

@@ -17,6 +17,8 @@ from covey.compat.art.tally import Tally
 from covey.compat.art.types import Message, Messages
 from covey.errors import InputError, brief
 
+__all__ = ["History", "Trajectory", "TrajectoryGroup", "get_messages"]
+
 
 class History(BaseModel):
     messages_and_choices: list[Any] = []  # dicts are context; choices are trained on

@@ -1,4 +1,4 @@
-"""Running one of Axolotl's dataset transforms."""
+"""Running one of Axolotl's dataset transforms. Run files keep this path, so it cannot change."""
 
 import inspect
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from covey import plugins
 from covey.errors import InputError, brief
 from covey.records import Row
+
+__all__ = ["Transform"]
 
 
 class _Config(dict[str, Any]):

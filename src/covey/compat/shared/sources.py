@@ -5,10 +5,8 @@ import os
 from typing import Any
 
 from covey.compat.sheet import Sheet, present
-from covey.records import Row
 
 _BUILDERS = ("json", "jsonl", "csv", "parquet", "text", "arrow")
-_KEPT = ("prompt", "environment", "image", "images")
 
 
 def entries(sheet: Sheet, role: str, given: Any) -> list[dict[str, Any]]:
@@ -49,8 +47,4 @@ def holdout(amount: float | None) -> float | None:
 
 
 def used_columns(sheet: Sheet) -> dict[str, Any]:
-    return {"transform": f"{__name__}.only_the_prompt"} if sheet["remove_unused_columns"] else {}
-
-
-def only_the_prompt(row: Row) -> Row:
-    return {name: ... for name in row if name not in _KEPT} if "prompt" in row else {}
+    return {"transform": "covey.compat.transforms.only_the_prompt"} if sheet["remove_unused_columns"] else {}

@@ -61,25 +61,25 @@ class GRPOConfig(_Fields):
     def get_process_log_level(self) -> int:
         return logging.getLevelNamesMapping().get(str(self.log_level).upper(), logging.WARNING)
 
-    def for_loading(self) -> dict[str, Any]:
-        given = self.model_init_kwargs or {}
-        return dict(json.loads(given) if isinstance(given, str) else given)
+def for_loading(args: GRPOConfig) -> dict[str, Any]:
+    given = args.model_init_kwargs or {}
+    return dict(json.loads(given) if isinstance(given, str) else given)
 
-    def for_translation(self) -> dict[str, Any]:
-        """Without the options that the trainer acts on itself, and the defaults that a parser fills in."""
-        parts.build(parts.NonNegative, self.logging_steps, "logging_steps")
-        given = self.to_dict()
-        is_filled = given.keys() >= _FIELDS.keys()
-        options = {
-            name: value
-            for name, value in given.items()
-            if name not in (*_OF_THE_TRAINER, "logging_steps", "resume_from_checkpoint")
-            and not (is_filled and name in _FIELDS and value == _default(_FIELDS[name]))
-        }
-        dtypes = {name: value for name, value in self.for_loading().items() if name in ("dtype", "torch_dtype")}
-        if eval_strategy_of(self) == "steps" and not self.eval_steps:
-            options["eval_steps"] = self.logging_steps
-        return options | {"model_init_kwargs": dtypes or None}
+def for_translation(args: GRPOConfig) -> dict[str, Any]:
+    """Without the options that the trainer acts on itself, and the defaults that a parser fills in."""
+    parts.build(parts.NonNegative, args.logging_steps, "logging_steps")
+    given = args.to_dict()
+    is_filled = given.keys() >= _FIELDS.keys()
+    options = {
+        name: value
+        for name, value in given.items()
+        if name not in (*_OF_THE_TRAINER, "logging_steps", "resume_from_checkpoint")
+        and not (is_filled and name in _FIELDS and value == _default(_FIELDS[name]))
+    }
+    dtypes = {name: value for name, value in for_loading(args).items() if name in ("dtype", "torch_dtype")}
+    if eval_strategy_of(args) == "steps" and not args.eval_steps:
+        options["eval_steps"] = args.logging_steps
+    return options | {"model_init_kwargs": dtypes or None}
 
 
 def eval_strategy_of(args: GRPOConfig) -> Any:

@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 from covey.compat import scripts
-from covey.compat.trl.config import GRPOConfig
+from covey.compat.trl.config import GRPOConfig, for_loading
 from covey.errors import InputError
 
 
 def prepared(model: Any, tokenizer: Any, args: GRPOConfig, quantization: Any, adapter: Any) -> tuple[Any, Any]:
-    keywords = args.for_loading()
+    keywords = for_loading(args)
     if quantization is not None:
         if keywords.get("quantization_config") is not None:
             raise InputError("quantization_config is in model_init_kwargs too. Give it once.")

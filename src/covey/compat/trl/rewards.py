@@ -10,10 +10,13 @@ from covey.errors import InputError
 
 __all__ = [
     "accuracy_reward",
+    "cosine_scaled_reward",
     "get_cosine_scaled_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
     "reasoning_accuracy_reward",
+    "repetition_penalty_reward",
+    "soft_overlong_punishment_reward",
     "think_format_reward",
 ]
 

@@ -15,7 +15,7 @@ from covey import parts
 from covey.compat import script_rewards, scripts
 from covey.compat.trl import folders, models
 from covey.compat.trl.calling import as_reward
-from covey.compat.trl.config import GRPOConfig, eval_strategy_of
+from covey.compat.trl.config import GRPOConfig, eval_strategy_of, for_translation
 from covey.compat.trl.episodes import Environments, ToolLoop
 from covey.compat.trl.progress import EPISODE, Callbacks, Progress
 from covey.compat.trl.translate import TRL
@@ -161,7 +161,7 @@ class GRPOTrainer:
         if not (self._rewards or own):
             raise InputError("There is no reward. Pass reward_funcs, or an environment with a method `get_reward`.")
         rewards = [as_reward(*each, self._state_at, self._environments) for each in (*self._rewards, *own)]
-        options = self.args.for_translation() | {
+        options = for_translation(self.args) | {
             "model_name_or_path": self.model,
             "reward_funcs": rewards[: len(self._rewards)],
         }
