@@ -18,9 +18,11 @@ from openai.types.chat.chat_completion import Choice
 from pyarrow import parquet
 from pydantic import BaseModel
 
-from covey import InputError
-from covey.compat import art
+from covey import InputError, parts
+from covey.compat import art, art_options
 from covey.compat.art import training, utils
+from covey.compat.art.config import Config
+from covey.compat.art.options import Options
 from covey.compat.art.rewards import ruler, ruler_score_group
 from covey.compat.art.utils import iterate_dataset
 
@@ -58,6 +60,13 @@ def test_a_module_exports_what_the_manual_lists(module):
     page = (Path(__file__).parents[1] / "docs/art.md").read_text(encoding="utf-8")
     (row,) = re.findall(rf"^\| `\.{module}` \|(.*)", page, re.MULTILINE)
     assert sorted(getattr(art, module).__all__) == sorted(re.findall(r"`(\w+)`", row))
+
+
+def test_every_option_that_is_applied_is_listed():
+    applied = list(parts.hints_of(Options))
+    for section, kind in parts.hints_of(Config).items():
+        applied += [f"{section}.{name}" for name in parts.hints_of(kind)] or [section]
+    assert [name for name in applied if name not in art_options.OPTIONS] == ["covey"]
 
 
 def test_a_trajectory_flattens_times_and_survives_json():
