@@ -18,13 +18,11 @@ Lines = Callable[[int, Sequence[Group]], Iterable[dict[str, Any]]]
 
 class Callback(Observer):
     def __init__(self, given: Any, out: Path, lines: Lines, stop: Callable[[], None]) -> None:
-        self._function = inner = plugins.function(given, "callbacks")
-        while isinstance(inner, functools.partial):
-            inner = inner.func
-        self._name = f"Callback '{getattr(inner, '__name__', type(inner).__name__)}'"
-        if isinstance(inner, type):
+        self._function = plugins.function(given, "callbacks")
+        self._name = f"Callback '{plugins.name_of(self._function)}'"
+        if isinstance(plugins.unbound(self._function), type):
             raise InputError(f"{self._name} is a class. Name a function, or an object of that class.")
-        if any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__))):
+        if plugins.is_async(self._function):
             raise InputError(f"{self._name} is async, but training waits for it. Write it with a plain `def`.")
         self._wanted = self._parameters()
         self._out, self._lines, self._stop = out, lines, stop

@@ -11,7 +11,14 @@ from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import TrainConfig
 from covey.errors import InputError
 
-__all__ = ["TrajectoryBatchSummary", "aggregate_rl_training_metrics", "average_metric_samples", "build_rl_train_configs", "build_training_summary_metrics", "summarize_trajectory_groups"]
+__all__ = [
+    "TrajectoryBatchSummary",
+    "aggregate_rl_training_metrics",
+    "average_metric_samples",
+    "build_rl_train_configs",
+    "build_training_summary_metrics",
+    "summarize_trajectory_groups",
+]
 
 GRADIENT_STEPS = "data/step_num_gradient_steps"
 _ALWAYS = {

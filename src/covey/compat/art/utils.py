@@ -18,7 +18,14 @@ from covey import parts
 from covey.compat.art.trajectories import TrajectoryGroup
 from covey.errors import InputError, brief
 
-__all__ = ["DatasetBatch", "convert_litellm_choice_to_openai", "iterate_dataset", "limit_concurrency", "retry", "strip_logprobs"]
+__all__ = [
+    "DatasetBatch",
+    "convert_litellm_choice_to_openai",
+    "iterate_dataset",
+    "limit_concurrency",
+    "retry",
+    "strip_logprobs",
+]
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])

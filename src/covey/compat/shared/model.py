@@ -39,7 +39,7 @@ def lora(sheet: Sheet, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 def adapter(sheet: Sheet, role: str) -> str | None:
-    first, *others = sheet[role] or [None]
-    if others:
+    named: tuple[str, ...] = sheet[role] or ()
+    if len(named) > 1:
         sheet.refuse(role, "covey puts one adapter on a model. Merge the others with `covey export`.")
-    return first
+    return named[0] if named else None

@@ -61,9 +61,11 @@ class GRPOConfig(_Fields):
     def get_process_log_level(self) -> int:
         return logging.getLevelNamesMapping().get(str(self.log_level).upper(), logging.WARNING)
 
+
 def for_loading(args: GRPOConfig) -> dict[str, Any]:
     given = args.model_init_kwargs or {}
     return dict(json.loads(given) if isinstance(given, str) else given)
+
 
 def for_translation(args: GRPOConfig) -> dict[str, Any]:
     """Without the options that the trainer acts on itself, and the defaults that a parser fills in."""

@@ -15,7 +15,7 @@ from covey.plugins import name_of
 from covey.records import Message, Row
 from covey.rollout.chat.question import messages_of
 from covey.rollout.chat.signatures import described
-from covey.rollout.policy import Policy
+from covey.rollout.policy import Policy, recording_of
 
 _COLUMN = "environment"
 
@@ -124,7 +124,7 @@ class ToolLoop:
                 raise LookupError(f"Tool {name} not found.")
             result = await self.sideline.call(functions[name], **arguments)
         except Exception as error:  # the model's arguments may be the cause
-            policy._recording.counts["tool_failures"] += 1
+            recording_of(policy).counts["tool_failures"] += 1
             result = {"error": str(error)}
         return result if _is_blocks(result) else str(result)
 

@@ -65,7 +65,9 @@ def _findings(lines: Iterable[logs.Line]) -> list[dict[str, Any]]:
     for line in lines:
         words = {key: groups.shortened(str(line.get(key) or "")) for key in ("summary", "evidence", "remedy")}
         examples = [groups.shortened(str(example), 1000) for example in islice(line.get("examples") or (), 5)]
-        first = found.setdefault(tuple(words.values()), words | {"step": line["step"], "examples": examples, "count": 0})
+        first = found.setdefault(
+            tuple(words.values()), words | {"step": line["step"], "examples": examples, "count": 0}
+        )
         first |= {"last": line["step"], "count": first["count"] + 1}
     return list(found.values())
 

@@ -6,12 +6,12 @@ from time import monotonic
 from typing import Any
 
 from covey.errors import InputError, first_line
+from covey.observe.folder import REPORT
 from covey.observe.report import page
 from covey.observe.report.contents import contents
 from covey.observe.watch import Observer
 from covey.records import Group, Metrics
 
-_NAME = "report.html"
 _LEAST_WAIT = 5.0
 _WAIT_PER_COST = 200  # half a percent of the run, which leaves room for the last refresh
 
@@ -37,11 +37,11 @@ class Reporter(Observer):
     def _refresh(self, is_running: bool) -> None:
         started = monotonic()
         try:
-            page.write(contents([self._path], is_running), self._path / _NAME)
+            page.write(contents([self._path], is_running), self._path / REPORT)
             self._is_failing = False
         except Exception as error:  # no report is worth a run
             if not self._is_failing:
-                self._warn(f"{self._path / _NAME} was not written, which does not affect the run: {first_line(error)}")
+                self._warn(f"{self._path / REPORT} was not written, which does not affect the run: {first_line(error)}")
             self._is_failing = True
         now = monotonic()
         self._due = now + max(_LEAST_WAIT, _WAIT_PER_COST * (now - started))
@@ -49,7 +49,7 @@ class Reporter(Observer):
 
 def report(folders: Sequence[Path], out: Path | None = None) -> Path:
     """Writes one run's report, or a comparison of several, and returns its path."""
-    out = out or (folders[0] / _NAME if len(folders) == 1 else Path("comparison.html"))
+    out = out or (folders[0] / REPORT if len(folders) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm"):  # a browser needs the suffix, and no log gets overwritten
         raise InputError(f"--out: {out} is not an HTML file. Give a name that ends in .html.")
     try:
