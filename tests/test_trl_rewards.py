@@ -60,7 +60,9 @@ def test_a_reward_has_the_signature_name_values_and_logs_of_real_trl(name, setti
     assert values == pytest.approx(wanted)
     assert rest == expected
     assert len(set(values)) > 1
-    assert set(rewards.__all__) == set(real.__all__) - {"accuracy_rewards", "format_rewards", "other_rewards"}
+    modules = {"accuracy_rewards", "format_rewards", "other_rewards"}
+    for_run_files = {"cosine_scaled_reward", "repetition_penalty_reward", "soft_overlong_punishment_reward"}
+    assert set(rewards.__all__) == set(real.__all__) - modules | for_run_files
 
 
 @pytest.mark.parametrize(
