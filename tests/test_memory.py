@@ -55,21 +55,8 @@ def test_pitfall_30_the_longest_batch_is_allowed_for_at_the_start(covey, tmp_pat
     wide = tiny.save(tmp_path / "wide", hidden_size=512, intermediate_size=8192, max_position_embeddings=8192)
 
     def check(gigabytes, tokens, *flags):
-        return covey(
-            "check",
-            "run.yaml",
-            "--model",
-            wide,
-            "--max-memory",
-            gigabytes,
-            "--sampling.max_tokens",
-            tokens,
-            "--sampling.stop",
-            "a",
-            "e",
-            "o",
-            *flags,
-        )
+        sizes = ("--model", wide, "--dtype", "float32", "--max-memory", gigabytes, "--sampling.max_tokens", tokens)
+        return covey("check", "run.yaml", *sizes, "--sampling.stop", "a", "e", "o", *flags)
 
     def tokens(*given):
         return int(re.search(r"micro-batches of ([\d,]+) tokens", check(*given)[1])[1].replace(",", ""))

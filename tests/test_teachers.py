@@ -283,7 +283,7 @@ def test_check_names_the_teacher_and_counts_its_memory(covey, tmp_path):
     large = tiny.save(tmp_path / "large", intermediate_size=2**16)
     code, said = covey("check", "run.yaml", "--rewards", "null", "--teacher", large)
     assert (code, f"teacher    {large}" in said) == (0, True)
-    code, said = covey("check", "run.yaml", "--teacher", large, "--max-memory", "0.04")
+    code, said = covey("check", "run.yaml", "--teacher", large, "--dtype", "float32", "--max-memory", "0.04")
     assert (code, "at least 0.1 GB" in said, "teacher.url" in said) == (2, True, True)
 
 
