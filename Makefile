@@ -21,8 +21,9 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -m slow $(ARGS)
 
+# Other test files import what this environment lacks.
 test-vllm: $(VLLM_VENV)/.covey
-	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(VLLM_VENV)/bin/pytest -q -m vllm $(ARGS)
+	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(VLLM_VENV)/bin/pytest -q -m vllm $$(grep -l mark.vllm tests/test_*.py) $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
