@@ -30,6 +30,46 @@ def test_parameters_are_filled_by_name(train):
         assert (call["row"], call["prompt"], call["want"], call["unknown"]) == (rows[0], rows[0]["prompt"], "a", "kept")
 
 
+@pytest.fixture
+def sheet(tmp_path):
+    (tmp_path / "sheet.csv").write_text(
+        "Question,Count,Unit Price ($),Paid,Code\na,14,2.50,FALSE,007\nb,3.0,,Yes,1/2\n"
+    )
+    return {"data": tmp_path / "sheet.csv", "shuffle": False, "prompts_per_step": 2, "group_size": 2}
+
+
+def test_a_table_s_cells_are_read_as_the_annotations_ask(train, sheet):
+    calls = []
+
+    def single(count: int, unit_price: "float | None", paid: bool, code: str, row):
+        calls.append(repr((count, unit_price, paid, code, row["count"])))
+        return 0
+
+    def batch(completions, count: list[int], unit_price):
+        calls.append(repr((count, unit_price)))
+        return [0] * len(completions)
+
+    train(rewards=[single, batch], **sheet)
+    assert calls[::2] == [
+        "(14, 2.5, False, '007', '14')",
+        "(3, None, True, '1/2', '3.0')",
+        "([14, 14, 3, 3], ['2.50', '2.50', '', ''])",
+    ]
+
+
+def test_a_cell_that_is_no_number_is_refused_before_the_model_loads(train, no_weights, sheet):
+    def mine(code: int):
+        return code
+
+    with pytest.raises(InputError, match=r"'mine', on .*sheet.csv, line 3: `code` is '1/2', but .* a whole number"):
+        train(rewards=[mine], **sheet)
+
+
+def test_a_parameter_does_not_guess_between_two_columns(train, no_weights):
+    with pytest.raises(InputError, match="takes 'a_b', which is no column"):
+        train(data=[{"question": "a", "A b": 1, "a-b": 2}], rewards=[lambda a_b: a_b])
+
+
 @pytest.mark.parametrize("chat", [True, False])
 def test_a_batch_reward_is_called_as_trl_calls_it(train, chat):
     calls = []
@@ -100,7 +140,7 @@ def test_a_reward_cannot_alter_rows_or_what_others_see(train):
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (lambda completion: "1", "returned '1'. A reward is a finite number"),
+        (lambda completion: "1", "returned the text '1'. A reward is a finite number"),
         (lambda completion: math.inf, "returned inf"),
         (lambda completion: [1, 2], r"returned \[1, 2\]"),
         (lambda completions: [1.0], "returned 1 values for 12 completions"),

@@ -169,6 +169,15 @@ def test_close_is_called_after_a_limit_a_hang_or_a_failure(train, closed):
     assert sorted(closed, key=str) == [0, 0, "x", "x"]
 
 
+def test_reset_takes_a_table_s_cells_as_a_reward_does(train, closed):
+    class Typed(Counting):
+        def reset(self, most_turns: int):
+            return super().reset(most_turns, 0)
+
+    train(environment=Typed, data=[{"Most turns": "2"}], group_size=2, prompts_per_step=1)
+    assert closed == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("keys", "words"),
     [

@@ -54,7 +54,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence with the nearest choice, or with all of them if none is near."""
-    known = sorted(choices)
+    known = sorted(set(choices))
     if near := difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
     return f"Choose from: {', '.join(known)}." if known else "There is nothing to choose from."

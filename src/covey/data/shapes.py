@@ -100,7 +100,10 @@ def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
     for name in sorted(columns.PROMPTS & row.keys() - given.keys()):
         raise InputError(f"the prompt is empty: `{name}` is {brief(row[name])}. Fill it in or remove the row.")
     among = ", ".join(map(str, row)) or "no columns"
-    raise InputError(f"there is no prompt among {among}. Name it with `columns: {{NAME: prompt}}`.")
+    raise InputError(
+        f"there is no prompt among {among}. Say which column holds the user's message: "
+        "`data: {path: FILE, columns: {NAME: question}}`."
+    )
 
 
 def text_or_messages(cell: Any, column: str = "prompt") -> str | list[Message]:

@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from covey.data.cells import column_for
 from covey.errors import InputError, brief
 from covey.records import Prompt, Trajectory, reward_of
 from covey.rewards.scorer import Scorer
@@ -31,7 +32,8 @@ class Call:
         if scorer.gather:
             return scorer.gather(attempts, step, steps)
         columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
-        getters = {name: partial(_column, name) for name in columns} | _GETTERS
+        filled = [*columns, *(name for name in scorer.wanted if column_for(name, columns))]
+        getters = {name: partial(self._cell, name) for name in filled} | _GETTERS
         whole: dict[str, Any] = {"step": step}
         if scorer.batched:
             getters |= _BATCH_GETTERS
@@ -44,7 +46,7 @@ class Call:
             names += [name for name in (*getters, *whole) if name not in fixed]
         arguments = {}
         for name in names:
-            values = [getters.get(name, partial(_column, name))(*attempt) for attempt in attempts]
+            values = [getters.get(name, partial(self._cell, name))(*attempt) for attempt in attempts]
             arguments[name] = whole[name] if name in whole else values if scorer.batched else values[0]
         return arguments
 
@@ -58,9 +60,8 @@ class Call:
             raise InputError(f"{self} returned {len(values)} values for {len(self.attempts)} completions.")
         return [_number(self, value) for value in values]
 
-
-def _column(name: str, prompt: Prompt, _: Trajectory) -> Any:
-    return copy.deepcopy(prompt.row.get(name))
+    def _cell(self, name: str, prompt: Prompt, _: Trajectory) -> Any:
+        return copy.deepcopy(self.scorer.cell(name, prompt.row, prompt.where))
 
 
 def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
@@ -72,7 +73,7 @@ def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
 
 _GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
     "completion": lambda _, trajectory: trajectory.completion,
-    "prompt": partial(_column, "prompt"),
+    "prompt": lambda prompt, _: copy.deepcopy(prompt.row["prompt"]),
     "messages": lambda _, trajectory: copy.deepcopy(trajectory.messages),
     "tokens": lambda _, trajectory: trajectory.tokens,
     "truncated": lambda _, trajectory: trajectory.truncated,
@@ -89,6 +90,7 @@ def _number(call: Call, value: Any) -> float | None:
     try:
         return reward_of(value)
     except InputError:
+        given = "the text " * isinstance(value, str) + brief(value)
         raise InputError(
-            f"{call} returned {brief(value)}. A reward is a finite number, or None if it does not apply."
+            f"{call} returned {given}. A reward is a finite number, or None if it does not apply."
         ) from None

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from covey import plugins
+from covey.data.cells import cell_for, column_for, kind_of
+from covey.data.rows import Rows
 from covey.errors import InputError, suggest
-from covey.records import Prompt, Trajectory
+from covey.records import Prompt, Row, Trajectory
 
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
 BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -22,6 +24,7 @@ class Scorer:
     wanted: tuple[str, ...]  # the parameters to fill
     optional: frozenset[str]  # those of them that have a default
     takes_all: bool  # it has **kwargs
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of the columns that it takes as numbers or truths
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
     in_process: bool = False
@@ -37,10 +40,12 @@ class Scorer:
     def batched(self) -> bool:
         return "completions" in self.wanted
 
-    def check_columns(self, columns: Collection[str], source: str) -> None:
+    def check_rows(self, rows: Rows) -> None:
+        columns, source = rows.columns, rows.name
         offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
         for name in self.wanted:
-            if name not in offered and name not in self.optional:
+            is_filled = name in offered or (not self.gather and column_for(name, columns))
+            if not is_filled and name not in self.optional:
                 raise InputError(
                     f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
                 )
@@ -50,6 +55,15 @@ class Scorer:
                 f"Reward '{self.name}' reads the column {wanted}, which {source} lacks. Name another with its "
                 f"`column` setting. {suggest(self.answer_columns[0], columns)}"
             )
+        for where, row in map(rows.__getitem__, range(len(rows) if self.kinds and not self.gather else 0)):
+            for name in self.kinds:
+                self.cell(name, row, where)
+
+    def cell(self, name: str, row: Row, where: str) -> Any:
+        try:
+            return cell_for(name, row, self.kinds.get(name))
+        except InputError as error:
+            raise InputError(f"Reward '{self.name}', on {where}: {error}") from None
 
 
 def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, Any]) -> Scorer:
@@ -69,4 +83,6 @@ def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, A
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     wanted = tuple(key for key in named if key not in fixed)
     optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
-    return Scorer(name, 1.0, function, wanted, optional, takes_all)
+    columns = (key for key in wanted if key not in (*SINGLE_NAMES, *BATCH_NAMES))
+    kinds = {key: kind for key in columns if (kind := kind_of(named[key], "completions" in wanted))}
+    return Scorer(name, 1.0, function, wanted, optional, takes_all, kinds)

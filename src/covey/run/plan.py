@@ -75,7 +75,7 @@ class Plan:
             raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
         for source in filter(None, (rows, eval_rows)):
             for scorer in scorers:
-                scorer.check_columns(source.columns, source.name)
+                scorer.check_rows(source)
             if script:
                 agents.check_rows(script, source)
         blueprint = Blueprint.of(run.model, run.tokenizer, run.trust_remote_code)

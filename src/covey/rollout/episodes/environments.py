@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from covey import plugins
+from covey.data.cells import cell_for, column_for, kind_of
 from covey.errors import InputError, brief, first_line, suggest
 from covey.parts import Source
 from covey.plugins import name_of
@@ -81,10 +82,11 @@ def _wanted(reset: Any, row: Row, seed: int, skip: int = 0) -> dict[str, Any]:
     """Parameters are filled by name, as a reward's are."""
     offered, parameters = {"seed": seed} | row | {"row": row}, list(inspect.signature(reset).parameters.values())[skip:]
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    for name in (p.name for p in named if p.name not in offered and p.default is p.empty):
+    filled = {p.name: cell_for(p.name, offered, kind_of(p)) for p in named if column_for(p.name, offered)}
+    for name in (p.name for p in named if p.name not in filled and p.default is p.empty):
         raise InputError(f"the environment's reset takes '{name}', which is no column. {suggest(name, offered)}")
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return (row if takes_all else {}) | {p.name: offered[p.name] for p in named if p.name in offered}
+    return (row if takes_all else {}) | filled
 
 
 def _outcome(returned: Any) -> tuple[Any, Any, bool]:
