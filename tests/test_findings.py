@@ -1,6 +1,7 @@
 """Each finding, provoked by a small real run."""
 
 import io
+import re
 import time
 from statistics import fmean
 
@@ -108,6 +109,15 @@ def test_rewards_that_only_look_idle(findings, rewards):
     assert findings(rewards=rewards) == {}
 
 
+def test_a_forgotten_return_is_named_at_once_and_not_taken_for_an_easy_task(findings):
+    def forgetful(completion):
+        return starts_with_a(completion) or None
+
+    (found,) = findings(rewards=[forgetful], steps=1).values()
+    assert (found["kind"], "return 0" in found["remedy"]) == ("passed_over/forgetful", True)
+    assert list(findings(rewards=[forgetful, lambda completion: len(completion)], steps=1)) == ["missing/forgetful"]
+
+
 def test_one_tied_group_is_chance(findings):
     assert findings(rewards=[lambda: 0], prompts_per_step=1, steps=1) == {}
 
@@ -203,6 +213,13 @@ def test_check_finds_a_sampler_that_disagrees(covey, tmp_path):
     code, said = covey("check", "run.yaml", "--reward-workers", 0, "--engine.url", other.url, "--engine.max-gap", 100)
     other.stop()
     assert (code, "The sampler and the trainer disagree" in said) == (0, True)
+
+
+def test_check_shows_the_row_and_the_signal_of_each_reward(covey):
+    (covey.folder / "one.csv").write_text("Question,Count\nhow many,14\n")
+    said = covey("check", "run.yaml", "--data", "one.csv", "--rewards", "format", "rewards.py:length")[1]
+    assert "line 2:\n  how many\n  count='14'\n" in said
+    assert re.search(r"within ([1-4]) of 4 group\(s\): format in 0, length in \1\.", said)
 
 
 def test_check_allows_for_resampling(covey):

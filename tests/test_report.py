@@ -191,6 +191,21 @@ def test_the_verdict(metrics, headline):
     assert judged(metrics).headline == headline
 
 
+@pytest.mark.parametrize(("mean", "headline"), [(0, "Learning, but 'right' has always been 0"), (1, "Learning")])
+def test_a_dead_reward_qualifies_the_verdict_but_a_guard_that_is_met_does_not(tmp_path, mean, headline):
+    metrics = [line(step) | {"rewards/right/mean": mean} for step in range(1, 10)]
+    run = shown(write(tmp_path, metrics=metrics, findings=[{"step": 3, "kind": "constant/right"}]))
+    assert run["verdict"]["headline"] == headline
+
+
+def test_runs_whose_reward_file_differs_have_different_settings(covey):
+    for out in "ab":
+        covey("train", "run.yaml", "--steps", 1, "--reward-workers", 0, "--out", out)
+        (covey.folder / "rewards.py").write_text("def length(completion):\n    return 0\n")
+    a, b = (shown(covey.folder / out)["settings"] for out in "ab")
+    assert {key for key in a if a[key] != b[key]} == {"out", "checksum of rewards.py"}
+
+
 def test_under_resampling_the_reward_is_that_of_all_groups_throughout(tmp_path):
     resumed_with_it = [line(step, reward=0.5) | {"resample/reward": step / 10} for step in range(4, 10)]
     run = shown(write(tmp_path, metrics=[*map(line, (1, 2, 3)), *resumed_with_it]))

@@ -46,10 +46,13 @@ class RunFolder(Observer):
     def is_finished(self) -> bool:
         return (self.path / "model").exists()
 
-    def unfinished(self) -> dict[str, Any] | None:
+    def unfinished(self) -> dict[str, Any]:
         """The identity of the run that the folder holds, if that has made a step."""
         has_steps = (self.path / "metrics.jsonl").exists() and '"time/step"' in self._start_of("metrics.jsonl")
-        return self._marker().get("identity") if has_steps else None
+        return self.identity() if has_steps else {}
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self._marker().get("identity") or {})
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from covey.data import columns
 from covey.data.feed import Feed, Place
+from covey.errors import brief
 from covey.model.hardware import wait_for
 from covey.objectives.control import Resample
 from covey.observe.console import Console
@@ -15,6 +17,7 @@ from covey.observe.findings.case import Setting
 from covey.observe.findings.doctor import Doctor
 from covey.observe.findings.faults import reward_faults
 from covey.observe.metrics import describe
+from covey.observe.report.turns import turns_of
 from covey.observe.terminal import duration, one_line
 from covey.records import Group, Metrics
 from covey.run.observers import setting_of
@@ -56,7 +59,12 @@ def try_out(wiring: Wiring, steps: int, console: Console) -> bool:
 
 
 def _show(groups: Sequence[Group], setting: Setting, console: Console) -> None:
-    console.say(f"Tried {len(groups)} group(s). From {groups[0].prompt.where}:")
+    prompt = groups[0].prompt
+    console.say(f"Tried {len(groups)} group(s). From {prompt.where}:")
+    asked = "".join(text for message in prompt.messages[-1:] for _, text in turns_of(message))
+    cells = ", ".join(f"{name}={brief(cell, 60)}" for name, cell in prompt.row.items() if name not in columns.PROMPTS)
+    for line in filter(None, (asked, cells)):
+        console.say(f"  {one_line(line, 200)}", "dim")
     for trajectory in groups[0].trajectories[:_SHOWN]:
         said = [f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()]
         if trajectory.counts:
@@ -64,7 +72,9 @@ def _show(groups: Sequence[Group], setting: Setting, console: Console) -> None:
         console.say(f"  {', '.join(said)}  <-  {one_line(trajectory.completion, 100)}")
     if setting.weights:
         differing = sum(group.has_signal(setting.weights) for group in groups)
-        console.say(f"Signal: rewards differ within {differing} of {len(groups)} group(s).")
+        each = [f"{name} in {sum(group.has_signal({name: 1}) for group in groups)}" for name in setting.weights]
+        apart = f": {', '.join(each)}" * (len(each) > 1)
+        console.say(f"Signal: rewards differ within {differing} of {len(groups)} group(s){apart}.")
 
 
 def _try_gradient(learner: Learner, groups: Sequence[Group], plan: Plan) -> Metrics:

@@ -37,6 +37,7 @@ class Batch:
     tied_failed: int
     spreads: dict[str, float]  # by reward: its standard deviation within groups, summed over them
     missing: dict[str, int]
+    passed_over: dict[str, int]  # those of the missing in whose group the reward scored others
 
     @classmethod
     def of(cls, groups: Sequence[Group], setting: Setting) -> "Batch":
@@ -50,7 +51,11 @@ class Batch:
         size = sum(len(group.trajectories) for group in groups)
         spreads = {name: sum(pstdev(scores(group, name) or [0]) for group in groups) for name in setting.weights}
         missing = {name: size - sum(len(scores(group, name)) for group in groups) for name in setting.weights}
-        return cls(len(groups), size, sum(solved), sum(tied), len(tied) - sum(tied), spreads, missing)
+        passed_over = {
+            name: sum(len(group.trajectories) - len(given) for group in groups if (given := scores(group, name)))
+            for name in setting.weights
+        }
+        return cls(len(groups), size, sum(solved), sum(tied), len(tied) - sum(tied), spreads, missing, passed_over)
 
 
 @dataclass
@@ -90,6 +95,10 @@ class Case:
 
     def total(self, name: str) -> int:
         return sum(getattr(batch, name) for batch in self.batches)
+
+    def passed_over(self, reward: str) -> int:
+        """A reward that does not apply to a row skips its whole group. One that lacks a `return` skips a part."""
+        return sum(batch.passed_over[reward] for batch in self.batches)
 
     def mean(self, metric: str, end: int | None = None) -> float | None:
         """Over the window that ends after that many steps; by default the latest."""

@@ -7,6 +7,8 @@ from covey.observe.findings.finding import Finding
 
 _DROWNING = 10  # times the spread of another reward
 _PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
+_NO_SIGNAL = "No group has signal: within each, all completions got the same reward, so nothing is learnt."
+_RETURN_ZERO = "If a bad answer should count against the model, return 0 for it and not None."
 
 
 def no_signal(case: Case) -> Iterator[Finding]:
@@ -15,7 +17,13 @@ def no_signal(case: Case) -> Iterator[Finding]:
     is_tied = groups > 1 and solved + failed == groups and (case.is_full or not case.has_had_signal)
     if not (case.setting.compares and is_tied and "reward" in case.steps[-1]):
         return
-    name, is_easy = case.setting.deciding, solved > failed
+    for name in (name for name, weight in case.setting.weights.items() if weight and case.passed_over(name)):
+        evidence = (
+            f"The reward '{name}' gave no score to {case.passed_over(name)} completion(s) beside those it scored."
+        )
+        yield Finding(f"passed_over/{name}", _NO_SIGNAL, evidence, _RETURN_ZERO, case.examples())
+        return
+    deciding, is_easy = case.setting.deciding, solved > failed
     easy = "Use harder rows." + " If another reward says what is solved, name it in eval_pass.reward." * (
         len(case.setting.weights) > 1
     )
@@ -25,9 +33,9 @@ def no_signal(case: Case) -> Iterator[Finding]:
     )
     yield Finding(
         ("all_solved" if is_easy else "all_failed") + "/later" * case.has_had_signal,
-        "No group has signal: within each, all completions got the same reward, so nothing is learnt.",
+        _NO_SIGNAL,
         f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
-        f"going by a reward '{name}' of at least {case.setting.solved_at:g}.",
+        f"going by a reward '{deciding}' of at least {case.setting.solved_at:g}.",
         easy if is_easy else hard,
         case.examples(),
     )
@@ -53,18 +61,17 @@ def constant(case: Case) -> Iterator[Finding]:
 def missing(case: Case) -> Iterator[Finding]:
     """Several rewards may each apply to their own share of the rows."""
     names = [name for name, weight in case.setting.weights.items() if weight]
-    if not case.is_full:
-        return
     shares = {name: sum(batch.missing[name] for batch in case.batches) / case.total("completions") for name in names}
     partly = [share for share in shares.values() if 0 < share < 1]
     are_shared_out = sum(1 - share for share in partly) > 0.9 and len(partly) > 1
     for name, share in shares.items():
-        if share == 1 or (share > 0.5 and not are_shared_out):
+        is_clear = case.is_full or (case.has_had_signal and case.passed_over(name))
+        if is_clear and (share == 1 or (share > 0.5 and not are_shared_out)):
             yield Finding(
                 f"missing/{name}",
                 f"The reward '{name}' is mostly missing.",
                 f"It gave no score to {share:.0%} of the last {case.total('completions')} completions.",
-                "If a bad answer should count against the model, return 0 for it and not None. Check its columns too.",
+                f"{_RETURN_ZERO} Check its columns too.",
                 case.examples(),
             )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from covey.observe.folder import RunFolder
 from covey.observe.report import groups, logs
 from covey.observe.report.curves import curves, phases, rounded
 from covey.observe.report.secrets import without_secrets
@@ -33,9 +34,11 @@ def _run(folder: Path) -> dict[str, Any]:
     metrics = curves(logs.lines(folder / "metrics.jsonl"))
     steps = metrics.pop("step").steps if metrics else [0]
     finite = {name: values for name, curve in metrics.items() if (values := curve.finite())}
+    findings = list(logs.lines(folder / "findings.jsonl"))
+    kinds = (str(line.get("kind")).partition("/") for line in findings)
     return {
         "step": steps[-1],
-        "verdict": asdict(verdict(metrics)),
+        "verdict": asdict(verdict(metrics, [name for kind, _, name in kinds if kind == "constant"])),
         "ends": {
             # An evaluation is already a mean over many prompts, and the first is the model before training.
             name: list(map(rounded, (values[0], values[-1]) if name.startswith("eval_") else ends(values)))
@@ -43,10 +46,10 @@ def _run(folder: Path) -> dict[str, Any]:
         },
         "curves": {name: metrics[name].thinned() for name in finite},
         "phases": phases(metrics),
-        "findings": _findings(logs.lines(folder / "findings.jsonl")),
+        "findings": _findings(findings),
         "training": groups.sample(folder / "rollouts.jsonl", TRAINING_STEPS),
         "evaluation": groups.sample(folder / "eval_rollouts.jsonl", EVALUATIONS),
-        "settings": _settings(folder / "run.yaml"),
+        "settings": _settings(folder / "run.yaml") | _checksums(folder),
     }
 
 
@@ -70,6 +73,13 @@ def _findings(lines: Iterable[logs.Line]) -> list[dict[str, Any]]:
         )
         first |= {"last": line["step"], "count": first["count"] + 1}
     return list(found.values())
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Two runs may name the same files, and have found different things in them."""
+    identity = RunFolder(folder, "none").identity()
+    sums = {"the rows": identity.get("data")} | identity.get("files", {})
+    return {f"checksum of {name}": str(value) for name, value in sums.items() if value is not None}
 
 
 def _settings(path: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Is it learning? Judged by the reward, or without one by the distance to the teacher or by the loss."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
@@ -26,7 +27,8 @@ def ends(values: list[float]) -> tuple[float, float]:
     return sum(values[:width]) / width, sum(values[-width:]) / width
 
 
-def verdict(metrics: dict[str, Curve]) -> Verdict:
+def verdict(metrics: dict[str, Curve], constant: Sequence[str] = ()) -> Verdict:
+    """`constant` names the rewards that were found to be so."""
     finite = {name: metrics.get(name, Curve()).finite() for name in (*_GOALS, "eval_reward", "frac_reward_zero_std")}
     if finite["frac_reward_zero_std"] and not finite["reward"] and not finite["teacher_kl"]:
         return Verdict("bad", "Not learning", "No completion has had a reward.")
@@ -58,6 +60,8 @@ def verdict(metrics: dict[str, Curve]) -> Verdict:
     if gain > _CLEAR * noise:
         if held_out_gain < 0:
             return Verdict("mixed", "Learning, but held-out reward is down", evidence)
+        for name in (name for name in constant if not any(metrics.get(f"rewards/{name}/mean", Curve()).finite())):
+            return Verdict("mixed", f"Learning, but '{name}' has always been 0", evidence)
         return Verdict("good", "Learning", evidence)
     if held_out_gain > 0:
         return Verdict("mixed", "Held-out reward is up, with no clear trend in training", evidence)
