@@ -51,11 +51,11 @@ def test_python_runs(folder, llama, text):
 
 
 def test_the_readme_s_own_task(covey, folder, llama):
-    (folder / "train.jsonl").write_text('{"question": "Name a red fruit.", "want": "c"}')
     readme = PAGES[0].read_text(encoding="utf-8")
+    (folder / "train.jsonl").write_text(snippets("json")[0].values[0])
     for command in re.findall(r"^covey ((?:check|train) run\.yaml[^#]*)", readme, re.MULTILINE):
         assert covey(*command.split(), "--model", llama, "--steps", 1)[0] == 0
-    assert tiny.lines(folder / "runs/first/metrics.jsonl")[0]["rewards/mentions/mean"] > 0
+    assert tiny.lines(folder / "runs/first/metrics.jsonl")[0]["rewards/right_and_short/std"] > 0
 
 
 @pytest.mark.parametrize(
