@@ -120,6 +120,32 @@ def test_a_signal_while_sampling_abandons_that_step(train, llama, tmp_path):
     projects.assert_same_run(tmp_path / "out", train(**KEYS, rewards=[vowels]).out)
 
 
+def test_ctrl_c_is_acknowledged_before_the_run_has_stopped(train, capsys):
+    said = []
+
+    def presses(completions):
+        os.kill(os.getpid(), signal.SIGINT)
+        projects.wait_until(lambda: said.append(capsys.readouterr().out) or "Stopping" in "".join(said), [])
+        return [0] * len(completions)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(rewards=[presses], steps=2)
+    assert "Another Ctrl-C will not wait" in "".join(said)
+
+
+def test_a_run_s_folder_stands_for_going_on_with_its_settings(covey):
+    covey("train", "run.yaml", "--out", "first", "--optimizer.lr", 0.5, "--reward-workers", 0)
+    moved = (covey.folder / "first").rename(covey.folder / "moved")
+    assert "after step 2, its last" in covey("train", "moved")[1]
+    assert covey("train", "moved", "--steps", 3)[0] == 0
+    assert [line["learning_rate"] for line in tiny.lines(moved / "metrics.jsonl")] == [0.5] * 3
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_saved_weights_are_as_readable_as_the_files_beside_them(train, lora):
+    assert len({file.stat().st_mode for file in (train(lora=lora).out / "model").iterdir()}) == 1
+
+
 def test_the_newest_and_the_best_are_kept(train):
     result = train(**KEYS | {"save_every": 1}, rewards=[lambda completion, step: len(completion) + 100 * (step == 2)])
     assert steps_kept(result.out) == [2, 5, 6]

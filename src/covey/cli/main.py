@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _OPEN_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True}
 _USAGE = "[FILE] [--KEY VALUE ...]"
+_USAGE_WITH_FOLDER = "[FILE | RUN_FOLDER] [--KEY VALUE ...]"
 
 
 def _print_version(asked: bool) -> None:
@@ -41,9 +42,9 @@ def demo(context: typer.Context) -> None:
     run_demo(context.args)
 
 
-@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def train(context: typer.Context) -> None:
-    """Train a model. Run again with the same --out, it goes on from its last checkpoint.
+    """Train a model. Given a run's folder, or the same --out again, it goes on from the last checkpoint.
 
     FILE may also be a config of ms-swift, TRL, Axolotl, EasyDeL or Fast-LLM. Any key of a run file is also a flag,
     and overrides the file:
@@ -65,7 +66,7 @@ def check(context: typer.Context) -> None:
     api.check(_settings(context))
 
 
-@app.command("eval", context_settings=_OPEN_FLAGS, options_metavar="[FILE | RUN_FOLDER] [--KEY VALUE ...]")
+@app.command("eval", context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def evaluate(context: typer.Context) -> None:
     """Score a model on a run's eval_data, or else its data, and print the metrics as JSON.
 
@@ -101,7 +102,7 @@ def data(context: typer.Context) -> None:
     show(context.args)
 
 
-@app.command(context_settings=_OPEN_FLAGS, options_metavar="[FILE | RUN_FOLDER] [--KEY VALUE ...]")
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def serve(context: typer.Context) -> None:
     """Serve a model behind OpenAI's chat API, on 127.0.0.1:8000 unless --host and --port say otherwise.
 
@@ -202,7 +203,10 @@ def _settings(context: typer.Context, launches: bool = False) -> "Run":
         if launches:
             foreign.launch(found)
         return foreign.run_of(found)
-    return settings.load(*flags.parse(context.args, settings.Run))
+    file, overrides = flags.parse(context.args, settings.Run)
+    if file and file.is_dir():  # a run's folder stands for going on with it
+        file, overrides = file / "run.yaml", {"out": file.absolute()} | overrides
+    return settings.load(file, overrides)
 
 
 def main() -> None:

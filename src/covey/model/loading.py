@@ -179,6 +179,14 @@ def save(model: Any, folder: Path) -> None:
         model.generation_config = GenerationConfig(**kept)
     with quietly():
         model.save_pretrained(folder)
+    open_like_its_folder(folder)
+
+
+def open_like_its_folder(folder: Path) -> None:
+    """safetensors lets only the owner read, which locks out a server that runs as another user."""
+    for file in folder.glob("*.safetensors"):
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(folder.stat().st_mode & 0o666)
 
 
 @contextmanager

@@ -69,11 +69,13 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
                     console.following(loop.steps, loop.done),
                     reusing_memory(),
                     light_host(plan.device),
-                    stop.listening(),
+                    stop.listening(
+                        partial(console.say, "Stopping at the next safe point. Another Ctrl-C will not wait.")
+                    ),
                 ):
                     loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
             except Interrupted:
-                again = f"Run again with --out {plan.folder.path} to go on from step {keeper.saved}."
+                again = f"To go on from step {keeper.saved}, run the same again with --out {plan.folder.path}"
                 console.say(f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}")
                 raise
             if loop.done < loop.steps:
@@ -121,6 +123,7 @@ def _announced(plan: Plan, keeper: Keeper, console: Console, out: str) -> Wiring
     wiring = Wiring(plan, keeper.steps, keeper.sizes)
     for name, why in wiring.panel.unsendable.items():
         console.warned(f"Reward '{name}' runs in this process, with no deadline: a worker cannot load it ({why}).")
-    console.table(summary(wiring) | {"out": out} | ({"resuming": f"after step {keeper.saved}"} if keeper.saved else {}))
+    place = f"after step {keeper.saved}" + ", its last. To train on, raise `steps`" * (keeper.saved == keeper.steps)
+    console.table(summary(wiring) | {"out": out} | ({"resuming": place} if keeper.saved else {}))
     console.say()
     return wiring
