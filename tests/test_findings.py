@@ -114,8 +114,21 @@ def test_a_forgotten_return_is_named_at_once_and_not_taken_for_an_easy_task(find
         return starts_with_a(completion) or None
 
     (found,) = findings(rewards=[forgetful], steps=1).values()
-    assert (found["kind"], "return 0" in found["remedy"]) == ("passed_over/forgetful", True)
+    assert found["remedy"].startswith("If a bad answer should count against the model, return 0")
     assert list(findings(rewards=[forgetful, lambda completion: len(completion)], steps=1)) == ["missing/forgetful"]
+
+
+def test_a_reward_that_raises_is_not_told_to_return_0(findings):
+    found = findings(
+        rewards=[{"use": lambda completion: 0 / starts_with_a(completion), "on_error": "missing"}], steps=1
+    )
+    assert list(found) == ["rewards/lambda/errors", "all_failed"]
+    assert "return 0" not in found["all_failed"]["remedy"]
+
+
+def test_only_the_reward_that_says_what_is_solved_counts_as_never_earned(findings):
+    idle = [{"use": lambda: 0, "name": name} for name in ("right", "penalty")]
+    assert list(findings(rewards=[*idle, starts_with_a])) == ["never_earned/right", "constant/penalty"]
 
 
 def test_one_tied_group_is_chance(findings):

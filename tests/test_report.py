@@ -191,10 +191,10 @@ def test_the_verdict(metrics, headline):
     assert judged(metrics).headline == headline
 
 
-@pytest.mark.parametrize(("mean", "headline"), [(0, "Learning, but 'right' has always been 0"), (1, "Learning")])
-def test_a_dead_reward_qualifies_the_verdict_but_a_guard_that_is_met_does_not(tmp_path, mean, headline):
-    metrics = [line(step) | {"rewards/right/mean": mean} for step in range(1, 10)]
-    run = shown(write(tmp_path, metrics=metrics, findings=[{"step": 3, "kind": "constant/right"}]))
+@pytest.mark.parametrize(("later", "headline"), [(0, "Learning, but 'right' has always been 0"), (1, "Learning")])
+def test_a_reward_that_is_never_earned_qualifies_the_verdict(tmp_path, later, headline):
+    metrics = [line(step) | {"rewards/right/mean": later * (step > 5)} for step in range(1, 10)]
+    run = shown(write(tmp_path, metrics=metrics, findings=[{"step": 3, "kind": "never_earned/right"}]))
     assert run["verdict"]["headline"] == headline
 
 

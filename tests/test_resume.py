@@ -137,13 +137,16 @@ def test_a_run_s_folder_stands_for_going_on_with_its_settings(covey):
     covey("train", "run.yaml", "--out", "first", "--optimizer.lr", 0.5, "--reward-workers", 0)
     moved = (covey.folder / "first").rename(covey.folder / "moved")
     assert "after step 2, its last" in covey("train", "moved")[1]
+    assert "holds no run to go on with" in covey("train", ".")[1]
     assert covey("train", "moved", "--steps", 3)[0] == 0
     assert [line["learning_rate"] for line in tiny.lines(moved / "metrics.jsonl")] == [0.5] * 3
 
 
 @pytest.mark.parametrize("lora", [None, 2])
-def test_saved_weights_are_as_readable_as_the_files_beside_them(train, lora):
-    assert len({file.stat().st_mode for file in (train(lora=lora).out / "model").iterdir()}) == 1
+def test_saved_weights_are_as_readable_as_the_files_beside_them(train, request, lora):
+    usual = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(usual))
+    assert {file.stat().st_mode & 0o777 for file in (train(lora=lora).out / "model").iterdir()} == {0o644}
 
 
 def test_the_newest_and_the_best_are_kept(train):

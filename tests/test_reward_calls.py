@@ -45,15 +45,15 @@ def test_a_table_s_cells_are_read_as_the_annotations_ask(train, sheet):
         calls.append(repr((count, unit_price, paid, code, row["count"])))
         return 0
 
-    def batch(completions, count: list[int], unit_price):
-        calls.append(repr((count, unit_price)))
+    def batch(completions, count: list[int]):
+        calls.append(repr(count))
         return [0] * len(completions)
 
     train(rewards=[single, batch], **sheet)
     assert calls[::2] == [
         "(14, 2.5, False, '007', '14')",
         "(3, None, True, '1/2', '3.0')",
-        "([14, 14, 3, 3], ['2.50', '2.50', '', ''])",
+        "['14', '14', '3.0', '3.0']",
     ]
 
 
@@ -65,8 +65,32 @@ def test_a_cell_that_is_no_number_is_refused_before_the_model_loads(train, no_we
         train(rewards=[mine], **sheet)
 
 
+def test_an_empty_cell_takes_the_default_and_without_one_is_refused(train, sheet):
+    def lenient(unit_price: float = 7):
+        return unit_price
+
+    def strict(unit_price: float):
+        return unit_price
+
+    assert train(rewards=[lenient], **sheet).metrics[0]["reward"] == (2.5 + 7) / 2
+    with pytest.raises(InputError, match=r"line 3: .* is '', .* as `float \| None`"):
+        train(rewards=[strict], **sheet)
+
+
+def test_a_row_that_lacks_a_column_does_not_get_one_that_looks_like_it(train):
+    calls = []
+
+    def single(key, **others):
+        calls.append((key, others.get("_key")))
+        return 0
+
+    rows = [{"question": "a", "key": 1}, {"question": "b", "_key": 2}]
+    train(data=rows, rewards=[single], shuffle=False, prompts_per_step=2, group_size=2)
+    assert calls[::2] == [(1, None), (None, 2)]
+
+
 def test_a_parameter_does_not_guess_between_two_columns(train, no_weights):
-    with pytest.raises(InputError, match="takes 'a_b', which is no column"):
+    with pytest.raises(InputError, match="`a_b` could be `A b` or `a-b`"):
         train(data=[{"question": "a", "A b": 1, "a-b": 2}], rewards=[lambda a_b: a_b])
 
 

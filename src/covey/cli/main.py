@@ -58,7 +58,7 @@ def train(context: typer.Context) -> None:
     execute(_settings(context, launches=True))
 
 
-@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE)
+@app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def check(context: typer.Context) -> None:
     """Validate a run and try a few groups: is there signal, and how long is a step? Trains nothing."""
     from covey.run import api
@@ -205,6 +205,8 @@ def _settings(context: typer.Context, launches: bool = False) -> "Run":
         return foreign.run_of(found)
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():  # a run's folder stands for going on with it
+        if not (file / "covey.json").exists():
+            raise InputError(f"{file} is a folder, and holds no run to go on with. Name a run file.")
         file, overrides = file / "run.yaml", {"out": file.absolute()} | overrides
     return settings.load(file, overrides)
 

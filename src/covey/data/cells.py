@@ -8,45 +8,49 @@ from typing import Any
 from covey.errors import InputError, brief
 from covey.records import Row
 
-_ANNOTATION = re.compile(r"(?:Optional\[)?(int|float|bool)(?:\]| \| None)?")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _MEANINGS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
 
-def column_for(parameter: str, columns: Collection[str]) -> str | None:
-    """Failing its own name, the only one that differs in case and punctuation alone, as `Unit Price` does."""
-    if parameter in columns:
-        return parameter
-    alike = [column for column in columns if _words(column) == _words(parameter)]
-    return alike[0] if len(alike) == 1 else None
+def columns_for(name: str, columns: Collection[str]) -> list[str]:
+    """That of this name, or else those that differ from it only in case and punctuation, as `Unit Price` does."""
+    return [name] if name in columns else [column for column in columns if _words(column) == _words(name)]
 
 
-def kind_of(parameter: inspect.Parameter, is_batch: bool = False) -> str | None:
-    """What its annotation asks a text to be read as. Annotations may themselves be text, so none is evaluated."""
-    given = parameter.annotation
-    text = given if isinstance(given, str) else inspect.formatannotation(given)
-    match = _ANNOTATION.fullmatch(text.partition("[")[2].removesuffix("]") if is_batch else text)
-    return match and match[1]
+def kind_of(parameter: inspect.Parameter) -> str | None:
+    """What its annotation asks a text to be read as."""
+    kinds = [word for word in _annotation(parameter) if word not in ("typing", "Optional", "Union", "None", "NoneType")]
+    return kinds[0] if len(kinds) == 1 and kinds[0] in _MEANINGS else None
 
 
-def cell_for(parameter: str, row: Row, kind: str | None) -> Any:
-    column = column_for(parameter, row)
-    cell = None if column is None else row[column]
+def cell_for(parameter: inspect.Parameter, row: Row) -> Any:
+    column, *others = columns_for(parameter.name, row) or [parameter.name]
+    if others:
+        raise InputError(f"`{parameter.name}` could be `{column}` or `{others[0]}`. Rename one, with `data.columns`.")
+    cell, kind = row.get(column), kind_of(parameter)
     if kind is None or not isinstance(cell, str):
         return cell
+    if not cell.strip() and parameter.default is not parameter.empty:
+        return parameter.default
+    if not cell.strip() and {"Optional", "None", "NoneType"} & set(_annotation(parameter)):
+        return None
     try:
-        return _read(cell.strip(), kind) if cell.strip() else None
+        return _read(cell.strip(), kind)
     except (KeyError, ValueError):
         raise InputError(
-            f"`{column}` is {brief(cell)}, but the parameter `{parameter}: {kind}` takes {_MEANINGS[kind]}. "
-            "Correct the cell, or annotate the parameter as `str`."
+            f"`{column}` is {brief(cell)}, but the parameter `{parameter.name}: {kind}` takes {_MEANINGS[kind]}. "
+            f"Correct the cell, or annotate the parameter as `{'str' if cell.strip() else f'{kind} | None'}`."
         ) from None
 
 
 def _read(text: str, kind: str) -> float:
-    if kind == "bool":
-        return _TRUTHS[text.lower()]
-    return float(text) if kind == "float" else int(re.sub(r"\.0*$", "", text))  # pandas may write 3 as 3.0
+    whole = re.sub(r"\.0*$", "", text)  # pandas may write 3 as 3.0
+    return _TRUTHS[whole.lower()] if kind == "bool" else int(whole) if kind == "int" else float(text)
+
+
+def _annotation(parameter: inspect.Parameter) -> list[str]:
+    """Its words. An annotation may itself be text, so none is evaluated."""
+    return re.findall(r"\w+", inspect.formatannotation(parameter.annotation))
 
 
 def _words(name: object) -> list[str]:

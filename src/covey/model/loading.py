@@ -179,14 +179,14 @@ def save(model: Any, folder: Path) -> None:
         model.generation_config = GenerationConfig(**kept)
     with quietly():
         model.save_pretrained(folder)
-    open_like_its_folder(folder)
+    open_like(folder / "config.json", "model*.safetensors")
 
 
-def open_like_its_folder(folder: Path) -> None:
+def open_like(neighbour: Path, weights: str) -> None:
     """safetensors lets only the owner read, which locks out a server that runs as another user."""
-    for file in folder.glob("*.safetensors"):
+    for file in neighbour.parent.glob(weights):
         with suppress(OSError):  # some file systems have no modes
-            file.chmod(folder.stat().st_mode & 0o666)
+            file.chmod(neighbour.stat().st_mode)
 
 
 @contextmanager

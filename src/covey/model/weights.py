@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from covey.errors import InputError
 from covey.model.adapters import Lora
-from covey.model.loading import BASE_NOTES, Blueprint, Quantize, open_like_its_folder, reading, save
+from covey.model.loading import BASE_NOTES, Blueprint, Quantize, open_like, reading, save
 from covey.model.precision import Masters, swapped
 from covey.model.references import OtherAdapter, Reference, Snapshot
 from covey.model.vision import Vision, tower_of
@@ -127,7 +127,7 @@ class Weights:
                 self.adapted.save_pretrained(folder, selected_adapters=active, save_embedding_layers=False)
                 for file in folder.glob(f"{active[0]}/*"):  # where peft puts an adapter with a name
                     file.rename(folder / file.name)
-                open_like_its_folder(folder)
+                open_like(folder / "adapter_config.json", "adapter_model.safetensors")
                 (folder / "README.md").unlink(missing_ok=True)
                 notes = {"format": 1, "quantize": self.quantize, "fingerprint": self._fingerprint}
                 (folder / BASE_NOTES).write_text(json.dumps(notes), encoding="utf-8")

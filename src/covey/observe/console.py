@@ -1,5 +1,6 @@
 """The run as it happens: a line per step and, on a terminal, a live panel beneath. In a notebook, only a panel."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,9 +30,10 @@ class Console(Observer):
         self, stderr: bool = False, quiet: bool = False, label: str | None = None, completions: int = 0
     ) -> None:
         self._prefix, self._completions = f"{label} " if label else "", completions
+        file = sys.stderr if stderr else sys.stdout  # as they are now, since a reward may redirect them to read its own
         # In a notebook, rich would make each line an output of its own.
         self._out = RichConsole(
-            stderr=stderr, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
+            file=file, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False
         )
         self._display: Display | None = None
         self._latest: dict[str, str] = {}  # what the display shows in place of the printed lines

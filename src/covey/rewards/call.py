@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from covey.data.cells import column_for
+from covey.data.cells import columns_for
 from covey.errors import InputError, brief
 from covey.records import Prompt, Trajectory, reward_of
 from covey.rewards.scorer import Scorer
@@ -32,7 +32,7 @@ class Call:
         if scorer.gather:
             return scorer.gather(attempts, step, steps)
         columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
-        filled = [*columns, *(name for name in scorer.wanted if column_for(name, columns))]
+        filled = [*columns, *(name for name in scorer.adapted if columns_for(name, columns))]
         getters = {name: partial(self._cell, name) for name in filled} | _GETTERS
         whole: dict[str, Any] = {"step": step}
         if scorer.batched:

@@ -3,11 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from covey import plugins
-from covey.data.cells import cell_for, column_for, kind_of
+from covey.data.cells import cell_for, columns_for, kind_of
 from covey.data.rows import Rows
 from covey.errors import InputError, suggest
 from covey.records import Prompt, Row, Trajectory
@@ -24,7 +24,7 @@ class Scorer:
     wanted: tuple[str, ...]  # the parameters to fill
     optional: frozenset[str]  # those of them that have a default
     takes_all: bool  # it has **kwargs
-    kinds: Mapping[str, str] = field(default_factory=dict)  # of the columns that it takes as numbers or truths
+    adapted: Mapping[str, inspect.Parameter] = field(default_factory=dict)  # those whose cells go through `cell_for`
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
     in_process: bool = False
@@ -40,12 +40,29 @@ class Scorer:
     def batched(self) -> bool:
         return "completions" in self.wanted
 
-    def check_rows(self, rows: Rows) -> None:
-        columns, source = rows.columns, rows.name
+    def fitted_to(self, sources: Sequence[Rows]) -> "Scorer":
+        """Refuses rows that it could not be called on. Keeps as `adapted` only the parameters that need it."""
+        columns = set[str]().union(*(rows.columns for rows in sources))
+        respelt = {name for name in self.adapted if name not in columns and columns_for(name, columns)}
+        fitted = replace(self, adapted={n: p for n, p in self.adapted.items() if n in respelt or kind_of(p)})
+        for rows in sources:
+            fitted._check_columns(rows.columns, rows.name)
+            for where, row in map(rows.__getitem__, range(len(rows) if fitted.adapted else 0)):
+                for name in fitted.adapted:
+                    fitted.cell(name, row, where)
+        return fitted
+
+    def cell(self, name: str, row: Row, where: str) -> Any:
+        try:
+            return cell_for(self.adapted[name], row) if name in self.adapted else row.get(name)
+        except InputError as error:
+            raise InputError(f"Reward '{self.name}', on {where}: {error}") from None
+
+    def _check_columns(self, columns: set[str], source: str) -> None:
         offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
+        offered += [name for name in self.adapted if columns_for(name, columns)]
         for name in self.wanted:
-            is_filled = name in offered or (not self.gather and column_for(name, columns))
-            if not is_filled and name not in self.optional:
+            if name not in offered and name not in self.optional:
                 raise InputError(
                     f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
                 )
@@ -55,15 +72,6 @@ class Scorer:
                 f"Reward '{self.name}' reads the column {wanted}, which {source} lacks. Name another with its "
                 f"`column` setting. {suggest(self.answer_columns[0], columns)}"
             )
-        for where, row in map(rows.__getitem__, range(len(rows) if self.kinds and not self.gather else 0)):
-            for name in self.kinds:
-                self.cell(name, row, where)
-
-    def cell(self, name: str, row: Row, where: str) -> Any:
-        try:
-            return cell_for(name, row, self.kinds.get(name))
-        except InputError as error:
-            raise InputError(f"Reward '{self.name}', on {where}: {error}") from None
 
 
 def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, Any]) -> Scorer:
@@ -83,6 +91,6 @@ def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, A
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     wanted = tuple(key for key in named if key not in fixed)
     optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
-    columns = (key for key in wanted if key not in (*SINGLE_NAMES, *BATCH_NAMES))
-    kinds = {key: kind for key in columns if (kind := kind_of(named[key], "completions" in wanted))}
-    return Scorer(name, 1.0, function, wanted, optional, takes_all, kinds)
+    # A batch reward is called as TRL calls it, with the columns as they are.
+    adapted = {key: named[key] for key in wanted if key not in SINGLE_NAMES and "completions" not in wanted}
+    return Scorer(name, 1.0, function, wanted, optional, takes_all, adapted)

@@ -71,12 +71,12 @@ class Plan:
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
         rows, eval_rows = _rows(shaped) if training else (None, _evaluated_rows(shaped))
-        if run.parallel == "fsdp" and any(source.has_images for source in filter(None, (rows, eval_rows))):
+        sources = list(filter(None, (rows, eval_rows)))
+        if run.parallel == "fsdp" and any(source.has_images for source in sources):
             raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
-        for source in filter(None, (rows, eval_rows)):
-            for scorer in scorers:
-                scorer.check_rows(source)
-            if script:
+        scorers = [scorer.fitted_to(sources) for scorer in scorers]
+        if script:
+            for source in sources:
                 agents.check_rows(script, source)
         blueprint = Blueprint.of(run.model, run.tokenizer, run.trust_remote_code)
         _check_weights(run, blueprint, training)

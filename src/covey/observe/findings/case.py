@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 from covey.records import Group, Metrics
 
 _FEWEST_STEPS, _FEWEST_GROUPS = 3, 16  # in a window, so that chance alone seldom fills it
+_FAILURES = ("errors", "timeouts", "crashes")  # of a call, which leave its score missing too
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,10 @@ class Case:
 
     def passed_over(self, reward: str) -> int:
         """A reward that does not apply to a row skips its whole group. One that lacks a `return` skips a part."""
-        return sum(batch.passed_over[reward] for batch in self.batches)
+        has_failed = any(
+            f"rewards/{reward}/{kind}" in line for line in self.steps[-self.window :] for kind in _FAILURES
+        )
+        return 0 if has_failed else sum(batch.passed_over[reward] for batch in self.batches)
 
     def mean(self, metric: str, end: int | None = None) -> float | None:
         """Over the window that ends after that many steps; by default the latest."""

@@ -7,7 +7,10 @@ from covey.observe.findings.finding import Finding
 
 _DROWNING = 10  # times the spread of another reward
 _PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
-_NO_SIGNAL = "No group has signal: within each, all completions got the same reward, so nothing is learnt."
+_TOO_EASY, _OTHER_DECIDES = "Use harder rows.", " If another reward says what is solved, name it in eval_pass.reward."
+_TOO_HARD = (
+    "Check the reward on these examples. Then try easier rows, partial credit, a larger group_size or `demonstrations`."
+)
 _RETURN_ZERO = "If a bad answer should count against the model, return 0 for it and not None."
 
 
@@ -17,26 +20,22 @@ def no_signal(case: Case) -> Iterator[Finding]:
     is_tied = groups > 1 and solved + failed == groups and (case.is_full or not case.has_had_signal)
     if not (case.setting.compares and is_tied and "reward" in case.steps[-1]):
         return
-    for name in (name for name, weight in case.setting.weights.items() if weight and case.passed_over(name)):
-        evidence = (
-            f"The reward '{name}' gave no score to {case.passed_over(name)} completion(s) beside those it scored."
+    setting, is_easy = case.setting, solved > failed
+    evidence = (
+        f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
+        f"going by a reward '{setting.deciding}' of at least {setting.solved_at:g}."
+    )
+    remedy = _TOO_EASY + _OTHER_DECIDES * (len(setting.weights) > 1) if is_easy else _TOO_HARD
+    if name := next((name for name, weight in setting.weights.items() if weight and case.passed_over(name)), None):
+        evidence += (
+            f" But '{name}' gave no score to {case.passed_over(name)} completion(s) beside those that it scored."
         )
-        yield Finding(f"passed_over/{name}", _NO_SIGNAL, evidence, _RETURN_ZERO, case.examples())
-        return
-    deciding, is_easy = case.setting.deciding, solved > failed
-    easy = "Use harder rows." + " If another reward says what is solved, name it in eval_pass.reward." * (
-        len(case.setting.weights) > 1
-    )
-    hard = (
-        "Check the reward on these examples. Then try easier rows, partial credit, a larger group_size or "
-        "`demonstrations`."
-    )
+        remedy = f"{_RETURN_ZERO} Otherwise: {remedy}"
     yield Finding(
         ("all_solved" if is_easy else "all_failed") + "/later" * case.has_had_signal,
-        _NO_SIGNAL,
-        f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
-        f"going by a reward '{deciding}' of at least {case.setting.solved_at:g}.",
-        easy if is_easy else hard,
+        "No group has signal: within each, all completions got the same reward, so nothing is learnt.",
+        evidence,
+        remedy,
         case.examples(),
     )
 
@@ -50,7 +49,7 @@ def constant(case: Case) -> Iterator[Finding]:
         mean = case.mean(f"rewards/{name}/mean")
         if mean is not None and (mean or name not in _PENALTIES):
             yield Finding(
-                f"constant/{name}",
+                f"{'never_earned' if name == setting.deciding and not mean else 'constant'}/{name}",
                 f"The reward '{name}' is constant, so it teaches nothing.",
                 f"It has not differed within any group in {len(case.steps)} steps; its mean is {mean:.3g}.",
                 "Unless it is a guard that is always met, check it on these examples, or give it partial credit.",
@@ -65,7 +64,7 @@ def missing(case: Case) -> Iterator[Finding]:
     partly = [share for share in shares.values() if 0 < share < 1]
     are_shared_out = sum(1 - share for share in partly) > 0.9 and len(partly) > 1
     for name, share in shares.items():
-        is_clear = case.is_full or (case.has_had_signal and case.passed_over(name))
+        is_clear = case.is_full or (case.has_had_signal and case.passed_over(name) > case.total("completions") / 4)
         if is_clear and (share == 1 or (share > 0.5 and not are_shared_out)):
             yield Finding(
                 f"missing/{name}",

@@ -38,7 +38,7 @@ def _run(folder: Path) -> dict[str, Any]:
     kinds = (str(line.get("kind")).partition("/") for line in findings)
     return {
         "step": steps[-1],
-        "verdict": asdict(verdict(metrics, [name for kind, _, name in kinds if kind == "constant"])),
+        "verdict": asdict(verdict(metrics, [name for kind, _, name in kinds if kind == "never_earned"])),
         "ends": {
             # An evaluation is already a mean over many prompts, and the first is the model before training.
             name: list(map(rounded, (values[0], values[-1]) if name.startswith("eval_") else ends(values)))
@@ -78,7 +78,7 @@ def _findings(lines: Iterable[logs.Line]) -> list[dict[str, Any]]:
 def _checksums(folder: Path) -> dict[str, str]:
     """Two runs may name the same files, and have found different things in them."""
     identity = RunFolder(folder, "none").identity()
-    sums = {"the rows": identity.get("data")} | identity.get("files", {})
+    sums = {key: identity.get(key) for key in ("data", "eval_data", "demonstrations")} | identity.get("files", {})
     return {f"checksum of {name}": str(value) for name, value in sums.items() if value is not None}
 
 

@@ -27,8 +27,8 @@ def ends(values: list[float]) -> tuple[float, float]:
     return sum(values[:width]) / width, sum(values[-width:]) / width
 
 
-def verdict(metrics: dict[str, Curve], constant: Sequence[str] = ()) -> Verdict:
-    """`constant` names the rewards that were found to be so."""
+def verdict(metrics: dict[str, Curve], never_earned: Sequence[str] = ()) -> Verdict:
+    """`never_earned` has the reward that says what is solved, if that was once found stuck at 0."""
     finite = {name: metrics.get(name, Curve()).finite() for name in (*_GOALS, "eval_reward", "frac_reward_zero_std")}
     if finite["frac_reward_zero_std"] and not finite["reward"] and not finite["teacher_kl"]:
         return Verdict("bad", "Not learning", "No completion has had a reward.")
@@ -60,7 +60,7 @@ def verdict(metrics: dict[str, Curve], constant: Sequence[str] = ()) -> Verdict:
     if gain > _CLEAR * noise:
         if held_out_gain < 0:
             return Verdict("mixed", "Learning, but held-out reward is down", evidence)
-        for name in (name for name in constant if not any(metrics.get(f"rewards/{name}/mean", Curve()).finite())):
+        for name in (name for name in never_earned if not any(metrics.get(f"rewards/{name}/mean", Curve()).finite())):
             return Verdict("mixed", f"Learning, but '{name}' has always been 0", evidence)
         return Verdict("good", "Learning", evidence)
     if held_out_gain > 0:

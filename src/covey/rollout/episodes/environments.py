@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from covey import plugins
-from covey.data.cells import cell_for, column_for, kind_of
+from covey.data.cells import cell_for, columns_for
 from covey.errors import InputError, brief, first_line, suggest
 from covey.parts import Source
 from covey.plugins import name_of
@@ -82,7 +82,7 @@ def _wanted(reset: Any, row: Row, seed: int, skip: int = 0) -> dict[str, Any]:
     """Parameters are filled by name, as a reward's are."""
     offered, parameters = {"seed": seed} | row | {"row": row}, list(inspect.signature(reset).parameters.values())[skip:]
     named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    filled = {p.name: cell_for(p.name, offered, kind_of(p)) for p in named if column_for(p.name, offered)}
+    filled = {p.name: cell_for(p, offered) for p in named if columns_for(p.name, offered)}
     for name in (p.name for p in named if p.name not in filled and p.default is p.empty):
         raise InputError(f"the environment's reset takes '{name}', which is no column. {suggest(name, offered)}")
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
