@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import covey
 from benchmarks.workloads import GSM8K, MODEL, hashed
 from covey.cli import orders
+from covey.run import runfile
 from tests import stock, tiny
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
@@ -34,9 +35,8 @@ def test_the_demo_learns_and_its_model_does_as_well_under_stock_transformers(tmp
     shown = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     before, after = map(int, re.search(r"(\d+)% before, (\d+)% after", shown).groups())
     saved = tmp_path / "model"
-    accuracy = stock_accuracy(
-        stock.load(saved), AutoTokenizer.from_pretrained(saved), tiny.lines(tmp_path / "test.jsonl")
-    )
+    model = AutoModelForCausalLM.from_pretrained(saved, dtype=runfile.read(tmp_path / "run.yaml")["dtype"])
+    accuracy = stock_accuracy(model, AutoTokenizer.from_pretrained(saved), tiny.lines(tmp_path / "test.jsonl"))
     print(shown, f"stock transformers: {accuracy:.0%}")
     assert before < 75
     assert after > 85
