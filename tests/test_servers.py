@@ -192,7 +192,8 @@ def test_bad_settings(train, no_weights, engine, words):
         train(engine=engine)
 
 
-@pytest.mark.parametrize("parallel", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_two_ranks_share_a_server(tmp_path, llama, server, parallel):
     keys = {"engine": server().url, "lag": 1, "steps": 3, "optimizer": LARGE_SGD, "objective": {"kl": 0.1}}
     file = projects.project(tmp_path, llama, **keys, parallel=parallel, reward_workers=0)

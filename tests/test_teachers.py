@@ -223,10 +223,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, wise, tmp_path, keys):
     projects.assert_same_run(train(**keys, out=tmp_path / "broken").out, unbroken.out)
 
 
-@pytest.mark.parametrize(
-    ("parallel", "whole"),
-    [("fsdp", True), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("fsdp", False), ("ddp", True)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("parallel", "whole"), [("fsdp", True), ("fsdp", False), ("ddp", True)])
 def test_two_ranks(tmp_path, llama, wise, server, parallel, whole):
     """One rank has no row for some teachers."""
     teachers = [{"model": wise, "when": {"want": "a"}}, {"url": server.url, "when": {"want": "f"}}, {"prompt": "hint"}]
