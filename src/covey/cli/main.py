@@ -197,6 +197,7 @@ def export(
 
 def _settings(context: typer.Context, launches: bool = False) -> "Run":
     from covey.compat import foreign
+    from covey.observe.folder import MARKER
     from covey.run import flags, settings
 
     if found := foreign.translation(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
@@ -205,7 +206,7 @@ def _settings(context: typer.Context, launches: bool = False) -> "Run":
         return foreign.run_of(found)
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():  # a run's folder stands for going on with it
-        if not (file / "covey.json").exists():
+        if not (file / MARKER).exists():
             raise InputError(f"{file} is a folder, and holds no run to go on with. Name a run file.")
         file, overrides = file / "run.yaml", {"out": file.absolute()} | overrides
     return settings.load(file, overrides)

@@ -12,6 +12,7 @@ import transformers
 from covey.errors import InputError, brief, suggest
 from covey.model import loading
 from covey.model.hardware import choose_device
+from covey.plugins import name_of
 from covey.rewards.classifier import Classifier
 
 _SCORED_AT_ONCE = 8
@@ -28,8 +29,7 @@ def named_rewards(functions: Any, tokenizers: Any) -> list[tuple[str, Callable[.
         if isinstance(given, str | os.PathLike | transformers.PreTrainedModel) or hasattr(given, "get_base_model"):
             found.append(_reward_model(given, tokenizer))
         elif callable(given):
-            inner = given if hasattr(given, "__name__") else getattr(given, "func", given)
-            found.append((getattr(inner, "__name__", type(inner).__name__).strip("<>"), given))
+            found.append((name_of(given).strip("<>"), given))
         else:
             raise InputError(f"reward_funcs: {brief(given)} is not a function, a classifier or a classifier's id.")
     return found

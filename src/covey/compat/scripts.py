@@ -17,6 +17,7 @@ from covey.errors import Interrupted
 from covey.model import loading
 from covey.model.adapters import loaded_onto
 from covey.observe.console import Console
+from covey.observe.folder import MARKER
 from covey.observe.watch import Observer
 from covey.parallel.ranks import Ranks, joined
 from covey.records import Metrics
@@ -24,7 +25,7 @@ from covey.run import api
 from covey.run.settings import Run
 from covey.training.checkpoints import Shelf
 
-_OF_A_RUN = ("covey.json", "run.yaml", "metrics.jsonl", "model", "checkpoints")
+_OF_A_RUN = (MARKER, "run.yaml", "metrics.jsonl", "model", "checkpoints")
 
 
 class Options:

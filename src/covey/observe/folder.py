@@ -22,7 +22,7 @@ FORMAT = 1
 Detail = Literal["text", "tokens", "none"]
 
 REPORT = "report.html"
-_MARKER = "covey.json"
+MARKER = "covey.json"
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "findings.jsonl")
 
 
@@ -38,7 +38,7 @@ class RunFolder(Observer):
         if not os.access(nearest, os.W_OK):
             raise InputError(f"out: {nearest} cannot be written to. Name another folder.")
         taken = [name for name in ("run.yaml", *_LOGS, "model", "checkpoints", REPORT) if (self.path / name).exists()]
-        if taken and not (self.path / _MARKER).exists():
+        if taken and not (self.path / MARKER).exists():
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
         if self._marker().get("format", FORMAT) > FORMAT:
             raise InputError(f"out: {self.path} was written by a newer covey. Upgrade covey.")
@@ -70,7 +70,7 @@ class RunFolder(Observer):
         try:
             yield
         finally:
-            if not (self.path / _MARKER).exists():  # the run never began
+            if not (self.path / MARKER).exists():  # the run never began
                 with suppress(OSError):
                     (self.path / ".lock").unlink()
                     for folder in made:
@@ -81,7 +81,7 @@ class RunFolder(Observer):
         """Cuts the logs back to these sizes, and returns the metrics that remain."""
         marker = {"format": FORMAT, "covey": covey.__version__, "identity": identity}
         with self._writing():
-            for name, text in ((_MARKER, json.dumps(marker) + "\n"), ("run.yaml", settings)):
+            for name, text in ((MARKER, json.dumps(marker) + "\n"), ("run.yaml", settings)):
                 (self.path / ".draft").write_text(text, encoding="utf-8")
                 (self.path / ".draft").replace(self.path / name)
             for log in (self.path / name for name in _LOGS):
@@ -144,7 +144,7 @@ class RunFolder(Observer):
 
     def _marker(self) -> dict[str, Any]:
         with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / _MARKER).read_bytes()))
+            return dict(json.loads((self.path / MARKER).read_bytes()))
         return {}
 
     def _append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:

@@ -16,6 +16,7 @@ from covey.model.loading import Blueprint, need_bitsandbytes, save
 from covey.model.precision import cast
 from covey.model.vision import Vision, processor_of
 from covey.model.weights import Setup, Weights, check_base, fingerprint
+from covey.observe.folder import MARKER
 from covey.parallel.ranks import Ranks
 from covey.parts import Located, build
 from covey.training.checkpoints import STATE, Checkpoint
@@ -27,7 +28,7 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | N
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"--out: {out} already exists. Name a new folder.")
     source = source.absolute()
-    if (source / "covey.json").exists():
+    if (source / MARKER).exists():
         source = source / "model"
     if (source / STATE).exists():
         with tempfile.TemporaryDirectory(

@@ -5,6 +5,7 @@ from typing import Any
 
 from covey.compat.shared.batches import Batches
 from covey.compat.sheet import Sheet, present
+from covey.observe.folder import MARKER
 
 _ALL = 1_000_000
 _STRATEGIES = {"no": "no", "false": "no", "steps": "steps", "true": "steps", "epoch": "epoch", "best": "best"}
@@ -41,7 +42,7 @@ def resumed(sheet: Sheet) -> dict[str, Any]:
     if not isinstance(named := sheet["resume_from_checkpoint"], str):
         return {}
     path = Path(named).absolute()
-    for folder in (folder for folder in (path, path.parent.parent) if (folder / "covey.json").exists()):
+    for folder in (folder for folder in (path, path.parent.parent) if (folder / MARKER).exists()):
         newest = max(folder.glob("checkpoints/step-*[0-9]"), default=path)
         if path not in (folder, newest):
             sheet.refuse("resume_from_checkpoint", f"a run goes on from its newest checkpoint, {newest.name}.")

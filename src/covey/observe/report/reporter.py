@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from covey.errors import InputError, first_line
-from covey.observe.folder import REPORT
+from covey.observe.folder import MARKER, REPORT
 from covey.observe.report import page
 from covey.observe.report.contents import contents
 from covey.observe.watch import Observer
@@ -68,7 +68,7 @@ def report(folders: Sequence[Path], out: Path | None = None) -> Path:
 def _check(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the folder that a run wrote, its `out`.")
-    if not any((folder / name).is_file() for name in ("metrics.jsonl", "covey.json")):
+    if not any((folder / name).is_file() for name in ("metrics.jsonl", MARKER)):
         inner = min((file.parent for file in folder.glob("*/metrics.jsonl")), default=None)
         remedy = f"Did you mean {inner}?" if inner else "Name the folder that a run wrote, its `out`."
         raise InputError(f"{folder} holds no run: it has no metrics.jsonl. {remedy}")
