@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
@@ -15,11 +15,11 @@ from safetensors import SafetensorError
 import covey
 from covey.errors import InputError
 from covey.observe.findings.finding import Finding
+from covey.observe.rollouts import Detail, json_number, rollout_lines
 from covey.observe.watch import Observer
 from covey.records import Group, Metrics
 
 FORMAT = 1
-Detail = Literal["text", "tokens", "none"]
 
 REPORT = "report.html"
 MARKER = "covey.json"
@@ -109,7 +109,7 @@ class RunFolder(Observer):
 
     def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._append("rollouts.jsonl", rollout_lines(step, groups, self._detail))
-        self._append("metrics.jsonl", [{name: _number(value) for name, value in metrics.items()}])
+        self._append("metrics.jsonl", [{name: json_number(value) for name, value in metrics.items()}])
 
     def found(self, step: int, finding: Finding) -> None:
         self._append("findings.jsonl", [{"step": step, **vars(finding)}])
@@ -155,33 +155,3 @@ class RunFolder(Observer):
     def _start_of(self, name: str) -> str:
         with (self.path / name).open(encoding="utf-8", errors="replace") as file:
             return file.readline() + file.readline()
-
-
-def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterator[dict[str, Any]]:
-    for index, group in enumerate(groups if detail != "none" else ()):
-        for trajectory in group.trajectories:
-            line = {
-                "step": step,
-                "group": index,
-                "prompt": group.prompt.row["prompt"],
-                "completion": trajectory.completion,
-                "rewards": trajectory.rewards,
-                "advantage": trajectory.advantage,
-                "finish": trajectory.finish,
-            }
-            if trajectory.opening is not None:
-                line["messages"] = trajectory.messages
-            if trajectory.extras:
-                line["extras"] = trajectory.extras
-            if detail == "tokens":
-                line["sequences"] = [
-                    {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(_number, t.logprobs))}
-                    | ({"temperatures": t.temperatures} if t.temperatures else {})
-                    for t in trajectory.transcripts
-                ]
-            yield line
-
-
-def _number(value: float) -> float | None:
-    """JSON has no NaN."""
-    return value if math.isfinite(value) else None

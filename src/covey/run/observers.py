@@ -13,8 +13,8 @@ from covey.objectives.advantages import Gdpo
 from covey.observe.callbacks import Callback
 from covey.observe.findings.case import Setting
 from covey.observe.findings.doctor import Doctor
-from covey.observe.folder import rollout_lines
 from covey.observe.report import Reporter
+from covey.observe.rollouts import rollout_lines
 from covey.observe.trackers.base import Tracking
 from covey.observe.watch import Observer, Watch
 from covey.records import Metrics

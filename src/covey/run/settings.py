@@ -19,7 +19,7 @@ from covey.model.loading import Quantize
 from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import recipe
-from covey.observe.folder import Detail
+from covey.observe.rollouts import Detail
 from covey.observe.trackers.choice import AnyTracker
 from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
 from covey.rewards.reward import Reward
