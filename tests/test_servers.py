@@ -12,10 +12,12 @@ import torch
 
 from covey import InputError
 from covey.engines.vllm import launch, routes
+from covey.engines.vllm.server import Remote, Server
 from covey.model import shipping
 from covey.model.adapters import Lora
 from covey.model.loading import Blueprint
 from covey.model.weights import Setup, Weights
+from covey.run.plan import Plan
 from tests import projects, stock, taught, tiny
 from tests.fake_vllm import FakeVllm
 from tests.samplers import LARGE_SGD, assert_samples_from_new_weights
@@ -263,3 +265,21 @@ def test_entropies_are_logged_on_request_though_a_server_gives_none(train, llama
     rows, _ = taught.sampled(stock.load(llama), line["sequences"][0], 1)
     assert line["extras"]["entropy"] == pytest.approx(-(rows.exp() * rows).sum(1).mean().item(), rel=1e-4)
     assert result.metrics[0]["entropy/min"] <= line["extras"]["entropy"] <= result.metrics[0]["entropy/max"]
+
+
+def test_offload_is_in_force_while_an_engine_starts_and_until_it_sleeps(train, llama, server, monkeypatch):
+    """On a CPU, a tensor that was moved to the host shows only in its new address."""
+    model, events = stock.load(llama), []
+    before = {parameter: parameter.data for parameter in model.parameters()}
+
+    def note(event):
+        events.append((event, all(now.data_ptr() != then.data_ptr() for now, then in before.items())))
+
+    start = Server.start
+    monkeypatch.setattr(Plan, "offloads", True)
+    monkeypatch.setattr(Server, "start", lambda *arguments: note("start") or start(*arguments))
+    monkeypatch.setattr(Remote, "rest", lambda _: note("sleep"))
+    monkeypatch.setattr(Remote, "describe", lambda _: note("started") or "")
+    train(model=model, tokenizer=tiny.tokenizer(), engine=server().url)
+    assert events[:2] == [("start", True), ("sleep", True)]
+    assert events[2][0] == "started"

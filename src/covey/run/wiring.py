@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from covey.data.feed import Feed, Place
@@ -66,15 +67,17 @@ class Wiring:
                 if steps:
                     memory.check_fits(self.plan, self.memory.needed, available)
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
-                self.engine = engine.start(plan.site, self.weights, self.network)
-                stack.callback(self.engine.close)
+                with self._offloaded():  # vLLM refuses to start unless its whole share of the device is free
+                    self.engine = engine.start(plan.site, self.weights, self.network)
+                    stack.callback(self.engine.close)
+                    self.engine.rest()
             self._faculty = tutors.faculty_of(plan, self._scoring(run.sampling.temperature), stack) if steps else None
             stage = stack.enter_context(closing(self._stage(plan.script))) if plan.script else None
             self.close = stack.pop_all().close
         audit = None if self.engine.max_gap is None else Audit(self.engine, self._scoring(1.0).logprobs, ranks)
         seed = (run.seed, _TRAINING)
         self.collector = Collector(
-            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._whole, audit, stage
+            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._ready, audit, stage
         )
 
     def evaluation(self, prompts: Prompts, collector: Collector | None = None) -> Evaluation:
@@ -98,17 +101,10 @@ class Wiring:
             faculty=self._faculty,
             syllabus=tutors.syllabus_of(plan),
         )
-
-        @contextmanager
-        def ready() -> Iterator[None]:
-            room = on_host(learner, weights, not run.engine.runs_the_model) if plan.offloads else nullcontext()
-            with room, self._whole():
-                yield
-
         # Resampling takes prompts beyond the steps' own, so then the epochs only set the number of steps.
         limit = None if run.objective.resample else plan.total_prompts
         feed = Feed(plan.prompts, run.seed, run.shuffle, run.prompts_per_step, limit, place)
-        collector = replace(self.collector, ready=ready)
+        collector = replace(self.collector, ready=partial(self._ready, learner))
         evaluation = None
         if plan.eval_prompts is not None:
             losses = tutors.held_out_losses(plan, learner)
@@ -132,8 +128,17 @@ class Wiring:
             script, Desk(*shared, run.history == "append", run.data.template_args), run.limits, Endpoint(address)
         )
 
-    def _whole(self) -> AbstractContextManager[None]:
-        return self.weights.gathered() if self.plan.run.engine.runs_the_model else nullcontext()
+    @contextmanager
+    def _ready(self, learner: Learner | None = None) -> Iterator[None]:
+        """Makes room for sampling, and gathers the weights if the engine samples from them."""
+        whole = self.weights.gathered() if self.plan.run.engine.runs_the_model else nullcontext()
+        with self._offloaded(learner), whole:
+            yield
+
+    def _offloaded(self, learner: Learner | None = None) -> AbstractContextManager[None]:
+        if not self.plan.offloads:
+            return nullcontext()
+        return on_host(self.weights, learner, with_model=not self.plan.run.engine.runs_the_model)
 
     def _scoring(self, temperature: float) -> Scoring:
         plan, tokens = self.plan, self.memory.micro_batch_tokens if self.steps else _TOKENS_TO_SCORE

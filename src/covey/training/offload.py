@@ -11,11 +11,14 @@ from covey.training.update import Learner
 
 
 @contextmanager
-def on_host(learner: Learner, weights: Weights, with_model: bool) -> Iterator[None]:
-    masters = weights.masters.tensors
-    state = [value for tensor in masters for value in learner.stepper.state_of(tensor).values()]
-    reference = learner.reference.values.values() if isinstance(learner.reference, Snapshot) else ()
-    moved = [t for t in (*masters, *state, *reference) if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
+def on_host(weights: Weights, learner: Learner | None, with_model: bool) -> Iterator[None]:
+    """Keeps the master weights, and any learner's optimiser state and reference, in host memory for a while."""
+    held = list(weights.masters.tensors)
+    if learner:
+        held += [value for tensor in weights.masters.tensors for value in learner.stepper.state_of(tensor).values()]
+        if isinstance(learner.reference, Snapshot):
+            held += learner.reference.values.values()
+    moved = [t for t in held if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
     # A quantised base stays: its scales are held apart from it.
     homes = {
         t: t.device for t in (*moved, *(weights.model.parameters() if with_model and not weights.quantize else ()))
