@@ -9,13 +9,13 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import httpx
-from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception_type, wait_exponential_jitter
+from tenacity import AsyncRetrying, RetryCallState, Retrying, retry_if_exception_type, wait_exponential, wait_random
 
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 180.0  # how long a request is retried, counted from its first failure
 _LONGEST_RETRY_AFTER = 600.0
-_BACKOFF = wait_exponential_jitter(0.5, max=15, jitter=0.5)
+_BACKOFF = wait_exponential(multiplier=0.5, max=15) + wait_random(0, 0.5)
 _sleep, _sleep_async = time.sleep, asyncio.sleep
 
 
