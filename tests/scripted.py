@@ -11,15 +11,19 @@ def save(folder, template=tiny.TEMPLATE):
     return str(folder)
 
 
-def speak(monkeypatch, reply):
-    """`reply` takes the text so far and the key of the draws. Log-probs are the model's own."""
+def speak(monkeypatch, reply, spelt=False):
+    """`reply` takes the text so far and the key of the draws. Log-probs are the model's own.
+
+    With `spelt`, the reply is drawn one character at a time, so it has no special tokens.
+    """
     tokenizer = tiny.byte_tokenizer()
 
     def advance(lanes, logits, vocabulary):
         for lane, logprobs in zip(lanes, logits.log_softmax(-1), strict=True):
             for draft in lane:
                 said = reply(tokenizer.decode(draft.request.prompt), draft.request.key)
-                token = [*tokenizer.encode(said), tiny.TURN_END][len(draft.tokens)]
+                ids = [token for piece in (said if spelt else [said]) for token in tokenizer.encode(piece)]
+                token = [*ids, tiny.TURN_END][len(draft.tokens)]
                 draft.add(token, logprobs[token].item(), 1.0)
 
     monkeypatch.setattr(batching, "advance", advance)

@@ -202,3 +202,19 @@ def test_an_episode_that_opens_with_images(train, start):
     result = train(model=start, **KEYS | {"group_size": 2}, episode=thrice, sampling={"max_tokens": 4})
     assert_step_matches(result, start, rollouts=with_pixels(result, start), frozen=TOWERS[start.name])
     assert result.metrics[0]["sampler_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("images", [[picture(0)], []], ids=["pictured", "text"])
+def test_a_placeholder_that_a_message_spells_stays_text(train, start, images):
+    processor = processor_of(Blueprint.of(str(start)), None, {})
+    tokenizer, text = processor.tokenizer, f"is <end> or {processor.image_token} a tag"
+    # Beside images, `<image>` in a row's text is the documented marker of an image's place.
+    text = text.replace("<image>", "<global-img>") if images else text
+    rows = [{"question": question, "images": images} for question in (text, "harmless")]
+    result = train(model=start, **KEYS | {"data": rows, "prompts_per_step": 2, "group_size": 2})
+    sequences = [line["sequences"][0] for line in tiny.lines(result.out / "rollouts.jsonl")[::2]]
+    spelt, harmless = (sequence["tokens"][: sequence["mask"].index(1)] for sequence in sequences)
+    assert tokenizer.decode(spelt) == tokenizer.decode(harmless).replace("harmless", text)
+    special = tokenizer.added_tokens_decoder
+    assert [token for token in spelt if token in special] == [token for token in harmless if token in special]
+    assert result.metrics[0]["sampler_gap"] < 1e-4

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from covey.control_tokens import ControlTokens
 from covey.errors import InputError, brief, suggest
 from covey.model import loading
 from covey.model.hardware import choose_device
@@ -67,17 +68,24 @@ def _reward_model(given: Any, tokenizer: Any) -> tuple[str, Callable[..., Any]]:
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # by which it finds the last token
+    controls = ControlTokens(tokenizer)
+
+    def encode(prompt: Any, completion: Any) -> dict[str, list[int]]:
+        if isinstance(prompt, str):  # the user may have formatted it with control tokens
+            text = prompt + controls.escape(completion, "assistant")
+        else:
+            text = tokenizer.apply_chat_template(controls.escape_messages(prompt + completion), tokenize=False)
+        return {"input_ids": controls.encode(text)}
 
     @torch.no_grad()
     def score(prompts: list[Any], completions: list[Any]) -> list[float]:
         if moves:  # only now has the process been given its device
             model.to(choose_device("auto"))
-        wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        texts = [
-            each if isinstance(each, str) else tokenizer.apply_chat_template(each, tokenize=False) for each in wholes
-        ]
-        keys = {"return_tensors": "pt", "padding": True, "padding_side": "right", "add_special_tokens": False}
-        batches = (tokenizer(texts[at : at + _SCORED_AT_ONCE], **keys) for at in range(0, len(texts), _SCORED_AT_ONCE))
+        inputs = [encode(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        batches = (
+            tokenizer.pad(inputs[at : at + _SCORED_AT_ONCE], padding_side="right", return_tensors="pt")
+            for at in range(0, len(inputs), _SCORED_AT_ONCE)
+        )
         return [value for batch in batches for value in model(**batch.to(model.device)).logits[:, 0].tolist()]
 
     return Path(model.name_or_path).name or "reward_model", score

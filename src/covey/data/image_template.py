@@ -1,9 +1,11 @@
 """From a prompt with images to its token ids and the model's other inputs."""
 
+import copy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from covey.control_tokens import ControlTokens, unescape
 from covey.data import images
 from covey.data.template import Template
 from covey.errors import InputError, first_line
@@ -30,7 +32,7 @@ class ImageTemplate(Template):
 
     def _source(self, row: Row) -> Unprocessed:
         messages = [_in_parts(message) for message in row["prompt"]]
-        tokens = self.tokenizer.encode(self.render(row), add_special_tokens=False)
+        tokens = self.ids(self.render(row))
         keys = dict(row.get("chat_template_kwargs") or {}) | ({"tools": row["tools"]} if row.get("tools") else {})
         return Unprocessed(messages, keys, tokens, images.opened(row))
 
@@ -41,10 +43,21 @@ class ImageTemplate(Template):
         if self.is_plain:
             raise InputError("the model has no chat template to place the images. Give one as `data.chat_template`.")
         text, opened = self.render(row), images.opened(row)
+        if self.controls.is_spelt_in(text):
+            processor = self._escaping_processor
+        else:
+            processor, text = self.processor, unescape(text)
         try:
-            return self.processor(text=[text], images=[opened], add_special_tokens=False, return_tensors="pt")
+            return processor(text=[text], images=[opened], add_special_tokens=False, return_tensors="pt")
         except Exception as error:  # each model has a processor of its own
             raise InputError(f"the model's processor rejects this prompt: {first_line(error)}") from None
+
+    @cached_property
+    def _escaping_processor(self) -> Any:
+        """A copy of the processor that reads escaped text, in which a message's `<image>` is no placeholder."""
+        processor = copy.copy(self.processor)
+        processor.tokenizer = ControlTokens(processor.tokenizer, self.chat_template).escaping_tokenizer
+        return processor
 
 
 _OF_THE_TEXT = ("input_ids", "attention_mask")

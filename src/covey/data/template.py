@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from covey.control_tokens import ControlTokens, unescape
 from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
 from covey.data.text import read_text
@@ -19,9 +20,14 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _THOUGHT, _END_OF_THOUGHT = "<think>", "</think>"
 _CLOSING_TOKENS = 3  # an end token may have a line break after it
 
+# A chat template for messages that the user has already formatted. Like a plain-text prompt, they are not escaped.
+PREFORMATTED = "{% for m in messages %}{{ m.content }}{% endfor %}"
+
 
 @dataclass(frozen=True)
 class Template:
+    """A model's chat template and tokenizer. Only the template writes control tokens; a message's text stays text."""
+
     tokenizer: Any
     embedded: int | None = None  # how many ids the model has embeddings for
     chat_template: str | None = None  # Jinja text to use instead of the tokenizer's
@@ -29,27 +35,49 @@ class Template:
 
     takes_images: ClassVar[bool] = False
 
+    @cached_property
+    def controls(self) -> ControlTokens:
+        """This model's control tokens."""
+        return ControlTokens(self.tokenizer, self.chat_template)
+
     def render(self, row: Row) -> str:
-        prompt = row["prompt"]
-        if isinstance(prompt, str):
-            return prompt or str(self.tokenizer.decode(row["input_ids"]))
+        """The prompt as escaped text, for `ids`. Pass it through `unescape` before showing it to anyone."""
+        if isinstance(row["prompt"], str):
+            return row["prompt"] or str(self.tokenizer.decode(row["input_ids"]))
+        row = self._escaped(row)
         if self.calls and not self.calls.is_native:
-            prompt = spelt_out(prompt, row.get("tools") or ())
-            row = row | {"prompt": prompt, "tools": None}
+            row = row | {"prompt": spelt_out(row["prompt"], row.get("tools") or ()), "tools": None}
         arguments = self.arguments(row)
         if self.is_plain:
             return _plainly(row)
         try:
-            return str(self.tokenizer.apply_chat_template(prompt, tokenize=False, **arguments))
+            return str(self.tokenizer.apply_chat_template(row["prompt"], tokenize=False, **arguments))
         except Exception as error:  # templates are programs, and raise what they like
-            raise InputError(f"the model's chat template rejects this prompt: {first_line(error)}") from None
+            raise InputError(f"the model's chat template rejects this prompt: {unescape(first_line(error))}") from None
+
+    def _escaped(self, row: Row) -> Row:
+        if self.chat_template == PREFORMATTED:
+            return row
+        escape, arguments = self.controls.escape, row.get("chat_template_kwargs") or {}
+        try:
+            return row | {
+                "prompt": self.controls.escape_messages(row["prompt"]),
+                "tools": escape(row.get("tools")),
+                # Arguments such as `bos_token` tell the template which control token to write.
+                "chat_template_kwargs": {
+                    name: value if name.endswith("_token") else escape(value, "system")
+                    for name, value in arguments.items()
+                },
+            }
+        except RecursionError:
+            raise InputError("the prompt's tools or messages are nested too deeply.") from None
 
     def reply(self, row: Row, message: Message, ends: Container[int]) -> list[int]:
         """The ids with which the model would answer the row with this message, up to one of the `ends`."""
         before, text, closing = self.render(row), text_of(message["content"]), [self.tokenizer.eos_token_id]
         if not isinstance(row["prompt"], str):
             after = self._closed(row, message)
-            text = _reply_text(before, after, message)
+            text = _reply_text(before, after, self._escaped(row | {"prompt": [message]})["prompt"][0])
             # Some templates end a turn only by opening the next.
             following = {"role": "tool" if "tool_calls" in message else "user", "content": "?"}
             with suppress(InputError):
@@ -101,9 +129,10 @@ class Template:
         return tuple(tokens)
 
     def ids(self, text: str) -> list[int]:
+        """The ids of escaped text, such as `render` gives or any part of that."""
         if broken := _HALF_CHARACTER.search(text):
             raise InputError(f"the prompt holds half of a character, {broken[0]!a}. It was probably cut short.")
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self.controls.encode(text)
 
     def media(self, row: Row, length: int) -> Media | None:
         return None
@@ -122,9 +151,15 @@ class Template:
 
     @cached_property
     def _start(self) -> list[int]:
-        """What the tokenizer puts before a text. What it puts after, such as an end token, a prompt must not have."""
-        bare, full = (self.tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
-        return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+        """What the tokenizer puts after a text, such as an end token, a prompt must not have."""
+        return added_around(self.tokenizer)[0]
+
+
+def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that `add_special_tokens=True` puts before a text, and those that it puts after."""
+    bare, full = (tokenizer.encode("a", add_special_tokens=added) for added in (False, True))
+    starts = (at for at in range(len(full)) if full[at : at + len(bare)] == bare)
+    return next(((full[:at], full[at + len(bare) :]) for at in starts), ([], []))
 
 
 def jinja(setting: str | None) -> str | None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from covey import plugins
+from covey.control_tokens import ControlTokens
+from covey.data.template import added_around
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
 from covey.parts import Count, Located, Source
@@ -56,19 +58,21 @@ class RewardModel(Builtin):
         tokenizer, limit = classifier.tokenizer, self.max_len or classifier.context
         if self.max_len and classifier.context and self.max_len > classifier.context:
             raise InputError(f"reward_model: max_len is {limit}, but the model reads at most {classifier.context}.")
-        tokenizer.truncation_side = "left"  # the completion, which is being scored, comes last
+        controls, around = ControlTokens(tokenizer), added_around(tokenizer)
 
         def encode(row: Row) -> Tokens:
             is_text = isinstance(row["prompt"], str)
             templated = bool(self.chat_template or (tokenizer.chat_template and not is_text))
             if templated:
-                text = _render(tokenizer, row["messages"])
+                text = _render(tokenizer, controls.escape_messages(row["messages"]))
+            elif is_text:  # the user may have formatted the prompt with control tokens
+                text = row["prompt"] + controls.escape(row["completion"], "assistant")
             else:
-                text = ("" if is_text else "\n\n").join(str(turn.get("content") or "") for turn in row["messages"])
-            # A template writes its own special tokens.
-            return tuple(
-                tokenizer.encode(text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit)
-            )
+                text = "\n\n".join(str(turn.get("content") or "") for turn in controls.escape_messages(row["messages"]))
+            before, after = ([], []) if templated else around  # a template writes its own special tokens
+            ids = controls.encode(text)
+            excess = len(before) + len(ids) + len(after) - limit if limit else 0
+            return (*before, *ids[max(0, excess) :], *after)  # the completion, which is being scored, comes last
 
         return lambda rows: classifier.logits([encode(row) for row in rows], self.batch_size or _BATCH_SIZE)
 

@@ -77,7 +77,8 @@ class Reader:
                 return ids[: ends[0] + 1]
         if messages[-1].get("tool_calls"):
             raise InputError("the chat template does not show where this tool call starts and ends. Pass its Choice.")
-        return desk.template.ids(str(messages_of(messages[-1:])[0]["content"]))
+        content = str(messages_of(messages[-1:])[0]["content"])
+        return desk.template.ids(desk.template.controls.escape(content, "assistant"))
 
 
 def _extra(item: Any) -> dict[str, Any]:

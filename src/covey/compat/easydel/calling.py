@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from covey.compat import script_rewards
+from covey.control_tokens import unescape
 from covey.data.rows import Rows
 from covey.data.source import Data
 from covey.data.template import Template
@@ -30,7 +31,7 @@ def as_reward(name: str, function: Callable[..., Any], template: Template, max_l
         ]
         offered = {
             "prompts": batch["prompt"],
-            "prompt_texts": list(map(template.render, rows)),
+            "prompt_texts": [unescape(template.render(each)) for each in rows],
             **dict.fromkeys(("completions", "raw_completions"), completions),
             **dict.fromkeys(("completion_texts", "raw_text"), completion),
             **{key: [None] * len(rows) for key in ("reasoning", "tool_calls")},  # nothing is parsed out of the text
@@ -60,7 +61,7 @@ class Tokenized:
     def __iter__(self) -> Iterator[Row]:
         shaped = (row for _, row in Rows(self.data))
         while rows := list(islice(shaped, _AT_ONCE)):
-            batch = script_rewards.columns_of(rows) | {"prompt": list(map(self.template.render, rows))}
+            batch = script_rewards.columns_of(rows) | {"prompt": [unescape(self.template.render(row)) for row in rows]}
             with user_code("data_tokenize_fn"):
                 made = self.function(batch, tokenizer=self.tokenizer, tools=self.tools)
             if "input_ids" not in made or any(len(cells) != len(rows) for cells in made.values()):

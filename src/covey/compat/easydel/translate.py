@@ -10,8 +10,8 @@ from covey.compat.shared.batches import Batches
 from covey.compat.shared.optimizer import optimizer
 from covey.compat.shared.tracking import tracking
 from covey.compat.sheet import Sheet, present
+from covey.data.template import PREFORMATTED
 
-_AS_THEY_ARE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 _OWN_READING = "covey reads all rows first, and draws them by the trainer's settings"
 _OF_JAX = ("param_dtype", "precision", "verbose", "device", "from_torch")
 
@@ -61,7 +61,7 @@ def _data(sheet: Sheet) -> Keys:
     return present(
         path=listed or None,
         chat=False,
-        chat_template=_AS_THEY_ARE if sheet["skip_apply_chat_template"] else None,
+        chat_template=PREFORMATTED if sheet["skip_apply_chat_template"] else None,
         template_args=sheet["chat_template_kwargs"],
         tools=[_schema(tool) for tool in sheet["tools"] or ()] or None,
         max_prompt_tokens=limit,

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from covey.background import fulfil
+from covey.control_tokens import unescape
 from covey.data.template import Template
 from covey.engines.base import Completion, Request, Sampling
 from covey.engines.draft import Vocabulary
@@ -54,7 +55,7 @@ class Conversation:
         desk.vocabulary.guide(question.sampling)
         context, forced = self.context(question), self._forced(question)
         tokens = (*context.tokens, *question.begun, *desk.template.ids(forced))
-        forced = desk.vocabulary.text(list(question.begun)) + forced
+        forced = desk.vocabulary.text(list(question.begun)) + unescape(forced)
         requests = self._requests(question, tokens)
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
@@ -116,7 +117,7 @@ class Conversation:
         calls, choice = self.desk.template.calls, question.tool_choice
         if calls is None or choice in ("auto", "none"):
             return ""
-        opening = calls.opening(choice.partition("=")[2] or None)
+        opening = calls.opening(self.desk.template.controls.escape(choice.partition("=")[2]) or None)
         is_closed = self.desk.template.render(question.row).rstrip().endswith(_END_OF_THOUGHT)  # thinking is off
         return opening.lstrip().removeprefix(_END_OF_THOUGHT).lstrip() if is_closed else opening
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from covey.control_tokens import replace_last
 from covey.data.messages import text_of
 from covey.data.template import Template
 from covey.errors import InputError, brief
@@ -39,12 +40,13 @@ class View:
         if transcript.prompt[:start] == prompt.tokens:
             opening = self.template.encode(self.row(row))
         else:  # an episode has added to the question, or put something before it
-            start, text = len(transcript.prompt), self.template.tokenizer.decode(transcript.prompt)
+            start, controls = len(transcript.prompt), self.template.controls
             asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][_last_question(row)]["content"]
-            before, found, after = text.rpartition(text_of(asked).strip() or "\0")
-            if not found:
+            told = controls.escape(self.told(row), "user")
+            text = replace_last(controls.decode(transcript.prompt), text_of(asked).strip() or "\0", told)
+            if text is None:
                 return None
-            opening = tuple(self.template.ids(before + self.told(row) + after))
+            opening = tuple(self.template.ids(text))
         mask, logprobs = (False,) * len(opening), (0.0,) * len(opening)
         return replace(
             transcript,

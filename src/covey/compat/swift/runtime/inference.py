@@ -29,18 +29,19 @@ _LONGEST_REPLY = 2048  # where a plugin sets no max_tokens
 class Template:
     def __init__(self, tokenizer: Any, classifier: "Classifier | None" = None) -> None:
         self.tokenizer = self.processor = tokenizer
-        self._classifier = classifier
+        self._classifier, self._template = classifier, rendering.Template(tokenizer)
 
     def encode(self, inputs: InferRequest | dict[str, Any]) -> dict[str, Any]:
         """A conversation that the assistant has closed is encoded as it stands; any other, for the next reply."""
         messages = [m | {"content": text_of(m["content"])} for m in conversation(fields_of(inputs)["messages"])]
         if messages[-1]["role"] != "assistant":
-            return {"input_ids": list(rendering.Template(self.tokenizer).encode({"prompt": messages}))}
+            return {"input_ids": list(self._template.encode({"prompt": messages}))}
+        escaped = self._template.controls.escape_messages(messages)
         if self.tokenizer.chat_template:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False)
+            ids = self._template.ids(self.tokenizer.apply_chat_template(escaped, tokenize=False))
         else:
-            text = "\n\n".join(message["content"] for message in messages)
-        ids = self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template, verbose=False)
+            before, after = rendering.added_around(self.tokenizer)
+            ids = before + self._template.ids("\n\n".join(message["content"] for message in escaped)) + after
         limit = self._classifier and self._classifier.context
         return {"input_ids": ids[-limit:] if limit else ids}  # the completion, which is being scored, comes last
 

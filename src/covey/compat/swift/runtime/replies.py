@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from covey.control_tokens import ControlTokens
 from covey.engines.draft import Vocabulary
 from covey.errors import InputError, brief
 from covey.rollout.chat.question import Question
@@ -45,7 +46,7 @@ class Reply:
         if mask is not None:
             self.has_mask.add(turn)
 
-    def rewrite(self, text: str, is_open: bool) -> None:
+    def rewrite(self, text: str, controls: ControlTokens, is_open: bool) -> None:
         """Keeps the ids as far as they still spell the text. One that `is_open` will be continued."""
         inner = [slot for slot in self.slots if not self._closes(slot)]
         ids = [slot.token for slot in inner]
@@ -54,7 +55,8 @@ class Reply:
             return
         kept = spelling(self.vocabulary, ids, text)
         rest = text[len(self.vocabulary.text(ids[:kept])) :]
-        self.slots = inner[:kept] + list(map(Slot, encoded(self.vocabulary, rest)))
+        added = controls.encode_continuation(controls.escape(rest, "assistant"))  # it may be a tool's result
+        self.slots = inner[:kept] + list(map(Slot, added))
 
     def aligned(self, turns: list[int], ids: Sequence[int], mask: Sequence[int] | None) -> tuple[list[Slot], Masks]:
         """Finds those turns among the ids. Each may have lost its end, and have other ids around it."""
@@ -102,12 +104,6 @@ def spelling(vocabulary: Vocabulary, ids: list[int], text: str) -> int:
     while not text.startswith(vocabulary.text(ids[:count])):
         count -= 1
     return count
-
-
-def encoded(vocabulary: Vocabulary, text: str) -> list[int]:
-    """For the middle of a message. Alone, some tokenizers would put a space before the text."""
-    alone, line, after = (vocabulary.tokenizer.encode(x, add_special_tokens=False) for x in (text, "\n", f"\n{text}"))
-    return list(after[len(line) :] if after[: len(line)] == line else alone)
 
 
 def shared(one: Sequence[int], other: Sequence[int]) -> int:

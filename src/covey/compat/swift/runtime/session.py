@@ -30,18 +30,19 @@ class Session:
         await asyncio.sleep(0)  # or a scheduler that retries after a refusal would stop all the others
         question = self._question(protocol.fields_of(request), config)
         is_open, reply = question.messages[-1]["role"] == "assistant", None
+        controls = self._recording.desk.template.controls
         for earlier in self._replies[-1:]:
             before = len(earlier.question.messages)
             shown = question.messages[before : before + 1]
             if question.messages[:before] == earlier.question.messages and shown and shown[0]["role"] == "assistant":
                 reply = earlier if is_open and len(question.messages) == before + 1 else None
                 if reply is None and "tool_calls" not in shown[0]:
-                    earlier.rewrite(shown[0]["content"], is_open=False)
+                    earlier.rewrite(shown[0]["content"], controls, is_open=False)
                     self._recording.restate(earlier.question, shown[0]["content"], earlier.ids)
         begun = question.messages.pop()["content"] if is_open else ""
         reply = reply or Reply(question, self._vocabulary)
         slots = reply.slots
-        reply.rewrite(begun, is_open=True)
+        reply.rewrite(begun, controls, is_open=True)
         try:
             (turn,) = await asyncio.wrap_future(self._recording.ask(replace(question, begun=tuple(reply.ids))))
         except BaseException:
