@@ -3,7 +3,8 @@
 import secrets
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -71,15 +72,23 @@ class Conversation:
             if len(completions) == question.n and not future.done():
                 fulfil(future, turns)
 
-        def ended(_: object) -> None:
-            desk.pending.discard(future)
+        def failed(error: Exception) -> None:
+            with suppress(InvalidStateError):  # it was cancelled, or another of its choices failed first
+                future.set_exception(error)
+
+        def ended(finished: Future[list[Turn]]) -> None:
+            desk.pending.discard(finished)
             for order in orders:
                 order.is_withdrawn = True
+            orders.clear()  # they refer to the future, and the cycle would keep the messages until a full collection
 
-        orders = [Order(r, partial(done, at), drew and partial(drew, at)) for at, r in enumerate(requests)]
+        orders = [
+            Order(request, done=partial(done, at), drew=drew and partial(drew, at), failed=failed)
+            for at, request in enumerate(requests)
+        ]
         desk.pending.add(future)
         future.add_done_callback(ended)
-        desk.place(orders)
+        desk.place(list(orders))
         return future
 
     def restate(self, question: Question, text: str, ids: Sequence[int]) -> None:
