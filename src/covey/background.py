@@ -2,14 +2,36 @@
 
 import asyncio
 import inspect
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
+    """Starts a daemon thread whose current CUDA device is the calling thread's. A plain thread's is always device 0."""
+    select_device = _device_selector()
+
+    def run() -> None:
+        select_device()
+        work()
+
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _device_selector() -> Callable[[], None]:
+    """A function that makes the calling thread's CUDA device the current one of whichever thread runs it."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)  # not imported here: reward workers do without torch
+    if cuda is None or not cuda.is_initialized():
+        return lambda: None
+    return partial(cuda.set_device, cuda.current_device())
 
 
 class EventLoop:
@@ -22,7 +44,8 @@ class EventLoop:
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], name=self._name, daemon=True).start()
+            self._loop.set_default_executor(ThreadPoolExecutor(initializer=_device_selector()))  # for `to_thread`
+            start_thread(partial(_serve, self._loop), self._name)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
@@ -51,7 +74,7 @@ class Sideline:
             return await function(*args, **keywords)
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            threading.Thread(target=_work, args=[self._jobs], name="covey-sideline", daemon=True).start()
+            start_thread(partial(_work, self._jobs), "covey-sideline")
         future = Future[Any]()
         self._jobs.put(partial(fulfil, future, partial(function, *args, **keywords)))
         try:

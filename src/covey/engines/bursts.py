@@ -1,6 +1,5 @@
 """Decoding several tokens at a time in tensors of fixed shape, so that a step can be replayed as a CUDA graph."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 from covey.engines.base import Sampling
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.draw import draw, drawable
+from covey.engines.syncs import SyncDetector
 from covey.model.attention import KeyValueStore, TableLayout
 from covey.model.layout import Indices
 from covey.model.paths import Packed
@@ -31,7 +31,7 @@ class Bursts:
         self._path, self._store, self._vocabulary, self._sampling = path, store, vocabulary, sampling
         self._longest, self._spare = longest, store.capacity - 1
         self._buckets: dict[int, _Bucket] = {}
-        self._capture = Capture() if path.device.type == "cuda" else plainly
+        self._capture = Capture(path.device) if path.device.type == "cuda" else plainly
 
     def suits(self, sampling: Sampling, longest: int) -> bool:
         return sampling == self._sampling and longest <= self._longest and self._spare == self._store.capacity - 1
@@ -57,7 +57,7 @@ class Bursts:
         columns = (column[:steps].T.tolist() for column in bucket.drawn)
         for draft, *drawn in zip(drafts, *columns, strict=False):
             for values in zip(*drawn, strict=True):
-                if not draft.finish:
+                if not draft.is_over:
                     draft.add(*values)
 
     def close(self) -> None:
@@ -103,20 +103,28 @@ def plainly(step: Step) -> Step:
 
 
 class Capture:
-    """As `plainly`, but gives a graph, unless the model waits on the device in mid-step, as some routers do."""
+    """Runs a step once and returns it as a CUDA graph, or unchanged if it synchronises with the host.
 
-    def __init__(self) -> None:
+    Some MoE routers do. The thread's current CUDA device must be `device`, as it is under `Path.running`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._pool: Any = None
         self._is_possible = True
 
     def __call__(self, step: Step) -> Step:
-        if not (self._is_possible and _runs_without_waiting(step)):
+        if not self._is_possible:
+            return plainly(step)
+        with SyncDetector(self._device) as detector:
+            step()
+        if detector.found:
             self._is_possible = False
-            return plainly(step)  # a failed try changed nothing but cache slots, which are written again
+            return step
         if self._pool is None:
             torch.cuda.empty_cache()  # the last batch's pool is given back only now, and a capture cannot ask for it
             self._pool = torch.cuda.graph_pool_handle()
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream()
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self._device)
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
@@ -132,21 +140,6 @@ class Capture:
 
 
 @cache
-def _side_stream() -> Any:
-    """One for all captures: memory and cuBLAS workspaces are kept per stream."""
-    return torch.cuda.Stream()
-
-
-def _runs_without_waiting(step: Step) -> bool:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
-        try:
-            torch.cuda.set_sync_debug_mode("error")
-            step()
-        except RuntimeError as error:
-            if "synchronizing" not in str(error):
-                raise
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return True
+def _side_stream(device: torch.device) -> Any:
+    """One for all captures on a device: memory and cuBLAS workspaces are kept per stream."""
+    return torch.cuda.Stream(device)

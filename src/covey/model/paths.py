@@ -47,7 +47,9 @@ class Path(ABC):
     def running(self) -> Iterator[None]:
         """Must be held around a forward pass and its backward pass."""
         eagerly = attention_named(self.model.config.get_text_config(), "eager") if self.is_eager else nullcontext()
-        with TURN, self.fusion.applied() if self.fusion else nullcontext(), eagerly:
+        # CUDA's current device is a thread's own and starts at 0. Streams, graphs and Triton kernels follow it.
+        current = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with TURN, current, self.fusion.applied() if self.fusion else nullcontext(), eagerly:
             yield
 
     def score(

@@ -107,7 +107,7 @@ def joined(device: str) -> Iterator[Ranks]:
     if on_gpu:
         if local >= torch.cuda.device_count():
             raise InputError(f"torchrun started more processes here than there are GPUs, {torch.cuda.device_count()}.")
-        torch.cuda.set_device(local)
+        torch.cuda.set_device(local)  # for this thread only; `background.start_thread` passes it on to others
     elif device == "mps" or (device == "auto" and torch.backends.mps.is_available()):
         raise InputError("Several processes cannot share an MPS device. Run one, or set device: cpu.")
     if not dist.is_initialized():

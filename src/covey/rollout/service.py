@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-from covey.background import fulfil
+from covey.background import fulfil, start_thread
 from covey.engines.base import Engine
 from covey.engines.orders import Order, Orders
 from covey.errors import InputError
@@ -25,8 +25,7 @@ class Service:
         self._engine, self._loaded, self.desk = engine, loaded, replace(desk, place=self._place)
         self._orders, self._lock, self._is_closed = Orders(), threading.Lock(), False
         self._jobs = SimpleQueue[tuple[Orders, Callable[[], None] | None]]()
-        self._thread = threading.Thread(target=self._work, args=[self._orders], name="covey-engine", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(partial(self._work, self._orders), "covey-engine")
 
     def between(self, work: Callable[[], T]) -> Future[T]:
         """Does `work` once the questions so far are answered. Later ones wait for it."""
@@ -49,6 +48,8 @@ class Service:
         former.close()
 
     def _place(self, orders: list[Order]) -> None:
+        for order in orders:
+            order.isolated = Exception  # unlike a batch of training, a server outlives any one request's error
         with self._lock:
             self._check_open()
             self._orders.add(orders)
@@ -60,7 +61,10 @@ class Service:
     def _work(self, orders: Orders) -> None:
         while True:
             while not orders.are_over:
-                self._serve(orders) if orders.are_waiting else orders.wait()
+                if orders.are_waiting:
+                    self._serve(orders)
+                else:
+                    orders.wait()
             orders, job = self._jobs.get()
             if job is None:
                 return
