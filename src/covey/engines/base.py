@@ -10,9 +10,12 @@ from annotated_types import Gt, Le
 
 from covey.engines.grammar import SchemaText
 from covey.engines.orders import Order, Orders
-from covey.errors import InputError
+from covey.errors import InputError, brief
 from covey.parts import Count, NonNegative, Positive, Share, Whole
 from covey.records import Finish, Media
+
+# Logits are divided by both the temperature and the repetition penalty, and must stay finite in float32.
+_LEAST_DIVISOR, _MOST_DIVISOR = 1e-15, 1e15
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Sampling:
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise InputError("an empty string in `stop` would end every completion at once. Remove it.")
+        for stop in self.stop:
+            if any("\ud800" <= character <= "\udfff" for character in stop):
+                raise InputError(f"the stop string {brief(stop)} holds half of a character (a lone surrogate).")
+        allowed = f"between {_LEAST_DIVISOR:g} and {_MOST_DIVISOR:g}"
+        if self.temperature and not _LEAST_DIVISOR <= self.temperature <= _MOST_DIVISOR:
+            raise InputError(f"temperature must be 0 for greedy sampling, or {allowed}, not {self.temperature:g}.")
+        if not _LEAST_DIVISOR <= self.repetition_penalty <= _MOST_DIVISOR:
+            raise InputError(f"repetition_penalty must be {allowed}, not {self.repetition_penalty:g}.")
         if self.regex is not None and self.json_schema is not None:
             raise InputError("give `regex` or `json_schema`, not both.")
         if self.is_guided and self.ignore_eos:
@@ -68,6 +79,11 @@ class Request:
     media: Media | None = None
     alternatives: int = 0  # how many of the likeliest tokens to report at each place
     kin: tuple[int, ...] = ()  # the same for requests that share a prefix; by default, the key of the group
+
+    @property
+    def is_episode_turn(self) -> bool:
+        """Whether an episode asks it, whose next turn will probably extend it. Only episodes set `kin`."""
+        return bool(self.kin)
 
 
 @dataclass(frozen=True)

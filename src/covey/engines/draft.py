@@ -13,6 +13,8 @@ from covey.engines.orders import Order
 from covey.model.loading import Blueprint
 from covey.records import Finish
 
+_UNIFORMS_AHEAD = 32
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -48,8 +50,10 @@ class Vocabulary:
 
 
 class Draft:
+    """A completion in progress. Only `add` changes it, so it can leave a batch and go on in another."""
+
     def __init__(self, order: Order, vocabulary: Vocabulary, version: int) -> None:
-        self._order, self._vocabulary, self._version = order, vocabulary, version
+        self.order, self._vocabulary, self._version = order, vocabulary, version
         self.request = request = order.request
         self.sampling, self.manner = request.sampling, request.sampling.manner
         self.alternatives: list[dict[int, float]] = []
@@ -59,28 +63,44 @@ class Draft:
         self._logprobs: list[float] = []
         self._entropy = 0.0
         self._random = np.random.default_rng(request.key)
+        self._uniforms: list[float] = []  # one for each token
         # A token holds at least one byte, so this many cover any stop string.
         self._tail = max((len(stop.encode()) + 1 for stop in self.sampling.stop), default=0)
 
     @property
     def is_over(self) -> bool:
-        return self.finish is not None or self._order.is_withdrawn
+        return self.finish is not None or self.order.is_withdrawn
 
     @property
     def progress(self) -> float:
         return len(self.tokens) / self.sampling.max_tokens
 
-    def uniform(self) -> float:
-        return self._random.random()
+    def uniforms(self, count: int) -> list[float]:
+        """The random numbers that decide the next `count` tokens."""
+        start = len(self.tokens)
+        if len(self._uniforms) < start + count:
+            self._uniforms += self._random.random(count + _UNIFORMS_AHEAD).tolist()
+        return self._uniforms[start : start + count]
 
-    def uniforms(self, count: int) -> np.ndarray:
-        return self._random.random(count)
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The prompt and the tokens drawn so far."""
+        return (*self.request.prompt, *self.tokens) if self.tokens else self.request.prompt
 
     @property
     def last_token(self) -> int:
         return (self.tokens or self.request.prompt)[-1]
 
-    def add(self, token: int, logprob: float, entropy: float) -> None:
+    def add(self, token: int, logprob: float, entropy: float, alternatives: dict[int, float] | None = None) -> None:
+        """Appends a token, and hands the completion over if that ends it. An error in this fails only its order."""
+        if alternatives:
+            self.alternatives.append(alternatives)
+        try:
+            self._add(token, logprob, entropy)
+        except Exception as error:
+            self.order.fail(error)
+
+    def _add(self, token: int, logprob: float, entropy: float) -> None:
         if math.isnan(logprob):
             raise FloatingPointError(
                 "The model's logits are not finite. If this follows an update, lower optimizer.lr."
@@ -94,11 +114,11 @@ class Draft:
             self.finish = "stop"
         elif len(self.tokens) == self.sampling.max_tokens:
             self.finish = "length"
-        if self._order.drew:
-            self._order.drew(token)
+        if self.order.drew:
+            self.order.drew(token)
         if self.finish:
             text, mean = self._vocabulary.completion(self.tokens, self.sampling), self._entropy / len(self.tokens)
-            self._order.done(
+            self.order.done(
                 Completion(self.tokens, self._logprobs, text, self.finish, mean, self._version, self.alternatives)
             )
 

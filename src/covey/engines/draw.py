@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covey.engines.base import Sampling
 from covey.engines.draft import Draft, Vocabulary
+from covey.errors import InputError
 from covey.model.softmax import Softmax
 
 _BLOCK = 128  # most vocabularies are padded to a multiple of this
@@ -18,29 +19,47 @@ def advance(lanes: Sequence[Sequence[Draft]], logits: Tensor, vocabulary: Vocabu
     """Adds one token to every draft. The drafts of lane i have the same history and settings, and share `logits[i]`."""
     by_settings: dict[Sampling, list[int]] = defaultdict(list)
     for index, lane in enumerate(lanes):
-        by_settings[lane[0].manner].append(index)
+        if _can_continue(lane):
+            by_settings[lane[0].manner].append(index)
     for sampling, chosen in by_settings.items():
-        _advance([lanes[i] for i in chosen], logits if len(by_settings) == 1 else logits[chosen], sampling, vocabulary)
+        _advance(
+            [lanes[i] for i in chosen], logits if len(chosen) == len(lanes) else logits[chosen], sampling, vocabulary
+        )
+
+
+def _can_continue(lane: Sequence[Draft]) -> bool:
+    """Whether the lane's grammar, if it has one, allows a next token. If not, its drafts fail."""
+    try:
+        if lane[0].guide:
+            lane[0].guide.forbidden()
+    except InputError as error:
+        for draft in lane:
+            draft.order.fail(error)
+        return False
+    return True
 
 
 def _advance(lanes: list[Sequence[Draft]], logits: Tensor, sampling: Sampling, vocabulary: Vocabulary) -> None:
     drafts = [draft for lane in lanes for draft in lane]
-    rows = torch.tensor([row for row, lane in enumerate(lanes) for _ in lane], device=logits.device)
+    rows = [row for row, lane in enumerate(lanes) for _ in lane]
     scores = logits
     if sampling.repetition_penalty != 1:
-        seen = [[*lane[0].request.prompt, *lane[0].tokens] for lane in lanes]
+        seen = [list(lane[0].context) for lane in lanes]
         scores = _penalised(logits, seen, sampling.repetition_penalty)
     scores = drawable(scores, vocabulary)
     if guides := [lane[0].guide for lane in lanes if lane[0].guide]:
         forbidden = torch.from_numpy(np.stack([guide.forbidden()[: scores.shape[1]] for guide in guides]))
         scores = scores.masked_fill(forbidden.to(scores.device), -torch.inf)
-    drawn = draw(logits, scores, rows, logits.new_tensor([draft.uniform() for draft in drafts]), sampling)
-    for lane, own in zip(lanes, logits, strict=True) if any(d.request.alternatives for d in drafts) else ():
-        for draft in (draft for draft in lane if draft.request.alternatives):
-            top = (own / (sampling.temperature or 1)).log_softmax(0).topk(min(draft.request.alternatives, len(own)))
-            draft.alternatives.append(dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)))
-    for draft, *values in zip(drafts, *(column.tolist() for column in drawn), strict=True):
-        draft.add(*values)
+    uniforms = logits.new_tensor([draft.uniforms(1)[0] for draft in drafts])
+    drawn = draw(logits, scores, torch.tensor(rows, device=logits.device), uniforms, sampling)
+    for draft, row, token, logprob, entropy in zip(drafts, rows, *(column.tolist() for column in drawn), strict=True):
+        count = draft.request.alternatives
+        draft.add(token, logprob, entropy, _likeliest(logits[row], count, sampling.temperature) if count else None)
+
+
+def _likeliest(logits: Tensor, count: int, temperature: float) -> dict[int, float]:
+    top = (logits / (temperature or 1)).log_softmax(0).topk(min(count, len(logits)))
+    return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
 def drawable(logits: Tensor, vocabulary: Vocabulary) -> Tensor:

@@ -14,6 +14,9 @@ from covey.errors import InputError, brief, first_line
 
 # Unbounded white space would let a completion run on for ever.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance follows `$ref`s by recursion, and some 1,500 levels overflow the stack, which kills the process.
+_MOST_DEPTH = 1000
+_MOST_COMPILED = 16  # grammars kept for reuse; each grows to megabytes as it is used
 
 
 class SchemaText(parts.Custom):
@@ -40,27 +43,28 @@ class Grammars:
 
     def __init__(self, tokenizer: Any, end_tokens: frozenset[int]) -> None:
         self._source, self._ends = tokenizer, sorted(end_tokens)
-        self._compiled = lru_cache(256)(self._compile)
+        self._compiled = lru_cache(_MOST_COMPILED)(self._compile)
 
     def start(self, regex: str | None, schema: str | None) -> "Guide":
         return Guide(self._compiled(regex, schema).deep_copy())
 
     def _compile(self, regex: str | None, schema: str | None) -> Any:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         key = "json_schema" if regex is None else "regex"
         try:
             if regex is None:
+                _check_depth(json.loads(schema or ""))
                 grammar = LLMatcher.grammar_from_json_schema(schema or "", defaults=_SPACING)
             else:
                 grammar = LLMatcher.grammar_from_regex(regex)
-            matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         except ValueError as error:
             raise InputError(f"sampling.{key} cannot be used: {first_line(error)}") from None
         trial = matcher.deep_copy()
         trial.compute_logit_bias()
         if trial.is_error():
-            raise InputError(f"sampling.{key} cannot be used: {' '.join(trial.get_error().split())[:300]}")
+            raise InputError(f"sampling.{key} cannot be used: {_reason(trial)}")
         return matcher
 
     @cached_property
@@ -77,12 +81,42 @@ class Guide:
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
+        self._forbidden: np.ndarray | None = None
 
     def forbidden(self) -> np.ndarray:
-        mask: np.ndarray = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
-        if self._matcher.is_error():
-            raise InputError(f"sampling: the grammar cannot go on: {first_line(Exception(self._matcher.get_error()))}")
-        return mask
+        """A mask of the tokens that cannot come next. Raises `InputError` if the grammar has come to a dead end."""
+        if self._forbidden is None:
+            mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
+            if self._matcher.is_error():
+                raise InputError(f"sampling: the regex or JSON schema cannot be completed: {_reason(self._matcher)}")
+            self._forbidden = mask
+        return self._forbidden
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
+        self._forbidden = None
+
+
+def _reason(matcher: Any) -> str:
+    reason = " ".join(matcher.get_error().removesuffix("<non-verbose>").split())[:300]
+    if reason.startswith("NoExtension"):
+        return "no text matches it. Does a definition require itself?"
+    return reason
+
+
+def _check_depth(schema: Any) -> None:
+    """Refuses a schema that might be too deep once its `$ref`s are followed. No path follows a `$ref` twice."""
+    depths: dict[str, int] = {}
+    pending = [(schema, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, list):
+            pending += [(item, depth) for item in value]
+        elif isinstance(value, dict):
+            pending += [(item, depth + 1) for item in value.values()]
+            if isinstance(target := value.get("$ref"), str):
+                depths[target] = max(depths.get(target, 0), depth)
+    if sum(depths.values()) > _MOST_DEPTH:
+        raise ValueError(
+            f"it refers to {len(depths)} definitions, which could nest more than {_MOST_DEPTH} levels deep. Use fewer."
+        )

@@ -8,14 +8,15 @@ import numpy as np
 from covey.model.layout import Indices
 
 ROOT = -1
-_MOST_KEPT = 8192  # paths; repeated prompts take no new slots, so a server would keep them for ever
+_MOST_KEPT = 8192  # paths; repeated prompts take no new slots, so they would be kept for ever
 _NOWHERE = (-2, 0)  # the edge of a slot that is not in the trie
 
 
 class Slots:
     """A trie of tokens, one slot each, so that equal prefixes share their keys wherever they come from.
 
-    A path that was let go stays in the trie until its slots are needed.
+    A path that was let go stays in the trie until its slots are needed. Of those that were let go as `transient`,
+    only the latest `most_transient` stay.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -24,6 +25,8 @@ class Slots:
         self._users = np.zeros(capacity, np.int64)
         self._free = list(reversed(range(capacity)))
         self._let_go: deque[Indices] = deque()
+        self._transient: deque[Indices] = deque()
+        self.most_transient = 0
 
     @property
     def capacity(self) -> int:
@@ -32,6 +35,11 @@ class Slots:
     @property
     def free(self) -> int:
         return len(self._free)
+
+    @property
+    def extent(self) -> int:
+        """No slot from this one on holds a token."""
+        return int(np.flatnonzero(self._users).max(initial=-1)) + 1
 
     def grow(self, capacity: int) -> None:
         self._free[:0] = reversed(range(self.capacity, capacity))
@@ -85,15 +93,19 @@ class Slots:
     def give_back(self, unused: Sequence[int]) -> None:
         self._free += unused
 
-    def let_go(self, path: Indices) -> None:
-        self._let_go.append(path)
+    def let_go(self, path: Indices, transient: bool = False) -> None:
+        (self._transient if transient else self._let_go).append(path)
 
     def make_room(self, count: int) -> bool:
         """Whether `count` slots are free, after forgetting the oldest paths that were let go if need be."""
-        while (len(self._free) < count and self._let_go) or len(self._let_go) > _MOST_KEPT:
-            path = self._let_go.popleft()
-            self._users[path] -= 1
-            for slot in reversed(path[self._users[path] == 0].tolist()):
-                self._child.pop(self._edge[slot], None)
-                self._free.append(slot)
+        for paths, most in ((self._transient, self.most_transient), (self._let_go, _MOST_KEPT)):
+            while (len(self._free) < count and paths) or len(paths) > most:
+                self._release(paths.popleft())
         return len(self._free) >= count
+
+    def _release(self, path: Indices) -> None:
+        """Frees the slots of a held path that no other path uses."""
+        self._users[path] -= 1
+        for slot in reversed(path[self._users[path] == 0].tolist()):
+            self._child.pop(self._edge[slot], None)
+            self._free.append(slot)

@@ -1,6 +1,8 @@
 """Sampling on the model's stock forward pass, for when the fast path does not hold."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 import torch
 
@@ -10,7 +12,10 @@ from covey.model.paths import Continuation, Path
 
 
 class PromptByPrompt:
-    """Continuations of one prompt are equally long, so the stock model needs no padding."""
+    """Continuations of one prompt are equally long, so the stock model needs no padding.
+
+    Up to `width` of them run to their end together. Callers take turns at this, so none waits for all of another's.
+    """
 
     def __init__(self, path: Path, vocabulary: Vocabulary, width: int, cached: bool) -> None:
         self._path, self._vocabulary, self._width, self._cached = path, vocabulary, width, cached
@@ -25,9 +30,13 @@ class PromptByPrompt:
     def __iter__(self) -> Iterator[Draft]:
         return iter(self._running)
 
+    @property
+    def waiting(self) -> list[Draft]:
+        return [draft for drafts in self._waiting.values() for draft in drafts]
+
     def add(self, drafts: Sequence[Draft]) -> None:
         for draft in drafts:
-            self._waiting.setdefault((draft.request.prompt, draft.request.media), []).append(draft)
+            self._waiting.setdefault((draft.context, draft.request.media), []).append(draft)
 
     def step(self) -> None:
         drafts = self._running
@@ -36,10 +45,10 @@ class PromptByPrompt:
             self._continuation.extend(self._rows, last)
             rows = list(range(len(drafts)))
         else:
-            drafts = self._next()
-            self._continuation = Continuation(
-                self._path, drafts[0].request.prompt, drafts[0].request.media, self._cached
-            )
+            self._running = drafts = self._next()
+            if not drafts:
+                return
+            self._continuation = Continuation(self._path, drafts[0].context, drafts[0].request.media, self._cached)
             rows = [0] * len(drafts)
         logits = self._path.head.logits(self._continuation.hidden[:, -1]).expand(len(drafts), -1)
         advance([[draft] for draft in drafts], logits, self._vocabulary)
@@ -52,7 +61,11 @@ class PromptByPrompt:
     def _next(self) -> list[Draft]:
         self.close()
         prompt, members = next(iter(self._waiting.items()))
-        drafts, members[: self._width] = members[: self._width], []
-        if not members:
-            del self._waiting[prompt]
+        places = defaultdict[int, Iterator[int]](count)  # every caller's first draft, then every second one, and so on
+        members = sorted((d for d in members if not d.is_over), key=lambda draft: next(places[draft.order.caller]))
+        drafts, rest = members[: self._width], members[self._width :]
+        if not rest or any(others[0].order.caller != rest[0].order.caller for others in self._waiting.values()):
+            del self._waiting[prompt]  # so that the rest go to the back
+        if rest:
+            self._waiting[prompt] = rest
         return drafts

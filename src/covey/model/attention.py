@@ -32,9 +32,10 @@ class KeyValueStore:
         self.capacity = capacity
         self.layers: list[tuple[Tensor, Tensor]] = []
 
-    def grow(self, capacity: int) -> None:
+    def grow(self, capacity: int, used: int) -> None:
+        """Copies only the first `used` slots, since on a CPU a page takes no memory until it is written."""
         for layer, (keys, values) in enumerate(self.layers):
-            self.layers[layer] = _longer(keys, capacity), _longer(values, capacity)
+            self.layers[layer] = _longer(keys[:used], capacity), _longer(values[:used], capacity)
         self.capacity = capacity
 
     def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
