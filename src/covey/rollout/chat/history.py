@@ -4,23 +4,27 @@ import hashlib
 import json
 import secrets
 import threading
+from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from covey.control_tokens import unescape
 from covey.data.messages import text_of
 from covey.data.template import Template
 from covey.engines.draft import Vocabulary
 from covey.errors import InputError
 from covey.records import Message, Row
 
-_MOST_TOKENS = 1 << 23  # remembered at once; the oldest replies go first
+_MOST_BYTES = 32 << 20  # of remembered replies; the oldest go first
+_ENTRY_BYTES = 512  # what a remembered reply takes besides its ids
 _MARK = f"mark{secrets.token_hex(8)}"
 
 
 @dataclass(frozen=True)
 class Context:
-    tokens: tuple[int, ...]
+    tokens: Sequence[int]
     key: bytes  # of its messages
     length: int  # of its text
     text: bytes  # a digest
@@ -46,11 +50,12 @@ class History:
         """`tokens` are the context's and then the reply's."""
         with self._lock:
             if former := self._known.pop(key := _followed(context.key, reply), None):
-                self._held -= len(former.tokens)
-            self._known[key] = Context(tokens, key, context.length, context.text)
-            self._held += len(tokens)
-            while self._held > _MOST_TOKENS:
-                self._held -= len(self._known.popitem(last=False)[1].tokens)
+                self._held -= _size(former)
+            # An array takes 4 bytes for an id, and a tuple up to 40.
+            self._known[key] = known = Context(array("i", tokens), key, context.length, context.text)
+            self._held += _size(known)
+            while self._held > _MOST_BYTES:
+                self._held -= _size(self._known.popitem(last=False)[1])
 
     def _continued(self, row: Row, text: str, at: int, key: bytes) -> tuple[int, ...] | None:
         known = self._known.get(key)
@@ -62,6 +67,8 @@ class History:
         if not (self._appends or (text.endswith(rest) and _bare(row["prompt"][at]["content"]) in _bare(shown))):
             return None
         ids = self._template.ids(rest)
+        if self._template.embedded and max(ids, default=0) >= self._template.embedded:
+            return None  # so that `encode` refuses it
         is_closed = ids[:1] == [known.tokens[-1]] and ids[0] in self._vocabulary.end_tokens
         return (*known.tokens, *ids[is_closed:])
 
@@ -83,6 +90,10 @@ class History:
         return rest[min(end for end in ends if end >= 0) :] if found and max(ends, default=-1) >= 0 else None
 
 
+def _size(known: Context) -> int:
+    return 4 * len(known.tokens) + _ENTRY_BYTES
+
+
 def _followed(key: bytes, message: Message) -> bytes:
     """A client may strip a reply, and give its calls other ids."""
     content = message["content"]
@@ -96,4 +107,4 @@ def _digest(text: str) -> bytes:
 
 
 def _bare(content: object) -> str:
-    return "".join(text_of(content).split())
+    return "".join(unescape(text_of(content)).split())

@@ -20,8 +20,12 @@ class Reply:
         self._desk, self._asked, self._question = desk, asked, question
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = asked.model or desk.name
-        self.drawn: list[list[int]] = [[] for _ in range(question.n)]
+        self._drawn: list[list[int]] = [[] for _ in range(question.n)]
         self._sent = [""] * question.n
+
+    def drew(self, choice: int, token: int) -> None:
+        """Notes a choice's next token, for the stream."""
+        self._drawn[choice].append(token)
 
     def whole(self, turns: Sequence[Turn]) -> Json:
         choices = [self._ending(at, turn) | {"message": _message(turn)} for at, turn in enumerate(turns)]
@@ -31,7 +35,7 @@ class Reply:
         return (self._chunk(at, {"role": "assistant", "content": ""}) for at in range(self._question.n))
 
     def new_chunks(self) -> Iterator[Json]:
-        for at, tokens in enumerate(self.drawn):
+        for at, tokens in enumerate(self._drawn):
             if len(text := self._settled(list(tokens))) > len(self._sent[at]):
                 yield self._chunk(at, {"content": text[len(self._sent[at]) :]})
                 self._sent[at] = text

@@ -1,10 +1,10 @@
 """A request to OpenAI's chat API as a question. What cannot be honoured is refused."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from annotated_types import Le
+from pydantic_core import from_json
 
 from covey import parts
 from covey.engines.base import Sampling
@@ -40,10 +40,10 @@ class Asked:
 
 
 def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked, Question]:
-    try:
-        given = json.loads(body)
-    except (ValueError, RecursionError):
-        given = None
+    try:  # unlike `json`, this refuses lone surrogates, and nesting that later code could not recurse through
+        given = from_json(body.decode("utf-8-sig"), cache_strings=False)
+    except ValueError as error:
+        raise InputError(f"The body must be JSON in UTF-8, without lone surrogates such as \\ud800: {error}") from None
     if not isinstance(given, dict):
         raise InputError("The body must be a JSON object.")
     given = defaults | {key: value for key, value in given.items() if value is not None and key not in _OF_THE_CALLER}

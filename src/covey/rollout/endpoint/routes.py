@@ -32,12 +32,15 @@ def application(endpoint: "Endpoint") -> Starlette:
         return _json({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "covey"}]})
 
     async def chat(request: Request) -> Response:
+        # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
         conversation = _conversation(endpoint, request)
-        asked, question = requests.read(await _body(request), conversation.desk.sampling, endpoint.defaults)
+        asked, question = await asyncio.to_thread(
+            requests.read, await _body(request), conversation.desk.sampling, endpoint.defaults
+        )
         if not endpoint.serves(conversation, asked.model):
             raise HTTPException(404, f"There is no model {brief(asked.model)}. Ask for '{conversation.desk.name}'.")
         reply = replies.Reply(conversation.desk, asked, question)
-        future = conversation.ask(question, (lambda at, token: reply.drawn[at].append(token)) if asked.stream else None)
+        future = await asyncio.to_thread(conversation.ask, question, reply.drew if asked.stream else None)
         if asked.stream:
             return StreamingResponse(_events(reply, future), media_type="text/event-stream")
         answer = asyncio.wrap_future(future)
@@ -45,7 +48,8 @@ def application(endpoint: "Endpoint") -> Starlette:
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
         answer.cancel()  # what no client will read must not be trained on
-        return _json(reply.whole(_turns(answer)))
+        turns = _turns(answer)
+        return await asyncio.to_thread(lambda: _json(reply.whole(turns)))
 
     routes = [
         Route(f"{root}/v1/{path}", handler, methods=[method])
@@ -89,8 +93,8 @@ async def _events(reply: replies.Reply, future: Future[list[Turn]]) -> AsyncIter
     try:
         yield _data(reply.first_chunks())
         while (await asyncio.wait([answer], timeout=_CHUNK_SECONDS))[1]:
-            yield _data(reply.new_chunks())
-        yield _data(reply.last_chunks(_turns(answer)))
+            yield await asyncio.to_thread(_data, reply.new_chunks())
+        yield await asyncio.to_thread(_data, reply.last_chunks(_turns(answer)))
     except Exception as error:  # the status has been sent
         yield _data([_explained(error)[0]])
     finally:
