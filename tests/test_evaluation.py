@@ -27,7 +27,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
         f"pass@{k}": fmean(any((s or 0) >= 1 for s in subset) for group in scores for subset in combinations(group, k))
         for k in (1, 2, 4, 5)
     }
-    assert Passing().rates(groups, *groups[0].trajectories[0].rewards) == pytest.approx(want)
+    assert Passing().rates(groups, dict.fromkeys(groups[0].trajectories[0].rewards, 1)) == pytest.approx(want)
 
 
 def test_the_reward_and_level_that_pass_can_be_chosen(train):

@@ -23,7 +23,12 @@ def load(spec, local_chat=None):
 
 
 def score(spec, texts, local_chat=None, **row):
-    """One value per text. Each character counts as a token."""
+    """One value per text."""
+    return [value for attempt in scored(spec, texts, local_chat, **row) for value in attempt.rewards.values()]
+
+
+def scored(spec, texts, local_chat=None, **row):
+    """One trajectory per text. Each character counts as a token."""
     row = {"prompt": "q"} | row
     opening = [] if isinstance(row["prompt"], str) else row["prompt"]
     attempts = [
@@ -37,7 +42,7 @@ def score(spec, texts, local_chat=None, **row):
     ]
     with closing(Panel(load(spec, local_chat), 1)) as panel:
         Round(panel, 1).finish([Group(Prompt(row, (1,), "row 1", 0), attempts)])
-    return [value for attempt in attempts for value in attempt.rewards.values()]
+    return attempts
 
 
 @pytest.mark.parametrize(
@@ -90,12 +95,50 @@ def test_exact():
     assert score("exact", ["None"], want=None) == [None]
 
 
+@pytest.mark.parametrize("name", ["exact", "math"])
+@pytest.mark.parametrize("blank", ["", " \n", float("nan")])
+def test_a_blank_answer_is_no_answer(name, blank):
+    assert score(name, ["", "nan", "NaN"], answer=blank) == [None] * 3
+    assert score(name, ["", "2"], answer=blank, solution="2") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (2.0, ["2", "2.0"], ["20", "02", "2.", ""]),
+        ("-20.0", ["-20", "-20.0"], ["-2", "20"]),
+        (1e-5, ["0.00001", "1e-05"], ["0"]),
+        (1e16, ["10000000000000000"], ["1"]),
+        ("1.10", ["1.10"], ["1.1"]),
+        ("007", ["007"], ["7"]),
+    ],
+)
+def test_exact_takes_a_number_that_pandas_stored_as_a_float(answer, right, wrong):
+    assert score("exact", [*right, *wrong], answer=answer) == [1] * len(right) + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "cosine",
+        {"use": "covey.compat.trl.rewards.cosine_scaled_reward", "max_len": 9},
+        {"use": "covey.compat.swift.runtime.reward.Reward", "key": "cosine", "args": {"cosine_max_len": 9}},
+    ],
+    ids=["covey", "trl", "ms-swift"],
+)
+def test_an_answer_that_math_verify_cannot_finish_is_a_failure(monkeypatch, spec):
+    monkeypatch.setattr("covey.rewards.math_process.SECONDS", 0.05)
+    (attempt,) = scored(spec, [r"\boxed{5^{5^{5^{5^5}}}}"], solution="$1$")
+    assert list(attempt.rewards.values()) == [None]
+    assert list(attempt.failures.values()) == ["math-verify gave no verdict within 0.05 s"]
+
+
 def test_regex(monkeypatch):
     assert score({"use": "regex", "pattern": r"\d+"}, ["12", "a12", "a"]) == [1, 1, 0]
     assert score({"use": "regex", "pattern": r"\d+", "match": "full"}, ["12", "12a"]) == [1, 0]
     monkeypatch.setattr("covey.rewards.text._MATCH_SECONDS", 0.05)
-    with pytest.raises(InputError, match="took over"):
-        score({"use": "regex", "pattern": "(a|aa)+$"}, ["a" * 60 + "!"])
+    slow, quick = scored({"use": "regex", "pattern": "(a|aa)+$"}, ["a" * 60 + "!", "a"])
+    assert ("took over" in slow.failures["regex"], quick.rewards) == (True, {"regex": 1})
 
 
 def test_json_schema():

@@ -195,7 +195,8 @@ def test_built_ins_and_notebook_functions_run_in_workers(train, capsys):
         tiny.lines(remote.out / "rollouts.jsonl"), tiny.lines(local.out / "rollouts.jsonl"), strict=True
     ):
         assert got["rewards"] == want["rewards"] | {"elsewhere": 1}
-    assert set(psutil.Process().children()) <= set(children)
+    left = set(psutil.Process().children()) - set(children)
+    assert [child for child in left if "math_process" not in child.cmdline()[-1]] == []  # which lasts as we do
 
 
 def test_a_worker_loads_only_the_files_it_needs_as_they_were_at_the_start(train, tmp_path):

@@ -164,8 +164,9 @@ def test_close_is_called_after_a_limit_a_hang_or_a_failure(train, closed):
     assert rollouts(result)[0]["rewards"]["Counting"] > 0
     assert sorted(closed) == [0, 0, 9, 9]
     closed.clear()
+    stopping = {"environment": {"use": Counting, "on_error": "stop"}}
     with pytest.raises(UserCodeError, match="TypeError"):
-        train(**keys, data=[{"turns": 0}, {"turns": "x"}])
+        train(**keys | stopping, data=[{"turns": 0}, {"turns": "x"}])
     assert sorted(closed, key=str) == [0, 0, "x", "x"]
 
 

@@ -94,7 +94,7 @@ def test_open_r1_steps_and_lengths():
 
 def test_marking_works_on_any_thread_and_outlasts_an_answer_that_hangs(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(grading, "_SECONDS", 0.05)
+        patch.setattr("covey.rewards.math_process.SECONDS", 0.05)
         assert grading.grade("1", r"\boxed{5^{5^{5^{5^5}}}}") == (0, "[timeout]", "[timeout]")
     with ThreadPoolExecutor() as pool:
         assert pool.submit(rewards.accuracy_reward, [r"\boxed{1}"], ["1"]).result() == [1]

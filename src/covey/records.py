@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import count
@@ -19,6 +19,9 @@ Message = dict[str, Any]
 Metrics = dict[str, float]
 Finish = Literal["stop", "length", "turns", "tokens", "time"]
 LIMITS = ("turns", "tokens", "time")  # of an episode
+# After an error in a reward or an episode: end the run, record a failure, or record one unless it has never worked.
+OnError = Literal["stop", "missing", "auto"]
+EPISODE_KEY = "(episode)"  # stands where a reward's name would, when the episode itself failed
 
 RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 _LARGEST_REWARD = 1e100  # its square must still be finite
@@ -98,6 +101,33 @@ class Transcript:
         return [position for position, sampled in enumerate(self.mask) if sampled]
 
 
+@dataclass(frozen=True)
+class RewardResult:
+    """What one reward made of one completion. With neither a value nor a failure, the reward does not apply."""
+
+    value: float | None = None
+    failure: str | None = None  # why there is no value
+    note: str | None = None  # a judge's reasons, or a traceback
+    is_error: bool = False  # `on_error` decides about this failure, as about an exception
+
+
+class FailedZero(float):
+    """A failure for code that expects a number: scripts call TRL's and ms-swift's rewards, and compute with a 0."""
+
+    failure: str
+
+    @classmethod
+    def because(cls, failure: str) -> FailedZero:
+        zero = cls()
+        zero.failure = failure
+        return zero
+
+    @classmethod
+    def or_else(cls, score: float, derived: float) -> float:
+        """A value derived from a score, unless that score is a failure, which is passed on."""
+        return score if isinstance(score, cls) else derived
+
+
 @dataclass
 class Trajectory:
     """One attempt at a prompt."""
@@ -115,6 +145,8 @@ class Trajectory:
     opening: int | None = None  # of an episode: how many of the messages came before the first turn
     is_given: bool = False  # it is a response from the data, which no model sampled
     notes: dict[str, Any] = field(default_factory=dict)  # from an episode to the rewards; neither logged nor stored
+    failures: dict[str, str] = field(default_factory=dict)  # by reward, or `EPISODE_KEY`: why it has no score
+    reward_notes: dict[str, str] = field(default_factory=dict)  # by the same keys: a judge's reasons, or a traceback
 
     @classmethod
     def of(cls, transcript: Transcript) -> Trajectory:
@@ -128,6 +160,14 @@ class Trajectory:
     @property
     def truncated(self) -> bool:
         return self.finish in ("length", "tokens")
+
+    def failed_on(self, reward: str) -> bool:
+        """Whether that reward failed. When an episode fails, so do all of its rewards."""
+        return reward in self.failures or EPISODE_KEY in self.failures
+
+    def has_failed(self, weights: Mapping[str, float]) -> bool:
+        """Whether a reward that has weight failed."""
+        return any(self.failed_on(name) for name, weight in weights.items() if weight)
 
 
 @dataclass
@@ -147,8 +187,35 @@ class Group:
         return bool(totals) and max(totals) - min(totals) > RESIDUE * max(sizes)
 
     def _terms(self, weights: Mapping[str, float]) -> list[list[float]]:
-        rows = [[w * r for name, w in weights.items() if (r := t.rewards[name]) is not None] for t in self.trajectories]
+        rows = [weighted(rewards, weights) for rewards in counted_rewards([self], weights)]
         return [terms for terms in rows if terms]
+
+
+def weighted(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> list[float]:
+    """Each reward that has a value, times its weight."""
+    return [weight * value for name, weight in weights.items() if (value := rewards[name]) is not None]
+
+
+def worst_reward(trajectories: Iterable[Trajectory], name: str, weight: float) -> float:
+    """The worst of 0 and the values that the reward gave. Under a negative weight that is the highest."""
+    values = [0.0, *(value for each in trajectories if (value := each.rewards[name]) is not None)]
+    return max(values) if weight < 0 else min(values)
+
+
+def counted_rewards(groups: Sequence[Group], weights: Mapping[str, float]) -> list[dict[str, float | None]]:
+    """Each trajectory's rewards as training and evaluation count them.
+
+    One that failed gets the batch's worst value of every reward that applies to its group, so a failure can neither
+    dodge a penalty nor keep what the other rewards gave.
+    """
+    batch = [each for group in groups for each in group.trajectories]
+    worst = {name: worst_reward(batch, name, weight) for name, weight in weights.items()}
+    rows: list[dict[str, float | None]] = []
+    for members in (group.trajectories for group in groups):
+        applying = {name for name in weights if any(t.rewards[name] is not None or t.failed_on(name) for t in members)}
+        if_failed = {name: worst[name] if name in applying else None for name in weights}
+        rows += [if_failed if each.has_failed(weights) else each.rewards for each in members]
+    return rows
 
 
 @dataclass(frozen=True)

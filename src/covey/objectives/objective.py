@@ -135,14 +135,23 @@ class Objective:
         """Whether `metrics` needs the log-probs of rows that have no gradient."""
         return self.log_mismatch or self.correction is not None or self.ratio_stop is not None
 
-    def advantages(self, batch: Batch, rewards: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's advantage, and whether the row stays in the batch."""
+    def advantages(
+        self, batch: Batch, rewards: Tensor, weights: Tensor, failed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's advantage, and whether the row stays in the batch.
+
+        Whatever the estimator gives, a row that `failed` gets no more than 0, nor more than any it is compared with.
+        """
+        failed = torch.zeros_like(batch.group, dtype=torch.bool) if failed is None else failed
         penalty = torch.zeros_like(batch.row_advantage)
         if weight := self.weight_of_kl_in("reward"):
             penalty = weight * batch.row_sum((batch.old - batch.reference).nan_to_num(0))
+            penalty = torch.where(failed, _reduced(penalty, batch.group, "amax"), penalty)
         scored = Rewards(rewards, weights, batch.group, penalty)
         stays = scored.centred.abs() > 0 if self.advantage.drops_ties else torch.ones_like(penalty, dtype=torch.bool)
-        return _checked(self.advantage, "of", self.advantage.of(scored), len(penalty), "row").nan_to_num(0), stays
+        values = _checked(self.advantage, "of", self.advantage.of(scored), len(penalty), "row").nan_to_num(0)
+        compared = batch.group if self.advantage.compares else torch.zeros_like(batch.group)
+        return torch.where(failed, _reduced(values, compared, "amin").clamp(max=0), values), stays
 
     def rows_with_gradient(self, batch: Batch) -> Tensor:
         present = batch.lengths > 0
@@ -240,6 +249,11 @@ def _checked(part: object, method: str, values: object, count: int, unit: str) -
     raise InputError(
         f"{type(part).__name__}.{method} must return a tensor of one value per {unit} ({count}), not {found}."
     )
+
+
+def _reduced(values: Tensor, group: Tensor, how: Literal["amin", "amax"]) -> Tensor:
+    """For each row, the least or the greatest value in its group."""
+    return torch.zeros_like(values).scatter_reduce(0, group, values, how, include_self=False)[group]
 
 
 def _known(values: Tensor, otherwise: Tensor) -> Tensor:

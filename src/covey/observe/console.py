@@ -166,6 +166,8 @@ def scores(metrics: Metrics, prefix: str = "") -> str:
     losses = [f"{label} {metrics[prefix + key]:.3f}" for key, label in _LOSSES.items() if prefix + key in metrics]
     if "completions/from_data" in metrics and not prefix:
         losses.insert(0, f"on the data's responses, loss {metrics['loss']:.3f}")
+    if failed := metrics.get(f"{prefix}completions/failed"):
+        losses.append(f"{failed:g} failed")
     if f"{prefix}reward" not in metrics:
         return "  ".join(losses) or "no reward"
     start = f"{prefix}rewards/"

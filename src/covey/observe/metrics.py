@@ -1,9 +1,10 @@
 """Summaries of scored groups, under the names that other trainers use."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from covey.records import LIMITS, Group, Trajectory
+from covey.records import LIMITS, Group, Trajectory, counted_rewards, weighted, worst_reward
 
 _COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", "errors_after_limit")
 
@@ -15,14 +16,7 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
     metrics: dict[str, float] = {}
     if all(trajectory.is_given for trajectory in trajectories):
         metrics, weights = {"completions/from_data": 1}, {}
-    if totals := [total for group in groups for total in group.totals(weights)]:
-        metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
-    if weights:
-        metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
-    for name in weights:
-        if values := [value for t in trajectories if (value := t.rewards[name]) is not None]:
-            metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}
-        metrics[f"rewards/{name}/missing"] = len(trajectories) - len(values)
+    metrics |= _of_rewards(groups, trajectories, weights)
     lengths = [len(trajectory.tokens) for trajectory in trajectories]
     metrics |= {
         "completions/mean_length": fmean(lengths),
@@ -35,6 +29,29 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
         metrics["entropy"] = fmean(entropies, list(filter(None, lengths)))
         metrics |= {"entropy/mean": fmean(entropies), "entropy/min": min(entropies), "entropy/max": max(entropies)}
     return metrics | _of_episodes([trajectory for trajectory in trajectories if trajectory.counts])
+
+
+def _of_rewards(
+    groups: Sequence[Group], trajectories: Sequence[Trajectory], weights: Mapping[str, float]
+) -> dict[str, float]:
+    """Failures count at the worst value. A mean of failures alone is left out, since even 0 might flatter it."""
+    metrics: dict[str, float] = {}
+    totals = [math.fsum(terms) for row in counted_rewards(groups, weights) if (terms := weighted(row, weights))]
+    failed = sum(each.has_failed(weights) for each in trajectories)
+    if len(totals) > failed:
+        metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
+    if failed:
+        metrics["completions/failed"] = failed
+    if weights:
+        metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
+    for name, weight in weights.items():
+        scored = [value for t in trajectories if (value := t.rewards[name]) is not None and not t.failed_on(name)]
+        if scored:
+            worst = worst_reward(trajectories, name, weight)
+            values = scored + [worst for each in trajectories if each.failed_on(name)]
+            metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}
+        metrics[f"rewards/{name}/missing"] = len(trajectories) - len(scored)
+    return metrics
 
 
 def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:

@@ -24,6 +24,10 @@ def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterato
             }
             if trajectory.opening is not None:
                 line["messages"] = trajectory.messages
+            if trajectory.failures:
+                line["failures"] = trajectory.failures
+            if trajectory.reward_notes:
+                line["reward_notes"] = trajectory.reward_notes
             if trajectory.extras:
                 line["extras"] = trajectory.extras
             if detail == "tokens":

@@ -1,6 +1,7 @@
 """The names of the built-in rewards, and what they have in common."""
 
 import importlib
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 from covey import parts
 from covey.errors import InputError, suggest
-from covey.records import Row
+from covey.records import OnError, Row
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer, scorer_of
 
@@ -34,6 +35,10 @@ class Builtin(ABC):
     """A built-in reward. Its fields are its keys in a run file."""
 
     holds_state: ClassVar[bool] = False  # a model or a connection, which stays in the trainer's process
+
+    @property
+    def default_on_error(self) -> OnError:
+        return "stop"
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], where: str) -> Self:
@@ -70,5 +75,12 @@ def build(name: str, settings: Mapping[str, Any]) -> Builtin:
 
 
 def answer_in(row: Row, columns: Sequence[str]) -> Any:
-    """The first of these cells that the row has, or None."""
-    return next((row[name] for name in columns if row.get(name) is not None), None)
+    """The first of these cells that is not blank, or None."""
+    return next((row[name] for name in columns if not is_blank(row.get(name))), None)
+
+
+def is_blank(cell: object) -> bool:
+    """Whether a cell holds no answer. pandas stores an empty cell as NaN."""
+    return (
+        cell is None or (isinstance(cell, float) and math.isnan(cell)) or (isinstance(cell, str) and not cell.strip())
+    )

@@ -9,7 +9,7 @@ from typing import Any
 
 from covey.data.cells import columns_for
 from covey.errors import InputError, brief
-from covey.records import Prompt, Trajectory, reward_of
+from covey.records import FailedZero, Prompt, RewardResult, Trajectory, reward_of
 from covey.rewards.scorer import Scorer
 from covey.rewards.worker import LOGGER
 
@@ -50,15 +50,15 @@ class Call:
             arguments[name] = whole[name] if name in whole else values if scorer.batched else values[0]
         return arguments
 
-    def numbers(self, result: Any) -> list[float | None]:
+    def results(self, result: Any) -> list[RewardResult]:
         if not self.scorer.batched:
-            return [_number(self, result)]
+            return [_result(self, result)]
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple):
             raise InputError(f"{self} returned {brief(values)}. It takes `completions`, so it must return a list.")
         if len(values) != len(self.attempts):
             raise InputError(f"{self} returned {len(values)} values for {len(self.attempts)} completions.")
-        return [_number(self, value) for value in values]
+        return [_result(self, value) for value in values]
 
     def _cell(self, name: str, prompt: Prompt, _: Trajectory) -> Any:
         return copy.deepcopy(self.scorer.cell(name, prompt.row, prompt.where))
@@ -86,9 +86,13 @@ _BATCH_GETTERS = {
 }
 
 
-def _number(call: Call, value: Any) -> float | None:
+def _result(call: Call, value: Any) -> RewardResult:
+    if isinstance(value, RewardResult):
+        return value
+    if isinstance(value, FailedZero):
+        return RewardResult(failure=value.failure)
     try:
-        return reward_of(value)
+        return RewardResult(reward_of(value))
     except InputError:
         given = "the text " * isinstance(value, str) + brief(value)
         raise InputError(

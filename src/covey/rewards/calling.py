@@ -1,46 +1,25 @@
 """Scoring a batch with all of a run's rewards."""
 
 import zlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
 
 import cloudpickle
 
 from covey.errors import InputError, UserCodeError, first_line
-from covey.records import Group
+from covey.records import EPISODE_KEY, Group, RewardResult
 from covey.rewards.call import Attempt, Call
 from covey.rewards.inline import MOST_AT_ONCE, Inline
 from covey.rewards.pool import Pool
 from covey.rewards.scorer import Scorer
-from covey.rewards.worker import Outcome
+from covey.rewards.tally import Tally
+from covey.rewards.worker import Outcome, users_traceback
 
-_PATIENCE = 3  # steps running in which most of a reward's calls time out
+__all__ = ["Panel", "Round", "Tally"]
 
-
-@dataclass
-class Tally:
-    """What scoring leaves besides the scores."""
-
-    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    counts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by reward: its calls, and each kind of fault
-
-    @classmethod
-    def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
-        total = cls()
-        for tally in tallies:
-            total.counts.update(tally.counts)
-            for name, values in tally.logged.items():
-                total.logged[name] += values
-        return total
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        faults = {f"rewards/{name}/{kind}": count for (name, kind), count in self.counts.items() if kind != "calls"}
-        return {name: fmean(values) for name, values in self.logged.items()} | faults
+_PATIENCE = 3  # steps running in which a reward, or the episode, fails on most completions
 
 
 class Panel:
@@ -54,6 +33,7 @@ class Panel:
         remote = {scorer.name: scorer.function for scorer in scorers if not scorer.in_process}
         self.pool = Pool(remote, workers, deadline) if workers and remote else None
         self.inline, self._strikes = Inline(), Counter[str]()
+        self.working: set[str] = set()  # the rewards that have ever answered without an error
 
     @property
     def weights(self) -> dict[str, float]:
@@ -68,17 +48,12 @@ class Panel:
         return self.pool is not None and not scorer.in_process and scorer.name not in self.unsendable
 
     def check_timeouts(self, tally: Tally) -> None:
-        """Call once per step."""
-        for name in self.weights:
-            timeouts, crashes, calls = (tally.counts[name, kind] for kind in ("timeouts", "crashes", "calls"))
-            mostly = 2 * (timeouts + crashes) > calls
+        """Raises if a reward or the episode has failed on most completions, step after step. Call once per step."""
+        for name in (EPISODE_KEY, *(scorer.name for scorer in self.scorers)):
+            mostly = 2 * tally.counts[name, "failed"] > tally.counts[name, "completions"]
             self._strikes[name] = self._strikes[name] + 1 if mostly else 0
             if self._strikes[name] >= _PATIENCE:
-                fault = "timed out" if timeouts >= crashes else "crashed its worker"
-                remedy = "Make it faster, or raise reward_timeout" if timeouts >= crashes else "Try it with covey check"
-                raise InputError(
-                    f"Reward '{name}' {fault} on more than half its calls for {_PATIENCE} steps running. {remedy}."
-                )
+                raise _persistent_failure(name, tally)
 
     def close(self) -> None:
         self.inline.close()
@@ -94,6 +69,7 @@ class Round:
         self._sent: list[tuple[list[Call], Future[list[Outcome]]]] = []
         self._offered: set[int] = set()
         self._repeats = Counter[str]()
+        self._errors: dict[str, Exception] = {}  # by reward: the first that `on_error` let pass
 
     def offer(self, attempts: Sequence[Attempt]) -> None:
         """Starts the workers on finished trajectories."""
@@ -101,15 +77,20 @@ class Round:
         self._offered.update(id(trajectory) for _, trajectory in attempts)
         for scorer in self._panel.scorers:
             if self._panel.is_remote(scorer) and not scorer.batched and not scorer.is_async:
-                for attempt in attempts:
+                for attempt in filter(_is_scorable, attempts):
                     self._send([Call(scorer, [attempt])])
 
     def finish(self, groups: Sequence[Group], waiting: Callable[[float], None] = lambda _: None) -> Tally:
         panel, tally, here = self._panel, Tally(), list[Call]()
         attempts = [(group.prompt, trajectory) for group in groups for trajectory in group.trajectories]
         self.offer(attempts)
+        for _, trajectory in attempts:
+            if trajectory.opening is not None:
+                tally.count(EPISODE_KEY, trajectory)
         for scorer in panel.scorers if attempts else ():
-            calls = [Call(scorer, attempts)] if scorer.batched else [Call(scorer, [attempt]) for attempt in attempts]
+            # A batch reward may rely on whole groups, so it is also shown the episodes that failed.
+            batches = [attempts] if scorer.batched else [[attempt] for attempt in filter(_is_scorable, attempts)]
+            calls = [Call(scorer, batch) for batch in batches]
             for _, trajectory in attempts:
                 trajectory.rewards[scorer.name] = None
             if not panel.is_remote(scorer):
@@ -117,9 +98,9 @@ class Round:
             elif scorer.batched or scorer.is_async:
                 for start in range(0, len(calls), MOST_AT_ONCE):
                     self._send(calls[start : start + MOST_AT_ONCE])
-        results = panel.inline.run([(c.scorer.function, c.arguments(self._step, panel.steps)) for c in here])
+        results = panel.inline.run([(c.scorer.function, c.arguments(self._step, panel.steps)) for c in here], waiting)
         for call, (outcome, seconds) in zip(here, results, strict=True):
-            _record(call, outcome, tally)
+            self._record(call, outcome, tally)
             if panel.deadline and seconds > panel.deadline:
                 tally.counts[call.scorer.name, "late"] += 1
         places = {id(trajectory): place for place, (_, trajectory) in enumerate(attempts)}
@@ -128,7 +109,10 @@ class Round:
             while wait([future], timeout=0.25).not_done:
                 waiting(done / len(self._sent))
             for call, outcome in zip(calls, future.result(), strict=True):
-                _record(call, outcome, tally)
+                self._record(call, outcome, tally)
+        for scorer in panel.scorers:
+            if scorer.on_error == "auto" and scorer.name in self._errors and scorer.name not in panel.working:
+                raise self._errors[scorer.name]
         return tally
 
     def _send(self, calls: list[Call]) -> None:
@@ -148,17 +132,40 @@ class Round:
                 ) from None
         self._sent.append((calls, self._panel.pool.submit(calls[0].scorer.name, jobs)))
 
+    def _record(self, call: Call, outcome: Outcome, tally: Tally) -> None:
+        scorer = call.scorer
+        if isinstance(outcome.error, InputError | UserCodeError):
+            raise outcome.error
+        if outcome.fault:
+            tally.counts[scorer.name, outcome.fault] += 1
+            results = [_failure(outcome)] * len(call.attempts)
+        else:
+            _record_logs(call, outcome, tally)
+            results = call.results(outcome.value)
+        for attempt, result in zip(call.attempts, results, strict=True):
+            if not _is_scorable(attempt):
+                continue
+            if result.is_error:
+                self._errors.setdefault(scorer.name, _exception(call, outcome, result))
+                if scorer.on_error == "stop":
+                    raise self._errors[scorer.name]
+            elif result.value is not None or result.failure:
+                self._panel.working.add(scorer.name)
+            trajectory = attempt[1]
+            if result.value is not None:
+                trajectory.rewards[scorer.name] = scorer.adjust(result.value, trajectory)
+            if result.failure:
+                trajectory.failures[scorer.name] = result.failure
+            if result.note:
+                trajectory.reward_notes[scorer.name] = result.note
+            tally.count(scorer.name, trajectory)
 
-def _record(call: Call, outcome: Outcome, tally: Tally) -> None:
-    scorer, error = call.scorer, outcome.error
-    if isinstance(error, InputError | UserCodeError):
-        raise error
-    if error is not None and scorer.on_error == "stop":
-        raise UserCodeError(f"{call} raised {type(error).__name__}: {error}", outcome.trace) from error
-    tally.counts[scorer.name, "calls"] += 1
-    if outcome.fault:
-        tally.counts[scorer.name, outcome.fault] += 1
-        return
+
+def _is_scorable(attempt: Attempt) -> bool:
+    return EPISODE_KEY not in attempt[1].failures
+
+
+def _record_logs(call: Call, outcome: Outcome, tally: Tally) -> None:
     for name, logged in outcome.metrics:
         tally.logged[name].append(logged)
     for column, values in outcome.extras.items():
@@ -166,5 +173,35 @@ def _record(call: Call, outcome: Outcome, tally: Tally) -> None:
             raise InputError(f"{call} gave log_extra {len(values)} values for {len(call.attempts)} completions.")
         for (_, trajectory), extra in zip(call.attempts, values, strict=True):
             trajectory.extras[column] = extra
-    for (_, trajectory), value in zip(call.attempts, call.numbers(outcome.value), strict=True):
-        trajectory.rewards[scorer.name] = None if value is None else scorer.adjust(value, trajectory)
+
+
+def _failure(outcome: Outcome) -> RewardResult:
+    """The result of a call that timed out, crashed or raised."""
+    if (error := outcome.error) is None:
+        return RewardResult(failure="passed reward_timeout" if outcome.fault == "timeouts" else "crashed its worker")
+    trace = outcome.trace or users_traceback(error)
+    return RewardResult(failure=f"raised {type(error).__name__}: {error}", note=trace, is_error=True)
+
+
+def _exception(call: Call, outcome: Outcome, result: RewardResult) -> Exception:
+    """What ends the run, if this error is to end it."""
+    if outcome.error is None:
+        return InputError(f"Reward '{call.scorer.name}' failed: {result.failure}")
+    error = UserCodeError(f"{call} {result.failure}", outcome.trace)
+    error.__cause__ = outcome.error
+    return error
+
+
+def _persistent_failure(name: str, tally: Tally) -> Exception:
+    lasting = f"for {_PATIENCE} steps running"
+    timeouts, crashes, errors = (tally.counts[name, kind] for kind in ("timeouts", "crashes", "errors"))
+    if timeouts + crashes > errors:
+        fault = "timed out" if timeouts >= crashes else "crashed its worker"
+        remedy = "Make it faster, or raise reward_timeout" if timeouts >= crashes else "Try it with covey check"
+        return InputError(f"Reward '{name}' {fault} on more than half its calls {lasting}. {remedy}.")
+    what = "More than half the episodes failed"
+    if name != EPISODE_KEY:
+        what = f"Reward '{name}' failed on more than half the completions"
+    failure, trace = tally.examples.get(name, ("see `failures` in rollouts.jsonl", ""))
+    message = f"{what} {lasting}. One of the last: {failure}"
+    return UserCodeError(message, trace) if trace else InputError(message)

@@ -9,7 +9,17 @@ from covey.records import Message
 if TYPE_CHECKING:  # reward workers import this, and must start quickly
     import torch
 
-Chat = Callable[[Sequence[list[Message]]], list[str | None]]
+
+@dataclass(frozen=True)
+class ChatReply:
+    """A chat model's answer to one conversation."""
+
+    text: str = ""
+    failure: str | None = None  # why the text is absent or incomplete
+    is_error: bool = False  # the server gave no chat completion
+
+
+Chat = Callable[[Sequence[list[Message]]], list[ChatReply]]
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,6 @@ class Context:
     max_tokens: int  # the run's longest completion
     device: "torch.device"
     dtype: "torch.dtype"
-    # Takes a model's name and the longest reply. The result answers conversations greedily, or with None where one is
-    # too long for the model. The name is checked at once; the weights load on first use.
+    # Takes a model's name and the longest reply. The result answers conversations greedily. The name is checked at
+    # once; the weights load on first use.
     local_chat: Callable[[str, int], Chat]

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 from covey.background import EventLoop
@@ -18,8 +19,10 @@ class Inline:
     def __init__(self) -> None:
         self._loop = EventLoop("covey-rewards")
 
-    def run(self, calls: Sequence[tuple[Callable[..., Any], dict[str, Any]]]) -> list[tuple[Outcome, float]]:
-        """Each call's outcome, and its seconds."""
+    def run(
+        self, calls: Sequence[tuple[Callable[..., Any], dict[str, Any]]], waiting: Callable[[float], None]
+    ) -> list[tuple[Outcome, float]]:
+        """Each call's outcome, and its seconds. If `waiting` raises, the async calls are cancelled."""
         outcomes, seconds = [Outcome() for _ in calls], [0.0] * len(calls)
 
         async def finish(index: int, work: Awaitable[Any], gate: asyncio.Semaphore) -> None:
@@ -27,7 +30,7 @@ class Inline:
                 started = time.monotonic()
                 try:
                     outcomes[index].value = await work
-                except (Exception, SystemExit) as error:
+                except (Exception, SystemExit, asyncio.CancelledError) as error:  # a reward may raise that itself
                     outcomes[index].fault, outcomes[index].error = "errors", error
                 seconds[index] += time.monotonic() - started
 
@@ -43,7 +46,13 @@ class Inline:
                 outcome.fault, outcome.error = "errors", error
             seconds[index] = time.monotonic() - started
         if pending := [index for index, outcome in enumerate(outcomes) if inspect.isawaitable(outcome.value)]:
-            self._loop.submit(gather(pending)).result()
+            running = self._loop.submit(gather(pending))
+            try:
+                while wait([running], timeout=0.25).not_done:
+                    waiting(0)
+                running.result()
+            finally:
+                running.cancel()
         return list(zip(outcomes, seconds, strict=True))
 
     def close(self) -> None:

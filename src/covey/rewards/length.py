@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from covey.errors import InputError
 from covey.parts import Count
-from covey.records import Trajectory
+from covey.records import OnError, Trajectory
 from covey.rewards.builtin import Builtin
 from covey.rewards.context import Context
 from covey.rewards.reward import Reward
@@ -24,6 +24,10 @@ class Cosine(Builtin):
     def __post_init__(self) -> None:
         if self.accuracy.weight != 1 or self.accuracy.name is not None:
             raise InputError("`accuracy` only tells right from wrong, so it takes no weight or name. Remove them.")
+
+    @property
+    def default_on_error(self) -> OnError:
+        return self.accuracy.on_error or "stop"
 
     def scorer(self, context: Context) -> Scorer:
         decider, max_len = self.accuracy.scorer(context), self.max_len or context.max_tokens

@@ -1,13 +1,13 @@
-"""Comparing a completion's final answer with a solution. Run as a script, it answers one JSON line per JSON line."""
+"""Comparing a completion's final answer with a solution. It runs in `math_process`, which limits its time."""
 
-import json
 import re
-import sys
+from functools import partial
 from typing import Any
 
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
 
 _TARGETS = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig()]
+_parse = partial(parse, extraction_config=_TARGETS, fallback_mode="no_fallback", parsing_timeout=None)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _HASHES = re.compile(r"####\s*([^#\n]+)\Z")  # only at the end: elsewhere they begin a Markdown heading
 _DELIMITED = re.compile(r"\$|\\boxed|\\\(|\\\[|\n")
@@ -18,7 +18,7 @@ _PROSE = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2} [^\W_]|[^\W\d_]: ")
 def same(solution: str, completion: str) -> bool | None:
     """None if the solution holds no mathematics."""
     wanted = _parsed(solution)
-    return bool(verify(wanted, _parsed(completion))) if wanted else None
+    return bool(verify(wanted, _parsed(completion), timeout_seconds=None)) if wanted else None
 
 
 def _parsed(text: str) -> Any:
@@ -29,11 +29,5 @@ def _parsed(text: str) -> Any:
         text = marked[1]
     # Without delimiters math-verify would read the 2 of `2\sqrt{3}` and stop.
     is_formula = not _DELIMITED.search(text) and not _PROSE.search(_COMMAND.sub("+", text))
-    as_formula = is_formula and parse(f"${text.rstrip('.')}$", _TARGETS, fallback_mode="no_fallback")
-    return as_formula or parse(text, _TARGETS, fallback_mode="no_fallback")
-
-
-if __name__ == "__main__":
-    replies, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        print(json.dumps(same(*json.loads(line))), file=replies, flush=True)
+    as_formula = is_formula and _parse(f"${text.rstrip('.')}$")
+    return as_formula or _parse(text)

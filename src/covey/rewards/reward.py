@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from covey import plugins
 from covey.errors import InputError
 from covey.parts import Located
+from covey.records import OnError
 from covey.rewards import builtin
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer, scorer_of
@@ -28,7 +29,7 @@ class Reward:
     weight: float = 1.0
     name: str | None = None
     in_process: bool = False  # run in the trainer's process, not in a worker
-    on_error: Literal["stop", "missing"] = "stop"
+    on_error: OnError | None = None  # None: `auto` for a judge, and otherwise `stop`
     # Any other keys: a built-in's settings, or fixed arguments of a function.
     arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -40,9 +41,12 @@ class Reward:
             # With defaults filled in and paths made absolute, the saved run file loads from any folder.
             part = builtin.build(self.use, self.arguments)
             object.__setattr__(self, "arguments", {f.name: _plain(getattr(part, f.name)) for f in fields(part)})
+            object.__setattr__(self, "on_error", self.on_error or part.default_on_error)
+        object.__setattr__(self, "on_error", self.on_error or "stop")
 
     def scorer(self, context: Context) -> Scorer:
         made = self._bare(context)
+        assert self.on_error is not None
         return replace(made, weight=self.weight, in_process=made.in_process or self.in_process, on_error=self.on_error)
 
     def _bare(self, context: Context) -> Scorer:

@@ -4,13 +4,13 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from covey import plugins
 from covey.data.cells import cell_for, columns_for, kind_of
 from covey.data.rows import Rows
 from covey.errors import InputError, suggest
-from covey.records import Prompt, Row, Trajectory
+from covey.records import OnError, Prompt, Row, Trajectory
 
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
 BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -28,7 +28,7 @@ class Scorer:
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
     in_process: bool = False
-    on_error: Literal["stop", "missing"] = "stop"
+    on_error: OnError = "stop"
     # For a calling convention of its own: makes the arguments from the attempts, the step and the number of steps.
     gather: Callable[[Sequence[tuple[Prompt, Trajectory]], int, int], dict[str, Any]] | None = None
 

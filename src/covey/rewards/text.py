@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Annotated, Literal
 
 import regex
@@ -9,12 +10,13 @@ from annotated_types import Le
 
 from covey.errors import InputError, brief
 from covey.parts import Count
-from covey.records import Row
+from covey.records import RewardResult, Row
 from covey.rewards.builtin import Builtin, answer_in
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer
 
 _MATCH_SECONDS = 5.0
+_PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*)\.0|\d(?:\.\d+)?e[-+]\d\d)")  # as pandas writes 2 or 0.00001
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,20 @@ class Exact(Builtin):
             want = answer_in(row, columns)
             if isinstance(want, list | dict):
                 raise InputError(f"exact compares with text or a number, not {brief(want)}. Set another `column`.")
-            return None if want is None else self._normal(completion) == self._normal(str(want))
+            return None if want is None else self._normal(completion) in map(self._normal, _spellings(want))
 
         return self._calling(score, columns)
 
     def _normal(self, text: str) -> str:
         return text.strip().casefold() if self.ignore_case else text.strip()
+
+
+def _spellings(answer: object) -> list[str]:
+    """A column of whole numbers turns into floats if one cell is empty or a fraction, so `2.0` also stands for `2`."""
+    text = str(answer).strip()
+    if not _PRINTED_FLOAT.fullmatch(text):
+        return [text]
+    return [text, format(Decimal(text), "f").removesuffix(".0")]
 
 
 @dataclass(frozen=True)
@@ -74,14 +84,12 @@ class Regex(Builtin):
         compiled = regex.compile(self.pattern)
         find = compiled.search if self.match == "search" else compiled.fullmatch
 
-        def score(completion: str) -> bool:
+        def score(completion: str) -> bool | RewardResult:
             try:
                 return find(completion, timeout=_MATCH_SECONDS) is not None
             except TimeoutError:
-                raise InputError(
-                    f"regex: {brief(self.pattern)} took over {_MATCH_SECONDS:g} s on {brief(completion)}. "
-                    "Rewrite it without nested or overlapping repeats."
-                ) from None
+                slow = f"{brief(self.pattern)} took over {_MATCH_SECONDS:g} s"
+                return RewardResult(failure=f"{slow}. Rewrite it without nested or overlapping repeats")
 
         return self._calling(score)
 

@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from covey import plugins
 from covey.errors import InputError, brief
+from covey.records import FailedZero
 
 Fault = Literal["timeouts", "crashes", "errors"]
 
@@ -144,7 +145,7 @@ def _portable(value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) not in (bool, int, float) and hasattr(value, "__float__")
+    return type(value) not in (bool, int, float, FailedZero) and hasattr(value, "__float__")
 
 
 def _portable_error(error: BaseException) -> BaseException:

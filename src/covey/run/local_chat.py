@@ -15,23 +15,34 @@ from covey.model.network import Network
 from covey.model.patching import TURN
 from covey.model.weights import Setup, Weights
 from covey.records import Message
+from covey.rewards.context import ChatReply
 
 
 class LocalChat:
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str, max_tokens: int) -> None:
         self._blueprint, self._device, self._dtype = Blueprint.of(name), device, dtype
-        self._sampling = Sampling(max_tokens=max_tokens, temperature=0)
+        self._max_tokens = max_tokens
         if not self._blueprint.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot act as a judge.")
 
-    def __call__(self, conversations: Sequence[list[Message]]) -> list[str | None]:
-        template, context = Template(self._blueprint.tokenizer), self._blueprint.context
+    def __call__(self, conversations: Sequence[list[Message]]) -> list[ChatReply]:
+        template = Template(self._blueprint.tokenizer)
         prompts = [template.encode({"prompt": messages}) for messages in conversations]
-        fitting = [p for p in dict.fromkeys(prompts) if not context or len(p) + self._sampling.max_tokens <= context]
+        fitting = [prompt for prompt in dict.fromkeys(prompts) if self._room(prompt) > 0]
+        requests = [Request(prompt, Sampling(max_tokens=self._room(prompt), temperature=0), (0,)) for prompt in fitting]
         with TURN:
-            replies = self._engine.sample([Request(prompt, self._sampling, (0,)) for prompt in fitting])
-        texts = {prompt: reply.text for prompt, reply in zip(fitting, replies, strict=True)}
-        return [texts.get(prompt) for prompt in prompts]
+            completions = self._engine.sample(requests)
+        replies = dict.fromkeys(prompts, ChatReply(failure="the conversation is too long for the judge's context"))
+        for prompt, completion in zip(fitting, completions, strict=True):
+            limit = "its `max_tokens`" if self._room(prompt) == self._max_tokens else "the end of its context"
+            failure = f"the judge's reply was cut off at {limit}" if completion.finish == "length" else None
+            replies[prompt] = ChatReply(completion.text, failure)
+        return [replies[prompt] for prompt in prompts]
+
+    def _room(self, prompt: Sequence[int]) -> int:
+        """The most tokens that a reply to it can have."""
+        context = self._blueprint.context
+        return min(self._max_tokens, context - len(prompt)) if context else self._max_tokens
 
     @cached_property
     def _engine(self) -> Engine:

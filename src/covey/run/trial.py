@@ -66,7 +66,8 @@ def _show(groups: Sequence[Group], setting: Setting, console: Console) -> None:
     for line in filter(None, (asked, cells)):
         console.say(f"  {one_line(line, 200)}", "dim")
     for trajectory in groups[0].trajectories[:_SHOWN]:
-        said = [f"{name} {'None' if value is None else f'{value:g}'}" for name, value in trajectory.rewards.items()]
+        values = {name: "None" if value is None else f"{value:g}" for name, value in trajectory.rewards.items()}
+        said = [f"{name} {value}" for name, value in (values | dict.fromkeys(trajectory.failures, "failed")).items()]
         if trajectory.counts:
             said.append(f"{trajectory.counts['turns']} turn(s), ended by '{trajectory.finish}'")
         console.say(f"  {', '.join(said)}  <-  {one_line(trajectory.completion, 100)}")

@@ -1,7 +1,7 @@
 """Scoring the model on held-out rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
@@ -10,7 +10,7 @@ from typing import ClassVar
 from covey.data.prompts import Prompts
 from covey.observe.metrics import describe
 from covey.observe.watch import Watch
-from covey.records import Group
+from covey.records import Group, Trajectory
 from covey.rollout.collector import Collector
 from covey.training.signals import StopRequest
 
@@ -24,14 +24,19 @@ class Passing:
 
     shorthand: ClassVar = "reward"
 
-    def rates(self, groups: Sequence[Group], first: str) -> dict[str, float]:
+    def rates(self, groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
         """The chance that one of k completions passes, estimated without bias from all of a group's."""
-        name, size = self.reward or first, len(groups[0].trajectories)
-        scores = [[t.rewards[name] for t in group.trajectories] for group in groups]
-        # A row to which the reward does not apply is left out; a single missing score is a failure.
-        failures = [sum(s is None or s < self.at_least for s in group) for group in scores if set(group) != {None}]
+        name, size = self.reward or next(iter(weights)), len(groups[0].trajectories)
+        # A row to which the reward does not apply is left out; a single missing score is unsolved.
+        rows = [g.trajectories for g in groups]
+        rows = [row for row in rows if any(t.rewards[name] is not None or t.failed_on(name) for t in row)]
+        failures = [sum(not self._solves(each, name, weights) for each in row) for row in rows]
         ks = sorted({size, *(2**power for power in range(size.bit_length()))}) if failures else []
         return {f"pass@{k}": fmean(1 - math.comb(failed, k) / math.comb(size, k) for failed in failures) for k in ks}
+
+    def _solves(self, trajectory: Trajectory, name: str, weights: Mapping[str, float]) -> bool:
+        score = trajectory.rewards[name]
+        return score is not None and score >= self.at_least and not trajectory.has_failed({**weights, name: 1})
 
 
 @dataclass(frozen=True)
@@ -53,5 +58,5 @@ class Evaluation:
         weights = self.collector.panel.weights
         metrics = tally.metrics | losses | describe(groups, weights)
         if weights:
-            metrics |= self.passing.rates(groups, next(iter(weights)))
+            metrics |= self.passing.rates(groups, weights)
         return {f"eval_{name}": value for name, value in metrics.items()}

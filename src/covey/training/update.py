@@ -15,7 +15,7 @@ from covey.model.references import Reference, Snapshot
 from covey.objectives.objective import Objective
 from covey.objectives.terms import Imitation
 from covey.observe.metrics import mean_of
-from covey.records import Batch, Group, Metrics
+from covey.records import Batch, Group, Metrics, counted_rewards
 from covey.rollout.audit import check_gap
 from covey.rollout.responses import Syllabus
 from covey.training.gradient import Portion, blamed_on
@@ -75,10 +75,11 @@ class Learner:
         if self.reference and objective.kl_in == "reward":
             old = batch.sampler.clone() if objective.old_logprobs == "sampler" else self.policy.measure(batch)[0]
             batch = replace(batch, old=old, reference=self._under(self.reference, batch))
-        rewards = floats([[t.rewards[name] for name in self.weights] for t in batch.trajectories])
+        rewards = floats([[row[name] for name in self.weights] for row in counted_rewards(groups, self.weights)])
         rewards = rewards.reshape(len(batch.trajectories), len(self.weights))
+        failed = torch.tensor([each.has_failed(self.weights) for each in batch.trajectories], dtype=torch.bool)
         with blamed_on(objective.advantage):
-            advantage, stays = objective.advantages(batch, rewards, floats(list(self.weights.values())))
+            advantage, stays = objective.advantages(batch, rewards, floats(list(self.weights.values())), failed)
         for trajectory, value in zip(batch.trajectories, advantage.tolist(), strict=True):
             trajectory.advantage = value
         batch = replace(batch, row_advantage=advantage, advantage=batch.spread(advantage))

@@ -9,13 +9,13 @@ from importlib.util import find_spec
 from itertools import takewhile
 from typing import Any, cast
 
-from openai import AsyncOpenAI
 from pydantic import BaseModel, Field, ValidationError
 
 from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import Messages
 from covey.errors import InputError, brief, first_line, inert
+from covey.rewards.remote_chat import RemoteChat
 
 __all__ = ["DEFAULT_RUBRIC", "TrajectoryScore", "ruler", "ruler_score_group"]
 
@@ -34,6 +34,8 @@ Rubric:
 Reply with JSON only, with one entry for each trajectory, in their order:
 {{"scores": [{{"trajectory_id": "1", "explanation": "...", "score": 0.5}}]}}"""
 
+_OPENAI_URL = "https://api.openai.com/v1"
+_TIMEOUT = 600.0  # seconds, as in the openai client
 _OLLAMA = ("ollama", "ollama_chat")
 _LIKE_OPENAI = ("openai", "hosted_vllm", "openrouter", "lm_studio", *_OLLAMA)
 _OF_LITELLM = {"caching", "cache", "drop_params"}  # a server would refuse them
@@ -50,7 +52,7 @@ class Response(BaseModel):
 
 
 class JudgeError(ValueError):
-    """The judge's reply cannot be used."""
+    """The judge gave no reply, or one that cannot be used."""
 
 
 async def ruler(
@@ -143,18 +145,24 @@ async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
     key = params.pop("api_key", None) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
     if not (key or url):
         raise InputError(f"judge_model '{judge}' needs OPENAI_API_KEY, or `api_key` in extra_litellm_params.")
-    names = {"timeout": "timeout", "num_retries": "max_retries", "max_retries": "max_retries"}
-    own = {new: params.pop(old) for old, new in (names | {"extra_headers": "default_headers"}).items() if old in params}
+    timeout, headers = params.pop("timeout", None) or _TIMEOUT, params.pop("extra_headers", None) or {}
+    retries = params.pop("max_retries", params.pop("num_retries", None))
     extra = params.pop("extra_body", None) or {}
-    body = {field: value for field, value in params.items() if field not in ("api_base", "base_url")} | extra
-    is_prefixed = slash and provider in _LIKE_OPENAI
-    schema: Any = {"type": "json_schema", "json_schema": {"name": "scores", "schema": Response.model_json_schema()}}
-    asked: Any = messages
-    async with AsyncOpenAI(base_url=url, api_key=key or "none", **own) as client:
-        answer = await client.chat.completions.create(
-            model=name if is_prefixed else judge, messages=asked, response_format=schema, extra_body=body
-        )
-    return answer.choices[0].message.content or "" if answer.choices else ""
+    body = {
+        "model": name if slash and provider in _LIKE_OPENAI else judge,
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "scores", "schema": Response.model_json_schema()},
+        },
+    }
+    body |= {field: value for field, value in params.items() if field not in ("api_base", "base_url")} | extra
+    chat = RemoteChat(
+        url=str(url or _OPENAI_URL), body=body, key=key, headers=headers, timeout=timeout, retries=retries
+    )
+    (reply,) = await chat([cast(Any, messages)])
+    if reply.failure:
+        raise JudgeError(f"RULER failed: {reply.failure}")
+    return reply.text
 
 
 def _json(value: Any) -> str:

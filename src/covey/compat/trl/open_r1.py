@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.compat.trl.grading import grade, text_of
 from covey.compat.trl.rewards import on_cosine
+from covey.records import FailedZero
 
 __all__ = ["code_format", "cosine", "format", "length", "reasoning_steps", "tag_count"]
 
@@ -33,7 +34,7 @@ def reasoning_steps(completion: str) -> float:
     return min(len(_STEP.findall(completion)) / 3, 1.0)
 
 
-def length(completions: Sequence[Any], solution: Sequence[str]) -> list[float]:
+def length(completions: Sequence[Any], solution: Sequence[str]) -> list[float | None]:
     """From 0.5 for the batch's shortest to -0.5 for its longest. A wrong answer gets at most 0."""
     texts = list(map(text_of, completions))
     shortest, longest = min(map(len, texts)), max(map(len, texts))
@@ -41,7 +42,7 @@ def length(completions: Sequence[Any], solution: Sequence[str]) -> list[float]:
         return [0.0] * len(texts)
     values = [0.5 - (len(text) - shortest) / (longest - shortest) for text in texts]
     return [
-        0.0 if value > 0 and grade(wanted, text, latex_solution=True).score == 0 else value
+        right if value > 0 and (right := grade(wanted, text, latex_solution=True).score) == 0 else value
         for value, text, wanted in zip(values, texts, solution, strict=True)
     ]
 
@@ -59,7 +60,7 @@ def cosine(
     if (right := grade(solution, completion, latex_solution=True).score) is None:
         return 1.0
     ends = (max_value_correct, min_value_correct) if right else (min_value_wrong, max_value_wrong)
-    return on_cosine(*ends, len(completion) / max_len)
+    return FailedZero.or_else(right, on_cosine(*ends, len(completion) / max_len))
 
 
 def _is_laid_out(text: str, *in_answer: str) -> float:

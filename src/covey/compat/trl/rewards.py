@@ -7,6 +7,7 @@ from typing import Any
 
 from covey.compat.trl.grading import Grade, grade, text_of
 from covey.errors import InputError
+from covey.records import FailedZero
 
 __all__ = [
     "accuracy_reward",
@@ -69,7 +70,7 @@ def cosine_scaled_reward(
     """Favours short right answers and long wrong ones, along half a cosine over `max_len` tokens."""
     ends = {1.0: (max_value_correct, min_value_correct), 0.0: (min_value_wrong, max_value_wrong)}
     return [
-        None if right is None else on_cosine(*ends[right], min(len(ids) / max_len, 1))
+        None if right is None else FailedZero.or_else(right, on_cosine(*ends[right], min(len(ids) / max_len, 1)))
         for right, ids in zip(accuracy_reward(completions, solution), completion_ids, strict=True)
     ]
 

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
-from covey.records import Group, Metrics
+from covey.records import Group, Metrics, Trajectory
 
 _FEWEST_STEPS, _FEWEST_GROUPS = 3, 16  # in a window, so that chance alone seldom fills it
-_FAILURES = ("errors", "timeouts", "crashes")  # of a call, which leave its score missing too
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Batch:
     tied_solved: int  # groups whose rewards are all equal, and high enough
     tied_failed: int
     spreads: dict[str, float]  # by reward: its standard deviation within groups, summed over them
-    missing: dict[str, int]
+    missing: dict[str, int]  # not counting failures
     passed_over: dict[str, int]  # those of the missing in whose group the reward scored others
 
     @classmethod
@@ -45,16 +44,22 @@ class Batch:
         def scores(group: Group, name: str | None) -> list[float]:
             return [value for each in group.trajectories if (value := each.rewards.get(name or "")) is not None]
 
-        solved = [sum(value >= setting.solved_at for value in scores(group, setting.deciding)) for group in groups]
+        def skipped(group: Group, name: str) -> int:
+            return sum(each.rewards.get(name) is None and not each.failed_on(name) for each in group.trajectories)
+
+        def solves(each: Trajectory) -> bool:
+            value = each.rewards.get(setting.deciding or "")
+            return value is not None and value >= setting.solved_at and not each.has_failed(setting.weights)
+
+        solved = [sum(map(solves, group.trajectories)) for group in groups]
         tied = [
             bool(count) for group, count in zip(groups, solved, strict=True) if not group.has_signal(setting.weights)
         ]
         size = sum(len(group.trajectories) for group in groups)
         spreads = {name: sum(pstdev(scores(group, name) or [0]) for group in groups) for name in setting.weights}
-        missing = {name: size - sum(len(scores(group, name)) for group in groups) for name in setting.weights}
+        missing = {name: sum(skipped(group, name) for group in groups) for name in setting.weights}
         passed_over = {
-            name: sum(len(group.trajectories) - len(given) for group in groups if (given := scores(group, name)))
-            for name in setting.weights
+            name: sum(skipped(group, name) for group in groups if scores(group, name)) for name in setting.weights
         }
         return cls(len(groups), size, sum(solved), sum(tied), len(tied) - sum(tied), spreads, missing, passed_over)
 
@@ -99,10 +104,7 @@ class Case:
 
     def passed_over(self, reward: str) -> int:
         """A reward that does not apply to a row skips its whole group. One that lacks a `return` skips a part."""
-        has_failed = any(
-            f"rewards/{reward}/{kind}" in line for line in self.steps[-self.window :] for kind in _FAILURES
-        )
-        return 0 if has_failed else sum(batch.passed_over[reward] for batch in self.batches)
+        return sum(batch.passed_over[reward] for batch in self.batches)
 
     def mean(self, metric: str, end: int | None = None) -> float | None:
         """Over the window that ends after that many steps; by default the latest."""

@@ -26,7 +26,7 @@ class Doctor:
     def examine(self, line: Metrics, groups: Sequence[Group]) -> list[Finding]:
         """The findings that are new."""
         self._case.add(line, groups)
-        found = list(faults(line))
+        found = list(faults(line, groups))
         if groups and self._case.groups is groups:
             found += [finding for examination in _EXAMINATIONS for finding in self._outcome(examination)]
         found = [finding for finding in found if finding.kind not in self._told]

@@ -1,30 +1,57 @@
 """Findings about what went wrong in one step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from covey.observe.findings.finding import Finding
-from covey.records import Metrics
+from covey.records import EPISODE_KEY, Group, Metrics
 
 _FAULTS = {
-    "timeouts": "passed reward_timeout, and were stopped and counted as missing",
-    "crashes": "crashed their worker, and were counted as missing",
-    "errors": "raised, and were counted as missing",
+    "timeouts": "passed reward_timeout, and were stopped",
+    "crashes": "crashed their worker",
+    "errors": "raised",
     "late": "passed reward_timeout, but cannot be stopped in the trainer's process",
 }
+_FAILED = (
+    "A completion that failed never ranks above one that was scored, and counts as unsolved. Later failures are only "
+    "counted; `failures` in the rollouts log has each cause."
+)
 
 
 def reward_faults(metrics: Metrics) -> dict[str, str]:
-    found = {}
-    for key, count in metrics.items():
-        name, _, kind = key.removeprefix("eval_").removeprefix("rewards/").rpartition("/")
-        if kind in _FAULTS and "rewards/" in key:
-            found[key] = f"{count:g} call(s) of the reward '{name}' {_FAULTS[kind]}."
-    return found
+    """A sentence for each metric that counts failed or late rewards or episodes."""
+    return {finding.kind: finding.summary for finding in _failures(metrics, ())}
 
 
-def faults(line: Metrics) -> Iterator[Finding]:
-    for key, text in reward_faults(line).items():
-        yield Finding(key, text, remedy="Later ones are only counted.")
+def _failures(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+    """Rewards and episodes that failed or ran late, each with the first cause among `groups`."""
+    for key, count in line.items():
+        path = key.removeprefix("eval_")
+        name, _, kind = path.removeprefix("rewards/").rpartition("/")
+        is_told_apart = any(f"{key.removesuffix(kind)}{other}" in line for other in ("timeouts", "crashes", "errors"))
+        if path == "episodes/failed":
+            name, summary = EPISODE_KEY, f"{count:g} episode(s) failed."
+        elif path.startswith("rewards/") and kind in _FAULTS:
+            summary = f"{count:g} call(s) of the reward '{name}' {_FAULTS[kind]}."
+        elif path.startswith("rewards/") and kind == "failed" and not is_told_apart:
+            summary = f"The reward '{name}' failed on {count:g} completion(s)."
+        else:
+            continue
+        if kind == "late":
+            yield Finding(key, summary, remedy="Later ones are only counted.")
+        else:
+            yield Finding(key, summary, _first_cause(name, groups if key == path else ()), _FAILED)
+
+
+def _first_cause(name: str, groups: Sequence[Group]) -> str:
+    for group in groups:
+        for trajectory in group.trajectories:
+            if name in trajectory.failures:
+                return f"The first, on {group.prompt.where}: {trajectory.failures[name].rstrip('.')}."
+    return ""
+
+
+def faults(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+    yield from _failures(line, groups)
     if line.get("episodes/greedy_turns"):
         yield Finding("greedy", "Turns asked for at temperature 0 have no gradient, and are not trained.")
     if line.get("episodes/errors_after_limit"):
@@ -41,6 +68,8 @@ def _why_untrained(line: Metrics) -> tuple[str, str, str] | None:
     """Groups that tie are judged over several steps, elsewhere."""
     if line.get("ratio_stopped") == 1:
         return "ratio", "the mean ratio was over objective.ratio_stop in every update.", "Lower optimizer.lr."
+    if "completions/failed" in line and "reward" not in line:
+        return None  # the failures have been told
     if line.get("episodes/sequences") == 0:
         return "idle", "no episode sampled from the policy.", "Does the agent use policy.chat or policy.base_url?"
     if line.get("tokens/trained") != 0:

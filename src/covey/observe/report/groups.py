@@ -83,8 +83,14 @@ def _member(line: logs.Line, opening: int) -> dict[str, Any]:
         "rewards": [[name, rounded(value)] for name, value in rewards.items()] if isinstance(rewards, dict) else [],
         "advantage": rounded(line.get("advantage")),
         "finish": text_of(line.get("finish")),
+        "failures": _by_reward(line.get("failures")),
+        "notes": _by_reward(line.get("reward_notes")),
         "extras": shortened(text_of(line.get("extras")), 600),
     }
+
+
+def _by_reward(texts: object) -> list[list[str]]:
+    return [[name, shortened(text_of(text), 600)] for name, text in texts.items()] if isinstance(texts, dict) else []
 
 
 def _turns(messages: object, role: str) -> list[Turn]:

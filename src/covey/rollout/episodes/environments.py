@@ -11,7 +11,7 @@ from covey.data.cells import cell_for, columns_for
 from covey.errors import InputError, brief, first_line, suggest
 from covey.parts import Source
 from covey.plugins import name_of
-from covey.records import Message, Row, reward_of
+from covey.records import Message, OnError, Row, reward_of
 from covey.rollout.chat.question import messages_of
 from covey.rollout.episodes.script import Scene, Script
 from covey.rollout.episodes.tools import Toolbox
@@ -24,6 +24,7 @@ class Environment:
     use: Source
     weight: float = 1.0
     name: str | None = None  # of its reward, and in a row's `environment`
+    on_error: OnError = "auto"
     arguments: dict[str, Any] = field(default_factory=dict)  # any other keys, for its constructor
 
     shorthand: ClassVar = "use"
@@ -46,6 +47,9 @@ class Gym(Script):
                 raise InputError(f"environment: {name} cannot be made from these keys: {first_line(error)}") from None
         self._toolbox, self.code = toolbox, makers + toolbox.code
         self.weights = {name: environment.weight for name, (_, environment) in self._known.items()}
+
+    def on_error(self, row: Row) -> OnError:
+        return self._known[self._chosen(row)][1].on_error
 
     def check(self, row: Row) -> None:
         self._toolbox.check(row)

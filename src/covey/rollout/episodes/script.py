@@ -11,7 +11,7 @@ from covey.background import Sideline
 from covey.errors import InputError
 from covey.parts import Source
 from covey.plugins import name_of
-from covey.records import LIMITS, Row, Trajectory, reward_of
+from covey.records import LIMITS, OnError, Row, Trajectory, reward_of, worst_reward
 from covey.rollout.chat.recording import Recording
 from covey.rollout.policy import Policy
 
@@ -34,6 +34,10 @@ class Script(ABC):
     @abstractmethod
     async def play(self, scene: Scene) -> None: ...
 
+    def on_error(self, row: Row) -> OnError:
+        """What follows an exception while that row is played."""
+        return "auto"
+
     def check(self, row: Row) -> None:  # noqa: B027
         """Refuses a row that it could not play."""
 
@@ -46,6 +50,7 @@ class Episode:
     use: Source
     weight: float = 1.0
     name: str | None = None  # of its reward
+    on_error: OnError = "auto"
     arguments: dict[str, Any] = field(default_factory=dict)  # any other keys, for its function or its class
 
     shorthand: ClassVar = "use"
@@ -70,6 +75,7 @@ class OwnCode(Script):
     def __init__(self, episode: Episode) -> None:
         self._function = plugins.function({"use": episode.use, **episode.arguments}, "episode")
         self._name = episode.name or name_of(self._function).strip("<>")
+        self._on_error = episode.on_error
         self.weights, self.code = {self._name: episode.weight}, [self._function]
         self._player = player = self._function if isinstance(self._function, Player) else None
         if player:
@@ -79,6 +85,9 @@ class OwnCode(Script):
             inspect.signature(self._function).bind("row", "policy")
         except (TypeError, ValueError):
             raise InputError(f"episode: {self._name} must take two arguments, the row and the policy.") from None
+
+    def on_error(self, row: Row) -> OnError:
+        return self._on_error
 
     def check(self, row: Row) -> None:
         if self._player:
@@ -96,7 +105,7 @@ class OwnCode(Script):
         """Left without a reward, an episode that runs on until it is stopped would never be discouraged."""
         if not self.weights:
             return
-        worst = min(each.rewards[self._name] or 0 for each in group)
+        worst = worst_reward(group, self._name, self.weights[self._name])
         for trajectory in group:
             if trajectory.finish in LIMITS and trajectory.rewards[self._name] is None:
-                trajectory.rewards[self._name] = min(worst, 0.0)
+                trajectory.rewards[self._name] = worst

@@ -14,7 +14,8 @@ from covey.background import EventLoop, Sideline
 from covey.engines.base import Engine, Progress, Sampling
 from covey.engines.orders import Orders
 from covey.errors import InputError, UserCodeError, brief
-from covey.records import Prompt, Trajectory
+from covey.records import EPISODE_KEY, Prompt, Trajectory
+from covey.rewards.worker import users_traceback
 from covey.rollout.chat.conversation import Desk
 from covey.rollout.chat.recording import REFUSAL, Limits, Recording
 from covey.rollout.endpoint.server import Endpoint
@@ -49,6 +50,8 @@ class Stage:
     def __init__(self, script: Script, desk: Desk, limits: Limits, endpoint: Endpoint) -> None:
         self.script, self.desk, self._limits, self.endpoint = script, desk, limits, endpoint
         self._loop, self._pulse = EventLoop("covey-episodes"), _Pulse()
+        self._has_worked = False  # an episode has ended without an exception
+        self._first_error: UserCodeError | None = None  # under `on_error: auto`
 
     def play(
         self,
@@ -93,6 +96,8 @@ class Stage:
         try:
             engine.serve(orders, report)
             playing.result()
+            if self._first_error and not self._has_worked:
+                raise self._first_error
             report(1)
         finally:
             playing.cancel()
@@ -118,20 +123,43 @@ class Stage:
         error = task.result() if task.done() and not task.cancelled() else None
         trajectory = recording.trajectory(dict(rewards))
         if error is None or _is_refusal(error):
+            self._has_worked = True
+            if trajectory.finish == "time" and policy.reward is None:
+                trajectory.failures[EPISODE_KEY] = "passed limits.seconds"
+                _fill_in_reply(trajectory, prompt)
             return trajectory
         if recording.cut_short and not isinstance(error, InputError):  # another program may report it in any way
+            self._has_worked = True
             trajectory.counts["errors_after_limit"], trajectory.extras["error"] = 1, "".join(format_exception(error))
             return trajectory
+        return self._failed(trajectory, prompt, error)
+
+    def _failed(self, trajectory: Trajectory, prompt: Prompt, error: BaseException) -> Trajectory:
+        """Records an episode's exception as a failure, or raises it if it is to end the run."""
         place = f"The episode on {prompt.where} {brief(prompt.row, 300)}"
         if isinstance(error, InputError):
             raise InputError(f"{place}: {error}") from None
-        raise UserCodeError(f"{place} raised {type(error).__name__}: {error}") from error
+        failure, on_error = f"raised {type(error).__name__}: {error}", self.script.on_error(prompt.row)
+        ending = UserCodeError(f"{place} {failure}")
+        ending.__cause__ = error
+        if on_error == "stop":
+            raise ending
+        if on_error == "auto":
+            self._first_error = self._first_error or ending
+        trajectory.rewards = dict.fromkeys(trajectory.rewards)
+        trajectory.failures[EPISODE_KEY], trajectory.reward_notes[EPISODE_KEY] = failure, users_traceback(error)
+        _fill_in_reply(trajectory, prompt)
+        return trajectory
 
     async def _guarded(self, scene: Scene) -> BaseException | None:
         try:
             await self.script.play(scene)
         except (Exception, SystemExit) as error:  # which would end the whole event loop
             return error
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return error  # from something that the episode awaited
         return None
 
     async def _within_limits(self, task: asyncio.Task[BaseException | None], recording: Recording) -> None:
@@ -141,6 +169,13 @@ class Stage:
                 recording.end("time")
                 return
             await asyncio.wait([task], timeout=min(max(left, 0.01), 1))
+
+
+def _fill_in_reply(trajectory: Trajectory, prompt: Prompt) -> None:
+    """Batch rewards read every episode's reply, so one that failed before its first turn gets an empty one."""
+    if not trajectory.counts["turns"]:
+        opening = trajectory.messages or prompt.messages
+        trajectory.messages, trajectory.opening = [*opening, {"role": "assistant", "content": ""}], len(opening)
 
 
 def _is_refusal(error: BaseException | None) -> bool:

@@ -2,17 +2,13 @@
 
 import math
 import re
-import threading
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from covey.errors import InputError
+from covey.records import FailedZero
+from covey.rewards.builtin import is_blank
+from covey.rewards.maths import is_equal
 from covey.rewards.text import Repetition
-
-if TYPE_CHECKING:
-    from covey.rewards.maths import Checker
-
-_ONE_AT_A_TIME = threading.Lock()  # episodes and rewards share the checker's child process
 
 
 class ORM:
@@ -28,9 +24,7 @@ class AsyncORM(ORM):
 
 class MathAccuracy(ORM):
     def __call__(self, completions: list[str], solution: list[Any], **_: Any) -> list[float]:
-        with _ONE_AT_A_TIME:
-            pairs = zip(solution, completions, strict=True)
-            return [float(want is not None and bool(_checker().same(want, text))) for want, text in pairs]
+        return [_accuracy(want, text) for want, text in zip(solution, completions, strict=True)]
 
 
 class _Shape(ORM):
@@ -61,11 +55,13 @@ class CosineReward(ORM):
     def __call__(self, completions: list[str], solution: list[Any], **columns: Any) -> list[float]:
         right = self.min_len_value_correct, self.max_len_value_correct
         wrong = self.min_len_value_wrong, self.max_len_value_wrong
-        ends = [right if value >= 1 else wrong for value in self.accuracy_orm(completions, solution, **columns)]
-        return [
-            long + (short - long) * (1 + math.cos(math.pi * _length(ids) / self.max_len)) / 2
-            for (short, long), ids in zip(ends, columns["response_token_ids"], strict=True)
-        ]
+        values = []
+        accuracies = self.accuracy_orm(completions, solution, **columns)
+        for accuracy, ids in zip(accuracies, columns["response_token_ids"], strict=True):
+            short, long = right if accuracy >= 1 else wrong
+            value = long + (short - long) * (1 + math.cos(math.pi * _length(ids) / self.max_len)) / 2
+            values.append(FailedZero.or_else(accuracy, value))
+        return values
 
 
 class RepetitionPenalty(ORM):
@@ -103,11 +99,11 @@ def _length(ids: list[Any]) -> int:
     return sum(len(each) if isinstance(each, list) else 1 for each in ids)
 
 
-@cache
-def _checker() -> "Checker":
-    from covey.rewards.maths import Checker  # math-verify takes a second to import
-
-    return Checker()
+def _accuracy(solution: Any, completion: str) -> float:
+    try:
+        return float(not is_blank(solution) and bool(is_equal(solution, completion)))
+    except TimeoutError as error:
+        return FailedZero.because(str(error))
 
 
 orms: dict[str, Any] = {

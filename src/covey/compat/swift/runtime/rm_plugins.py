@@ -8,7 +8,7 @@ from covey.compat.swift.runtime.inference import Template, TransformersEngine
 from covey.compat.swift.runtime.protocol import ChatCompletionResponse, Messages, RequestConfig
 from covey.compat.swift.runtime.utils import to_device
 from covey.data.messages import text_of
-from covey.records import Row
+from covey.records import FailedZero, Row
 
 _SCORE = re.compile(r"Reward:\s*((?>[01]?\.\d+|[01]))(?!\w|\.\d)")
 _TASK = (
@@ -56,8 +56,12 @@ class GenRMPlugin(DefaultRMPlugin):
         return float(found[1]) if found and float(found[1]) <= 1 else None
 
     def compute_rewards(self, results: list[ChatCompletionResponse]) -> list[float]:
-        read = [[self.extract_reward(choice.message.content) for choice in result.choices] for result in results]
-        return [fmean([score for score in scores if score is not None] or [0.0]) for scores in read]
+        rewards = []
+        for result in results:
+            whole = [choice.message.content for choice in result.choices if choice.finish_reason != "length"]
+            scores = [score for score in map(self.extract_reward, whole) if score is not None]
+            rewards.append(fmean(scores) if scores else FailedZero.because("the verdict was cut off or has no score"))
+        return rewards
 
 
 rm_plugins: dict[str, Any] = {"default": DefaultRMPlugin, "genrm": GenRMPlugin}

@@ -155,7 +155,7 @@ function membersView(group, query, members = matching(group, query)) {
   const distinct = [...counts].map(([key, count]) => ({ ...JSON.parse(key), count }));
   return distinct
     .sort((a, b) => b.advantage - a.advantage)
-    .map(({ turns, rewards, advantage, finish, extras, count }) =>
+    .map(({ turns, rewards, advantage, finish, failures, notes, extras, count }) =>
       h(
         ".member",
         h(
@@ -167,11 +167,19 @@ function membersView(group, query, members = matching(group, query)) {
               "advantage ",
               h("b", `${advantage > 0 ? "+" : ""}${number(advantage)}`),
             ),
-          rewards.map(([name, value]) => h("span.chip", `${name} `, h("b", value == null ? "missing" : number(value)))),
+          rewards
+            .filter(([name]) => !failures.some(([failed]) => failed === name))
+            .map(([name, value]) => h("span.chip", `${name} `, h("b", value == null ? "missing" : number(value)))),
+          failures.map(([name]) => h("span.chip.bad", `${name} `, h("b", "failed"))),
           finish && finish !== "stop" && h("span.chip.mixed", finish === "length" ? "cut off" : finish),
           count > 1 && h("span.note", `× ${count}`),
         ),
-        h("", turnsView(turns, query), extras && h("pre.note", extras)),
+        h(
+          "",
+          turnsView(turns, query),
+          [...failures, ...notes].map(([name, text]) => h("pre.note", `${name}: ${text}`)),
+          extras && h("pre.note", extras),
+        ),
       ),
     );
 }
