@@ -9,7 +9,7 @@ from tests import tiny
 from tests.test_reward_builtins import load, score
 
 CHAT = [{"role": "user", "content": "hi"}]
-TEXTS = ["a", "a longer one", "a", "", "mid</s>"]
+TEXTS = ["a", "a longer one", "a", "", "mid end"]
 
 
 def classifier(folder, architecture="llama", template=tiny.TEMPLATE, **changes):
@@ -55,6 +55,7 @@ def test_templates_and_long_inputs(tmp_path):
     assert score(spec | {"chat_template": template}, ["a"], prompt=CHAT) == alone("hi:a:")
     assert score(spec | {"chat_template": str(tmp_path / "own.jinja")}, ["a"]) == alone("q:a:")
     assert score(spec, ["abcdefghij"]) == alone("<s>defghij")
+    assert score(spec, [""], prompt="q</s>") == alone("<s>q</s>")
     assert score(spec | {"max_len": 3}, ["abcdef"]) == alone("<s>ef")
     for keys, message in [
         ({"max_len": 9}, "at most 8"),

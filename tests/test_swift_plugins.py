@@ -166,7 +166,7 @@ def test_a_classifier_plugin_gives_each_conversations_own_logit(tmp_path):
 def test_generative_plugins_ask_the_model(tmp_path, monkeypatch):
     scripted.speak(monkeypatch, lambda text, _: "So. Reward: 0.25" if "Assistant: fine" in text else "No")
     spec = {"use": f"{RUNTIME}.RewardModel", "model": scripted.save(tmp_path / "judge"), "key": "genrm"}
-    assert score(spec, ["fine", "poor"], prompt=CHAT) == [0.25, 0]
+    assert score(spec, ["fine", "poor"], prompt=CHAT) == [0.25, None]
     asking = spec | {"key": "asking", "plugins": [plugin(tmp_path, MODELS)]}
     assert score(asking, ["Assistant: fine", "poor"], prompt=CHAT) == [3, 2]
     judging = reward("judging", *asking["plugins"], model=spec["model"])

@@ -24,10 +24,10 @@ class LocalChat:
         self._max_tokens = max_tokens
         if not self._blueprint.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot act as a judge.")
+        self._template = Template(self._blueprint.tokenizer)
 
     def __call__(self, conversations: Sequence[list[Message]]) -> list[ChatReply]:
-        template = Template(self._blueprint.tokenizer)
-        prompts = [template.encode({"prompt": messages}) for messages in conversations]
+        prompts = [self._template.encode({"prompt": messages}) for messages in conversations]
         fitting = [prompt for prompt in dict.fromkeys(prompts) if self._room(prompt) > 0]
         requests = [Request(prompt, Sampling(max_tokens=self._room(prompt), temperature=0), (0,)) for prompt in fitting]
         with TURN:
