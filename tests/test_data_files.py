@@ -80,11 +80,6 @@ def test_other_layouts_give_the_same_rows(read, name, text):
     assert read(name, text) == ROWS
 
 
-@pytest.mark.parametrize("text", ["«\xa0été\xa0»", "thé\xa0— à lui", "a—b—c—d", "“a”—“b”", "prix€"])
-def test_windows_1252_with_typeset_punctuation(read, text):
-    assert read("a.csv", f"prompt\n{text}\n".encode("cp1252")) == [{"prompt": text}]
-
-
 def test_cells_as_pandas_saves_them(read):
     turns = [{"role": "system", "content": "it's {a} {b}"}, {"role": "user", "content": "'a' \"b\""}]
     csv.writer(file := io.StringIO()).writerows([["prompt"], [np.array(turns)]])
@@ -131,9 +126,9 @@ def test_json_values_may_straddle_reads(monkeypatch, chunk):
         ("a.csv", "prompt,input\n,b\n", "line 2: the prompt is empty"),
         ("a.csv", "prompt,want\n", "no rows"),
         ("a.csv", "text,kind\na,question\nb,fact\nc,question\n", "line 2: there is no prompt among text, kind"),
-        ("a.csv", f"prompt\n{RUSSIAN}".encode("cp1251"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt\na—b—c—d".encode("cp1252"), "line 2: this is not UTF-8.*`encoding: "),
         ("a.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: this is not UTF-8"),
-        ("a.csv", b"PK\x03\x04....", "workbook"),
+        ("a.csv", b"PK\x03\x04\x14\x00\x08\x00\xb5\x9c", "workbook"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "never ends"),
         ("a.json", '[{"prompt": "a"},\n{"other": "b"}]', "line 2, row 2: there is no prompt"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several arrays"),

@@ -1,26 +1,41 @@
 """Rows in files and folders."""
 
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from covey.data import json_rows, splits, table_rows
+from covey.data.notices import notify_unread
 from covey.data.text import open_text
 from covey.errors import InputError, first_line, suggest
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
-_ENDINGS = {"train": "ing", "test": "ing", "eval": "uation"}
-_NOT_ROWS = ("dataset_info.json", "dataset_infos.json")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_FORMATS = "JSON Lines, JSON, CSV, TSV, Parquet or Excel"
+# What lies beside data and holds no rows: its description, the images that rows name, and the system's own files.
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json|thumbs\.db|desktop\.ini"
+    r"|.*\.(png|jpe?g|gif|webp|bmp|tiff?|pyc?|sh|ya?ml)",
+    re.IGNORECASE,
+)
+_HIDDEN = (".", "~$")  # the second is Excel's lock on an open workbook
+
+
+def is_workbook(path: Path) -> bool:
+    """Whether the file is named as an Excel or OpenDocument workbook."""
+    return path.suffix.lower() in _WORKBOOKS
+
+
+def is_text(path: Path) -> bool:
+    """Whether the file is read as text, and so has an encoding."""
+    return not is_workbook(path) and _suffix(path) != ".parquet"
 
 
 def read(path: Path, encoding: str | None, prompts: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """`prompts` are the column names that could hold a prompt, by which a header is told from a title."""
+    """The rows of a text or Parquet file. `prompts` are the column names that could hold a prompt."""
     if _suffix(path) == ".parquet":
-        if encoding:
-            raise InputError(f"encoding: {path} is Parquet, which has none to choose. Leave it out.")
         yield from _parquet(path)
         return
     with open_text(path, encoding) as text:
@@ -31,50 +46,59 @@ def read(path: Path, encoding: str | None, prompts: Collection[str]) -> Iterator
 
 
 def in_folder(folder: Path, subset: str | None, split: str, usual: Sequence[str]) -> list[Path]:
-    """The files of one split, known by a word in their path. If none has such a word, all the files."""
+    """The data files of one split, at any depth. Every other file that could hold rows is reported."""
     if subset is not None:
         if not (folder / subset).is_dir():
             offered = [path.name for path in folder.iterdir() if path.is_dir()]
             raise InputError(f"subset: {folder} has no folder '{subset}'. {suggest(subset, offered)}")
         folder /= subset
-    found = [path.relative_to(folder) for path in folder.rglob("*") if _holds_rows(path)]
-    found = sorted((path for path in found if not any(p.startswith((".", "~$")) for p in path.parts)), key=_natural)
-    if not found:
-        raise InputError(f"There is no JSON Lines, JSON, CSV, TSV or Parquet file in {folder}.")
-    by_split: dict[str, list[Path]] = {}
-    for path in found:
-        by_split.setdefault(_split_of(path, split), []).append(path)
-    unmarked = by_split.pop("", [])
-    if by_split:
-        if unmarked and not split and not by_split.keys() & set(usual):
-            raise InputError(
-                f"{folder} has no split '{usual[0]}', but {unmarked[0]} and {next(iter(by_split.values()))[0]}. "
-                "Name the files to read, or choose with `split`."
-            )
-        found = by_split[splits.choose(split, by_split, usual, str(folder))]
-        if len(subsets := sorted({path.parts[0] for path in found if path.parent.name})) > 1:
-            raise InputError(f"{folder} has this split in {', '.join(subsets)}. Choose one with `subset`.")
-    else:
-        splits.choose(split, ["train"], usual, str(folder))
+    listed = _listed(folder)
+    notify_unread(folder, [path for path in listed if not _holds_rows(path)], f"a folder is read for {_FORMATS} files.")
+    if not (every := list(filter(_holds_rows, listed))):
+        raise InputError(f"There is no {_FORMATS} file in {folder}.")
+    found = splits.select(every, split, usual, str(folder))
+    subsets = sorted({path.parts[0] for path in found if path.parent.name})
+    if len(subsets) > 1 and splits.are_divided(every, split):
+        raise InputError(f"{folder} has this split in {', '.join(subsets)}. Choose one with `subset`.")
     stems: dict[Path, Path] = {}
-    for path in found:
-        if (other := stems.setdefault(path.with_name(path.name.removesuffix(".gz")).with_suffix(""), path)) != path:
+    for path in sorted(found, key=is_workbook):
+        other = stems.setdefault(path.with_name(path.name.removesuffix(".gz")).with_suffix(""), path)
+        if is_workbook(path) and not is_workbook(other):
+            notify_unread(folder, [path], f"{other} has the same name, and is taken to be its export.")
+            found.remove(path)
+        elif other != path:
             raise InputError(f"{folder} has {other} and {path}, which may hold the same rows. Name the files to read.")
     return [folder / path for path in found]
 
 
-def _split_of(path: Path, asked: str) -> str:
-    """A folder that is named just as a split settles it. Otherwise the file's name does, or the nearest folder's."""
-    names = list(filter(None, (asked, *_SPLITS)))
-    parts = [part.lower() for part in reversed(path.parts)]
-    for part, name in product([*(part for part in parts if part in names), *parts], names):
-        if re.search(rf"(?<![a-z]){re.escape(name.lower())}({_ENDINGS.get(name, '')})?(data)?(set)?(?![a-z])", part):
-            return name
-    return ""
+def notify_beside_saved_dataset(folder: Path) -> None:
+    """Reports the data files that were put in a folder of `save_to_disk`."""
+    own = ("state.json", "dataset_dict.json")
+    unread = [path for path in _listed(folder) if _holds_rows(path) and path.name not in own]
+    notify_unread(folder, unread, "the folder is a saved dataset, and only that is read.")
+
+
+def _listed(folder: Path) -> list[Path]:
+    """The files that could be data, relative to the folder. A folder that several links lead to is listed once."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    found: list[Path] = []
+    seen: set[str] = set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
+        names = [name for name in names if not (name.startswith(_HIDDEN) or _NOT_DATA.fullmatch(name))]
+        found += [Path(parent, name).relative_to(folder) for name in names]
+    return sorted(found, key=_natural)
 
 
 def _holds_rows(path: Path) -> bool:
-    return _suffix(path) in (*_JSON, *_TABLES, ".parquet") and path.name not in _NOT_ROWS and path.is_file()
+    return _suffix(path) in (*_JSON, *_TABLES, ".parquet") or is_workbook(path)
 
 
 def _natural(path: Path) -> list[str]:

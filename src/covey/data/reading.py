@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from covey.data import files, objects, splits
+from covey.data import files, objects, splits, workbook_rows
 from covey.data.columns import PROMPTS, folded
 from covey.data.source import Data
 from covey.errors import InputError, brief
@@ -34,6 +34,7 @@ def _split(data: Data, split: str, usual: Sequence[str]) -> Iterator[tuple[str, 
         if not (path.is_absolute() or path.exists()):
             rows, subset = objects.from_hub(name, subset, data.stream), None
         elif objects.is_saved_dataset(path):
+            files.notify_beside_saved_dataset(path)
             rows, folder = objects.from_disk(path), path
         else:
             yield from _files(data, path.absolute(), split, usual)
@@ -52,16 +53,25 @@ def _split(data: Data, split: str, usual: Sequence[str]) -> Iterator[tuple[str, 
 
 
 def _files(data: Data, path: Path, split: str, usual: Sequence[str]) -> Iterator[tuple[str, Any, Path]]:
+    paths, sheet = [path], data.subset
     if path.is_dir():
-        paths = files.in_folder(path, data.subset, split, usual)
-    elif data.subset is not None:
-        raise InputError(f"subset has no effect on the single file {path}. Leave it out.")
-    else:
+        paths, sheet = files.in_folder(path, data.subset, split, usual), None
+        split, usual = "", [split] if split else usual  # a workbook in it need not name the split again
+    elif not files.is_workbook(path):
+        if data.subset is not None:
+            raise InputError(f"subset has no effect on the single file {path}. Leave it out.")
         splits.choose(split, ["train"], usual, str(path))
-        paths = [path]
+    if data.encoding and not any(map(files.is_text, paths)):
+        raise InputError(
+            f"encoding has no effect on {path}: Parquet and Excel files have none to choose. Leave it out."
+        )
     for file in paths:
         # A transform may make the prompt from any column, and a cell that reads "input" must not pass for the header.
         is_free = data.transform is not None and ".json" not in file.name.lower()
         prompts = {*map(folded, data.columns), *(() if is_free else PROMPTS)}
+        if files.is_workbook(file):
+            rows = workbook_rows.read(file, prompts, sheet=sheet, split=split, usual=usual)
+        else:
+            rows = files.read(file, data.encoding, prompts)
         folder = file.parent
-        yield from ((where, row, folder) for where, row in files.read(file, data.encoding, prompts))
+        yield from ((where, row, folder) for where, row in rows)

@@ -3,10 +3,17 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
 
+from covey.data.notices import notify_unread
 from covey.errors import InputError, suggest
 
 _SLICE = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
+_SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval", "holdout", "heldout")
+_ENDINGS = {"train": "ing", "test": "ing", "eval": "uation"}
+# A name that says nothing else: "train", "training_set.csv" or "train-00001-of-00004.parquet"
+_ONLY_TRAIN = re.compile(r"[\W\d_]*train(ing)?[-_ ]?(data)?[-_ ]?(set)?([\W_]*\d.*|\..*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ def parse(text: str | None) -> list[Slice]:
 
 
 def choose(asked: str, offered: Collection[str], usual: Sequence[str], source: str) -> str:
+    """The split that was asked for, or else the first of the `usual` ones on offer, or else the only one."""
     for name in [asked] if asked else usual:
         if name in offered:
             return name
@@ -42,3 +50,46 @@ def choose(asked: str, offered: Collection[str], usual: Sequence[str], source: s
         return next(iter(offered))
     wanted = asked or usual[0]
     raise InputError(f"split: {source} has no split '{wanted}'. {suggest(wanted, offered)}")
+
+
+def are_divided(paths: Sequence[Path], asked: str) -> bool:
+    """Whether the names of these files or sheets divide them into splits."""
+    # With no other split beside it, the word in "strength_training.csv" is part of a title.
+    return any(
+        _split_of(path, asked) not in ("", "train") or any(map(_ONLY_TRAIN.fullmatch, path.parts)) for path in paths
+    )
+
+
+def select(paths: Sequence[Path], asked: str, usual: Sequence[str], source: str) -> list[Path]:
+    """Those files of a folder, or sheets of a workbook, that belong to a split. The others are reported.
+
+    A split is known by a word in the path. If the paths are not divided into splits, they are all `train`.
+    """
+    if not are_divided(paths, asked):
+        choose(asked, ["train"], usual, source)
+        return list(paths)
+    by_split: dict[str, list[Path]] = {}
+    for path in paths:
+        by_split.setdefault(_split_of(path, asked), []).append(path)
+    unmarked = by_split.pop("", [])
+    if unmarked and not asked and not by_split.keys() & set(usual):
+        raise InputError(
+            f"{source} has no split '{usual[0]}', but {unmarked[0]} and {next(iter(by_split.values()))[0]}. "
+            "Name the ones to read, or choose with `split`."
+        )
+    split = choose(asked, by_split, usual, source)
+    chosen = by_split.pop(split)
+    for other, unread in by_split.items():
+        notify_unread(source, unread, f"the name says '{other}', and the split to read is '{split}'.")
+    notify_unread(source, unmarked, f"the name gives no split. To have it read, put '{split}' in the name.")
+    return chosen
+
+
+def _split_of(path: Path, asked: str) -> str:
+    """A folder that is named just as a split settles it. Otherwise the file's name does, or the nearest folder's."""
+    names = list(filter(None, (asked, *_SPLITS)))
+    parts = [part.lower() for part in reversed(path.parts)]
+    for part, name in product([*(part for part in parts if part in names), *parts], names):
+        if re.search(rf"(?<![a-z]){re.escape(name.lower())}({_ENDINGS.get(name, '')})?(data)?(set)?(?![a-z])", part):
+            return name
+    return ""

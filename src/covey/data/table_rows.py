@@ -1,23 +1,21 @@
-"""Rows in CSV and TSV, as spreadsheets and people save them. Every cell stays the text that was typed."""
+"""Rows in CSV, TSV and Markdown, as spreadsheets and people save them. Every cell stays the text that was typed."""
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from statistics import median_low
 from typing import Any, TextIO
 
+from covey.data import tables
 from covey.data import text as texts
-from covey.data.columns import folded
-from covey.errors import InputError, brief
+from covey.errors import InputError
 
-_SAMPLE = 50  # the header is among the first this many rows
-_MOST_DETAILS = 4  # rows above the header that are as wide as the table, such as "Exported,today"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _FENCE = re.compile(r"```\w*")
+_MARKDOWN_RULE = re.compile(r"\s*(:?-+:?)?\s*")  # one cell of the line below a Markdown table's header
+_UNESCAPED_BAR = re.compile(r"(?<!\\)\|")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,7 @@ class _Layout:
     header_line: int = 0
     padded: bool = False  # a space follows each separator
     quoted: bool = True
+    is_markdown: bool = False
 
 
 class _TextAfterQuote(InputError):
@@ -33,45 +32,24 @@ class _TextAfterQuote(InputError):
 
 
 def read(text: TextIO, name: str, prompts: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """The header is the first row with one of the columns `prompts`, or failing that the first full row."""
+    """The rows of a table in text. `prompts` are the columns that could hold a prompt, by which its header is found."""
     csv.field_size_limit(max(csv.field_size_limit(), texts.MOST_CHARACTERS + 1))
-    layout = _layout(text, name, prompts)
-    records = ((line, cells) for line, cells in _records(text, name, layout) if line >= layout.header_line)
-    line, header = next(records, (0, []))
-    columns = _columns(header, f"{name}, line {line}")
-    width = _reach(columns)
-    for line, cells in records:
-        where = f"{name}, line {line}"
-        if len(cells) < width or _reach(cells) > width:
-            raise InputError(
-                f"{where}: the row has {len(cells)} cell(s), but the header on line {layout.header_line} names "
-                f"{width}. Give each column a cell, and put quotes around any that holds {layout.separator!r}."
-            )
-        row = dict(zip(columns, cells, strict=False))
-        if "" in row:
-            if stray := [cell for column, cell in zip(columns, cells, strict=False) if not column and cell.strip()]:
-                raise InputError(f"{where}: {brief(stray[0])} is in a column without a name. Name it in the header.")
-            del row[""]
-        if width == 1 or cells != header:  # files joined end to end repeat their header
-            yield where, row
+    layout, header = _layout(text, name, prompts)
+    records = (record for record in _records(text, name, layout) if record[0] >= layout.header_line)
+    if (first := next(records, None)) is None or header is None:
+        return
+    if layout.is_markdown:
+        next(records)  # the rule
+    advice = f"Give each column a cell, and put quotes around any that holds {layout.separator!r}."
+    if layout.is_markdown:
+        advice = "Give each column a cell, and write a bar inside one as \\|."
+    yield from tables.rows(records, replace(header, cells=first[1]), f"{name}, line", advice)
 
 
-def _columns(header: list[str], where: str) -> list[str]:
-    """In lower case, but for names that only their case tells apart."""
-    uses = Counter(map(folded, header))
-    names = [folded(cell) if uses[folded(cell)] == 1 else cell.strip() for cell in header]
-    if names and not names[0] and "index" not in names:
-        names[0] = "index"  # pandas leaves its row numbers unnamed
-    for name, times in Counter(names).items():
-        if name and times > 1:
-            raise InputError(f"{where}: the header names '{name}' twice. Rename one of them.")
-    return names
-
-
-def _layout(text: TextIO, name: str, prompts: Collection[str]) -> _Layout:
+def _layout(text: TextIO, name: str, prompts: Collection[str]) -> tuple[_Layout, tables.Header | None]:
     declared = _SEPARATOR_LINE.fullmatch(text.readline(1000))
     tried = [_try(text, name, separator, prompts) for separator in (declared[1] if declared else ",;\t|")]
-    (fit, layout), *others = sorted(tried, key=lambda pair: pair[0], reverse=True)
+    (fit, layout, header), *others = sorted(tried, key=lambda each: each[0], reverse=True)
     if others and others[0][0] == fit and fit[-1] > 1:
         raise InputError(
             f"{name}, line {layout.header_line}: cells may be separated by {layout.separator!r} or by "
@@ -82,34 +60,31 @@ def _layout(text: TextIO, name: str, prompts: Collection[str]) -> _Layout:
             for _ in _records(text, name, layout):
                 pass
         except _TextAfterQuote:
-            return replace(layout, quoted=False)
-    return layout
+            layout = replace(layout, quoted=False)
+    return layout, header
 
 
-def _try(text: TextIO, name: str, separator: str, prompts: Collection[str]) -> tuple[tuple[float, ...], _Layout]:
-    """The best header under this separator, and how well it fits the rows below it."""
-    sample: list[tuple[int, list[str]]] = []
+def _try(
+    text: TextIO, name: str, separator: str, prompts: Collection[str]
+) -> tuple[tuple[float, ...], _Layout, tables.Header | None]:
+    """How well the best header under this separator fits the rows below it, with its layout and that header."""
+    sample: list[tables.Record] = []
     with suppress(InputError):  # reading the file reports it, if this separator is the right one
-        sample.extend(islice(_records(text, name, _Layout(separator), lenient=True), _SAMPLE))
-    best: tuple[tuple[float, ...], _Layout] = (False, False, False, 0, 0), _Layout(separator)
-    rank, full_above = None, 0
-    for at, (line, cells) in enumerate(sample):
-        width, below = _reach(cells), [other for _, other in sample[at + 1 :]] or [cells]
-        names = {folded(cell).strip('"') for cell in cells} & set(prompts)
-        if full_above:  # then "question" may be a mere value, as it is when it recurs or comes late
-            names -= {folded(cell) for other in below if other != cells for cell in other}
-        named = bool(names) and full_above <= _MOST_DETAILS and not (full_above and at == len(sample) - 1)
-        full = width >= median_low(map(_reach, below)) and all(map(str.strip, cells[1:width]))
-        full_above += full
-        if rank is None or (named, full) > rank:
-            rank = named, full
-            agreeing = sum(len(other) == len(cells) for other in below) / len(below)
-            padded = len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:width] or cells[1:])
-            best = (named, full, width > 1, agreeing, width), _Layout(separator, line, padded)
-    return best
+        sample.extend(islice(_records(text, name, _Layout(separator), lenient=True), tables.SAMPLE))
+    if (header := tables.find_header(sample, prompts)) is None:
+        return (False, False, False, 0, 0), _Layout(separator), None
+    cells, width = header.cells, tables.reach(header.cells)
+    below = [other for line, other in sample if line > header.number] or [cells]
+    if separator == "|" and len(below[0]) > 1 and all(map(_MARKDOWN_RULE.fullmatch, below[0])):
+        layout = _Layout(separator, header.number, quoted=False, is_markdown=True)
+    else:
+        padded = len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:width] or cells[1:])
+        layout = _Layout(separator, header.number, padded=padded)
+    agreeing = sum(len(other) == len(cells) for other in below) / len(below)
+    return (header.names_prompt, header.is_full, width > 1, agreeing, width), layout, header
 
 
-def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) -> Iterator[tuple[int, list[str]]]:
+def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) -> Iterator[tables.Record]:
     """Each row that holds something, with the line that it starts on."""
     start, size = 1, 0
 
@@ -133,6 +108,8 @@ def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) ->
     )
     try:
         for cells in reader:
+            if layout.is_markdown:
+                cells = _markdown_cells("|".join(cells))
             if "".join(cells).strip() and not (len(cells) == 1 and _FENCE.fullmatch(cells[0])):
                 yield start, cells
             start, size = reader.line_num + 1, 0
@@ -143,9 +120,8 @@ def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) ->
         raise _TextAfterQuote(f"{name}, line {start}: text follows a closing quote. {remedy}") from None
 
 
-def _reach(cells: list[str]) -> int:
-    """How many cells there are, up to the last that holds something."""
-    reach = len(cells)
-    while reach and not cells[reach - 1].strip():
-        reach -= 1
-    return reach
+def _markdown_cells(line: str) -> list[str]:
+    cells = _UNESCAPED_BAR.split(line.strip().removeprefix("|"))
+    if not cells[-1]:  # the bar that closes the row
+        cells.pop()
+    return [cell.strip().replace("\\|", "|") for cell in cells]

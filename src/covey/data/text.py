@@ -1,59 +1,58 @@
 """Decoding a text file, however it was saved."""
 
-import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from covey.errors import InputError
+import chardet
+
+from covey.data.notices import notify
+from covey.errors import InputError, brief
 
 MOST_CHARACTERS = 32_000_000  # in one row: room for photographs as data: URIs
-_CHUNK = 1 << 20
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
-_NOT_TEXT = {b"PK\x03\x04": "a workbook or a zip archive", b"\xd0\xcf\x11\xe0": "a workbook", b"%PDF": "a PDF"}
-# Almost any bytes decode as Windows-1252, so it is assumed only when nothing speaks against it.
-_NO_MARK = rb"(?![\x85\x91-\x97\xa0\xab\xbb])"  # its quotes, dashes and no-break space stand beside anything
-_NOT_WESTERN = re.compile(
-    rb"[\x81\x8d\x8f\x90\x9d]"  # bytes that it lacks
-    rb"|[\xc2\xc3][\x80-\xbf]|[\xe0-\xf4]%b[\x80-\xbf]{2}"  # UTF-8 with a damaged part
-    rb"|(?:%b[\x80-\xff]){4}|(?:%b[\x81-\x9f][\x40-\xfc]){3}"  # whole words in another script
-    rb"|[a-z][\x82-\x84\x86-\x8c\x8e\x9f]" % (_NO_MARK, _NO_MARK, _NO_MARK)  # the accents of DOS and old Macs
-)
+# What editors and spreadsheets save. Offered rarer code pages too, chardet takes "½" in Windows-1252 for "œ".
+_ENCODINGS = (
+    "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1250 cp1251 cp1252 cp1253 cp1254 cp1255 "
+    "cp1256 cp1257 cp1258 cp874 cp932 cp949 gb18030 big5hkscs euc_jis_2004 koi8-r iso8859-1 iso8859-2 mac_roman cp850"
+).split()
+_LEAST_CONFIDENCE = 0.01  # below this chardet is often wrong, and the file is refused unless it is UTF-8
+_BLOCK_BYTES, _SAMPLED_BLOCKS = 64, 32
+_REMEDY = "save the file as UTF-8, or for data name its encoding, such as `encoding: cp1250`."
 
 
 def read_text(path: Path) -> str:
+    """The whole of a text file."""
     with open_text(path) as text:
         return text.read()
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """A seekable file in which every line ends in \\n. Without `encoding`, it is worked out."""
+    """A seekable text file in which every line ends in \\n. `encoding` is used if the file is not Unicode."""
     try:
         with path.open("rb") as file:
             raw: Any = file if file.seekable() else io.BytesIO(file.read())
             if path.suffix.lower() == ".gz":
-                raw = gzip.GzipFile(fileobj=raw)
-            encoding = _encoding(raw, path, encoding)
-            raw.seek(0)
-            yield io.TextIOWrapper(raw, encoding)
+                raw = io.BufferedReader(gzip.GzipFile(fileobj=raw))
+            text = io.TextIOWrapper(raw, _encoding(raw, path, encoding))
+            text.seek(0)
+            try:
+                yield text
+            except UnicodeError:
+                raise _undecodable(text, path) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def too_large(where: str) -> InputError:
+    """The error for a row of more than `MOST_CHARACTERS`."""
     return InputError(
         f"{where}: this row is over the limit of {MOST_CHARACTERS:,} characters. Close any open quote or bracket, "
         "keep images in files, and save many rows as one array or one a line."
@@ -61,39 +60,32 @@ def too_large(where: str) -> InputError:
 
 
 def _encoding(raw: Any, path: Path, given: str | None) -> str:
-    head = raw.read(4096)
-    for mark, kind in _NOT_TEXT.items():
-        if head.startswith(mark):
-            raise InputError(f"{path} is {kind}, not text. Save the rows as CSV or JSON Lines.")
-    known = next((name for mark, name in _MARKS if head.startswith(mark)), None) or given or _unmarked_utf16(head)
-    line = _first_bad_line(raw, known or "utf-8")
-    if line is None:
-        return known or "utf-8"
-    raw.seek(0)
-    if not known and not any(map(_NOT_WESTERN.search, iter(lambda: raw.read(_CHUNK), b""))):
-        return "cp1252"
-    raise InputError(
-        f"{path}, line {line}: this is not {known or 'UTF-8 or Windows-1252'} text. Save the file as UTF-8, or for "
-        "data name its encoding, such as `encoding: cp1251`."
-    )
+    # A large file is never in memory whole. Its start and the parts that are not ASCII, however late, stand for it.
+    blocks = iter(partial(raw.read, _BLOCK_BYTES), b"")
+    sample = b"".join([*islice(blocks, 1), *islice(filterfalse(bytes.isascii, blocks), _SAMPLED_BLOCKS)])
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, prefer_superset=True, no_match_encoding=None)
+    name = found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+    if name is not None and name.lower().startswith("utf"):
+        return name
+    if given or name is None or sample.isascii():
+        return given or "utf-8"
+    example = next(filterfalse(str.isascii, sample.decode(name, "replace").split()), "")
+    notify(f"{path} is not UTF-8, and is read as {name}. If {brief(example)} is wrong, {_REMEDY}")
+    return name
 
 
-def _unmarked_utf16(head: bytes) -> str | None:
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 100, 4 * min(even, odd), 3):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _first_bad_line(raw: Any, encoding: str) -> int | None:
-    raw.seek(0)
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+def _undecodable(text: io.TextIOWrapper, path: Path) -> InputError:
+    text.buffer.seek(0)
+    lenient = io.TextIOWrapper(text.buffer, text.encoding, errors="replace")
+    line = 1
     try:
-        while chunk := raw.read(_CHUNK):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
+        for piece in iter(partial(lenient.readline, 1 << 16), ""):
+            if "\ufffd" in piece:
+                break
+            line += piece.endswith("\n")
     except UnicodeError:  # UTF-16 was named, but not its byte order
-        return line
-    return None
+        pass
+    return InputError(
+        f"{path}, line {line}: this is not {text.encoding.upper()} text. If it is a workbook, end its name in .xlsx. "
+        f"Otherwise {_REMEDY}"
+    )
