@@ -17,6 +17,7 @@ _ROLES = {
 _CALLS = ("function_call", "tool_call")
 _SPELLINGS = ("role", "from", "content", "value")
 _TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=['"}\]])\s+(?=['"{\[])""")
+_MOST_SYNTAX = 300_000  # characters outside quotes in a Python literal, whose parser takes 700 bytes for each
 
 
 def structured(cell: Any, column: str, kind: type = list) -> Any:
@@ -26,6 +27,8 @@ def structured(cell: Any, column: str, kind: type = list) -> Any:
         if isinstance(value, str):
             try:
                 value = parse(value)
+            except InputError as error:
+                raise InputError(f"`{column}` {error}") from None
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     if not isinstance(value, kind):
@@ -38,6 +41,8 @@ def structured(cell: Any, column: str, kind: type = list) -> Any:
 
 def _python(text: str) -> Any:
     """NumPy prints an array without commas, and that is what pandas and `datasets` then save in a table."""
+    if len(text) > _MOST_SYNTAX and len(_TEXT_OR_GAP.sub("", text)) > _MOST_SYNTAX:
+        raise InputError("is not JSON, and has too many items to be read as Python. Write it as JSON.")
     return ast.literal_eval(_TEXT_OR_GAP.sub(lambda match: match[1] or ", ", text))
 
 

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 
+from covey.data import long_texts
 from covey.data.bounds import Bounds
 from covey.data.rows import Rows
 from covey.data.template import Template
@@ -114,17 +115,19 @@ class Prompts:
     def _fitting(self, where: str, row: Row) -> tuple[int, ...] | None:
         if not self.rows.data.needs_prompt and _asks_nothing(row):
             return ()
+        is_cut = self.rows.data.overlong == "cut" and not row.get("images")
         try:
-            tokens = self.template.encode(row)
+            tokens = long_texts.encode(self.template, row, None if is_cut else self.limit)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        if self.limit and len(tokens) > self.limit and self.rows.data.overlong == "cut" and not row.get("images"):
+        if tokens is not None and self.limit and len(tokens) > self.limit and is_cut:
             tokens, self.first_cut = tokens[-self.limit :], self.first_cut or where
-        if self.limit is None or len(tokens) <= self.limit:
+        if tokens is not None and (self.limit is None or len(tokens) <= self.limit):
             self.longest = max(self.longest, len(tokens))
             return tokens
         if self.rows.data.overlong == "refuse":
-            raise InputError(f"{where}: the prompt has {len(tokens)} tokens, over the limit of {self.limit}. {_REMEDY}")
+            size = "is far" if tokens is None else f"has {len(tokens)} tokens,"
+            raise InputError(f"{where}: the prompt {size} over the limit of {self.limit} tokens. {_REMEDY}")
         self._skipped[where] = None
         return None
 

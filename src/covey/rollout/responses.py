@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import ClassVar
 
-from covey.data import columns
+from covey.data import columns, long_texts
 from covey.data.messages import text_of
 from covey.data.prompts import Prompts
 from covey.data.shapes import is_empty, text_or_messages
@@ -79,6 +79,8 @@ class Responses:
         row, messages, transcripts = prompt.row, prompt.messages, list[Transcript]()
         # Beside a `prompt` column's response, its earlier turns are examples to read, not to learn.
         is_dialogue = any(row.get(name) for name in (*columns.CONVERSATIONS, "history")) and prompt.media is None
+        for message in (*(messages if is_dialogue else ()), reply):
+            long_texts.check(str(message), "a message to learn from")
         for at, message in enumerate(messages if is_dialogue else ()):
             if at and message["role"] == "assistant":
                 before = row | {"prompt": messages[:at]}
