@@ -11,6 +11,10 @@ UNSUPPORTED_MEDIA = ("video", "videos", "audio", "audios")
 KNOWN = PROMPTS | {*SYSTEMS, *IMAGES, *UNSUPPORTED_MEDIA, "history", "rejected", "tools", "answer", "solution"}
 
 
+class DerivedName(str):
+    """The name of a column that covey copied out of another. It adds nothing to a row's checksum."""
+
+
 def folded(name: object) -> str:
     """A name without its letter case and stray spaces."""
     return str(name).strip().strip("\ufeff\u200b").lower()

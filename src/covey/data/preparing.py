@@ -8,7 +8,7 @@ from typing import Any
 from covey import plugins
 from covey.data.columns import KNOWN, folded
 from covey.data.reading import read
-from covey.data.shapes import Shaper
+from covey.data.shapes import Shaper, with_verl_answer
 from covey.data.source import Data
 from covey.errors import InputError, brief, suggest, user_code
 from covey.records import Row
@@ -37,7 +37,7 @@ def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tup
                 raise InputError(f"{where}: the transform must return columns or None, not {brief(changes)}.")
             row = {name: cell for name, cell in {**row, **changes}.items() if cell is not ...}
         try:
-            row = shape(row, folder)
+            row = with_verl_answer(shape(row, folder))
         except InputError as error:
             check_renames(data, stored, only_prompt=True)
             raise InputError(f"{where}: {error}") from None

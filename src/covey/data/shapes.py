@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,17 @@ class Shaper:
             own = structured(given.get("chat_template_kwargs", {}), "chat_template_kwargs", dict)
             row["chat_template_kwargs"] = self._arguments | {key: own[key] for key in own if own[key] is not None}
         return row
+
+
+def with_verl_answer(row: Row) -> Row:
+    """The row, with verl's `reward_model.ground_truth` as its `answer` if it has no answer of its own."""
+    if "reward_model" not in row or "answer" in row:
+        return row
+    if all(is_empty(row.get(name)) for name in ("want", *columns.ANSWERS)):
+        with suppress(InputError, KeyError):  # the column means something else
+            answer = structured(row["reward_model"], "reward_model", dict)["ground_truth"]
+            return row | {columns.DerivedName("answer"): answer}
+    return row
 
 
 def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:

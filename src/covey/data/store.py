@@ -9,10 +9,12 @@ import weakref
 import zlib
 from array import array
 
+from covey.data.columns import DerivedName
 from covey.errors import InputError
 from covey.records import Row
 
 _IN_MEMORY = 16 << 20
+_LOCATED = ("images", "image", "dataset")  # columns that may hold paths
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 
 
@@ -44,9 +46,8 @@ class Store:
                     "room for them, or use `stream: true`."
                 ) from None
             self._at_end = True
-            text = _ADDRESS.sub(
-                "", repr([value for key, value in row.items() if key not in ("images", "image", "dataset")])
-            )
+            names = [name for name in row if name not in _LOCATED and not isinstance(name, DerivedName)]
+            text = _ADDRESS.sub("", repr([row[name] for name in names]))
             self.checksums.append(zlib.crc32(text.encode(errors="replace")))
             self._offsets.append(self._offsets[-1] + len(packed))
 
