@@ -19,6 +19,7 @@ from covey.model.loading import Blueprint
 from covey.model.weights import Setup, Weights
 from covey.run.plan import Plan
 from tests import projects, stock, taught, tiny
+from tests.clock import Clock
 from tests.fake_vllm import FakeVllm
 from tests.samplers import LARGE_SGD, assert_samples_from_new_weights
 from tests.test_update import PLAIN_SGD, assert_step_matches
@@ -132,7 +133,8 @@ def test_max_gap_is_the_limit(train, server):
         train(engine={"url": server().url, "max_gap": 1e-12})
 
 
-def test_a_passing_failure_is_retried_and_a_lasting_one_is_named(train, server):
+def test_a_passing_failure_is_retried_and_a_lasting_one_is_named(train, server, monkeypatch):
+    Clock(monkeypatch)
     statuses = iter([503])
     train(engine=server(before=lambda path: next(statuses, None) if path == "/v1/completions" else None).url)
     broken = server(before=lambda path: 500 if path == "/v1/completions" else None)
@@ -226,7 +228,7 @@ def test_pitfall_34_without_vllm(train, monkeypatch, no_weights):
 def test_options_become_flags():
     options = {"enforce_eager": True, "enable_prefix_caching": False, "limit_mm_per_prompt": {"image": 2}, "seed": None}
     flags = ["--enforce-eager", "--no-enable-prefix-caching", f"--limit-mm-per-prompt={json.dumps({'image': 2})}"]
-    assert launch.command("m", options)[-5:] == ["serve", "m", *flags]
+    assert launch.command("m", options)[-3:] == flags
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,7 @@ def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, wise, 
     assert_step_is(
         result, llama, taught.divergence(lines, teacher, top_k=top_k) if top_k else taught.on_policy(lines, teacher)
     )
-    assert len(server.asked) == 1 + 3 * 2
+    assert len(server.asked) == 2 + 3 * 2  # a fixed text is also scored at the start, and after the batch
 
 
 def test_a_server_that_fails_leaves_a_checkpoint_of_a_whole_step(train, server, tmp_path):

@@ -36,19 +36,6 @@ def adapter(weights: Weights) -> dict[str, Tensor]:
     return dict(get_peft_model_state_dict(adapted, trained, adapted.active_adapter, save_embedding_layers=False))
 
 
-def why_not_a_plain_adapter(weights: Weights) -> str | None:
-    """Why the policy is more than its base's files and low-rank additions to linear layers, if it is."""
-    if weights.adapted is None:
-        return "the run trains no adapter"
-    config, model = weights.adapted.active_peft_config, weights.model
-    extras = ("modules_to_save", "target_parameters", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
-    if used := next((key for key in extras if getattr(config, key)), "bias" if config.bias != "none" else None):
-        return f"the adapter has {used}"
-    if any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
-        return "the adapter changes the embedding or the output layer"
-    return "the base is rounded by `quantize`" if weights.quantize else None
-
-
 def _walk(module: Any, prefix: str, dtype: torch.dtype) -> Named:
     if hasattr(module, "modules_to_save") and hasattr(module, "original_module"):
         yield from _walk(module.modules_to_save[module.active_adapters[0]], prefix, dtype)

@@ -22,9 +22,18 @@ from annotated_types import Le
 from covey.engines.base import Completion, Engine, Progress, Request
 from covey.engines.orders import Order, Orders
 from covey.engines.setup import EngineSettings, Site, Terms
-from covey.engines.vllm import parcels
-from covey.engines.vllm.sampling import Translator, best_mode, usual_gap, why_no_logprobs
-from covey.engines.vllm.versions import ENVIRONMENT, ON_A_CPU, accepted, need_vllm
+from covey.engines.vllm import lora, parcels
+from covey.engines.vllm.classes import SharedClasses
+from covey.engines.vllm.sampling import (
+    RequestError,
+    Translator,
+    best_mode,
+    check_temperature,
+    fail_alone,
+    usual_gap,
+    why_no_logprobs,
+)
+from covey.engines.vllm.versions import ENVIRONMENT, ON_A_CPU, accepted, engine_options, need_vllm, with_float32_head
 from covey.errors import Abandoned, InputError, SamplerError, first_line
 from covey.model import shipping
 from covey.model.network import Network
@@ -33,9 +42,10 @@ from covey.parallel.ranks import Ranks
 from covey.parts import Count, Positive, Whole
 
 _MEMORY_SHARE = 0.3
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _OURS = ("model", "tokenizer", "skip_tokenizer_init", "logprobs_mode", "generation_config", "enable_sleep_mode")
 _STEPS_BETWEEN_VOTES = 16
+# On by default from vLLM 0.34. It limits torch, in the whole process, to the memory that is free when vLLM starts.
+_EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,9 @@ class Vllm(EngineSettings):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         options, cautions = accepted(self.options)
+        check_temperature(site.sampling)
+        if options.get(_EXTENSIBLE_CACHE):
+            raise InputError(f"engine.{_EXTENSIBLE_CACHE} would also limit the trainer's memory. Leave it out.")
         processes = site.ranks.size
         if processes > 1 and processes % self.devices:
             raise InputError(
@@ -115,7 +128,7 @@ class Vllm(EngineSettings):
 
 
 def lora_options(rank: int, dtype: torch.dtype) -> dict[str, Any]:
-    largest = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
+    largest = next((allowed for allowed in lora.RANKS if allowed >= rank), rank)
     narrowed = {"lora_dtype": "bfloat16"} if dtype == torch.float32 else {}  # its kernels take no float32
     return {"enable_lora": True, "max_lora_rank": largest} | narrowed
 
@@ -133,8 +146,14 @@ class Colocated(Engine):
         self._scratch = tempfile.TemporaryDirectory(prefix="covey-")
         self._set_threads, self._had_group = torch.set_num_threads, torch.distributed.is_initialized()
         self._release_memory()
-        with self._calling("could not start"), _unseeded(site.device):
-            self.llm = self._vllm.LLM(**self._arguments())
+        self._classes = SharedClasses(weights.model)
+        try:
+            with self._calling("could not start"), _unseeded(site.device):
+                self.llm = self._vllm.LLM(**self._arguments())
+        except BaseException:
+            self._classes.restore()
+            raise
+        self._classes.separate()
         config = self.llm.llm_engine.model_config
         self.context = config.max_model_len
         dtypes = {site.dtype, config.dtype, *([torch.bfloat16] * self._by_adapter)}
@@ -173,16 +192,25 @@ class Colocated(Engine):
         engine, running, finished = self.llm.llm_engine, dict[str, Order | None](), 0
 
         def ask(taken: list[Order], asked: list[Any], first: int) -> None:
-            with self._calling("refused a request"):
-                for index, (prompt, fields) in enumerate(asked, -first):
-                    running[name := str(next(self._serials))] = taken[index] if 0 <= index < len(taken) else None
-                    engine.add_request(name, prompt, self._parameters(fields), lora_request=self._adapter)
+            for index, (prompt, fields) in enumerate(asked, -first):
+                name, order = str(next(self._serials)), taken[index] if 0 <= index < len(taken) else None
+                try:
+                    with self._calling("refused a request", RequestError):
+                        engine.add_request(name, prompt, self._parameters(fields), lora_request=self._adapter)
+                except RequestError as error:
+                    if order:  # otherwise it is a peer's, and the peer meets the same refusal
+                        fail_alone(order, error)
+                else:
+                    running[name] = order
 
         def advance() -> tuple[bool, bool]:
             nonlocal finished
             for output in self._outputs():
                 if order := running.pop(output.request_id):
-                    order.done(self._completion(order.request, output))
+                    try:
+                        order.done(self._completion(order.request, output))
+                    except RequestError as error:
+                        fail_alone(order, error)
                     finished += 1
             for name in [name for name, order in running.items() if order and order.is_withdrawn]:
                 if not self._is_coupled:  # the others know nothing of it
@@ -214,16 +242,17 @@ class Colocated(Engine):
             self.llm.llm_engine.engine_core.shutdown()
             parallel_state.cleanup_dist_env_and_memory()
         del self.llm
+        self._classes.restore()
         torch.set_num_threads = self._set_threads
         self._scratch.cleanup()
         gc.collect()
 
     def _chooses_adapter(self) -> bool:
-        blueprint, obstacle = self._site.blueprint, shipping.why_not_a_plain_adapter(self._weights)
-        if self._settings.sync == "adapter" and obstacle:
+        if self._settings.sync == "auto":
+            return lora.is_known_to_work(self._site.blueprint, self._weights)
+        if self._settings.sync == "adapter" and (obstacle := lora.why_not_applicable(self._weights)):
             raise InputError(f"engine.sync cannot be `adapter`, because {obstacle}. Leave it out.")
-        is_plain = not obstacle and isinstance(blueprint.source, str) and not blueprint.sees_images
-        return self._settings.sync == "adapter" or (self._settings.sync == "auto" and is_plain)
+        return self._settings.sync == "adapter"
 
     def _arguments(self) -> dict[str, Any]:
         site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/tokenizer"
@@ -244,12 +273,14 @@ class Colocated(Engine):
             arguments |= {"gpu_memory_utilization": _MEMORY_SHARE, "enable_sleep_mode": self._settings.sleep > 0}
         else:
             arguments |= ON_A_CPU
+        if _EXTENSIBLE_CACHE in engine_options():
+            arguments[_EXTENSIBLE_CACHE] = False
         if site.ranks.size > 1:
             os.environ.setdefault("LOCAL_RANK", "0")
             arguments["distributed_executor_backend"] = "external_launcher"
         if self._by_adapter:
-            arguments |= lora_options(self._weights.adapted.active_peft_config.r, site.dtype)  # type: ignore[union-attr]
-        return arguments | options
+            arguments |= lora_options(lora.rank_of(self._weights), site.dtype)
+        return with_float32_head(arguments | options, blueprint, site.device)
 
     def _model(self, options: dict[str, Any]) -> dict[str, Any]:
         """Every weight will come from the trainer, so vLLM reads none, unless it or a draft model needs real files."""
@@ -343,8 +374,8 @@ class Colocated(Engine):
 
     def _completion(self, request: Request, output: Any) -> Completion:
         (answer,) = output.outputs
-        logprobs = [entry[token].logprob for token, entry in zip(answer.token_ids, answer.logprobs, strict=True)]
-        others = [{token: each.logprob for token, each in entry.items()} for entry in answer.logprobs]
+        others = [{token: each.logprob for token, each in entry.items()} for entry in answer.logprobs or ()]
+        logprobs = [entry[token] for token, entry in zip(answer.token_ids, others, strict=False)]
         assert self._version is not None
         return self._translator.completion(
             request, output.prompt_token_ids, answer.token_ids, logprobs, others, answer.finish_reason, self._version
@@ -355,7 +386,7 @@ class Colocated(Engine):
             torch.cuda.empty_cache()
 
     @contextmanager
-    def _calling(self, failure: str) -> Iterator[None]:
+    def _calling(self, failure: str, kind: type[SamplerError] = SamplerError) -> Iterator[None]:
         """On a CPU, vLLM draws from torch's global generator, which is the user's."""
         try:
             with torch.random.fork_rng([], enabled=self._site.device.type == "cpu"):
@@ -363,7 +394,7 @@ class Colocated(Engine):
         except InputError:
             raise
         except Exception as error:  # it has many error types, and checks its options late
-            raise SamplerError(f"vLLM {failure}: {type(error).__name__}: {_reason(error)}") from error
+            raise kind(f"vLLM {failure}: {type(error).__name__}: {_reason(error)}") from error
 
 
 @contextmanager

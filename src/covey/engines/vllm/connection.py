@@ -1,10 +1,12 @@
 """Talking to one `vllm serve`."""
 
-import asyncio
 import os
+import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,17 +15,15 @@ import torch
 from transformers import AutoConfig
 
 from covey.engines.setup import Site
-from covey.engines.vllm.sampling import PROCESSED, RAW
+from covey.engines.vllm.sampling import PROCESSED, RAW, RequestError
 from covey.engines.vllm.versions import SUPPORTED, is_supported
 from covey.errors import InputError, SamplerError, first_line
+from covey.retries import OUTAGE_SECONDS, TransientError, is_transient, retry, retry_async
 
 RESTART = "Start it with `covey serve --engine vllm`, which sets what training needs."
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _CONNECT_SECONDS = 10
-
-
-class Unanswered(Exception):
-    """A failure that may pass."""
+_LOADING = ("/collective_rpc", "/v1/load_lora_adapter")  # they give HTTP 500 for files that vLLM cannot load
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Facts:
 
     version: str
     model: str  # the name that it answers to
+    source: str  # the folder or hub id that it loaded
     shape: dict[str, Any]
     dtype: torch.dtype
     is_quantized: bool
@@ -39,14 +40,20 @@ class Facts:
     logprobs_mode: str
     lora_rank: int  # the largest that it can be sent; 0 if it takes no adapters
     transfer: str | None
+    has_open_routes: bool  # it has a key, but takes weights without it
 
 
 class Connection:
-    def __init__(self, url: str, timeout: float, retries: int, setting: str = "engine") -> None:
-        self.url, self._timeout, self._retries, self._setting = root_of(url), timeout, retries, setting
-        key = os.environ.get("VLLM_API_KEY")
+    """An HTTP client for one server. `setting` is the run's key under which it was named, for messages."""
+
+    def __init__(self, url: str, timeout: float, retries: int | None = None, setting: str = "engine") -> None:
+        self.url, self._timeout, self._retries, self._setting = _without_login(root_of(url)), timeout, retries, setting
+        key, login = os.environ.get("VLLM_API_KEY", "").strip(), httpx.URL(root_of(url))
+        if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it
+            raise InputError("VLLM_API_KEY holds a character that cannot be sent in an HTTP header.")
         self._options: dict[str, Any] = {
             "base_url": self.url,
+            "auth": (login.username, login.password) if login.userinfo else None,
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(timeout, connect=_CONNECT_SECONDS, pool=None),
             "trust_env": False,  # a cluster's proxy leads outside
@@ -68,14 +75,14 @@ class Connection:
     def facts(self) -> Facts:
         try:
             version = str(self.call("GET", "/version")["version"])
-        except (SamplerError, KeyError, TypeError):
+        except (RequestError, KeyError, TypeError):
             raise InputError(f"engine: the server at {self.url} is not vLLM.") from None
         if not is_supported(version):
             raise InputError(f"engine: covey needs vLLM {SUPPORTED}, and the server at {self.url} runs {version}.")
         name = self.call("GET", "/v1/models")["data"][0]["id"]
         try:
             info = self.call("GET", "/server_info?config_format=json")
-        except SamplerError:
+        except RequestError:
             raise InputError(
                 f"engine: the server at {self.url} cannot be sent weights: it needs VLLM_SERVER_DEV_MODE=1. {RESTART}"
             ) from None
@@ -83,16 +90,22 @@ class Connection:
         model, lora = config["model_config"], config.get("lora_config") or {}
         takes_adapters = bool(info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"))
         return Facts(
-            version,
-            name,
-            _shape(model["model"]),
-            getattr(torch, model["dtype"].removeprefix("torch.")),
-            bool(model.get("quantization")),
-            model["max_model_len"],
-            model["logprobs_mode"],
-            lora.get("max_lora_rank", 0) * takes_adapters,
-            (config.get("weight_transfer_config") or {}).get("backend"),
+            version=version,
+            model=name,
+            source=model["model"],
+            shape=_shape(model["model"]),
+            dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
+            is_quantized=bool(model.get("quantization")),
+            context=model["max_model_len"],
+            logprobs_mode=model["logprobs_mode"],
+            lora_rank=lora.get("max_lora_rank", 0) if takes_adapters and not lora.get("target_modules") else 0,
+            transfer=(config.get("weight_transfer_config") or {}).get("backend"),
+            has_open_routes=self._needs_key("/v1/models") and not self._needs_key("/weight_info"),
         )
+
+    def label(self) -> str:
+        """What the server calls the version of its weights: `default`, until a trainer sets it."""
+        return str(self.call("GET", "/weight_info")["weight_version"])
 
     def check(self, facts: Facts, site: Site) -> None:
         """Other differences in the model show in its log-probs, once it has the weights."""
@@ -111,48 +124,80 @@ class Connection:
             raise InputError(f"{where} reports {facts.logprobs_mode} in place of log-probs. {RESTART}")
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
-        """Tried once: the routes that change weights are not safe to repeat."""
-        try:
-            with httpx.Client(**self._options) as client:
-                return self._read(client.request(method, path, json=body))
-        except (httpx.TransportError, Unanswered) as error:
-            raise self._lost(error) from None
+        """The answer to a request that is safe to repeat, and so is retried through an outage."""
+        with self._reporting(self._retries):
+            return retry(partial(self._send, method, path, body), self._retries)
+
+    def call_once(self, method: str, path: str, body: Any = None) -> Any:
+        """The answer to a request that is not safe to repeat, or not worth waiting for."""
+        with self._reporting(retries=0):
+            return self._send(method, path, body)
 
     def client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
             **self._options, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
         )
 
-    async def generate(self, client: httpx.AsyncClient, path: str, body: Any) -> Any:
-        for attempt in range(self._retries + 1):
-            try:
-                answer = self._read(await client.post(path, json=body))
-                if all(choice["finish_reason"] != "abort" for choice in answer["choices"]):
-                    return answer
-                failure: Exception = Unanswered("it aborted a request")
-            except httpx.ReadTimeout as error:
-                raise self._lost(error) from None
-            except (httpx.TransportError, Unanswered) as error:
-                failure = error
-            await asyncio.sleep(0.5 * 2**attempt * (attempt < self._retries))
-        raise self._lost(failure, f" after {self._retries + 1} tries")
+    async def call_async(self, client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
+        """Like `call`, on a client from `client()`. A completion that the server aborted is asked for again."""
 
-    def _read(self, response: httpx.Response) -> Any:
+        async def send() -> Any:
+            with self._timing_out():
+                answer = self._read(await client.request(method, path, json=body))
+            if any(choice["finish_reason"] == "abort" for choice in answer.get("choices", ())):
+                raise TransientError("it aborted a request")
+            return answer
+
+        with self._reporting(self._retries):
+            return await retry_async(send, self._retries)
+
+    def _send(self, method: str, path: str, body: Any) -> Any:
+        with self._timing_out(), httpx.Client(**self._options) as client:
+            response = client.request(method, path, json=body)
+            is_final = path in _LOADING and response.status_code == 500 and client.get("/health").is_success
+            return self._read(response, is_final)
+
+    def _needs_key(self, path: str) -> bool:
+        if not self._options["headers"]:
+            return False
+        with self._reporting(self._retries), httpx.Client(**self._options | {"headers": {}}) as client:
+            return retry(partial(client.get, path), self._retries).status_code == 401
+
+    def _read(self, response: httpx.Response, is_final: bool = False) -> Any:
         if response.is_success:
             return response.json() if "json" in response.headers.get("content-type", "") else None
         said = response.text[:300]
         with suppress(ValueError, KeyError, TypeError):
             said = str(response.json()["error"]["message"])[:300]
         cause = f"{response.request.url.path} gave HTTP {response.status_code}: {said}"
-        if response.status_code >= 500 or response.status_code == 429:
-            raise Unanswered(cause)
-        hint = " Set VLLM_API_KEY to its key." if response.status_code == 401 else ""
-        raise SamplerError(f"The vLLM server at {self.url} refused a request: {cause}{hint}")
+        if is_transient(response) and not is_final:
+            raise TransientError(cause, response)
+        refusal = f"The vLLM server at {self.url} refused a request: {cause}"
+        if response.status_code == 401:
+            raise SamplerError(f"{refusal} Set VLLM_API_KEY to its key.")
+        raise RequestError(refusal)
 
-    def _lost(self, error: Exception, tries: str = "") -> SamplerError:
-        is_late = isinstance(error, httpx.ReadTimeout)
-        cause = f"no answer within {self._timeout:g} s ({self._setting}.timeout)" if is_late else first_line(error)
-        return SamplerError(f"The vLLM server at {self.url} failed{tries}: {cause}. See its log.")
+    @contextmanager
+    def _timing_out(self) -> Iterator[None]:
+        """A request that has had all its time is not retried."""
+        try:
+            yield
+        except httpx.ReadTimeout:
+            cause = f"no answer within {self._timeout:g} s ({self._setting}.timeout)"
+            raise SamplerError(f"The vLLM server at {self.url} failed: {cause}. See its log.") from None
+
+    @contextmanager
+    def _reporting(self, retries: int | None) -> Iterator[None]:
+        """Words the failure of a request's last try."""
+        try:
+            yield
+        except (httpx.TransportError, TransientError) as error:
+            tries = (
+                f" for {OUTAGE_SECONDS:g} s" if retries is None else f" after {retries + 1} tries" if retries else ""
+            )
+            raise SamplerError(
+                f"The vLLM server at {self.url} failed{tries}: {first_line(error)}. See its log."
+            ) from None
 
 
 def is_address(text: str) -> bool:
@@ -166,7 +211,11 @@ def root_of(url: str) -> str:
             return root
     except ValueError:
         pass
-    raise InputError(f"'{url}' is not a server's address, such as http://127.0.0.1:8000.")
+    raise InputError(f"'{_without_login(url)}' is not a server's address, such as http://127.0.0.1:8000.")
+
+
+def _without_login(url: str) -> str:
+    return re.sub(r"^(\w+://)?.*@", r"\1", url)
 
 
 def _shape(source: str) -> dict[str, Any]:

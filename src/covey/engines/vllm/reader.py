@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import nlargest
 from operator import itemgetter
 from typing import Any
@@ -18,40 +18,63 @@ from covey.records import Transcript
 
 _MOST_AT_ONCE = 64
 _IDS_AT_ONCE = 4096
+_PROBE = "the river rose all night and by morning the lower fields were under water so the farmers moved their sheep"
+_MAX_GAP = 0.15  # mean change in the probe's log-probs: several times what rounding in bfloat16 gives
 
 
 @dataclass(frozen=True)
 class Reader:
+    """A teacher on a server. After each batch it checks that the server still holds the model that it began with."""
+
     server: Connection
     model: str  # the name that it answers to
     context: int  # the longest transcript
-    top_k: int = 0
+    top_k: int
+    source: str | None  # the folder or hub id that it loaded
+    probe: Transcript  # a fixed text, with the log-probs that it first gave
 
     @classmethod
     def of(cls, server: Connection, seconds: float, top_k: int, tokenizer: Any) -> "Reader":
         server.wait_until_up(seconds)
         try:
             card = server.call("GET", "/v1/models")["data"][0]
-            reader = cls(server, card["id"], card["max_model_len"] - 1, top_k)  # it must also draw a token
+            name, context = card["id"], card["max_model_len"] - 1  # it must also draw a token
         except (LookupError, TypeError):
             raise InputError(f"teacher: the server at {server.url} is not vLLM.") from None
+        first, *rest = tokenizer.encode(_PROBE)[:context]
+        probe = Transcript.of([first], rest, [0.0] * len(rest))
+        reader = cls(server=server, model=name, context=context, top_k=top_k, source=card.get("root"), probe=probe)
         reader._check_tokenizer(tokenizer)
         try:
-            reader.lessons([Transcript.of([0], [0], [0.0])])
+            (lesson,) = reader._score([probe])
         except SamplerError as error:
             raise InputError(f"{error} For this top_k, it needs --max-logprobs {top_k}." if top_k else error) from None
-        return reader
+        return replace(reader, probe=Transcript.of([first], rest, lesson.logprobs.tolist()))
 
     def lessons(self, transcripts: Sequence[Transcript]) -> list[Lesson]:
         """At temperature 1, whatever is asked for."""
+        lessons = self._score(transcripts)
+        self._check_unchanged()
+        return lessons
 
+    def _check_unchanged(self) -> None:
+        source = self.server.call("GET", "/v1/models")["data"][0].get("root")
+        before = torch.tensor([self.probe.logprobs[at] for at in self.probe.sampled])
+        gaps = (self._score([self.probe])[0].logprobs - before).abs().clamp(max=1)  # rounding can flip an expert
+        if source != self.source or not gaps.mean() <= _MAX_GAP:
+            raise SamplerError(
+                f"teacher: the server at {self.server.url} no longer holds the model that the run began with, so "
+                f"nothing was trained on its answers. Restart it with {self.source or self.model}."
+            )
+
+    def _score(self, transcripts: Sequence[Transcript]) -> list[Lesson]:
         async def every() -> list[Lesson]:
             gate = asyncio.Semaphore(_MOST_AT_ONCE)
 
             async def one(transcript: Transcript) -> Lesson:
                 body = {"model": self.model, "prompt": transcript.tokens, "prompt_logprobs": self.top_k}
                 async with gate:
-                    answer = await self.server.generate(client, "/v1/completions", body | {"max_tokens": 1})
+                    answer = await self.server.call_async(client, "POST", "/v1/completions", body | {"max_tokens": 1})
                 return self._lesson(transcript, answer["choices"][0]["prompt_logprobs"])
 
             async with self.server.client() as client:

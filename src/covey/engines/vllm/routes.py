@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from covey.engines.setup import Site
 from covey.engines.vllm import parcels
 from covey.engines.vllm.connection import Connection
+from covey.engines.vllm.sampling import RequestError
 from covey.engines.vllm.versions import need_vllm
 from covey.errors import SamplerError
 from covey.model import shipping
@@ -37,13 +38,11 @@ class Route(ABC):
         if self.site.ranks.is_first:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _each(self, work: Callable[[Connection], object]) -> None:
-        self.site.ranks.first_does(lambda: [work(server) for server in self.servers] and None)
-
-    def _hand_over(self, path: str, body: dict[str, Any]) -> None:
+    def _hand_over(self, load: Callable[[Connection], object]) -> None:
+        """Calls `load` for each server, to make it read what was written to the folder."""
         try:
-            self._each(lambda server: server.call("POST", path, body))
-        except SamplerError as error:
+            self.site.ranks.first_does(lambda: [load(server) for server in self.servers] and None)
+        except RequestError as error:
             raise SamplerError(f"{error} Can it read {self.folder}? engine.sync_folder names another folder.") from None
 
 
@@ -51,7 +50,8 @@ class Files(Route):
     def send(self, label: str) -> None:
         folder = self.folder / "weights"
         parcels.write_whole(self.weights, self.site.dtype, folder, self.bucket, self.site.ranks)
-        self._hand_over("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        self._hand_over(lambda server: server.call("POST", "/collective_rpc", body))
 
 
 class Adapter(Route):
@@ -60,18 +60,25 @@ class Adapter(Route):
     def send(self, label: str) -> None:
         parcels.write_adapter(self.weights, self.folder / label, self.site.ranks)
         self._unload()
-        self._hand_over("/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(self.folder / label)})
+        self._hand_over(partial(self._load, label))
         self.adapter = label
 
     def close(self) -> None:
         self._unload()
         super().close()
 
+    def _load(self, label: str, server: Connection) -> None:
+        try:
+            server.call("POST", "/v1/load_lora_adapter", {"lora_name": label, "lora_path": str(self.folder / label)})
+        except RequestError:  # a retry is refused if only the first try's answer was lost
+            if all(card["id"] != label for card in server.call("GET", "/v1/models")["data"]):
+                raise
+
     def _unload(self) -> None:
         if self.adapter and self.site.ranks.is_first:
             for server in self.servers:
                 with suppress(SamplerError):  # a server that has gone holds nothing
-                    server.call("POST", "/v1/unload_lora_adapter", {"lora_name": self.adapter})
+                    server.call_once("POST", "/v1/unload_lora_adapter", {"lora_name": self.adapter})
             shutil.rmtree(self.folder / self.adapter, ignore_errors=True)
 
 
@@ -116,27 +123,30 @@ class Nccl(Route):
 
 @dataclass(frozen=True)
 class _Client:
+    """The server's end of a transfer, as vLLM's sender calls it. No step of the protocol is safe to repeat."""
+
     server: Connection
     abort: Callable[[], None]  # ends a broadcast that nobody is receiving
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        self.server.call("POST", "/init_weight_transfer_engine", {"init_info": init_info})
+        self.server.call_once("POST", "/init_weight_transfer_engine", {"init_info": init_info})
 
     def start_weight_update(self) -> None:
-        self.server.call("POST", "/start_weight_update", {})
+        self.server.call_once("POST", "/start_weight_update", {})
 
     def update_weights(self, update_info: Any) -> None:
         try:
-            self.server.call("POST", "/update_weights", {"update_info": update_info})
+            self.server.call_once("POST", "/update_weights", {"update_info": update_info})
         except SamplerError:
             self.abort()
             raise
 
     def finish_weight_update(self, weight_version: str | None = None) -> None:
-        self.server.call("POST", "/finish_weight_update", {})
+        self.server.call_once("POST", "/finish_weight_update", {})
 
 
 def _source(named: shipping.Named) -> Any:
+    """A `WeightSource` for tensors like `named`. vLLM 0.33 changed how one is listed and iterated."""
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightSource
 
     listed = [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in named]
@@ -144,11 +154,14 @@ def _source(named: shipping.Named) -> Any:
     class Source(WeightSource):  # type: ignore[misc]
         named: shipping.Named  # set for each transfer
 
-        def metadata(self) -> list[Any]:
-            return listed
-
-        def __iter__(self) -> shipping.Named:
+        def iter_full(self) -> shipping.Named:
             return self.named
+
+        metadata: Any
+        if hasattr(WeightSource, "iter_full"):
+            metadata = cached_property(lambda _: listed)
+        else:
+            metadata, __iter__ = lambda _: listed, iter_full
 
     return Source()
 

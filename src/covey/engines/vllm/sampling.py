@@ -2,6 +2,7 @@
 
 import json
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -13,9 +14,31 @@ import torch
 
 from covey.engines.base import Completion, Request, Sampling
 from covey.engines.draft import Vocabulary
-from covey.errors import SamplerError
+from covey.engines.orders import Order
+from covey.errors import InputError, SamplerError
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
+_MOST_STOP_STRINGS = 4  # in one request; from vLLM 0.35, in this process too
+_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.01, 2  # vLLM raises a lower one to this, and refuses a higher one
+
+
+class RequestError(SamplerError):
+    """vLLM refused one request, or could not finish it. It can still answer others."""
+
+
+def fail_alone(order: Order, error: RequestError) -> None:
+    """Tells the order's caller that its request is at fault. Raises `error` for an order of a plain batch."""
+    refusal = InputError(str(error))
+    order.fail(refusal if order.can_fail_alone(refusal) else error)
+
+
+def check_temperature(sampling: Sampling) -> None:
+    """Refuses a run's temperature if vLLM would not sample at it."""
+    if sampling.temperature and not _LOWEST_TEMPERATURE <= sampling.temperature <= _HIGHEST_TEMPERATURE:
+        raise InputError(
+            f"sampling.temperature is {sampling.temperature:g}, but vLLM takes only 0, or {_LOWEST_TEMPERATURE} to "
+            f"{_HIGHEST_TEMPERATURE}. Change it, or use `engine: builtin`."
+        )
 
 
 def best_mode(sampling: Sampling) -> str:
@@ -26,6 +49,8 @@ def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
     """Why an engine in this mode does not report those of softmax(logits / temperature), if it does not."""
     if sampling.is_guided:
         return "vLLM's log-probs are taken after a grammar has ruled tokens out"
+    if 0 < sampling.temperature < _LOWEST_TEMPERATURE:
+        return f"vLLM raises the temperature to {_LOWEST_TEMPERATURE}"
     if (mode == RAW and sampling.temperature == 1) or (mode == PROCESSED and not sampling.distorts):
         return None
     if mode == RAW:
@@ -55,7 +80,7 @@ class Translator:
             "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
-            "stop": list(sampling.stop),
+            "stop": list(sampling.stop[:_MOST_STOP_STRINGS]),  # `completion` looks for the rest
             "skip_special_tokens": False,
             "ignore_eos": True,  # its idea of the end tokens may not be ours
             "stop_token_ids": sorted(self.vocabulary.ends(sampling)),
@@ -82,14 +107,17 @@ class Translator:
     ) -> Completion:
         sampling, tokens = request.sampling, list(tokens)
         if reason not in ("stop", "length") or not tokens or len(tokens) != len(logprobs):
-            raise SamplerError(f"vLLM did not finish a completion: it ended with '{reason}'.")
+            raise RequestError(f"vLLM did not finish a completion: it ended with '{reason}'.")
         if tuple(prompt) != request.prompt:
             raise SamplerError(
                 f"vLLM made {len(prompt)} tokens of a prompt, which are not the trainer's {len(request.prompt)}. "
-                "Its chat template and image processor must be the run's own."
+                "Its chat template and image processor must be the run's own. A server also reads a special token that "
+                "is spelt in a prompt with images as the real one: remove it from the row, or use `engine: vllm`."
             )
+        if end := self._end_of_unsent_stop(tokens, sampling):
+            tokens, logprobs, others, reason = tokens[:end], logprobs[:end], others[:end], "stop"
         if reason == "length" and len(tokens) < sampling.max_tokens:
-            raise SamplerError(
+            raise RequestError(
                 f"vLLM cut a completion off after {len(tokens)} of {sampling.max_tokens} tokens. Raise its "
                 f"max_model_len to at least {len(prompt) + sampling.max_tokens}."
             )
@@ -101,3 +129,15 @@ class Translator:
             if request.alternatives
         ]
         return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, likeliest)
+
+    def _end_of_unsent_stop(self, tokens: list[int], sampling: Sampling) -> int | None:
+        """The fewest tokens that hold one of the stop strings that vLLM was not sent, if any do."""
+        unsent = sampling.stop[_MOST_STOP_STRINGS:]
+
+        def has_stop(count: int) -> bool:
+            text = self.vocabulary.text(tokens[:count], special=True)
+            return any(stop in text for stop in unsent)
+
+        if not unsent or not has_stop(len(tokens)):
+            return None
+        return bisect_left(range(len(tokens)), True, key=has_stop)

@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import io
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -18,12 +20,18 @@ from covey.background import EventLoop
 from covey.engines.base import Engine, Progress, Request
 from covey.engines.orders import Order, Orders
 from covey.engines.setup import EngineSettings, Site, Terms
-from covey.engines.vllm import routes
+from covey.engines.vllm import lora, routes
 from covey.engines.vllm.connection import RESTART, Connection, Facts, root_of
-from covey.engines.vllm.sampling import Translator, usual_gap, why_no_logprobs
+from covey.engines.vllm.sampling import (
+    RequestError,
+    Translator,
+    check_temperature,
+    fail_alone,
+    usual_gap,
+    why_no_logprobs,
+)
 from covey.engines.vllm.versions import need_vllm
 from covey.errors import InputError, SamplerError
-from covey.model import shipping
 from covey.model.network import Network
 from covey.model.weights import Weights
 from covey.parts import Count, Located, Positive, Whole
@@ -33,6 +41,7 @@ _ROUTES: dict[str, Callable[..., routes.Route]] = {
     "files": routes.Files,
     "nccl": routes.Nccl,
 }
+_FIRST_LABEL = "default"  # of a server's weights, when it starts
 _MOST_AT_ONCE = 256  # requests of one process, each of which holds a socket
 
 
@@ -45,7 +54,7 @@ class Server(EngineSettings):
     bucket_mb: Count = 1024
     start_timeout: Positive = 240.0
     timeout: Positive = 1800.0  # for one request
-    retries: Whole = 3
+    retries: Whole | None = None  # None: until an outage has lasted three minutes
     max_gap: Positive | None = None
 
     is_local: ClassVar[bool] = False
@@ -69,14 +78,20 @@ class Server(EngineSettings):
             need_vllm("engine.sync: nccl")
         if self.sync == "adapter" and not site.has_adapter:
             raise InputError("engine.sync cannot be `adapter`, because the run trains none. Leave it out.")
+        check_temperature(site.sampling)
         facts = self.facts(site)
         if len({each.logprobs_mode for each in facts}) > 1:
             raise InputError("engine: the servers were started with different values of --logprobs-mode.")
         if self.sync == "nccl" and any(each.transfer != "nccl" for each in facts):
             raise InputError(f"engine.sync: a server has no NCCL in its --weight-transfer-config. {RESTART}")
-        is_idle = self.sync_ports and not (self.sync == "nccl" or (self.sync == "auto" and _has_nccl(site, facts)))
-        cautions = ("engine.sync_ports has no effect unless the weights go over NCCL.",) * bool(is_idle)
-        return Terms(why_no_logprobs(facts[0].logprobs_mode, site.sampling), cautions)
+        cautions = [
+            f"The server at {server.url} has a key, but anyone who can reach it can change its weights. {RESTART}"
+            for server, each in zip(self.connections, facts, strict=True)
+            if each.has_open_routes
+        ]
+        if self.sync_ports and not (self.sync == "nccl" or (self.sync == "auto" and _has_nccl(site, facts))):
+            cautions.append("engine.sync_ports has no effect unless the weights go over NCCL.")
+        return Terms(why_no_logprobs(facts[0].logprobs_mode, site.sampling), tuple(cautions))
 
     def facts(self, site: Site) -> list[Facts]:
         def ask(server: Connection) -> Facts:
@@ -94,19 +109,32 @@ def _has_nccl(site: Site, facts: Sequence[Facts]) -> bool:
     return site.device.type == "cuda" and all(each.transfer == "nccl" for each in facts) and bool(find_spec("vllm"))
 
 
+def _hold_the_base(site: Site, facts: Sequence[Facts]) -> bool:
+    """Whether the servers loaded the run's own model. A quantised copy has another name, and can take only adapters."""
+    base = os.path.realpath(site.blueprint.source)
+    return all(each.is_quantized or base in map(os.path.realpath, (each.source, each.model)) for each in facts)
+
+
 class Remote(Engine):
+    """Samples on servers.
+
+    Each server is given a label before it is sent weights, and loses it if it restarts. The label is read after every
+    answer, so an answer from any other weights is never used.
+    """
+
     is_remote = True
 
     def __init__(self, settings: Server, site: Site, weights: Weights) -> None:
         self._servers, self._facts, self._ranks = settings.connections, settings.facts(site), site.ranks
         self._translator = Translator(site.vocabulary, self._facts[0].logprobs_mode)
-        self._name = f"covey-{site.ranks.gather(secrets.token_hex(4))[0]}"
         self._sync = self._chosen_route(settings, site, weights)
+        self._name = f"covey-{self._sync}-{site.ranks.gather(secrets.token_hex(4))[0]}"
         folder = Path(settings.sync_folder or site.folder, f".{self._name}")
         self._route = _ROUTES[self._sync](
             self._servers, site, weights, settings.bucket_mb << 20, folder, settings.sync_ports
         )
-        self._version: int | None = None
+        self._version: int | None = None  # None until a load has succeeded
+        self._label: str | None = None
         self._loop, self._gate = EventLoop("covey-vllm"), asyncio.Semaphore(_MOST_AT_ONCE)
         self._clients = [server.client() for server in self._servers]
         self.replicas, self.context = len(self._servers), min(each.context for each in self._facts)
@@ -121,14 +149,20 @@ class Remote(Engine):
     def load(self, version: int) -> None:
         if version == self._version:
             return
-        self._version = version
         self._ranks.gather(None)  # no rank is still sampling
-        self._ranks.first_does(lambda: self._tell("/pause?mode=abort"))
+        if self._label:
+            self._ranks.first_does(self._check_restarts)
+        self._version, self._label = None, f"{self._name}-{version}"
         try:
+            self._ranks.first_does(self._pause)
             self._route.send(self._label)
-            self._ranks.first_does(self._seal)
-        finally:
-            self._ranks.first_does(lambda: self._tell("/resume"))
+            self._ranks.first_does(self._resume)
+        except Exception:
+            for server in self._servers if self._ranks.is_first else ():
+                with suppress(SamplerError):
+                    server.call_once("POST", "/resume")
+            raise
+        self._version = version
 
     def serve(self, orders: Orders, progress: Progress) -> None:
         loads, homes, seen = [0] * self.replicas, dict[tuple[int, ...], int](), 0
@@ -137,10 +171,13 @@ class Remote(Engine):
         try:
             while asked or not orders.are_over:
                 taken = orders.take()
-                for group in _groups([order.request for order in taken]):
+                for group in _groups(taken):
                     members, seen = taken[group.start : group.stop], seen + 1
                     first = members[0].request
-                    server = homes.setdefault(first.kin or first.key[:-1], min(turns, key=loads.__getitem__))
+                    kin = first.kin or first.key[:-1]
+                    server = homes.get(kin, min(turns, key=loads.__getitem__))
+                    if first.kin or not orders.is_open:  # an open queue's other keys never come again
+                        homes[kin] = server
                     loads[server] += len(first.prompt) + len(members) * first.sampling.max_tokens
                     asked[future := self._loop.submit(self._ask(server, first, len(members)))] = members
                     future.add_done_callback(lambda _: orders.wake())
@@ -150,50 +187,68 @@ class Remote(Engine):
                         future.cancel()
                         del asked[future]
                     elif future.done():
-                        for order, answer in zip(asked.pop(future), future.result(), strict=True):
-                            order.done(self._translator.completion(order.request, *answer, self._version or 0))
+                        self._deliver(future, asked.pop(future))
                 progress(1 - len(asked) / max(seen, 1))
         finally:
             for future in asked:
                 future.cancel()
-        self._check_labels()
 
     def close(self) -> None:
         self._loop.close()
         self._route.close()
 
-    @property
-    def _label(self) -> str:
-        return f"{self._name}-{self._version}"
-
     def _chosen_route(self, settings: Server, site: Site, weights: Weights) -> str:
-        obstacle = shipping.why_not_a_plain_adapter(weights)
-        if not obstacle and any(each.lora_rank < weights.adapted.active_peft_config.r for each in self._facts):  # type: ignore[union-attr]
-            obstacle = "a server takes no adapter of this rank (covey serve sets that from `lora`)"
-        if settings.sync == "adapter" and obstacle:
-            raise InputError(f"engine.sync cannot be `adapter`, because {obstacle}.")
-        if settings.sync != "auto":
+        if settings.sync in ("files", "nccl"):
             return settings.sync
-        if not obstacle and isinstance(site.blueprint.source, str) and not site.blueprint.sees_images:
+        obstacle = lora.why_not_applicable(weights) or self._why_servers_take_no_adapter(lora.rank_of(weights))
+        if settings.sync == "adapter":
+            if obstacle:
+                raise InputError(f"engine.sync cannot be `adapter`, because {obstacle}.")
+            return "adapter"
+        if not obstacle and lora.is_known_to_work(site.blueprint, weights) and _hold_the_base(site, self._facts):
             return "adapter"
         return "nccl" if _has_nccl(site, self._facts) else "files"
 
-    def _tell(self, path: str, body: Any = None) -> list[Any]:
-        return [server.call("POST", path, body) for server in self._servers]
+    def _why_servers_take_no_adapter(self, rank: int) -> str | None:
+        if any(each.lora_rank < rank for each in self._facts):
+            return "a server takes no adapter of this rank (covey serve sets that from `lora`)"
+        labels = self._ranks.first_does(lambda: [server.label() for server in self._servers])
+        if not all(label.startswith((_FIRST_LABEL, "covey-adapter-")) for label in labels):
+            return "an earlier run has overwritten a server's base weights (restart it)"
+        return None
 
-    def _seal(self) -> None:
-        for server, answer in zip(self._servers, self._tell("/reset_prefix_cache"), strict=True):
-            if not answer["success"]:
-                raise SamplerError(f"The vLLM server at {server.url} would not empty its cache of prefixes.")
-        self._tell("/update_weight_version", {"new_version": self._label})
+    def _check_restarts(self) -> None:
+        """A server that restarted between two batches may go on if it is set up as before: it is sent weights next."""
+        for server, facts in zip(self._servers, self._facts, strict=True):
+            label = server.label()
+            if label.startswith(self._name):
+                continue
+            if label != _FIRST_LABEL or self._sync == "nccl" or server.facts() != facts:  # its NCCL group is gone
+                raise _lost_weights(server)
 
-    def _check_labels(self) -> None:
+    def _pause(self) -> None:
         for server in self._servers:
-            if server.call("GET", "/weight_info")["weight_version"] != self._label:
-                raise SamplerError(
-                    f"The vLLM server at {server.url} no longer holds this run's weights: it was restarted, or another "
-                    "run is using it."
-                )
+            server.call("POST", "/pause?mode=abort")
+            server.call("POST", "/update_weight_version", {"new_version": self._label})
+
+    def _resume(self) -> None:
+        for server in self._servers:
+            if not server.call("POST", "/reset_prefix_cache")["success"]:
+                raise SamplerError(f"The vLLM server at {server.url} would not empty its cache of prefixes.")
+            server.call("POST", "/resume")
+
+    def _deliver(self, future: Future[Any], members: list[Order]) -> None:
+        assert self._version is not None
+        for index, order in enumerate(members):
+            try:
+                order.done(self._translator.completion(order.request, *future.result()[index], self._version))
+            except RequestError as error:
+                fail_alone(order, error)
+
+    async def _check_label(self, server: int) -> None:
+        answer = await self._servers[server].call_async(self._clients[server], "GET", "/weight_info")
+        if answer["weight_version"] != self._label:
+            raise _lost_weights(self._servers[server])
 
     async def _ask(self, server: int, first: Request, count: int) -> list[tuple[Any, Any, Any, Any, str]]:
         """For each member: the prompt as it was read, the tokens, their log-probs and rivals, and why it ended."""
@@ -208,7 +263,12 @@ class Remote(Engine):
                 path, body = "/v1/completions", body | {"prompt": first.prompt}
             else:  # only the chat route takes images
                 path, body = "/v1/chat/completions", body | _as_chat(first.media.source())
-            answer = await self._servers[server].generate(self._clients[server], path, body)
+            try:
+                answer = await self._servers[server].call_async(self._clients[server], "POST", path, body)
+            except RequestError:
+                await self._check_label(server)  # a restarted server refuses an adapter's name
+                raise
+            await self._check_label(server)
         return [
             (
                 choice.get("prompt_token_ids") or answer["prompt_token_ids"],
@@ -221,12 +281,21 @@ class Remote(Engine):
         ]
 
 
-def _groups(requests: Sequence[Request]) -> Iterator[range]:
-    """Runs of a group's members, which one request can ask for."""
+def _lost_weights(server: Connection) -> SamplerError:
+    return SamplerError(
+        f"The vLLM server at {server.url} no longer holds this run's weights: it was restarted, or another run is "
+        "using it."
+    )
+
+
+def _groups(orders: Sequence[Order]) -> Iterator[range]:
+    """Runs of a group's members from one caller, which one request can ask for."""
     start = 0
-    for end, (last, this) in enumerate(zip(requests, [*requests[1:], None], strict=False), 1):
+    for end, (order, following) in enumerate(zip(orders, [*orders[1:], None], strict=False), 1):
+        last = order.request
         successor = replace(last, key=(*last.key[:-1], last.key[-1] + 1))
-        if this != successor or not last.sampling.temperature:  # vLLM refuses several greedy samples
+        continues = following is not None and (following.request, following.caller) == (successor, order.caller)
+        if not continues or not last.sampling.temperature:  # vLLM refuses several greedy samples
             yield range(start, end)
             start = end
 

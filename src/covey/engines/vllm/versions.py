@@ -8,8 +8,12 @@ from collections.abc import Mapping
 from importlib import import_module, metadata
 from typing import Any
 
-from covey.errors import InputError, first_line, suggest
+import torch
 
+from covey.errors import InputError, first_line, suggest
+from covey.model.loading import Blueprint
+
+# docs/engines.md says how each was checked. vLLM changes these interfaces in most releases, so check before widening.
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 SUPPORTED = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _INSTALL = f"Install one with: pip install 'vllm>={_OLDEST[0]}.{_OLDEST[1]},<{_NEWEST[0]}.{_NEWEST[1] + 1}'"
@@ -22,6 +26,17 @@ ENVIRONMENT = {
 }
 # On a CPU, vLLM crashes if it has to cut the prompt of a request that has a seed.
 ON_A_CPU = {"enable_chunked_prefill": False}
+
+
+def with_float32_head(options: dict[str, Any], blueprint: Blueprint, device: torch.device) -> dict[str, Any]:
+    """`options`, with vLLM asked to compute logits in float32 as the trainer does, where it can.
+
+    It cannot if the output layer is quantised, and off a GPU it would cast that whole layer for every token.
+    """
+    overrides = options.get("hf_overrides", {})
+    if device.type != "cuda" or blueprint.is_quantized or not isinstance(overrides, Mapping):
+        return options
+    return options | {"hf_overrides": {"head_dtype": "float32", **overrides}}
 
 
 def is_supported(version: str) -> bool:
@@ -44,11 +59,16 @@ def need_vllm(key: str) -> Any:
         raise InputError(f"{key}: vLLM {version} is installed, but cannot be imported: {first_line(error)}") from None
 
 
+def engine_options() -> set[str]:
+    """The names of the options that the installed vLLM's `LLM` takes."""
+    vllm = need_vllm("engine: vllm")
+    own = inspect.signature(vllm.LLM.__init__).parameters.keys() - {"self", "kwargs"}
+    return {field.name for field in dataclasses.fields(vllm.EngineArgs)} | own
+
+
 def accepted(options: Mapping[str, Any], more: frozenset[str] = frozenset()) -> tuple[dict[str, Any], list[str]]:
     """The options to hand to the installed vLLM, and a caution for each that is left out."""
-    vllm = need_vllm("engine: vllm")
-    known = {field.name for field in dataclasses.fields(vllm.EngineArgs)} | more
-    known |= inspect.signature(vllm.LLM.__init__).parameters.keys() - {"self", "kwargs"}
+    vllm, known = need_vllm("engine: vllm"), engine_options() | more
     for key in options.keys() - known - _REMOVED:
         raise InputError(f"engine: vLLM {vllm.__version__} has no option '{key}'. {suggest(key, known)}")
     gone = [
