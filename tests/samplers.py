@@ -35,3 +35,23 @@ def assert_samples_from_new_weights(train, start, tolerance=1e-4, temperature=1.
     assert gap(stock.load(result.out / "model"), last, temperature) == pytest.approx(0, abs=tolerance)
     assert gap(stock.load(start), last, temperature) > max(0.1, 5 * tolerance)
     return result
+
+
+def assert_stops_at_any_of_six_strings(train, engine):
+    """vLLM takes only four. Each completion is the start of the one drawn without stop strings, up to the first."""
+    stops, tokenizer, keys = ["zzz", "qqq", "xxx", "e", "b", "o"], tiny.tokenizer(), {"engine": engine}
+    free, stopped = (
+        tiny.lines(train(**keys, sampling={"stop": stop, "max_tokens": 24}).out / "rollouts.jsonl")
+        for stop in ([], stops)
+    )
+    last = set()
+    for whole, cut in zip(free, stopped, strict=True):
+        tokens, start = whole["sequences"][0]["tokens"], whole["sequences"][0]["mask"].index(True)
+        ends = [
+            end for end in range(start, len(tokens)) if any(s in tokenizer.decode(tokens[start:end]) for s in stops)
+        ]
+        assert cut["sequences"][0]["tokens"] == tokens[: min(ends, default=None)]
+        assert not any(stop in cut["completion"] for stop in stops)
+        last.add(tokenizer.decode(cut["sequences"][0]["tokens"][-1]))
+    assert "e" in last
+    assert last & {"b", "o"}

@@ -21,7 +21,7 @@ from covey.run.plan import Plan
 from tests import projects, stock, taught, tiny
 from tests.clock import Clock
 from tests.fake_vllm import FakeVllm
-from tests.samplers import LARGE_SGD, assert_samples_from_new_weights
+from tests.samplers import LARGE_SGD, assert_samples_from_new_weights, assert_stops_at_any_of_six_strings
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
 
@@ -285,3 +285,61 @@ def test_offload_is_in_force_while_an_engine_starts_and_until_it_sleeps(train, l
     train(model=model, tokenizer=tiny.tokenizer(), engine=server().url)
     assert events[:2] == [("start", True), ("sleep", True)]
     assert events[2][0] == "started"
+
+
+def test_more_than_four_stop_strings(train, server):
+    assert_stops_at_any_of_six_strings(train, server().url)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "targets", "is_sent_alone"),
+    [
+        ("qwen3", [], True),
+        ("gpt2", [], False),
+        ("falcon", [], False),
+        ("bloom", [], False),
+        ("deepseek_v3", [], False),
+        ("llama", ["lm_head", "q_proj"], False),
+    ],
+)
+def test_an_adapter_is_merged_unless_vllm_applies_it(train, server, tmp_path, architecture, targets, is_sent_alone):
+    running = server(start := tiny.save(tmp_path / "start", architecture, tie_word_embeddings=False))
+    train(model=start, engine=running.url, lora={"rank": 2, "targets": targets}, prompts_per_step=1)
+    assert (running.asked[-1]["model"] != "base") == is_sent_alone
+
+
+def test_an_adapter_on_latent_attention_cannot_be_sent_alone(train, server, tmp_path):
+    running = server(start := tiny.save(tmp_path / "start", "deepseek_v3"))
+    with pytest.raises(InputError, match="kv_b_proj"):
+        train(model=start, engine={"url": running.url, "sync": "adapter"}, lora=2)
+
+
+@pytest.mark.parametrize("cause", ["an earlier run", "another checkpoint"])
+def test_an_adapter_is_not_put_on_a_base_that_differs_slightly(train, llama, server, cause):
+    running = server()
+    nudged = train(engine=running.url, steps=2, optimizer={"lr": 1e-3}, prompts_per_step=1)
+    if cause == "another checkpoint":
+        running = server(nudged.out / "model")
+    assert train(engine=running.url, lora=2, prompts_per_step=1).metrics[0]["sampler_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("temperature", [0.001, 2.5])
+def test_a_temperature_that_vllm_would_change_or_refuse(train, server, no_weights, temperature):
+    with pytest.raises(InputError, match=r"vLLM takes only 0, or 0\.01 to 2"):
+        train(engine=server().url, sampling={"temperature": temperature})
+
+
+def test_a_server_whose_key_leaves_its_weights_open_is_pointed_out(train, server, monkeypatch, capsys):
+    (running := server()).key = "sesame"
+    monkeypatch.setenv("VLLM_API_KEY", "sesame\n")
+    train(engine=running.url, prompts_per_step=1)
+    assert "anyone who can reach it can change its weights" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(("key", "login"), [("open\nsesame", ""), ("", "me:sesame@")])
+def test_an_error_shows_no_key_or_password(train, server, no_weights, monkeypatch, key, login):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    url = server(version="0.11.0").url.replace("//", f"//{login}")
+    with pytest.raises(InputError, match="VLLM_API_KEY holds" if key else r"runs 0\.11") as raised:
+        train(engine={"url": url, "start_timeout": 0.2})
+    assert "sesame" not in str(raised.value)

@@ -164,7 +164,7 @@ def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, wise, 
 
 
 def test_a_server_that_fails_leaves_a_checkpoint_of_a_whole_step(train, server, tmp_path):
-    server.before = lambda path: 400 if len(server.asked) > 12 and path == "/v1/completions" else None
+    server.before = lambda path: 400 if len(server.asked) > 15 and path == "/v1/completions" else None
     with pytest.raises(InputError, match=f"{server.url} refused"):
         train(teacher=server.url, **gkd(top_k=3), steps=3, updates_per_step=2, keep_checkpoints=1, out=tmp_path / "o")
     assert [each.name for each in (tmp_path / "o/checkpoints").iterdir()] == ["step-000001"]

@@ -9,14 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from covey import InputError
 from covey.compat.dialects import DIALECTS
-from covey.engines.vllm import colocated, routes
+from covey.engines.vllm import colocated, lora, routes
 from covey.engines.vllm.connection import Connection
 from covey.engines.vllm.reader import Reader
 from covey.records import Transcript
@@ -26,7 +28,8 @@ from covey.training.scoring import Scoring
 from tests import projects, stock, test_vision, tiny
 from tests.agents import thrice
 from tests.core_options import OF_VLLM
-from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, gap
+from tests.fake_vllm_routes import REFUSED, ROUTES
+from tests.samplers import LARGE_SGD, ROWS, assert_samples_from_new_weights, assert_stops_at_any_of_six_strings, gap
 from tests.test_update import PLAIN_SGD, assert_step_matches
 
 pytestmark = pytest.mark.vllm
@@ -63,14 +66,14 @@ def train(train):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None):
+def serving(model, *flags, env=None, log=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "covey", "serve", "--model", model, "--port", str(port), "--dtype", "float32"]
     command += ["--engine", "vllm", "--engine.enforce-eager", "--engine.max-model-len", "512", *flags]
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
-    process = subprocess.Popen(command, env=inherited | (env or {}), start_new_session=True)
+    process = subprocess.Popen(command, env=inherited | (env or {}), start_new_session=True, stdout=log, stderr=log)
     process.url = f"http://127.0.0.1:{port}"
     try:
         yield process
@@ -94,6 +97,14 @@ def checks_rivals(folder):
         )
 
     return play
+
+
+def asks_badly(row, policy):
+    """An episode that goes on after a request that vLLM refuses."""
+    chat = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key, max_retries=0).chat.completions
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        chat.create(model="any", messages=row["prompt"], temperature=3)
+    chat.create(model="any", messages=row["prompt"])
 
 
 @pytest.mark.parametrize(
@@ -124,6 +135,39 @@ def test_more_prompt_tokens_than_vllm_takes_at_once(train):
 
 def test_top_logprobs(train, llama):
     assert train(engine=HERE, episode=checks_rivals(llama), prompts_per_step=1).metrics[0]["num_turns"] == 1
+
+
+def test_a_request_that_vllm_refuses_fails_alone(train):
+    assert train(engine=HERE, episode=asks_badly, prompts_per_step=1).metrics[0]["num_turns"] == 1
+
+
+def test_more_than_four_stop_strings(train):
+    assert_stops_at_any_of_six_strings(train, HERE)
+
+
+@pytest.mark.parametrize("architecture", [*lora.MODEL_TYPES, "gpt2"])
+def test_an_adapter_reaches_vllm_alone_or_merged(train, tmp_path, capsys, architecture):
+    if DEVICE == "cpu" and architecture in ("mixtral", "qwen3_moe"):
+        pytest.skip("the CPU build has no LoRA for a mixture of experts")
+    changes = {
+        "cohere": {"logit_scale": 1.0},
+        "gemma": {"tie_word_embeddings": False},
+        "gemma2": {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        "gpt2": {"num_key_value_heads": None, "head_dim": None},
+        "granite": {"logits_scaling": 1.0},
+        "qwen3_moe": {"moe_intermediate_size": 64},
+    }.get(architecture, {})
+    if "sliding_window" in tiny.ARCHITECTURES.get(architecture, {}):
+        changes["sliding_window"] = 512
+    start = save(tmp_path / "start", architecture, **changes)
+    assert_samples_from_new_weights(train, start, ADAPTER, engine=HERE, lora=4)
+    assert ("given the adapter" in capsys.readouterr().out) == (architecture != "gpt2")
+
+
+def test_a_model_that_vllm_runs_with_transformers_own_classes(train, tmp_path):
+    start = save(tmp_path / "start", "smollm3")
+    assert_samples_from_new_weights(train, start, engine=HERE)
+    assert_samples_from_new_weights(train, start, engine=HERE, teacher=start)  # built after vLLM has started
 
 
 def test_a_model_passed_as_an_object(train, llama):
@@ -229,19 +273,66 @@ def test_one_process_with_the_model_split_over_two_workers(train, llama):
 
 def test_pitfalls_11_and_12_through_a_server(train, llama, tmp_path):
     with serving(llama, "--lora", "4") as server:
+        assert_samples_from_new_weights(train, llama, ADAPTER, engine={"url": server.url, "sync": "adapter"}, lora=4)
         train(engine={"url": server.url, "sync": "files"}, episode=checks_rivals(llama), prompts_per_step=1)
-        assert_samples_from_new_weights(train, llama, ADAPTER, engine=server.url, lora=4)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files"}, lora=4, lag=1)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files", "bucket_mb": 1})
         assert_samples_from_new_weights(
             train, llama, engine={"url": server.url, "sync": "files"}, episode=thrice, lag=1
         )
-        with pytest.raises(InputError, match="another model: after step 0"):  # its base is no longer the adapter's
-            train(engine=server.url, lora=4)
+        assert_samples_from_new_weights(train, llama, engine=server.url, lora=4)  # merged, since its base has changed
         with pytest.raises(InputError, match="num_hidden_layers is 2"):
             train(model=save(tmp_path / "other", num_hidden_layers=3), engine=server.url)
         with pytest.raises(InputError, match=f"server at {server.url} failed"):
-            train(engine={"url": server.url, "sync": "files"}, steps=2, rewards=[lambda: os.killpg(server.pid, 9) or 0])
+            train(engine={"url": server.url, "retries": 1}, steps=2, rewards=[lambda: os.killpg(server.pid, 9) or 0])
+
+
+def test_a_server_with_a_key(train, llama, tmp_path, monkeypatch, capsys):
+    """One server for several checks, since it is slow to start."""
+    key = "open-sesame-4711"
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    with (
+        (tmp_path / "server.log").open("w") as log,
+        serving(llama, "--lora", "4", env={"COVEY_API_KEY": key, "VLLM_API_KEY": ""}, log=log) as server,
+        httpx.Client(base_url=server.url, trust_env=False, timeout=120) as stranger,
+        httpx.Client(
+            base_url=server.url, trust_env=False, timeout=120, headers={"Authorization": f"Bearer {key}"}
+        ) as own,
+    ):
+        Connection(server.url, 60).wait_until_up(600)
+        listed = own.get("/openapi.json").json()["paths"]
+        routes = [(method.upper(), path) for path, methods in listed.items() for method in methods]
+        assert {(method, path) for path, (method, _) in ROUTES.items()} <= set(routes)
+        assert {"/invocations", "/sleep", "/update_weights", "/tokenize"} <= listed.keys()
+        routes += [("GET", "/metrics"), ("OPTIONS", "/metrics"), ("GET", "/openapi.json"), ("GET", "/docs")]
+        for headers in ({}, {"Authorization": "Bearer wrong"}):
+            statuses = {
+                path + method: stranger.request(method, path, headers=headers).status_code for method, path in routes
+            }
+            assert {route: status for route, status in statuses.items() if status != 401} == {"/healthGET": 200}
+
+        assert_samples_from_new_weights(train, llama, ADAPTER, engine=server.url, lora=4)
+        said = capsys.readouterr().out
+        assert "given the adapter" in said
+        assert "anyone who can reach" not in said
+        result = train(engine=server.url, episode=asks_badly, prompts_per_step=1, group_size=2)
+        assert result.metrics[0]["num_turns"] == 1
+        assert_stops_at_any_of_six_strings(train, server.url)
+        for method, path, body, status in REFUSED:
+            sent = {"model": llama} | body if path == "/v1/completions" else body
+            assert (path, body, own.request(method, path, json=sent).status_code) == (path, body, status)
+
+        processes = [(first := psutil.Process(server.pid)), *first.children(recursive=True)]
+        shown = [said, own.get("/server_info").text, *(" ".join(each.cmdline()) for each in processes)]
+    written = [file.read_bytes().decode(errors="replace") for file in tmp_path.rglob("*") if file.is_file()]
+    assert not any(key in text for text in (*shown, *written))
+
+
+def test_a_data_parallel_server_for_a_model_that_takes_no_adapter(train, tmp_path):
+    start = save(tmp_path / "gpt2", "gpt2", num_key_value_heads=None, head_dim=None)
+    flags = ["--lora", "4", "--engine.data-parallel-size", "2"]
+    with serving(start, *flags, env={"VLLM_CPU_KVCACHE_SPACE": "1"}) as server:
+        assert_samples_from_new_weights(train, start, engine={"url": server.url, "start_timeout": 600}, lora=4)
 
 
 def test_a_server_teaches_as_the_same_model_does_here(train, tmp_path):
