@@ -24,10 +24,19 @@ _MARK = f"mark{secrets.token_hex(8)}"
 
 @dataclass(frozen=True)
 class Context:
-    tokens: Sequence[int]
+    tokens: tuple[int, ...]
     key: bytes  # of its messages
     length: int  # of its text
     text: bytes  # a digest
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A remembered reply: the ids up to its end, and the length and digest of the text before it."""
+
+    tokens: Sequence[int]
+    length: int
+    text: bytes
 
 
 class History:
@@ -35,7 +44,7 @@ class History:
 
     def __init__(self, template: Template, vocabulary: Vocabulary, appends: bool) -> None:
         self._template, self._vocabulary, self._appends = template, vocabulary, appends
-        self._known: OrderedDict[bytes, Context] = OrderedDict()  # by the messages up to a reply; with its tokens
+        self._known: OrderedDict[bytes, _Known] = OrderedDict()  # by the messages up to a reply
         self._held, self._lock = 0, threading.Lock()
 
     def context(self, row: Row, text: str, opening: tuple[int, ...] | None = None) -> Context:
@@ -52,7 +61,7 @@ class History:
             if former := self._known.pop(key := _followed(context.key, reply), None):
                 self._held -= _size(former)
             # An array takes 4 bytes for an id, and a tuple up to 40.
-            self._known[key] = known = Context(array("i", tokens), key, context.length, context.text)
+            self._known[key] = known = _Known(array("i", tokens), context.length, context.text)
             self._held += _size(known)
             while self._held > _MOST_BYTES:
                 self._held -= _size(self._known.popitem(last=False)[1])
@@ -90,7 +99,7 @@ class History:
         return rest[min(end for end in ends if end >= 0) :] if found and max(ends, default=-1) >= 0 else None
 
 
-def _size(known: Context) -> int:
+def _size(known: _Known) -> int:
     return 4 * len(known.tokens) + _ENTRY_BYTES
 
 
