@@ -54,7 +54,8 @@ def test_templates_and_long_inputs(tmp_path):
     (tmp_path / "own.jinja").write_text(template)
     assert score(spec | {"chat_template": template}, ["a"], prompt=CHAT) == alone("hi:a:")
     assert score(spec | {"chat_template": str(tmp_path / "own.jinja")}, ["a"]) == alone("q:a:")
-    assert score(spec, ["abcdefghij"]) == alone("<s>defghij")
+    assert score(spec, ["abcdefghij"]) == [None]
+    assert score(spec | {"max_len": 8}, ["abcdefghij"]) == alone("<s>defghij")
     assert score(spec, [""], prompt="q</s>") == alone("<s>q</s>")
     assert score(spec | {"max_len": 3}, ["abcdef"]) == alone("<s>ef")
     for keys, message in [

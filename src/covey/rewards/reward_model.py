@@ -1,5 +1,6 @@
 """The reward that a trained sequence classifier gives."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from covey.data.template import added_around
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
 from covey.parts import Count, Located, Source
-from covey.records import Message, Row
+from covey.records import Message, RewardResult, Row
 from covey.rewards.builtin import Builtin
 from covey.rewards.classifier import Classifier, Tokens
 from covey.rewards.context import Context
@@ -27,7 +28,7 @@ _ScoreRows = Callable[[list[Row]], Any]
 class RewardModel(Builtin):
     model: Annotated[str, Located()]
     chat_template: Annotated[str | None, Located()] = None  # Jinja text or a file of it
-    max_len: Count | None = None  # None: the model's context
+    max_len: Count | None = None  # longer inputs lose their start; if None, one over the model's context fails
     batch_size: Count | None = None
     plugin: Source = None
 
@@ -72,9 +73,15 @@ class RewardModel(Builtin):
             before, after = ([], []) if templated else around  # a template writes its own special tokens
             ids = controls.encode(text)
             excess = len(before) + len(ids) + len(after) - limit if limit else 0
+            if excess > 0 and not self.max_len:
+                return ()  # a score of the end alone would let the policy hide what comes before it
             return (*before, *ids[max(0, excess) :], *after)  # the completion, which is being scored, comes last
 
-        return lambda rows: classifier.logits([encode(row) for row in rows], self.batch_size or _BATCH_SIZE)
+        def score_rows(rows: list[Row]) -> list[RewardResult]:
+            logits = classifier.logits([encode(row) for row in rows], self.batch_size or _BATCH_SIZE)
+            return list(map(_result, logits))
+
+        return score_rows
 
     def _plugged_in(self, classifier: Classifier) -> _ScoreRows:
         kind = plugins.load(self.plugin) if isinstance(self.plugin, str) else self.plugin
@@ -82,6 +89,12 @@ class RewardModel(Builtin):
             raise InputError(f"reward_model: plugin {brief(self.plugin)} is not a class that takes (model, tokenizer).")
         built = cache(lambda: kind(classifier.model, classifier.tokenizer))
         return lambda rows: built()(rows)
+
+
+def _result(logit: float | None) -> RewardResult:
+    if logit is None:
+        return RewardResult(failure="the input is empty, or longer than the model's context. `max_len` cuts it instead")
+    return RewardResult(logit) if math.isfinite(logit) else RewardResult(failure=f"the model gave {logit}")
 
 
 def _template_text(setting: str) -> str:
