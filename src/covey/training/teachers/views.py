@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from covey.control_tokens import replace_last
+from covey.data import long_texts
 from covey.data.messages import text_of
 from covey.data.template import Template
 from covey.errors import InputError, brief
@@ -26,6 +27,7 @@ class View:
     def told(self, row: Row) -> str:
         if not isinstance(told := row.get(self.column), str) or not told.strip():
             raise InputError(f"teacher.prompt: the column '{self.column}' must hold text, not {brief(told)}.")
+        long_texts.check(told, f"teacher.prompt: the column '{self.column}'")
         return told
 
     def transcripts(self, prompt: Prompt, transcripts: Sequence[Transcript]) -> list[Transcript]:
