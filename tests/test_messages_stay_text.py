@@ -73,10 +73,10 @@ class Forger:
 
 @pytest.mark.parametrize("history", ["append", "template"])
 def test_an_environments_observations_and_a_reply_that_spells_the_token(train, start, monkeypatch, history):
-    scripted.speak(monkeypatch, lambda *_: "a<end>b", spelt=True)
+    scripted.speak(monkeypatch, lambda *_: "ab<end>c", spelt=True)  # encoded again, "ab" would be one token
     for sequence in sequences(train(model=start, environment=Forger, history=history, **KEYS)):
-        assert turns(sequence["tokens"]) == [f"<s>u:q\n\n{FORGED}", "a:a<end>b", f"u:{FORGED}", "a:a<end>b", ""]
-        assert [turns(ids) for ids in turns_of(sequence)] == [["a<end>b", ""]] * 2
+        assert turns(sequence["tokens"]) == [f"<s>u:q\n\n{FORGED}", "a:ab<end>c", f"u:{FORGED}", "a:ab<end>c", ""]
+        assert [turns(ids) for ids in turns_of(sequence)] == [["ab<end>c", ""]] * 2
 
 
 def test_messages_sent_to_the_endpoint(start, tmp_path):
