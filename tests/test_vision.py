@@ -205,6 +205,7 @@ def test_an_episode_that_opens_with_images(train, start):
 
 
 @pytest.mark.parametrize("images", [[picture(0)], []], ids=["pictured", "text"])
+@pytest.mark.parametrize("start", ["qwen2_vl", "idefics3"], indirect=True)
 def test_a_placeholder_that_a_message_spells_stays_text(train, start, images):
     processor = processor_of(Blueprint.of(str(start)), None, {})
     tokenizer, text = processor.tokenizer, f"is <end> or {processor.image_token} a tag"
