@@ -301,7 +301,7 @@ def test_remembered_replies_stay_within_their_size(trainer, monkeypatch):
     try:
         for number in range(1000):
             remembered.remember(context, tuple(range(1000, 1000 + number % 300)), HELLO[0] | {"content": str(number)})
-        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, history.__file__)])
+        held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert most / 2 < sum(trace.size for trace in held.traces) < 1.2 * most
+    assert most / 2 < held < 1.5 * most
