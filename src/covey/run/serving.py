@@ -14,10 +14,10 @@ from covey import parts
 from covey.engines.base import Sampling
 from covey.engines.builtin import Builtin
 from covey.engines.choice import AnyEngine
-from covey.engines.vllm import launch
+from covey.engines.vllm import launch, lora
 from covey.engines.vllm.colocated import Vllm, lora_options
 from covey.engines.vllm.sampling import best_mode
-from covey.engines.vllm.versions import ON_A_CPU, accepted
+from covey.engines.vllm.versions import ON_A_CPU, accepted, with_float32_head
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.hardware import choose_device, choose_dtype
@@ -27,7 +27,7 @@ from covey.observe.console import Console
 from covey.parallel.ranks import Ranks
 from covey.parts import Located, Source, Whole
 from covey.rollout.chat.conversation import Conversation
-from covey.rollout.endpoint.address import Address, api_key, is_loopback
+from covey.rollout.endpoint.address import Address, api_key
 from covey.rollout.service import Service
 from covey.run import runfile
 from covey.run.plan import Plan
@@ -101,8 +101,6 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
     chosen, cautions = accepted(engine.options, _OF_THE_SERVER)
     for caution in cautions:
         warn(caution)
-    if not is_loopback(serving.host):
-        warn(f"Anyone who can reach {serving.host}:{serving.port} can change the server's weights, even with no key.")
     blueprint = Blueprint.of(serving.model, serving.tokenizer, serving.trust_remote_code)
     device = choose_device(serving.device)
     dtype = choose_dtype(serving.dtype, device)
@@ -122,5 +120,7 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
     else:
         options |= ON_A_CPU
     if serving.lora or blueprint.adapter:
-        options |= lora_options((serving.lora or Lora()).planned_rank(blueprint), dtype)
-    return launch.command(blueprint.source, options | chosen)
+        rank = (serving.lora or Lora()).planned_rank(blueprint)
+        if lora.can_be_enabled(blueprint, rank):  # otherwise the trainer sends merged weights
+            options |= lora_options(rank, dtype)
+    return launch.command(blueprint.source, with_float32_head(options | chosen, blueprint, device))
