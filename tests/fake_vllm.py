@@ -174,6 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
                 raise Refusal(status, "it broke")
         except Refusal as refusal:
             status, answer = refusal.status, {"error": {"message": refusal.message}}
+        except Exception as error:
+            status, answer = 500, {"error": {"message": repr(error)}}
         self.send_response(status or 200)
         self.send_header("content-type", "application/json")
         self.end_headers()

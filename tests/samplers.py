@@ -39,7 +39,7 @@ def assert_samples_from_new_weights(train, start, tolerance=1e-4, temperature=1.
 
 def assert_stops_at_any_of_six_strings(train, engine):
     """vLLM takes only four. Each completion is the start of the one drawn without stop strings, up to the first."""
-    stops, tokenizer, keys = ["zzz", "qqq", "xxx", "e", "b", "o"], tiny.tokenizer(), {"engine": engine}
+    stops, tokenizer, keys = ["zzz", "d", "j", "r", "b", "o"], tiny.tokenizer(), {"engine": engine}
     free, stopped = (
         tiny.lines(train(**keys, sampling={"stop": stop, "max_tokens": 24}).out / "rollouts.jsonl")
         for stop in ([], stops)
@@ -53,5 +53,5 @@ def assert_stops_at_any_of_six_strings(train, engine):
         assert cut["sequences"][0]["tokens"] == tokens[: min(ends, default=None)]
         assert not any(stop in cut["completion"] for stop in stops)
         last.add(tokenizer.decode(cut["sequences"][0]["tokens"][-1]))
-    assert "e" in last
+    assert last & {"d", "j", "r"}
     assert last & {"b", "o"}

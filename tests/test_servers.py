@@ -303,7 +303,8 @@ def test_more_than_four_stop_strings(train, server):
     ],
 )
 def test_an_adapter_is_merged_unless_vllm_applies_it(train, server, tmp_path, architecture, targets, is_sent_alone):
-    running = server(start := tiny.save(tmp_path / "start", architecture, tie_word_embeddings=False))
+    dense = {"first_k_dense_replace": 2} if architecture == "deepseek_v3" else {}
+    running = server(start := tiny.save(tmp_path / "start", architecture, tie_word_embeddings=False, **dense))
     train(model=start, engine=running.url, lora={"rank": 2, "targets": targets}, prompts_per_step=1)
     assert (running.asked[-1]["model"] != "base") == is_sent_alone
 

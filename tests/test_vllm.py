@@ -320,7 +320,8 @@ def test_a_server_with_a_key(train, llama, tmp_path, monkeypatch, capsys):
         assert_stops_at_any_of_six_strings(train, server.url)
         for method, path, body, status in REFUSED:
             sent = {"model": llama} | body if path == "/v1/completions" else body
-            assert (path, body, own.request(method, path, json=sent).status_code) == (path, body, status)
+            answer = own.request(method, path, json=sent, headers={"Connection": "close"})
+            assert (path, body, answer.status_code) == (path, body, status)
 
         processes = [(first := psutil.Process(server.pid)), *first.children(recursive=True)]
         shown = [said, own.get("/server_info").text, *(" ".join(each.cmdline()) for each in processes)]

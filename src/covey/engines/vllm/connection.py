@@ -56,6 +56,8 @@ class Connection:
             "auth": (login.username, login.password) if login.userinfo else None,
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(timeout, connect=_CONNECT_SECONDS, pool=None),
+            # No connection is reused, since the server closes one after HTTP 500 without saying so.
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
             "trust_env": False,  # a cluster's proxy leads outside
         }
 
@@ -134,9 +136,7 @@ class Connection:
             return self._send(method, path, body)
 
     def client(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(
-            **self._options, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        )
+        return httpx.AsyncClient(**self._options)
 
     async def call_async(self, client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
         """Like `call`, on a client from `client()`. A completion that the server aborted is asked for again."""
@@ -195,9 +195,8 @@ class Connection:
             tries = (
                 f" for {OUTAGE_SECONDS:g} s" if retries is None else f" after {retries + 1} tries" if retries else ""
             )
-            raise SamplerError(
-                f"The vLLM server at {self.url} failed{tries}: {first_line(error)}. See its log."
-            ) from None
+            cause = first_line(error).rstrip(".")
+            raise SamplerError(f"The vLLM server at {self.url} failed{tries}: {cause}. See its log.") from None
 
 
 def is_address(text: str) -> bool:
