@@ -88,6 +88,13 @@ def test_cells_as_pandas_saves_them(read):
     assert row["prompt"] == [{"role": "user", "content": "a"}]
 
 
+@pytest.mark.parametrize("layout", ["```json\n[%s]\n```", "// exported\n[%s,]", "%s", '{"tools": [%s]}'])
+def test_a_file_of_tools_is_read_as_leniently_as_rows(read, tmp_path, layout):
+    tool = {"type": "function", "function": {"name": "add", "strict": True}}
+    (tmp_path / "tools.json").write_text(layout % json.dumps(tool))
+    assert read("a.csv", "question\nhi", tools=tmp_path / "tools.json")[0]["tools"] == [tool]
+
+
 def test_plain_tables(read):
     assert read("a.csv", "prompt\nOne, two\nThree, four\n") == [{"prompt": "One, two"}, {"prompt": "Three, four"}]
     assert read("a.tsv", 'prompt\twant\n"Hi" she said\t 1\n') == [{"prompt": '"Hi" she said', "want": " 1"}]

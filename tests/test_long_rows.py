@@ -63,6 +63,11 @@ def test_a_huge_demonstration_is_refused_before_the_model_loads(train, no_weight
         train(demonstrations={"data": [SHORT, SHORT | {"response": HUGE}]})
 
 
+def test_a_huge_prompt_for_a_teacher_is_refused_before_the_model_loads(train, llama, no_weights):
+    with pytest.raises(InputError, match=r"row 1: teacher\.prompt: the column 'hint' has 3,000,000 characters"):
+        train(data=[SHORT | {"hint": HUGE}], teacher={"model": llama, "prompt": "hint"})
+
+
 def test_a_huge_python_literal_is_refused():
     with pytest.raises(InputError, match="row 1: `messages` is not JSON, and has too many items"):
         Rows(Data([{"messages": str([{"role": "user", "content": "hi"}] * 40_000)}]))

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from covey import parts
-from covey.data import columns, images
+from covey.data import columns, images, json_rows
 from covey.data.messages import conversation, from_history, structured, text_of
 from covey.data.source import Data
-from covey.data.text import read_text
+from covey.data.text import open_text
 from covey.errors import InputError, brief
 from covey.records import Message, Row
 
@@ -26,7 +26,7 @@ class Shaper:
     def __init__(self, data: Data) -> None:
         self._data = data
         self._arguments = parts.dump(data.template_args)
-        tools = read_text(Path(data.tools)) if isinstance(data.tools, str) else parts.dump(data.tools)
+        tools = _tools_in(Path(data.tools)) if isinstance(data.tools, str) else parts.dump(data.tools)
         self._tools = None if tools is None else _schemas(tools)
         keys = ("system", "chat_template", "template_args", "tools")
         self._needing_chat = [key for key in keys if getattr(data, key) not in (None, {})]
@@ -156,6 +156,15 @@ def _listed_images(given: Row) -> list[Any]:
     if isinstance(listed, str) and listed.startswith(('["', "['", "[]")):
         listed = structured(listed, "images")
     return list(listed) if isinstance(listed, list | tuple) else [listed]
+
+
+def _tools_in(path: Path) -> list[Any]:
+    """The schemas in a JSON file, laid out in any of the ways that rows can be."""
+    with open_text(path) as text:
+        tools = [tool for _, tool in json_rows.read(text, str(path), {"type", "function", "name"})]
+    if not tools:
+        raise InputError(f"tools: there are no tools in {path}. Fill it in, or leave `tools` out.")
+    return tools
 
 
 def _schemas(tools: Any) -> list[dict[str, Any]]:
