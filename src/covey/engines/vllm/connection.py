@@ -160,7 +160,8 @@ class Connection:
     def _needs_key(self, path: str) -> bool:
         if not self._options["headers"]:
             return False
-        with self._reporting(self._retries), httpx.Client(**self._options | {"headers": {}}) as client:
+        with self._reporting(self._retries), httpx.Client(**self._options) as client:
+            del client.headers["authorization"]
             return retry(partial(client.get, path), self._retries).status_code == 401
 
     def _read(self, response: httpx.Response, is_final: bool = False) -> Any:

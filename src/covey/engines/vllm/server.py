@@ -43,6 +43,8 @@ _ROUTES: dict[str, Callable[..., routes.Route]] = {
 }
 _FIRST_LABEL = "default"  # of a server's weights, when it starts
 _MOST_AT_ONCE = 256  # requests of one process, each of which holds a socket
+# The prompt as it was read, the tokens, their log-probs, those of the likeliest tokens, and why the completion ended.
+_Answer = tuple[Any, Any, Any, Any, str]
 
 
 @dataclass(frozen=True)
@@ -237,11 +239,11 @@ class Remote(Engine):
                 raise SamplerError(f"The vLLM server at {server.url} would not empty its cache of prefixes.")
             server.call("POST", "/resume")
 
-    def _deliver(self, future: Future[Any], members: list[Order]) -> None:
+    def _deliver(self, future: Future[list[_Answer]], members: list[Order]) -> None:
         assert self._version is not None
         for index, order in enumerate(members):
             try:
-                order.done(self._translator.completion(order.request, *future.result()[index], self._version))
+                order.done(self._translator.completion(order.request, *future.result()[index], version=self._version))
             except RequestError as error:
                 fail_alone(order, error)
 
@@ -250,8 +252,8 @@ class Remote(Engine):
         if answer["weight_version"] != self._label:
             raise _lost_weights(self._servers[server])
 
-    async def _ask(self, server: int, first: Request, count: int) -> list[tuple[Any, Any, Any, Any, str]]:
-        """For each member: the prompt as it was read, the tokens, their log-probs and rivals, and why it ended."""
+    async def _ask(self, server: int, first: Request, count: int) -> list[_Answer]:
+        """Samples `count` members of a group, from `first` on, in one request."""
         body = self._translator.fields(first) | {
             "n": count,
             "return_token_ids": True,
