@@ -46,7 +46,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             try:
                 yield text
             except UnicodeError:
-                raise _undecodable(text, path) from None
+                raise _undecodable(raw, path, text.encoding) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -74,9 +74,9 @@ def _encoding(raw: Any, path: Path, given: str | None) -> str:
     return name
 
 
-def _undecodable(text: io.TextIOWrapper, path: Path) -> InputError:
-    text.buffer.seek(0)
-    lenient = io.TextIOWrapper(text.buffer, text.encoding, errors="replace")
+def _undecodable(raw: Any, path: Path, encoding: str) -> InputError:
+    raw.seek(0)
+    lenient = io.TextIOWrapper(raw, encoding, errors="replace")
     line = 1
     try:
         for piece in iter(partial(lenient.readline, 1 << 16), ""):
@@ -86,6 +86,6 @@ def _undecodable(text: io.TextIOWrapper, path: Path) -> InputError:
     except UnicodeError:  # UTF-16 was named, but not its byte order
         pass
     return InputError(
-        f"{path}, line {line}: this is not {text.encoding.upper()} text. If it is a workbook, end its name in .xlsx. "
+        f"{path}, line {line}: this is not {encoding.upper()} text. If it is a workbook, end its name in .xlsx. "
         f"Otherwise {_REMEDY}"
     )
