@@ -4,6 +4,9 @@ import asyncio
 import gc
 import json
 import math
+import re
+import subprocess
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -13,7 +16,10 @@ from dataclasses import replace
 from functools import partial
 
 import httpx
+import numpy as np
+import psutil
 import pytest
+import torch
 
 import covey
 from covey import InputError
@@ -21,6 +27,8 @@ from covey.engines import batching, builtin
 from covey.engines.builtin import BuiltinEngine
 from covey.engines.draft import Draft, Vocabulary
 from covey.engines.orders import Order, Orders
+from covey.model import blocks
+from covey.model.layout import Span, Style
 from covey.rollout.chat import history
 from covey.rollout.chat.question import question_of
 from tests import scripted, tiny
@@ -305,3 +313,39 @@ def test_remembered_replies_stay_within_their_size(trainer, monkeypatch):
     finally:
         tracemalloc.stop()
     assert most / 2 < held < 1.5 * most
+
+
+def test_bfloat16_attention_on_a_cpu_uses_few_shapes_and_stays_right(monkeypatch):
+    """torch keeps a compiled kernel for every shape that it has seen."""
+    shapes, attention = set(), blocks.scaled_dot_product_attention
+    style = Style(scale=0.3, window=None, cap=None, sinks=None)
+
+    def noted(query, key, *others, **keys):
+        shapes.add((query.shape, key.shape))
+        return attention(query, key, *others, **keys)
+
+    monkeypatch.setattr(blocks, "scaled_dot_product_attention", noted)
+    for length in range(1, 65):
+        rows = torch.randn(3, length, 2, 8, generator=torch.Generator().manual_seed(length)).bfloat16().requires_grad_()
+        got = blocks.MaskedSpans([Span(np.arange(length), length)], tiny.CPU).attend(*rows, style)
+        want = attention(*rows.float().transpose(1, 2), is_causal=True, scale=0.3).transpose(0, 1)
+        torch.testing.assert_close(got.float(), want, atol=0.03, rtol=0.02)
+        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), rows) for x in (got, want)), atol=0.06, rtol=0.03)
+    assert len(shapes) <= 4
+
+
+@pytest.mark.slow
+def test_the_commands_resident_memory_stays_level_over_prompts_of_many_lengths(client, tmp_path):
+    """In bfloat16, a CPU that supports it compiles kernels for each length."""
+    model = tiny.save(tmp_path, hidden_size=256, intermediate_size=512)
+    command = [sys.executable, "-m", "covey", "serve", "--model", model, "--port", "0", "--dtype", "bfloat16"]
+    with subprocess.Popen([*command, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url, sizes = next(found[0] for line in server.stderr if (found := re.search(r"http://127\S+", line))), []
+            for length in range(220, 20, -1):
+                body = {"messages": tiny.VOCABULARY[4 + length % 26] + "abc"[length % 3] * length, "max_tokens": 1}
+                assert client.post(f"{url}/chat/completions", json=body).status_code == 200
+                sizes.append(psutil.Process(server.pid).memory_info().rss)
+        finally:
+            server.terminate()
+    assert sizes[-1] - sizes[60] < 25 << 20

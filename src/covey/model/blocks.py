@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from covey.model.layout import Span, Style
@@ -15,6 +15,7 @@ from covey.model.layout import Span, Style
 # cut so that little of a block's mask is wasted.
 # A GPU would rather waste arithmetic than launch many small kernels.
 _ENOUGH_QUERIES = {"cuda": 1024, "mps": 256, "cpu": 64}
+_QUERY_MULTIPLE, _KEY_MULTIPLE = 16, 64
 
 
 class MaskedSpans:
@@ -56,7 +57,8 @@ class _Blocks:
             self.masks,
             strict=True,
         )
-        return torch.cat([_attend_block(*piece, style) for piece in pieces])
+        attend = _attend_padded if query.is_cpu and query.dtype == torch.bfloat16 else _attend_block
+        return torch.cat([attend(*piece, style) for piece in pieces])
 
 
 def copies(rows: Tensor, index: Tensor) -> Tensor:
@@ -90,6 +92,14 @@ def _visibility(spans: list[Span], window: int | None) -> tuple[np.ndarray, np.n
         )
         row, column = row + span.count, column + len(path)
     return keys, hidden
+
+
+def _attend_padded(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, style: Style) -> Tensor:
+    """`_attend_block` in few shapes. For bfloat16 on a CPU, torch compiles kernels for each and never frees them."""
+    queries, keys = -len(query) % _QUERY_MULTIPLE, -len(key) % _KEY_MULTIPLE
+    mask = pad(pad(mask, (0, keys), value=-torch.inf), (0, 0, 0, queries))
+    key, value = (pad(rows, (0, 0, 0, 0, 0, keys)) for rows in (key, value))
+    return _attend_block(pad(query, (0, 0, 0, 0, 0, queries)), key, value, mask, style)[: len(query)]
 
 
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, style: Style) -> Tensor:

@@ -35,6 +35,9 @@ from covey.run.wiring import Wiring
 from covey.run.without_data import OF_THE_TEMPLATE, run_without_data
 
 _OF_THE_SERVER = frozenset({"served_model_name", "api_key", "chat_template", "api_server_count", "uvicorn_log_level"})
+# On a CPU, bfloat16 matrix products compile a kernel of over 0.5 MB for each new prompt length, and oneDNN and torch's
+# wrapper of it keep 1,024 each. Both read their variable at the first product.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ def serve(serving: Serving, console: Console) -> None:
     if not isinstance(serving.engine, Builtin):
         words = vllm_command(serving, console.warned)
         os.execve(words[0], words, launch.environment() | ({"VLLM_API_KEY": key} if (key := api_key()) else {}))
+    for variable, capacity in _KERNEL_CACHES.items():
+        os.environ.setdefault(variable, capacity)
     keys = {name: value for name, value in vars(serving).items() if name not in ("host", "port", "sampling")}
     keys["lora"] = serving.lora if serving.lora and serving.lora.start else None  # a new adapter changes nothing
     plan = Plan.of(run_without_data(keys | {"endpoint": address}), Ranks(), training=False)
