@@ -28,6 +28,7 @@ ROLES: dict[str, Role] = {
     "torch_dtype": Role(str, "dtype", "16 bits mean `auto`: bfloat16 where the device is fast at it."),
     "bf16": Role(bool | str, "dtype", "True means `auto`: bfloat16 where the device is fast at it."),
     "fp16": Role(bool, "dtype", "covey computes in bfloat16 or float32, never in float16."),
+    "cast_lm_head_to_fp32": Role(bool, "dtype", "The output layer always gives float32, even if this is false."),
     "use_cpu": Role(bool, "device"),
     "model_init_kwargs": Role(dict, "dtype, trust_remote_code"),
     "tuner_type": Role(str, "lora", "LoRA, or all weights."),

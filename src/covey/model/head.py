@@ -1,6 +1,7 @@
 """The output layer, run apart from the rest of the model and a few positions at a time."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from covey.model.hardware import bfloat16_is_fast
 from covey.model.layout import Indices
-from covey.model.patching import replaced
+from covey.model.patching import Forwards, replaced
 from covey.model.softmax import pick
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
 KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
+_VOCABULARY_BLOCK = 2048  # rows of the weight that are multiplied at a time, so that temporaries stay in the cache
 
 
 class Scores(NamedTuple):
@@ -26,7 +29,10 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True)
 class Head:
-    """Logits are `cap * tanh(scale * layer(hidden) / cap)`. Without a layer, the model's whole logits stand in."""
+    """A model's output layer. Its logits are float32, and are never rounded to bfloat16 on the way.
+
+    They are `cap * tanh(scale * layer(hidden) / cap)`. Without a layer, the model's whole logits stand in.
+    """
 
     layer: nn.Module | None
     vocabulary: int
@@ -53,10 +59,11 @@ class Head:
         fits = seen.shape == known.shape and torch.allclose(head._after_layer(known), seen, rtol=1e-5, atol=1e-6)
         return head if fits else cls(None, vocabulary)
 
-    def run_up_to(self, model: nn.Module, **inputs: Any) -> tuple[Tensor, Any]:
+    def run_up_to(self, model: Any, **inputs: Any) -> tuple[Tensor, Any]:
         """Runs the model without its output layer. Gives that layer's input, and the model's other outputs."""
         if self.layer is None:
-            outputs = model(**inputs)
+            with replaced(self._float32_forwards(model.get_output_embeddings())):
+                outputs = model(**inputs)
             return outputs.logits, outputs
         taken: list[Tensor] = []
 
@@ -69,7 +76,10 @@ class Head:
         return taken[0], outputs
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return hidden.float() if self.layer is None else self._after_layer(self.layer(hidden).float())
+        if self.layer is None:
+            return hidden.float()
+        with replaced(self._float32_forwards(self.layer)):
+            return self._after_layer(self.layer(hidden).float())
 
     def score_mixed(
         self, hidden: Tensor, sources: Indices, targets: Indices, each: np.ndarray, entropy: bool
@@ -110,10 +120,11 @@ class Head:
         """The most that `score` and its backward pass hold at once."""
         logits = positions * self.vocabulary
         chunked = min(logits, _LOGITS_PER_CHUNK[device.type] * (KEPT_CHUNKS + 1))
-        return 4 * (chunked + 2 * logits * (self.layer is None))
+        rounded_gradient = 2 * min(logits, _LOGITS_PER_CHUNK[device.type])  # of one chunk, for a bfloat16 model
+        return 4 * (chunked + 2 * logits * (self.layer is None)) + rounded_gradient
 
     def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
-        logits = self.logits(hidden) if self.layer is None or self.cap or self.scale != 1 else self.layer(hidden)
+        logits = self.logits(hidden)
         is_ours = type(self.layer) is nn.Linear and not self.layer._forward_hooks  # or something else may keep them
         return Scores(*pick(logits if is_ours else logits.clone(), rows, targets, temperature, entropy))
 
@@ -121,6 +132,57 @@ class Head:
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
+
+    def _float32_forwards(self, layer: nn.Module | None) -> Forwards:
+        """Forward functions that make `layer` give float32. peft may have wrapped it, or put an adapter beside it."""
+        if layer is None:
+            return {}
+        forwards = {
+            module: partial(_float32_linear, module)
+            for module in layer.modules()
+            if type(module) is nn.Linear
+            and module.out_features >= self.vocabulary
+            and module.weight.dtype == torch.bfloat16
+        }
+        if forwards and layer not in forwards:  # a fused LoRA layer would bypass the linear layers inside it
+            forwards[layer] = partial(type(layer).forward, layer)
+        return forwards
+
+
+def _float32_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    rows = hidden.reshape(-1, layer.in_features).to(layer.weight.dtype)
+    logits: Tensor = _Float32Product.apply(rows, layer.weight)
+    if layer.bias is not None:
+        logits = logits.add_(layer.bias)
+    return logits.view(*hidden.shape[:-1], layer.out_features)
+
+
+class _Float32Product(torch.autograd.Function):
+    """`hidden @ weight.T`, from bfloat16 operands to float32. The backward pass is in bfloat16, as for any layer."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        has_instructions = bfloat16_is_fast(hidden.device)
+        if has_instructions and hidden.is_cuda:
+            return torch.mm(hidden, weight.T, out_dtype=torch.float32)
+        logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+        for block, out in zip(weight.split(_VOCABULARY_BLOCK), logits.split(_VOCABULARY_BLOCK, dim=1), strict=True):
+            if has_instructions:
+                # torch has no `out_dtype` on a CPU. addmm rounds only once, at the end, so a second product gives what
+                # the first one rounded away. Their sum has 16 bits of precision, at half the cost of a float32 product.
+                rounded = hidden @ block.T
+                out.copy_(rounded).add_(rounded.addmm_(hidden, block.T, beta=-1))
+            else:
+                out.copy_(hidden.float() @ block.float().T)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        hidden, weight = ctx.saved_tensors
+        wants_hidden, wants_weight = ctx.needs_input_grad
+        gradient = gradient.to(weight.dtype)
+        return gradient @ weight if wants_hidden else None, gradient.T @ hidden if wants_weight else None
 
 
 def _on(like: Tensor, values: Indices) -> Tensor:

@@ -14,7 +14,7 @@ OPTIONS = table(
     *honoured(gradient_checkpointing=True, use_peft=False, lora_alpha=32, use_rslora=False, load_in_4bit=False),
     *(spelt("lora_r", "lora_rank", 16), spelt("lora_target_modules", "target_modules")),
     *(spelt("lora_modules_to_save", "modules_to_save"), spelt("lora_target_parameters", "target_parameters")),
-    *honoured(bnb_4bit_quant_type="nf4"),
+    *honoured(bnb_4bit_quant_type="nf4", cast_lm_head_to_fp32=False),
     # Data
     *honoured(dataset_name=None, dataset_config=None, dataset_train_split="train", dataset_test_split="test"),
     *honoured(datasets=[], dataset_mixture=None, dataset_prompt_column="prompt", remove_unused_columns=False),
@@ -75,7 +75,6 @@ OPTIONS = table(
         "attn_implementation use_liger_loss use_liger cache_implementation use_transformers_continuous_batching "
         "transformers_continuous_batching_config use_transformers_paged use_bnb_nested_quant bnb_4bit_quant_storage",
     ),
-    *idle("softmaxes are always taken in float32", "cast_lm_head_to_fp32"),
     *idle(shared.UNPADDED, "pad_to_multiple_of"),
     *idle(shared.IN_PROCESS, "vllm_device"),
     *idle(shared.LOADER, "preprocessing_num_workers"),

@@ -36,6 +36,9 @@ _HOW_TO_LOAD = ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_u
 
 def _training(sheet: Sheet) -> Keys:
     _read_loading(sheet)
+    if sheet.peek("cast_lm_head_to_fp32"):
+        sheet.given("cast_lm_head_to_fp32")  # every run does what it asks
+    sheet.excuse("the output layer always gives float32", "cast_lm_head_to_fp32")
     named = [each for each in sheet.peek("reward_funcs") or () if isinstance(each, str)]
     is_open_r1 = "system" in sheet or "dataset_prompt_column" in sheet or any(each in _OF_OPEN_R1 for each in named)
     keys = model.model(sheet) | (model.lora(sheet, ("usual",)) if sheet["use_peft"] else {})
