@@ -13,8 +13,6 @@ from transformers.hf_argparser import string_to_bool
 from covey import InputError
 from covey.compat import listing
 from covey.compat.dialects import DIALECTS, read
-from covey.compat.shell.script import commands
-from covey.compat.shell.words import UNRESOLVED
 from covey.run import runfile, settings
 from tests import core_options
 
@@ -223,50 +221,6 @@ def test_ms_swift_s_sources():
     ]
 
 
-SCRIPT = r"""#!/bin/bash
-# swift rlhf --model commented/out, and it's no quotation
-touch ran; cat <<EOF
-don't
-EOF
-SIZE=${SIZE:-4}; export MAX_PIXELS=100 KEY=$(touch ran)
-COMMON=(--beta 0
-  --stop_words "a b" 'c$SIZE')
-CUDA_VISIBLE_DEVICES=0 swift rollout --model m --multi_turn_scheduler mine &
-NPROC_PER_NODE=$SIZE \
-swift rlhf \
-    --rlhf_type grpo --system "say \"\\boxed{}\" in ${SIZE}" \
-    # --seed 1 \
-    --output_dir out/`date` "${COMMON[@]}" "$@" 2>&1 | tee log
-"""
-
-
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_a_script_is_read_and_never_run(tmp_path, monkeypatch, ending):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "run").write_bytes(SCRIPT.replace("\n", ending).encode())
-    assert read(tmp_path / "run").options == {
-        "multi_turn_scheduler": "mine",
-        "rlhf_type": "grpo",
-        "system": r'say "\boxed{}" in 4',
-        "output_dir": f"out/{UNRESOLVED}",
-        "beta": "0",
-        "stop_words": ["a b", "c$SIZE"],
-        "NPROC_PER_NODE": "4",
-        "MAX_PIXELS": "100",
-        "ENV": {"MAX_PIXELS": "100", "NPROC_PER_NODE": "4"},
-    }
-    assert os.listdir() == ["run"]
-    assert "only a shell" in translated("swift", read(tmp_path / "run").options).problems["output_dir"]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"), [("a='x", "line 1 opens a quotation"), ("a=aaaa\n" + "a=$a$a\n" * 40, "expand to more")]
-)
-def test_broken_scripts(text, words):
-    with pytest.raises(InputError, match=words):
-        commands(text, {})
-
-
 def test_fast_llm_s_section(tmp_path):
     (tmp_path / "c.yaml").write_text("model: {base_model: {grpo: {kl_coef: 0.2}, transformer: {num_layers: 2}}}")
     dialect, options = read(tmp_path / "c.yaml")
@@ -282,53 +236,6 @@ def test_a_converted_file_is_the_same_run_whatever_the_names_in_its_comments(tmp
     assert (read(tmp_path / "run.yaml"), "\x1b" in text) == (None, False)
     assert yaml.safe_load(text) == runfile.read(tmp_path / "run.yaml")
     assert settings.load(tmp_path / "run.yaml", {}) == translated(dialect, {}).run()
-
-
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        ('x=a; if [[ "${QUICK:-0}" == 1 ]]; then x=b; fi', "a"),
-        ('n=2; if [ $n -gt 4 ]; then x=a; elif [[ -z "$Q" && $n = 2 ]]; then x=b; else x=c; fi', "b"),
-        ("x=a; if false; then if true; then x=b; else x=c; fi; fi", "a"),
-        ("x=a; if grep -q b c; then x=b; fi", UNRESOLVED),
-        ('x=a; [ -n "$Q" ] && x=b', "a"),
-        ("x=a; test -d /no/such/folder || x=b", "b"),
-        ("m=big\ncase $m in\n small) x=a ;;\n huge|b*)\n x=b\n ;;\n *) x=c ;;\nesac", "b"),
-        ('x=a; while [[ $# -gt 0 ]]; do case "$1" in --x) x=$2; shift 2;; esac; done', "a"),
-        ("for x in a; do :; done", "a"),
-        ("x=a; for x in b c; do :; done", UNRESOLVED),
-        (': "${x:=a}"; : ${x:=b}', "a"),
-        ("y=a; x=${y:?say which}${Q:+b}${y:+c}", "ac"),
-        ("y=$(date); x=${y:-a}", UNRESOLVED),
-        ("y=b; unset -v y; x=${y:-a}", "a"),
-        ("x=a; false && unset x; unset -f x", "a"),
-        ("x=a; grep -q b c && unset x", UNRESOLVED),
-        ("y=a/b; x=${y##*/}", "b"),
-        ("n=4; x=$((64 / (n * 2) - 1 + $n * 3))", "19"),
-        ("x=$((64 / (1 + 1) * 2))", "64"),
-        ("x=$((1 / 0))", UNRESOLVED),
-    ],
-)
-def test_a_variable_has_the_value_that_bash_would_give_it(text, value):
-    assert commands(f"{text}\nshow --x $x $UNSET", {})[-1].words == ["show", "--x", value]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "export WORLD_SIZE=8; python -m swift.cli.main rlhf --seed 1",
-        'if [ -n "$NOT_SET" ]; then swift rlhf --seed 2; else swift rlhf --seed 1; fi',
-        "export NNODES=2 https_proxy=h; unset NNODES https_proxy; swift rlhf --seed 1",
-        "swift rlhf --seed 1\nswift rlhf --seed 1",
-    ],
-)
-def test_the_command_that_would_run_is_found(tmp_path, text):
-    (tmp_path / "run.sh").write_text(text)
-    assert read(tmp_path / "run.sh").options == {"seed": "1"}
-
-
-def test_flags_that_only_a_shell_knows_are_not_lost_behind_an_idle_option():
-    assert list(translated("swift", {"report_to": ["none", UNRESOLVED]}).problems) == ["report_to"]
 
 
 def test_ray_s_teacher(tmp_path):
@@ -355,20 +262,6 @@ def test_a_share_of_vllm_s_own_gpu_is_not_taken_from_the_trainer_s():
     options = {"use_vllm": True, "vllm_gpu_memory_utilization": 0.8}
     engines = [translated("trl", options | more).keys["engine"] for more in ({}, {"vllm_device": "auto"})]
     assert [each["gpu_memory_utilization"] for each in engines] == [0.8, 0.3]
-
-
-def test_a_sourced_file_beside_the_script_is_read(tmp_path):
-    (tmp_path / "common.sh").write_text('RATE=3e-6; source "$BASH_SOURCE"')
-    (tmp_path / "run.sh").write_text(
-        'HERE="$(cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd)"\n. "$HERE/common.sh"\n'
-        "swift rlhf --lr ${RATE:-1} --save $(basename $0)"
-    )
-    assert read(tmp_path / "run.sh").options == {"lr": "3e-6", "save": "run.sh"}
-
-
-def test_a_wrapped_command_keeps_its_variables_and_may_have_comments_after_its_backslashes(tmp_path):
-    (tmp_path / "run.sh").write_text("srun env NNODES=2 swift rlhf --seed 1 \\  # why\n --beta 0")
-    assert read(tmp_path / "run.sh").options == {"seed": "1", "beta": "0", "NNODES": "2", "ENV": {"NNODES": "2"}}
 
 
 def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):

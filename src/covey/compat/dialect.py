@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey import parts
 from covey.compat.option import Option
-from covey.compat.sheet import Sheet
+from covey.compat.sheet import Sheet, changed_variables
 from covey.errors import InputError, inert
 from covey.run import runfile
 
@@ -33,7 +33,7 @@ class Dialect:
         keys = (self.serving if serves and self.serving else self.training)(sheet)
         if serves and not self.serving:
             keys.pop("engine", None)  # that is the trainer's
-        environment = {name: str(value) for name, value in (sheet["environment"] or {}).items()}
+        environment = changed_variables(sheet["environment"] or {})
         return Translation(self.title, keys, overrides, *sheet.outcome(), sheet.problems, sheet.remarks, environment)
 
 
@@ -46,7 +46,7 @@ class Translation:
     idle: Mapping[str, str]  # option: why it has no effect
     problems: Mapping[str, str]  # option: why it cannot be translated
     remarks: list[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str | None]  # None unsets a variable
 
     def accept(self) -> None:
         """Refuses a config that was not translated whole. Otherwise sets the variables that it asks for."""
@@ -54,9 +54,12 @@ class Translation:
             listed = "".join(f"\n  {name}: {why}" for name, why in self.problems.items())
             raise InputError(f"Some of {self.title}'s options cannot be used as they are.{listed}")
         for name, value in self.environment.items():
-            if not name or "=" in name or "\0" in name + value:
+            if not name or "=" in name or "\0" in f"{name}{value}":
                 raise InputError(f"{name!r} cannot be set in the environment.")
-            os.environ.setdefault(name, value)
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
     def run(self) -> "Run":
         self.accept()
@@ -74,7 +77,8 @@ class Translation:
             if self.overrides.get(one) is not None:
                 keys.pop(other, None)
         notes = [*self._account(), f"Save this in the folder from which you ran {self.title}, since paths start there."]
-        notes += [f"Set in the environment: {', '.join(self.environment)}."] * bool(self.environment)
+        if variables := [name for name, value in self.environment.items() if value is not None]:
+            notes.append(f"Set in the environment: {', '.join(variables)}.")
         notes += [f"NOT CONVERTED: {name}: {why}" for name, why in self.problems.items()]
         needed = {"model": ["model"], "data": ["data"], "rewards": ["rewards", "teacher", "episode"]}
         notes += [f"STILL NEEDED: {key}" for key, any_of in needed.items() if not any(map(keys.get, any_of))]

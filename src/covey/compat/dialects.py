@@ -10,6 +10,7 @@ from covey.compat import fast_llm
 from covey.compat.axolotl.translate import AXOLOTL
 from covey.compat.dialect import Dialect
 from covey.compat.easydel.translate import EASYDEL
+from covey.compat.sheet import Exports, changed_variables
 from covey.compat.swift import command
 from covey.compat.swift.translate import SWIFT
 from covey.compat.trl.translate import TRL
@@ -51,11 +52,13 @@ def swift_options(file: Path | None, verb: str) -> dict[str, Any]:
     if file is None or not _is_script(file):
         return command.flattened(runfile.read(file, repeats=True) if file else {})
     try:
-        leading, options = command.from_script(read_text(file), verb, file)
+        options = command.from_script(read_text(file), verb, file)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    named = options.pop("config", None) or next(iter(leading), None)
-    return command.flattened((runfile.read(Path(named), repeats=True) if named else {}) | options)
+    config = runfile.read(Path(str(options.pop("config"))), repeats=True) if "config" in options else {}
+    if "ENV" in options and isinstance(config.get("ENV"), dict):
+        options["ENV"] = Exports(changed_variables(config["ENV"]) | options["ENV"])
+    return command.flattened(config | options)
 
 
 def _is_script(file: Path) -> bool:

@@ -221,7 +221,9 @@ ROLES: dict[str, Role] = {
     "fsdp": Role(Any, "parallel"),
     "model_parallel_size": Role(Count, "parallel", "Above 1 it becomes FSDP."),
     "accelerate_config": Role(str, f"parallel, {_BATCH}", "covey's own flag, for the file given to accelerate."),
-    "environment": Role(dict, "the environment", "Variables that are set already stay."),
+    "environment": Role(
+        dict, "the environment", "Variables that are set already stay, unless a shell script sets them."
+    ),
     # Evaluating, saving and logging
     "eval_strategy": Role(bool | str, "eval_every"),
     "eval_steps": Role(float, "eval_every", _OR_SHARE),

@@ -1,6 +1,7 @@
 """A config's options while they are translated. It notes which are read, so that none is ignored in silence."""
 
 import json
+import os
 import re
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from covey import parts
 from covey.compat.option import Option, find
 from covey.compat.roles import NULLABLE, ROLES
-from covey.compat.shell.words import UNRESOLVED
+from covey.compat.shell.unresolved import why_unresolved
 from covey.data.text import read_text
 from covey.errors import InputError, brief, suggest
 
@@ -17,6 +18,17 @@ _UNUSED = "nothing in this run uses that"
 _NO, _YES = ("false", "no", "f", "n", "0"), ("true", "yes", "t", "y", "1")  # as transformers reads a switch
 _OFF: tuple[Any, ...] = (None, False, 0, "", "0.0", "none", [], {}, *_NO)
 _SECRET = re.compile("(token|key|secret|password)$")
+
+
+class Exports(dict[str, str | None]):
+    """The variables that a shell script sets for its command, and as None those that it unsets."""
+
+
+def changed_variables(variables: Mapping[str, Any]) -> dict[str, str | None]:
+    """The values that these variables get. A script replaces those that are set already; a config file does not."""
+    if isinstance(variables, Exports):
+        return dict(variables)
+    return {name: os.environ.get(name, str(value)) for name, value in variables.items()}
 
 
 class Sheet:
@@ -49,8 +61,6 @@ class Sheet:
                 self._values[name] = None if value is None else _typed(ROLES[option.role].kind, value, name)
             except InputError as error:
                 self.problems[name] = str(error).removeprefix(name).lstrip(": ")
-        elif option.status == "no_effect" and isinstance(value, list) and UNRESOLVED in value[1:]:
-            self.problems[name] = "only a shell could work out the words after it, which may be flags. Write them out."
         elif option.status == "no_effect":
             self.idle[name] = option.note
         elif (value.lower() if isinstance(value, str) else value) not in _OFF and not _same(value, option.default):
@@ -159,9 +169,14 @@ def _same(value: Any, accepted: Any) -> bool:
 
 
 def _typed(kind: Any, value: Any, name: str) -> Any:
+    if isinstance(value, Exports):
+        for variable, text in value.items():
+            if why := why_unresolved(text or ""):
+                raise InputError(f"only a shell could work out {variable} ({why}). Write its value out.")
+        return value
     value = _plain(value)
-    if UNRESOLVED in str(value) or (isinstance(value, list) and any(UNRESOLVED in str(each) for each in value)):
-        raise InputError("only a shell could work out its value. Set its variables, or give it as a flag.")
+    if why := why_unresolved(*map(str, value if isinstance(value, list) else [value])):
+        raise InputError(f"only a shell could work out its value ({why}). Write it out, or give it as a flag.")
     if kind in (dict, list) and isinstance(value, str):
         try:
             value = json.loads(value if value.lstrip().startswith(("{", "[")) else read_text(Path(value)))

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from covey.compat.sheet import Sheet, present
+from covey.compat.sheet import Sheet, changed_variables, present
 
 _KNOWN = ("tensorboard", "wandb")
 _OF_WANDB = ("run_name", "wandb_project", "wandb_entity", "wandb_run_group", "wandb_kwargs", "log_unique_prompts")
@@ -48,8 +48,8 @@ def _asked(sheet: Sheet, project_asks: bool) -> dict[str, str]:
 def _obstacle(sheet: Sheet, name: str) -> str | None:
     if name not in _KNOWN:
         return f"covey reports to TensorBoard and wandb, and not to {name}"
-    environment = {key: str(value) for key, value in (sheet.peek("environment") or {}).items()}
-    environment = environment | dict(os.environ) if sheet.is_live else {}
+    variables = os.environ | changed_variables(sheet.peek("environment") or {}) if sheet.is_live else {}
+    environment = {key: value for key, value in variables.items() if value is not None}
     if mode := _mode(sheet):
         environment["WANDB_MODE"] = mode
     if name == "wandb" and environment.get("WANDB_MODE") == "disabled":

@@ -1,1 +1,6 @@
-"""Reading the commands of a shell script without running any."""
+"""Works out which commands a bash script would run, and with what arguments and environment, without running any.
+
+`parser` turns the text into the nodes of `syntax`, and `script` interprets them. Other programs are never started, so
+their output and exit status are unknown. An unknown value carries its reason (`unresolved`), and is an error only if it
+reaches an option that matters. A construct that could change anything at all is refused at once.
+"""

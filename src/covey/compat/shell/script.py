@@ -1,164 +1,483 @@
-"""Following a script's branches, to find its commands and what it gives them."""
+"""Interprets a script's control flow, and records the programs that it would start.
+
+Where a condition is unknown, both branches are followed and their states are merged. In this module a state of None
+means that no path goes on from there.
+"""
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from covey.compat.shell.conditions import Truth, both, either, matches, opposite, tested
-from covey.compat.shell.variables import MOST_CHARACTERS, Variables
-from covey.compat.shell.words import UNRESOLVED, lines, without_documents
+from covey.compat.shell import builtins, conditions, syntax
+from covey.compat.shell.arithmetic import evaluate, status_of
+from covey.compat.shell.parser import DECLARATIONS, NAME, Parser
+from covey.compat.shell.state import ARGUMENTS, FOLDER, OUTPUT, State, Variable, merged
+from covey.compat.shell.syntax import Assignment, Node, Word
+from covey.compat.shell.unresolved import UNRESOLVED, why_unresolved
+from covey.compat.shell.words import MOST_CHARACTERS, Expander
 from covey.data.text import read_text
 from covey.errors import InputError
 
-_MOST_SOURCED = 16
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
-_KEYWORDS = ("{", "export", "env", "local", "declare", "readonly", "nohup", "exec", "time")
+_MOST_STEPS = 20_000
+_COUNTED_ROUNDS = 300  # after these, a loop's variables are no longer followed round by round
+# These prepare the shell or Python, and covey runs in an environment that is prepared already.
+_SETUP_FILE = re.compile(r"(^|/)(activate|conda\.sh|mamba\.sh|\.bashrc|\.bash_profile|\.profile)$|^/etc/")
+_SETUP_HOOK = re.compile(r"(conda|mamba)['\" ]+shell|__(conda|mamba)_setup|(pyenv|rbenv) (virtualenv-)?init")
+_NOT_EXPORTED = ("PWD", "OLDPWD", "IFS", "OPTIND")  # bash sets these itself
 
 
-@dataclass
+@dataclass(frozen=True)
 class Command:
-    words: list[str] = field(default_factory=list)
-    environment: dict[str, str] = field(default_factory=dict)  # what the script gives it
-    is_skipped: bool = False  # it stands in a branch that is not taken
+    """A program that the script would start."""
+
+    words: list[str]
+    environment: dict[str, str | None]  # the variables that the script exports, and as None those that it unsets
+    folder: str
+    where: str
 
 
-def commands(text: str, outside: Mapping[str, str], file: Path | None = None) -> list[Command]:
-    """The files that it sources are read too, where they can be found."""
+@dataclass(frozen=True)
+class Outcome:
+    """The programs that a script may start, in order, and the line at which it certainly stops, if any."""
+
+    commands: list[Command]
+    stop: str | None
+
+
+def interpret(text: str, outside: Mapping[str, str], file: Path | None = None) -> Outcome:
+    """What `bash file` would do, without arguments, in the environment `outside`. Sourced files are read too."""
+    inherited = {name: value for name, value in outside.items() if re.fullmatch(NAME, name) and name != "IFS"}
+    state = State({name: Variable(value, is_exported=True) for name, value in inherited.items()})
+    folder = outside.get("PWD", "")
+    folder = folder if os.path.isabs(folder) and os.path.realpath(folder) == os.getcwd() else os.getcwd()
+    name = str(file) if file else state.unknown("the script's name")
+    for key, value in {FOLDER: folder, "PWD": folder, "0": name, "IFS": " \t\n", "OPTIND": "1"}.items():
+        state.put(key, value)
+    interpreter = _Interpreter(inherited, _Context(file=name))
     try:
-        return _Script(Variables(dict(outside) | {"0": str(file or UNRESOLVED)})).read(text, str(file or UNRESOLVED))
+        end = interpreter.run_all(_parsed(text, "line {}".format), state)
     except RecursionError:
-        raise InputError("it is nested too deeply.") from None
+        raise InputError("it is nested too deeply, or calls or sources itself.") from None
+    exits = interpreter.context.exits
+    return Outcome(interpreter.commands, exits[-1].where if exits and end is None else None)
 
 
 @dataclass
-class _Block:
-    """An `if`, a `case` or a loop."""
+class _Loop:
+    """The paths that left a loop's body early."""
 
-    outer: Truth  # whether it is reached
-    runs: Truth = True  # its present branch
-    has_run: Truth = False  # an earlier branch
-    subject: str | None = None  # of a `case`
-    patterns: list[str] | None = None  # those of a `case`'s branch, while they are being read
-
-    def branch(self, condition: Truth) -> None:
-        self.runs, self.has_run = both(opposite(self.has_run), condition), either(self.has_run, condition)
+    breaks: list[State] = field(default_factory=list)
+    continues: list[State] = field(default_factory=list)
 
 
-@dataclass
-class _Script:
-    variables: Variables
-    exported: set[str] = field(default_factory=set)
-    blocks: list[_Block] = field(default_factory=lambda: [_Block(True)])
-    status: Truth = True  # whether the last command succeeded
-    joint: str = ""  # the && or || after it
-    in_test: bool = False  # between [[ and ]]
-    sourced: int = 0
+@dataclass(frozen=True)
+class _Context:
+    """What surrounds the present command. `exit`, `return` and `break` leave their paths in these lists."""
 
-    def read(self, text: str, file: str) -> list[Command]:
-        """A line that starts with a flag goes on with the command before it, as its author meant."""
-        found = list[Command]()
-        for raw, end in lines(without_documents(text)):
-            self.variables.known["BASH_SOURCE"] = file
-            command = self._line(raw, end)
-            if command.words[:1] in (["source"], ["."]) and not command.is_skipped:
-                found += self._source("".join(command.words[1:2]))
-            elif command.words and command.words[0].startswith("--") and found:
-                found[-1].words += command.words
-            elif command.words:
-                found.append(command)
-        return found
+    file: str
+    exits: list[State] = field(default_factory=list)
+    returns: list[State] | None = None
+    loops: tuple[_Loop, ...] = ()
+    is_condition: bool = False  # `set -e` does not apply
+    is_captured: bool = False  # the output goes to a command substitution
 
-    def _source(self, file: str) -> list[Command]:
-        """Those that set up Python or the shell are passed over."""
-        if file.endswith(("activate", "conda.sh", "bashrc", "profile")):
-            return []
-        self.sourced += 1
-        if self.sourced > _MOST_SOURCED or not os.path.isfile(file) or os.path.getsize(file) > MOST_CHARACTERS:
-            self.variables.has_gaps = True
-            return []
-        around = self.blocks, self.status, self.joint
-        self.blocks, self.joint = [_Block(self.variables.runs)], ""
+
+class _Interpreter:
+    def __init__(self, inherited: Mapping[str, str], context: _Context) -> None:
+        self.commands: list[Command] = []
+        self.context = context
+        self._inherited, self._files, self._expander = inherited, conditions.Files(), Expander(self._substitute)
+        self._defined_in: dict[int, str] = {}  # the file of each function's body, by its id
+        self._steps, self._substitution_status = 0, list[int | None]()
+
+    @contextmanager
+    def _within(self, context: _Context) -> Iterator[_Context]:
+        outer, self.context = self.context, context
         try:
-            return self.read(read_text(Path(file)), file)
-        except InputError as error:
-            raise InputError(f"in {file}, which it sources, {error}") from None
+            yield context
         finally:
-            self.blocks, self.status, self.joint = around
+            self.context = outer
 
-    def _line(self, raw: list[str], end: str) -> Command:
-        block, command = self.blocks[-1], Command()
-        if block.patterns is not None and raw[:1] != ["esac"]:
-            block.patterns += [self.variables.expanded(each, splits=False) for each in raw]
-            if end == ")":
-                block.branch(matches(str(block.subject), block.patterns))
-                block.patterns = None
-            return command
-        if raw := self._past_keywords(raw, end):
-            block = self.blocks[-1]
-            follows = {"&&": self.status, "||": opposite(self.status)}.get(self.joint, True)
-            self.variables.runs = both(both(block.outer, block.runs), follows)
-            status, command = self._status(raw), self._command(raw)
-            self.status = {"&&": both, "||": either}[self.joint](self.status, status) if self.joint else status
-            self.joint = end if end in ("&&", "||") else ""
-        if end == ";;" and self.blocks[-1].subject is not None:
-            self.blocks[-1].patterns = []
-        return command
+    # Control flow
 
-    def _past_keywords(self, raw: list[str], end: str) -> list[str]:
-        for at, word in enumerate(raw):
-            block = self.blocks[-1]
-            self.variables.runs = both(block.outer, block.runs)
-            if word in ("if", "while", "until", "for", "case"):
-                self.blocks.append(block := _Block(self.variables.runs))
-                self.joint = ""
-            if word == "for":
-                values = [each for item in raw[at + 3 :] for each in self.variables.words(item)]
-                self.variables.assign("".join(raw[at + 1 : at + 2]), values[0] if len(values) == 1 else UNRESOLVED)
-                self.status = bool(values) if raw[at + 1 :] else None
-                return []
-            if word == "case":
-                block.subject, block.patterns = self.variables.plain("".join(raw[at + 1 : at + 2])), []
-                self._line(raw[at + 3 :], end)
-                return []
-            if word in ("then", "do", "else"):
-                block.branch(True if word == "else" else self.status)
-            elif word == "elif":
-                block.runs = opposite(block.has_run)
-            elif word in ("fi", "done", "esac"):
-                self.blocks[1:] = self.blocks[1:-1]
-            elif word not in ("if", "while"):
-                return raw[at:]
-        return []
+    def run_all(self, nodes: Iterable[Node], state: State) -> State | None:
+        is_empty = True
+        for node in nodes:
+            after, is_empty = self._run(node, state), False
+            if after is None:
+                return None
+            state = after
+        return replace(state, status=0) if is_empty else state
 
-    def _status(self, raw: list[str]) -> Truth:
-        if not (self.in_test or raw[0] in ("[", "[[", "test")):
-            name = self.variables.plain(raw[0]) if len(raw) == 1 and "=" not in raw[0] else raw[0]
-            return {"true": True, "false": False}.get(name, True if name in ("cd", "mkdir", "source") else None)
-        self.in_test = (self.in_test or raw[0] == "[[") and raw[-1] != "]]"
-        operands = raw[raw[0] in ("[", "[[", "test") : -1 if raw[-1] in ("]", "]]") else None]
-        return tested(list(map(self.variables.plain, operands)))
+    def _run(self, node: Node, state: State | None) -> State | None:
+        if state is None:
+            return None
+        self._steps += 1 + (len(state.variables) + len(state.functions) + len(state.guesses)) // 100
+        if self._steps > _MOST_STEPS:
+            raise state.refusal(f"following the script takes more than {_MOST_STEPS:,} steps")
+        state.put("BASH_SOURCE", self.context.file)
+        match node:
+            case syntax.Block(commands):
+                return self.run_all(commands, state)
+            case syntax.Simple():
+                return self._exit_on_error(self._simple(node, state))
+            case syntax.Redirected():
+                return self._redirected(node, state)
+            case syntax.Pipeline():
+                return self._exit_on_error(self._pipeline(node, state))
+            case syntax.AndOr() | syntax.Not():
+                return merged(*self._outcomes(node, state))
+            case syntax.Conditional(body):
+                return self._exit_on_error(merged(*self._condition(body, state)))
+            case syntax.Test(words):
+                result = conditions.extended_test(words, state, self._files, self._expander)
+                return replace(state, status=None if result is None else int(not result))
+            case syntax.Arithmetic(expression):
+                state.status = status_of(evaluate(self._expander.text(expression, state), state))
+                return self._exit_on_error(state)
+            case syntax.If(condition, then, otherwise):
+                succeeded, failed = self._condition(condition, state)
+                return merged(self._run(then, succeeded), self._run(otherwise, failed))
+            case syntax.While():
+                return self._while(node, state)
+            case syntax.For():
+                return self._for(node, state)
+            case syntax.Case():
+                return self._case(node, state)
+            case syntax.Function(name, body):
+                state.functions[name], self._defined_in[id(body)] = body, self.context.file
+                return replace(state, status=0)
 
-    def _command(self, raw: list[str]) -> Command:
-        exports, assigned = "export" in raw[:2], dict[str, str]()
-        while raw and (raw[0] in _KEYWORDS or _ASSIGNMENT.fullmatch(raw[0])):
-            if match := _ASSIGNMENT.fullmatch(raw[0]):
-                before = self.variables.known.get(match[1], "") if match[2] else ""
-                assigned[match[1]] = before + self.variables.expanded(match[3], splits=False)
-            raw = raw[1:]
-        if raw[:1] == ["unset"] and "-f" not in raw:
-            for name in raw[1:]:
-                self.variables.unset(name)
-        if raw and not exports:
-            words = list[str]()
-            for each in raw:
-                is_optional = words and not words[-1].startswith("--")
-                words += [] if is_optional and self.variables.is_unset(each) else self.variables.words(each)
-            given = {name: value for name, value in self.variables.known.items() if name in self.exported}
-            return Command(words, given | assigned, self.variables.runs is False)
-        for name, value in assigned.items():
-            self.variables.assign(name, value)
-        if exports and self.variables.runs is not False:
-            self.exported |= {*assigned, *raw}
-        return Command()
+    def _outcomes(self, node: Node, state: State | None) -> tuple[State | None, State | None]:
+        """Runs a command, and gives the paths on which it succeeded and failed."""
+        match node:
+            case syntax.Block((only,)):
+                return self._outcomes(only, state)
+            case syntax.Not(body):
+                succeeded, failed = self._condition(body, state)
+                return failed and replace(failed, status=0), succeeded and replace(succeeded, status=1)
+            case syntax.AndOr(commands, operators):
+                succeeded, failed = self._condition(commands[0], state)
+                for at, operator in enumerate(operators, start=1):
+                    run = self._outcomes if at == len(operators) else self._condition
+                    if operator == "&&":
+                        succeeded, also_failed = run(commands[at], succeeded)
+                        failed = merged(failed, also_failed)
+                    else:
+                        also_succeeded, failed = run(commands[at], failed)
+                        succeeded = merged(succeeded, also_succeeded)
+                return succeeded, failed
+        state = self._run(node, state)
+        return state.split() if state else (None, None)
+
+    def _condition(self, node: Node, state: State | None) -> tuple[State | None, State | None]:
+        with self._within(replace(self.context, is_condition=True)):
+            return self._outcomes(node, state)
+
+    def _exit_on_error(self, state: State | None) -> State | None:
+        if state is None or self.context.is_condition or not state.is_on("errexit"):
+            return state
+        succeeded, failed = state.split()
+        if failed:
+            self.context.exits.append(failed)
+        return succeeded and replace(succeeded, guesses=state.guesses)
+
+    def _while(self, node: syntax.While, state: State) -> State | None:
+        """Repeats the body until the condition fails for certain, or until another round would tell nothing new."""
+        loop, ends, rounds = _Loop(), list[State](), 0
+        status: int | None = 0
+        while True:
+            with self._within(replace(self.context, loops=(*self.context.loops, loop))):
+                succeeded, failed = self._condition(node.condition, state.copy())
+            if failed:
+                ends.append(failed)
+            after = self._round(node.body, succeeded and replace(succeeded, status=None), loop)
+            if after is None:
+                break
+            rounds, status = rounds + 1, status if after.status == 0 else None
+            if node.step:
+                after = merged(*self._condition(node.step, after)) or after
+            if ends or loop.breaks or rounds > _COUNTED_ROUNDS:
+                after = merged(state, after) or after
+            if after == state:
+                break
+            state = after
+        return merged(*(replace(each, status=status) for each in ends), *loop.breaks)
+
+    def _for(self, node: syntax.For, state: State) -> State | None:
+        values = [value for word in node.words for value in self._expander.fields(word, state)]
+        loop, current = _Loop(), state if values else replace(state, status=0)
+        if unknown := [value for value in values if UNRESOLVED in value]:  # so the number of rounds is unknown too
+            current = replace(state, status=None, guesses=(*state.guesses, (state.where, False)))
+            while True:
+                entered = current.copy()
+                entered.assign(node.name, state.unknown(f"the words of `for` ({why_unresolved(*unknown)})"))
+                after = merged(current, self._round(node.body, entered, loop)) or current
+                if after == current:
+                    return merged(current, *loop.breaks)
+                current = after
+        for value in values:
+            current.assign(node.name, value)
+            ended = self._round(node.body, current, loop)
+            if ended is None:
+                return merged(*loop.breaks)
+            current = ended
+        return merged(current, *loop.breaks)
+
+    def _round(self, body: Node, state: State | None, loop: _Loop) -> State | None:
+        with self._within(replace(self.context, loops=(*self.context.loops, loop))):
+            state = merged(self._run(body, state), *loop.continues)
+        loop.continues.clear()
+        return state
+
+    def _case(self, node: syntax.Case, state: State) -> State | None:
+        subject, ends = self._expander.text(node.subject, state), []
+        if len(node.subject.parts) > 1 and re.search("[@#%]", node.subject.source):  # bash has quirks with these
+            subject = state.unknown("a word of `case` that joins a list or a trimmed value to more")
+        for patterns, body in node.branches:
+            result = conditions.matches(subject, [self._expander.pattern(each, state) for each in patterns])
+            taken, _ = replace(state, status=None if result is None else int(not result)).split()
+            ends.append(self._run(body, taken and replace(taken, status=state.status)))
+            if result:
+                return merged(*ends)
+        return merged(*ends, replace(state, status=0))
+
+    # Subshells
+
+    def _subshell(self, node: Node, state: State, is_captured: bool) -> tuple[int | None, str]:
+        """Runs a command on a copy of the state. Gives its status and its output."""
+        inner = state.copy()
+        inner.put(OUTPUT, "")
+        returns = None if self.context.returns is None else []
+        with self._within(replace(self.context, exits=[], returns=returns, loops=(), is_captured=is_captured)) as here:
+            ends = [self._run(node, inner), *here.exits, *(here.returns or ())]
+        results = (replace(each, variables={OUTPUT: each.variable(OUTPUT)}, shadowed=[]) for each in ends if each)
+        result = merged(*results)
+        return (result.status, result.text(OUTPUT)) if result else (None, "")
+
+    def _substitute(self, node: Node, state: State) -> str:
+        inner = state.copy()
+        inner.put("set -o errexit", None)
+        statuses = self._substitution_status
+        state.status, output = self._subshell(node, inner, is_captured=True)
+        self._substitution_status = [*statuses, state.status]
+        return output
+
+    def _pipeline(self, node: syntax.Pipeline, state: State) -> State:
+        statuses = [self._subshell(stage, state, is_captured=False)[0] for stage in node.stages[:-1]]
+        status, output = self._subshell(node.stages[-1], state, self.context.is_captured)
+        self._print(output, state)
+        if statuses and status == 0 and state.is_on("pipefail"):
+            status = None  # an earlier stage may fail, if only because the next one stopped reading
+        return replace(state, status=0 if node.in_background else status)
+
+    def _redirected(self, node: syntax.Redirected, state: State) -> State | None:
+        is_captured, may_fail = self.context.is_captured, False
+        for operator, word in node.redirections:
+            if "<<" in operator:
+                continue
+            target = self._expander.text(word, state.copy())
+            if target != "/dev/null" and not (operator.endswith("&") and re.fullmatch("[0-9-]", target)):
+                may_fail = True
+                self._files.note("tee" if ">" in operator else "cat", [target], state)
+            is_captured = is_captured and not re.match("1?>|&>", operator)
+        with self._within(replace(self.context, is_captured=is_captured)):
+            after = self._run(node.body, state)
+        return replace(after, status=None) if after and may_fail else after
+
+    def _print(self, text: str, state: State) -> None:
+        if self.context.is_captured:
+            state.put(OUTPUT, state.text(OUTPUT) + text)
+
+    # Simple commands
+
+    def _simple(self, node: syntax.Simple, state: State) -> State | None:
+        state.where, self._substitution_status = node.where, []
+        expanded = [(word, self._arguments(word, state)) for word in node.words]
+        arguments = [each for _, several in expanded for each in several]
+        state.where = node.where
+        if not arguments:
+            for assignment in node.assignments:
+                state.assign(*self._assigned(assignment, state))
+            return replace(state, status=(0, *self._substitution_status)[-1])
+        name, words = str(arguments[0]), [each for each in arguments if isinstance(each, str)]
+        if name in state.functions:
+            return self._call(node, words, state)
+        while name in ("command", "builtin") and words[1:] and not words[1].startswith("-"):
+            name, words, arguments = words[1], words[1:], arguments[1:]
+        if node.assignments and name in (*DECLARATIONS, "let", "unset", "eval", "source", "."):
+            raise state.refusal(f"an assignment in front of `{name}` is not supported")
+        match name:
+            case _ if name in DECLARATIONS:
+                builtins.declare(name, arguments[1:], state)
+            case "exit" | "return" | "break" | "continue":
+                self._jump(name, words[1:], state)
+                return None
+            case "source" | ".":
+                return self._source(words[1:], state)
+            case "eval":
+                return self._eval(node, " ".join(words[1:]), state)
+            case "trap":
+                self._trap(words[1:], state)
+            case _:
+                marked = _with_unset_values_marked(expanded, state)
+                self._enter_scope(node, state)
+                state.where = node.where
+                if not builtins.run(name, words[1:], state, self._files):
+                    self._program(words, marked, state)
+                elif name in ("pushd", "popd") or (name == "cd" and (state.status != 0 or "-" in words)):
+                    self._print(state.unknown(f"the output of `{name}`"), state)
+                state.leave_scope()
+                if name == "exec" and words[1:]:
+                    self.context.exits.append(state)
+                    return None
+        return state
+
+    def _arguments(self, word: Word | Assignment, state: State) -> list[str | builtins.Declared]:
+        return (
+            list(self._expander.fields(word, state))
+            if isinstance(word, Word)
+            else [builtins.Declared(*self._assigned(word, state))]
+        )
+
+    def _assigned(self, assignment: Assignment, state: State) -> tuple[str, str | tuple[str, ...], bool]:
+        value: str | tuple[str, ...]
+        if isinstance(assignment.value, Word):
+            value, is_indexed = self._expander.text(assignment.value, state, is_assigned=True), assignment.is_indexed
+        else:
+            value = tuple(each for word in assignment.value for each in self._expander.fields(word, state))
+            is_indexed = any(re.match(r"\[.*\]\+?=", word.source) for word in assignment.value)
+        if is_indexed:
+            return assignment.name, ("--" + state.unknown("an array that is set by index"),), False
+        return assignment.name, value, assignment.appends
+
+    def _enter_scope(self, node: syntax.Simple, state: State) -> None:
+        """Starts a scope that holds the assignments in front of a command."""
+        state.shadowed.append({})
+        for assignment in node.assignments:
+            name, value, appends = self._assigned(assignment, state)
+            if isinstance(value, tuple):
+                raise state.refusal("an array in front of a command is not supported")
+            value = state.text(name) + value if appends else value
+            state.make_local(name)
+            state.assign(name, value)
+            state.variables[name] = Variable(value, is_exported=True)
+
+    def _program(self, words: list[str], marked: list[str], state: State) -> None:
+        """Records a command that changes nothing in the shell, and works out what can be known of its output."""
+        name, output = os.path.basename(words[0]), builtins.printed(words[0], words[1:], state)
+        if "/" not in words[0] and (why := why_unresolved(name)):
+            raise state.refusal(f"only a shell could work out which command this is ({why})")
+        if output is not None:
+            self._print(output + "\n", state)
+            state.status = 0
+            return
+        self.commands.append(Command(marked, self._environment(state), state.text(FOLDER), state.where))
+        self._files.note(name, words[1:], state)
+        state.status = 0 if name in ("echo", "mkdir") or words == ["exec"] else None
+        is_lookup = words[:-1] in (["which"], ["command", "-v"])  # a program, though its folder is unknown
+        self._print(state.unknown(f"the output of `{name}`") + (f"/{words[-1]}" if is_lookup else ""), state)
+
+    def _environment(self, state: State) -> dict[str, str | None]:
+        exported: dict[str, str | None] = dict.fromkeys(self._inherited)
+        for scope in (*state.shadowed, state.variables):  # a local that is not exported lets an outer export through
+            for name, (value, is_exported, _) in scope.items():
+                if isinstance(value, str) and is_exported is not False:
+                    exported[name] = value if is_exported else state.unknown(f"whether {name} is exported")
+        return {
+            name: value
+            for name, value in exported.items()
+            if value != self._inherited.get(name) and name not in _NOT_EXPORTED
+        }
+
+    def _call(self, node: syntax.Simple, words: list[str], state: State) -> State | None:
+        body = state.functions[words[0]]
+        if body is None:
+            raise state.refusal(f"only a shell could work out how `{words[0]}` is defined")
+        self._enter_scope(node, state)
+        state.shadowed.append({})
+        state.make_local(ARGUMENTS)
+        state.put(ARGUMENTS, tuple(words[1:]))
+        with self._within(replace(self.context, file=self._defined_in[id(body)], returns=[], loops=())) as here:
+            ends = [each for each in (self._run(body, state), *(here.returns or ())) if each]
+        for each in ends:
+            each.leave_scope()  # the function's own
+            each.leave_scope()  # that of the assignments in front of the call
+        return merged(*ends)
+
+    def _jump(self, name: str, arguments: list[str], state: State) -> None:
+        given = "".join(arguments)
+        number = int(given) if re.fullmatch("[0-9]{1,9}", given) else None
+        if name in ("exit", "return"):
+            paths = self.context.exits if name == "exit" else self.context.returns
+            if paths is None:
+                raise state.refusal("`return` is used outside a function or a sourced file")
+            paths.append(replace(state, status=number and number % 256) if arguments else state)
+            return
+        depth = number if arguments else 1
+        if not depth or not self.context.loops:
+            raise state.refusal(f"`{name}` is supported only in a loop of the same shell and function")
+        loop = self.context.loops[-depth:][0]
+        (loop.breaks if name == "break" else loop.continues).append(replace(state, status=0))
+
+    def _source(self, arguments: list[str], state: State) -> State | None:
+        name = "".join(arguments[:1])
+        if _SETUP_FILE.search(name):
+            return replace(state, status=0)
+        folders = [] if "/" in name else state.text("PATH").split(":")
+        name = next(filter(os.path.isfile, (os.path.join(each, name) for each in folders if each)), name)
+        path = self._files.path(name, state)
+        if path is None or self._files.is_changed(path):
+            why = why_unresolved(name, state.text(FOLDER)) or "the script writes it"
+            raise state.refusal(f"only a shell could work out the file that `source` reads ({why})")
+        if not os.path.exists(path):
+            return replace(state, status=1)
+        if arguments[1:] or not path.is_file() or path.stat().st_size > MOST_CHARACTERS:
+            raise state.refusal("`source` is supported only for a plain file of up to 4 MiB, without arguments")
+        self._steps += path.stat().st_size // 100
+        nodes = _parsed(read_text(path), lambda line: f"line {line} of {name}")
+        with self._within(replace(self.context, file=name, returns=[])) as here:
+            return merged(self.run_all(nodes, state), *(here.returns or ()))
+
+    def _eval(self, node: syntax.Simple, text: str, state: State) -> State | None:
+        if why := why_unresolved(text):
+            if any(isinstance(word, Word) and _SETUP_HOOK.search(word.source) for word in node.words):
+                return replace(state, status=0)
+            raise state.refusal(f"only a shell could work out what `eval` runs ({why})")
+        return self.run_all(_parsed(text, lambda _: node.where), state)
+
+    def _trap(self, arguments: list[str], state: State) -> None:
+        """Handlers of signals and of the script's end cannot change a command that runs in the ordinary way."""
+        state.status = 0
+        if not {"DEBUG", "ERR", "RETURN"} & {each.upper() for each in arguments[1:]}:
+            return
+        handler = syntax.Block(tuple(_parsed(arguments[0], lambda _: state.where)))
+        with self._within(replace(self.context, exits=[], is_condition=True)):
+            after = self._run(handler, state.copy())
+        if after and any(after.variable(name) != state.variable(name) for name in after.variables | state.variables):
+            raise state.refusal("a `trap` that changes variables between commands is not supported")
+
+
+def _parsed(text: str, place: Callable[[int], str]) -> Iterator[Node]:
+    if UNRESOLVED in text:
+        raise InputError(f"{place(text.count(chr(10), 0, text.index(UNRESOLVED)) + 1)} is not plain text.")
+    return Parser(text, place).commands()
+
+
+def _with_unset_values_marked(
+    expanded: list[tuple[Word | Assignment, list[str | builtins.Declared]]], state: State
+) -> list[str]:
+    """A program's words. Where a flag's value names a variable that is unset, bash would pass on a mutilated value."""
+    words: list[str] = []
+    for word, fields in expanded:
+        parts = word.parts if isinstance(word, Word) and words and re.fullmatch(r"--[\w.-]+", words[-1]) else ()
+        names = [
+            part.name for part in parts if isinstance(part, syntax.Parameter) and not (part.operator or part.index)
+        ]
+        unset = [name for name in names if re.fullmatch(NAME, name) and state.value(name) is None]
+        unset += [name for name in names if name.isdigit() and int(name) > len(state.elements(ARGUMENTS))]
+        words += [state.unknown(f"`${unset[0]}`, which is not set")] if unset else map(str, fields)
+    return words

@@ -1,46 +1,213 @@
-"""Cutting a script into commands and words."""
+"""Expands words as bash does: tildes, parameters, commands and arithmetic, then word splitting and file patterns."""
 
+import glob
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import NamedTuple
 
-from covey.errors import InputError
+from covey.compat.shell.arithmetic import evaluate
+from covey.compat.shell.parser import NAME
+from covey.compat.shell.state import ARGUMENTS, FOLDER, State
+from covey.compat.shell.syntax import Arithmetic, Node, Parameter, Substitution, Text, Word
+from covey.compat.shell.unresolved import UNRESOLVED, unresolved, why_unresolved
 
-UNRESOLVED = "\0"  # in a value, stands for what only a shell could work out
-APART = "\1"  # between the words that an expansion gives
-EXPANSION = r"""\$\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}|\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*+\)|`[^`]*`|\$\w+|\$[@*#?]"""
-_QUOTED = rf"""'[^']*'|\$'(?:[^'\\]|\\.)*+'|"(?:{EXPANSION}|[^"\\]|\\.)*+\""""
-PIECE = rf"""{_QUOTED}|\\[ \t]*\n|\\.|{EXPANSION}|[^\s'"\\;&|()<>$`]+|\$"""
-_TOKEN = re.compile(
-    rf"""(?P<gap>[^\S\n]+|\\(?:[ \t]+\#[^\n]*|[ \t]*)\n|\#[^\n]*)|(?P<redirection>\d*(?:[<>]+&[\d-]+|&?[<>]+))"""
-    rf"""|(?P<end>&&|\|\||;;|[\n;&|()])|(?P<word>(?:{PIECE})++)""",
-    re.DOTALL,
-)
-_DOCUMENT = re.compile(r"""<<-?[ \t]*(['"]?)(\w+)\1([^\n]*)\n.*?^[ \t]*\2$""", re.DOTALL | re.MULTILINE)
+MOST_CHARACTERS = 1 << 22  # that a script may expand to
+_LONGEST_TRIMMED = 4096  # trimming by a pattern takes quadratic time
 
 
-def without_documents(text: str) -> str:
-    """What a here-document holds is no command, and may have any quotes."""
-    return _DOCUMENT.sub(r"\3", text.replace("\r\n", "\n"))
+class _Piece(NamedTuple):
+    text: str
+    is_quoted: bool
+    is_split: bool = False  # it came from an expansion outside quotes
 
 
-def lines(text: str) -> Iterator[tuple[list[str], str]]:
-    """The words of each command, still quoted, and what ends it. An array's become one word."""
-    words, at, is_target, in_array = list[str](), 0, False, False
-    while at < len(text):
-        if (token := _TOKEN.match(text, at)) is None:
-            raise InputError(f"line {text.count(chr(10), 0, at) + 1} opens a quotation that is never closed.")
-        at = token.end()
-        if token["word"] and in_array:
-            words[-1] += token["word"] + APART
-        elif token["word"]:
-            words, is_target = words + [token["word"]] * (not is_target), False
-        elif token["redirection"]:
-            is_target = "&" not in token["redirection"][1:]
-        elif token["end"] == "(" and words and words[-1].endswith("="):
-            in_array = True
-        elif token["end"] and in_array:
-            in_array = token["end"] != ")"
-        elif token["end"]:
-            yield words, token["end"]
-            words = []
-    yield words, "\n"
+_BETWEEN_ELEMENTS = _Piece(" ", is_quoted=False)  # compared by identity
+
+
+class Expander:
+    """Expands the words of one script. `substitute` gives the output of a command, such as the body of `$(...)`."""
+
+    def __init__(self, substitute: Callable[[Node, State], str]) -> None:
+        self._substitute, self._size = substitute, 0
+
+    def text(self, word: Word, state: State, is_assigned: bool = False) -> str:
+        """The word as one string, as in an assignment or in `[[ ]]`."""
+        return "".join(piece.text for piece in self._pieces(word, state, is_assigned))
+
+    def pattern(self, word: Word, state: State) -> str:
+        """The word as a pattern for `fnmatch`, in which what was quoted matches only itself."""
+        return _pattern(self._pieces(word, state), state)
+
+    def fields(self, word: Word, state: State) -> list[str]:
+        """The arguments that the word becomes."""
+        bare = "".join(part.text if isinstance(part, Text) and not part.quoted else "_" for part in word.parts)
+        pieces = self._pieces(word, state, is_assigned=bool(re.match(f"{NAME}=", word.source)))
+        if re.search(r",|\.\.", bare.partition("{")[2].rpartition("}")[0]):
+            prefix = "--" if bare.startswith("--") or "{--" in bare else ""
+            return [prefix + state.unknown("a brace expansion such as `{a,b}`")]
+        return [name for field in _split(pieces, state) for name in _matching_files(field, state)]
+
+    def _pieces(self, word: Word, state: State, is_assigned: bool = False, is_operand: bool = False) -> list[_Piece]:
+        pieces = []
+        for at, part in enumerate(word.parts):
+            state.where = word.where
+            match part:
+                case Text(text, quoted=False):
+                    is_last = at == len(word.parts) - 1
+                    pieces += _with_home(text, state, at == 0, is_last, is_assigned, is_split=is_operand)
+                case Text(text):
+                    pieces.append(_Piece(text, is_quoted=True))
+                case Parameter():
+                    pieces += self._parameter(part, state)
+                case Arithmetic(expression, quoted):
+                    pieces.append(_Piece(evaluate(self.text(expression, state), state), quoted, not quoted))
+                case Substitution(body, quoted, is_file):
+                    output = self._substitute(body, state).rstrip("\n")
+                    pieces.append(_Piece(state.unknown("`<(...)`") if is_file else output, quoted, not quoted))
+        self._size += sum(len(piece.text) + 1 for piece in pieces)
+        if self._size > MOST_CHARACTERS:
+            raise state.refusal(f"its variables expand to more than {MOST_CHARACTERS:,} characters")
+        return pieces
+
+    def _parameter(self, part: Parameter, state: State) -> list[_Piece]:
+        name, operator, quoted = part.name, part.operator, part.quoted
+        selector = name if name in ("@", "*") else part.index.source if part.index else ""
+        is_list = selector in ("@", "*")
+        values = self._values(part, state, is_list)
+        why = why_unresolved(*values)
+        is_missing = not values or (operator.startswith(":") and " ".join(values) == "")
+        action = operator.removeprefix(":")
+        if action in ("-", "=", "+", "?") and part.operand:
+            if why and action != "?" and not _is_certainly_set(values):
+                may_be_flags = "--" in part.operand.source or values[0].startswith("--")
+                values = (("--" if may_be_flags else "") + unresolved(why),)
+            elif action == "+" and is_missing:
+                values = ("",) if values else ()
+            elif action == "+" or (action == "-" and is_missing):
+                pieces = self._pieces(part.operand, state, is_operand=True)
+                return pieces or [_Piece("", quoted, not quoted)]
+            elif is_missing and action == "=" and re.fullmatch(NAME, name) and not part.index:
+                state.assign(name, self.text(part.operand, state))
+                values = (state.text(name),)
+            elif is_missing:
+                raise state.refusal(f"the script stops, since `{name}` is not set")
+        elif not values and not is_list and state.is_on("nounset"):
+            raise state.refusal(f"the script stops under `set -u`, since `{name}` is not set")
+        elif why and operator:
+            values = (unresolved(why),)
+        elif operator == "length":
+            values = (str(len(values if is_list else "".join(values))),)
+        elif operator in ("#", "##", "%", "%%") and part.operand:
+            pattern = self.pattern(part.operand, state)
+            values = tuple(_trimmed(value, operator, pattern, state) for value in values)
+        elif operator:
+            values = (state.unknown(f"`${{{name}{operator}...}}`"),)
+        if selector == "*" and state.value("IFS") not in (None, " \t\n"):
+            values = (state.unknown("`*` with a changed IFS"),)
+        if not is_list or (selector == "*" and quoted):
+            values = (" ".join(values),)
+        self._size += sum(map(len, values))
+        if self._size > MOST_CHARACTERS:
+            raise state.refusal(f"its variables expand to more than {MOST_CHARACTERS:,} characters")
+        return [piece for value in values for piece in (_BETWEEN_ELEMENTS, _Piece(value, quoted, not quoted))][1:]
+
+    def _values(self, part: Parameter, state: State, is_list: bool) -> tuple[str, ...]:
+        """All the elements of a list. Otherwise the one value, or nothing if it is unset."""
+        name = part.name
+        if name == "?":
+            return (state.unknown("`$?`") if state.status is None else str(state.status),)
+        is_argument = name in ("@", "*", "#") or (name.isdigit() and name != "0")
+        elements = state.elements(ARGUMENTS if is_argument else name)
+        if is_list or not (is_argument or part.index):
+            return elements if is_list else elements[:1]
+        index = evaluate(self.text(part.index, state), state) if part.index else ""
+        if why := why_unresolved(index):
+            return (unresolved(why),)
+        at = len(elements) if name == "#" else int(name) - 1 if is_argument else int(index)
+        # An unknown element may stand for several, which leaves the places of those after it unknown too.
+        if why := why_unresolved(*(elements[:at] if at >= 0 else elements)):
+            return (unresolved(why),)
+        if at < -len(elements):
+            raise state.refusal(f"`{name}` has no element {at}")
+        return (str(at),) if name == "#" else elements[at:][:1]
+
+
+def _is_certainly_set(values: tuple[str, ...]) -> bool:
+    """Whether there is known text beside the unknown. A leading `--` may have been put there by a merge."""
+    return any("".join(value.removeprefix("--").split(UNRESOLVED)[::2]).strip() for value in values)
+
+
+def _with_home(
+    text: str, state: State, is_first: bool, is_last: bool, is_assigned: bool, is_split: bool
+) -> list[_Piece]:
+    """Unquoted text with `~` expanded: at the start of a word, and in an assignment after `=` or `:`."""
+    starts = ["(?<=:)"] if is_assigned else []
+    if is_first:
+        starts += ["^", "(?<==)"] if is_assigned else ["^"]
+    if "~" not in text or not starts:
+        return [_Piece(text, is_quoted=False, is_split=is_split)]
+    pieces = []
+    ends = "/:" if is_assigned else "/"
+    for at, piece in enumerate(re.split(f"(?:{'|'.join(starts)})(~[^{ends}]*+{'' if is_last else '(?=.)'})", text)):
+        if at % 2 == 0:
+            pieces.append(_Piece(piece, is_quoted=False, is_split=is_split))
+        elif piece == "~" and state.value("HOME") and "=~" not in text.partition("=")[2] + text[:2]:
+            pieces.append(_Piece(state.text("HOME"), is_quoted=True))
+        else:
+            pieces.append(_Piece(state.unknown("this use of `~`"), is_quoted=True))
+    return pieces
+
+
+def _split(pieces: list[_Piece], state: State) -> list[list[_Piece]]:
+    separators = " \t\n" if state.value("IFS") is None else state.text("IFS")
+    blanks = "".join(each for each in separators if each in " \t\n")
+    fields: list[list[_Piece]] = [[]]
+    for piece in pieces:
+        if piece is _BETWEEN_ELEMENTS:
+            fields.append([])
+        elif not piece.is_split:
+            fields[-1].append(piece)
+        elif UNRESOLVED in separators or set(piece.text) & set(separators) - set(blanks):
+            fields[-1].append(_Piece(state.unknown("splitting at a changed IFS"), is_quoted=True))
+        else:
+            first, *others = re.split(f"[{blanks}]+", piece.text) if blanks else [piece.text]
+            fields[-1].append(piece._replace(text=first))
+            fields += [[piece._replace(text=text)] for text in others]
+    return [field for field in fields if any(piece.text or piece.is_quoted for piece in field)]
+
+
+def _pattern(pieces: list[_Piece], state: State) -> str:
+    pattern = "".join(glob.escape(piece.text) if piece.is_quoted else piece.text for piece in pieces)
+    bare = "".join("'" if piece.is_quoted else piece.text for piece in pieces)
+    if re.search(r"\\|\[[:=.^]|\[[^]]*'|[?*+@!]\(", bare):  # where fnmatch differs from bash
+        return state.unknown("a pattern with more than `*`, `?` and `[a-z]`")
+    return pattern
+
+
+def _matching_files(field: list[_Piece], state: State) -> list[str]:
+    text = "".join(piece.text for piece in field)
+    bare = "".join(piece.text for piece in field if not piece.is_quoted)
+    if UNRESOLVED in text or not re.search(r"[*?]|\[[^[]*\]", bare) or state.is_on("noglob"):
+        return [text]
+    pattern, folder = _pattern(field, state), state.text(FOLDER)
+    if why := why_unresolved(pattern, "" if os.path.isabs(text) else folder):
+        return [unresolved(why)]
+    names = sorted(islice(glob.iglob(pattern, root_dir=None if os.path.isabs(text) else folder), 100_001))
+    if len(names) > 100_000:
+        raise state.refusal("a pattern matches more than 100,000 files")
+    return names or [text]
+
+
+def _trimmed(value: str, operator: str, pattern: str, state: State) -> str:
+    """`value` without the shortest or longest start (`#`, `##`) or end (`%`, `%%`) that matches."""
+    if UNRESOLVED in pattern or len(value) > _LONGEST_TRIMMED:
+        return state.unknown(f"`${{...{operator}...}}`")
+    cuts = range(len(value) + 1)
+    for cut in cuts if operator in ("#", "%%") else reversed(cuts):
+        removed, kept = (value[:cut], value[cut:]) if "#" in operator else (value[cut:], value[:cut])
+        if fnmatchcase(removed, pattern):
+            return kept
+    return value

@@ -3,51 +3,123 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from covey.compat.shell import script
-from covey.compat.shell.words import UNRESOLVED
+from covey.compat.sheet import Exports, changed_variables
+from covey.compat.shell.script import Command, Outcome, interpret
+from covey.compat.shell.unresolved import UNRESOLVED, why_unresolved
 from covey.compat.swift.options import OF_THE_SCHEDULER, OPTIONS
-from covey.errors import InputError
+from covey.errors import InputError, brief
 
 _VARIABLES = [name for name in OPTIONS if name.isupper() and name != "ENV"]
 _OF_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK")  # a process that saw these would wait for others
+_OF_THE_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
 _LAUNCHERS = ("swift", "megatron", "swift.cli.main")
-_SETTING = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
+# Programs that start the rest of their command line as it is.
+_WRAPPER = re.compile(
+    r"exec|env|nohup|time|timeout|nice|ionice|stdbuf|setsid|taskset|numactl|sudo|srun|mpirun|torchrun|accelerate|"
+    r"deepspeed|python[\d.]*|uv|poetry|pixi|conda|mamba|micromamba|docker|singularity|apptainer"
+)
+_PATHS = (
+    "config model ckpt_dir local_repo_path ref_model adapters ref_adapters teacher_model teacher_adapters reward_model "
+    "dataset val_dataset chord_sft_dataset system external_plugins custom_register_path deepspeed "
+    "accelerate_config resume_from_checkpoint output_dir save"
+).split()
+_SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _FLAG = re.compile(r"--([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
-def from_script(text: str, verb: str, file: Path | None = None) -> tuple[list[str], dict[str, Any]]:
-    """The words before the command's first flag, and its options. A file of flags alone is such a command too."""
-    commands = script.commands(text, os.environ, file)
-    chosen = [(each, words) for each in commands if (words := _after(verb, each.words)) is not None]
-    chosen = [pair for pair in chosen if not pair[0].is_skipped] or chosen
-    if chosen and all(words == chosen[0][1] for _, words in chosen):  # once for each machine
-        rank = os.environ.get("NODE_RANK", "0")
-        chosen = sorted(chosen, key=lambda pair: pair[0].environment.get("NODE_RANK") != rank)[:1]
-    if len(chosen) != 1:
-        count = f"{len(chosen)} `swift {verb}` commands. Keep one" if chosen else f"no `swift {verb}` command"
-        raise InputError(f"it holds {count}.")
-    ((command, words),) = chosen
+def from_script(text: str, verb: str, file: Path | None = None) -> dict[str, Any]:
+    """The options of the script's `swift <verb>` command. A file of flags alone is such a command too."""
+    outcome = interpret(text, os.environ, file)
+    command, words = _only_command(outcome, verb)
+    for before, word in pairwise(["", *words]):
+        is_value = re.fullmatch("--[^=]+", before)
+        if re.match(f"--[^=]*{UNRESOLVED}", word) or (word.startswith(UNRESOLVED) and not is_value):
+            raise InputError(f"only a shell could work out some of the command's flags ({why_unresolved(word)}).")
     leading, options = from_words(words)
-    before = command.words[: len(command.words) - len(words)]
-    launcher = from_words(before)[1]
-    passed = {found[1]: found[2] for found in map(_SETTING.fullmatch, before) if found}  # as in `srun env A=1 swift`
-    sizes = {name.upper(): launcher[name] for name in ("nproc_per_node", "nnodes") if name in launcher}
-    variables = (
-        command.environment
-        | passed
-        | {name: size[0] if isinstance(size, list) else size for name, size in sizes.items()}
-    )
-    beside = [each.words for each in commands if verb == "rlhf" and not each.is_skipped]
-    for served in filter(None, (_after("rollout", each, bare=False) for each in beside)):
+    options = _from_folder(command.folder, ({"config": leading[0]} if leading else {}) | options)
+    if why := why_unresolved(str(options.get("config"))):
+        raise InputError(f"only a shell could work out the name of its config file ({why}).")
+    beside = [each.words for each in outcome.commands if verb == "rlhf"]
+    for served in filter(None, (_after("rollout", each) for each in beside)):
         options = {name: value for name, value in from_words(served)[1].items() if name in OF_THE_SCHEDULER} | options
-    options |= {name: variables[name] for name in _VARIABLES if name in variables}
-    known = {
-        name: value for name, value in variables.items() if UNRESOLVED not in str(value) and name not in _OF_TORCHRUN
-    }
-    return leading, options | ({"ENV": known} if known else {})
+    exports = _exports(command, wrappers=command.words[: len(command.words) - len(words)])
+    return options | ({"ENV": exports} if exports else {})
+
+
+def _only_command(outcome: Outcome, verb: str) -> tuple[Command, list[str]]:
+    """The command, and its words after the verb."""
+    commands = outcome.commands
+    if commands and commands[0].words[0].startswith("--"):
+        words = [word for each in commands for word in each.words]
+        return replace(commands[0], words=words), words
+    for before, each in pairwise(commands):
+        if each.words[0].startswith("--") and _after(verb, before.words) is not None:
+            raise InputError(
+                f"{each.where} starts with a flag, but bash has ended the command of {before.where} by then. Look "
+                "above it for a comment, a blank line, a missing `\\` or a space after a `\\`."
+            )
+    found = [(each, words) for each in commands if (words := _after(verb, each.words)) is not None]
+    if not found:
+        reason = f", since it stops at {outcome.stop}" if outcome.stop else ""
+        raise InputError(f"it runs no `swift {verb}` command{reason}.")
+    if all(words == found[0][1] for _, words in found):  # the script may have one for each machine
+        rank = os.environ.get("NODE_RANK", "0")
+        found = [pair for pair in found if pair[0].environment.get("NODE_RANK", rank) == rank] or found[:1]
+    first = found[0][0]
+    for other, _ in found:
+        if replace(other, where=first.where) != first:
+            places = f"{first.where}, twice" if other.where == first.where else f"{first.where} and {other.where}"
+            raise InputError(f"it may run different `swift {verb}` commands ({places}). Keep one.")
+    return found[0]
+
+
+def _exports(command: Command, wrappers: list[str]) -> Exports:
+    """The changes to the command's environment, with those made by the words before it, as in `srun env A=1 swift`."""
+    program = os.path.basename(command.words[0])
+    if len(wrappers) > 2 and not _WRAPPER.fullmatch(program):
+        raise InputError(f"{command.where}: covey does not know how {brief(program)} starts the command.")
+    exports = Exports(command.environment)
+    for before, word in pairwise(wrappers):
+        if os.path.basename(before) == "env" and word.startswith("-"):
+            raise InputError(f"{command.where}: options of `env` are not supported.")
+        if setting := _SETTING.fullmatch(word):
+            exports[setting[1]] = setting[2]
+    launcher = from_words(wrappers)[1]
+    for name in ("nproc_per_node", "nnodes"):
+        if name in launcher:
+            exports[name.upper()] = str(launcher[name][0] if isinstance(launcher[name], list) else launcher[name])
+    is_launched = "LOCAL_RANK" in os.environ
+    for name in (*_OF_TORCHRUN, *(_OF_THE_RENDEZVOUS if is_launched else ())):
+        exports.pop(name, None)
+    is_alone = (os.environ | exports).get("NNODES") in (None, "1")
+    for name in [name for name, value in exports.items() if value and UNRESOLVED in value]:
+        if name.endswith("_NUM_THREADS") or (is_alone and name in _OF_THE_RENDEZVOUS):  # no result depends on these
+            del exports[name]
+    return exports
+
+
+def _from_folder(folder: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with their paths made absolute, if the script has changed its folder."""
+    if why := why_unresolved(folder):
+        raise InputError(f"only a shell could work out the folder in which the command runs ({why}).")
+    if os.path.realpath(folder) == os.getcwd():
+        return options
+
+    def absolute(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(name, each) for each in value]
+        if not isinstance(value, str) or value[:1] in ("", "#", ":"):
+            return value
+        # A value that names no file there may be a hub id. A dataset may end in `#rows` or `:subset`.
+        is_path = name in ("output_dir", "save") or os.path.exists(os.path.join(folder, re.split("[#:]", value)[0]))
+        return os.path.join(folder, value) if is_path else value
+
+    return {name: absolute(name, value) if name in _PATHS else value for name, value in options.items()}
 
 
 def from_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
@@ -76,14 +148,14 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
             flat |= {f"{section}.gpus" if name == "gpus" else name: value for name, value in inner.items()}
     if isinstance(flat.get("teacher"), Mapping):
         flat |= {f"teacher.{name}": value for name, value in flat.pop("teacher").items()}
-    variables = (flat["ENV"] if isinstance(flat.get("ENV"), dict) else {}) | dict(os.environ)
-    return flat | {name: variables[name] for name in _VARIABLES if name in variables}
+    variables = os.environ | changed_variables(flat["ENV"] if isinstance(flat.get("ENV"), dict) else {})
+    return flat | {name: variables[name] for name in _VARIABLES if variables.get(name) is not None}
 
 
-def _after(verb: str, words: list[str], bare: bool = True) -> list[str] | None:
+def _after(verb: str, words: list[str]) -> list[str] | None:
     for at, word in enumerate(words):
         if word.endswith((f"cli/{verb}.py", f"cli.{verb}")):
             return words[at + 1 :]
         if (os.path.basename(word) in _LAUNCHERS or word.endswith("cli/main.py")) and words[at + 1 : at + 2] == [verb]:
             return words[at + 2 :]
-    return words if bare and words[0].startswith("--") else None
+    return None
