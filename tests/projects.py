@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 import time
+import zlib
+from contextlib import contextmanager
 
 import pytest
 import yaml
 from safetensors.torch import load_file
 
+from covey.run.keeper import Keeper
 from covey.training.update import Learner
 from tests import tiny
 
@@ -27,6 +30,10 @@ def logs_on_one_rank(completions, log_metric):
     if os.environ["RANK"] == "1":
         log_metric("only_here", 7)
     return [0.0] * len(completions)
+
+def stumbles(step):
+    if os.environ.get("STUMBLE_AT") == str(step):
+        raise ValueError("the callback's cause")
 
 def fails_on_one_rank(completion, step):
     if os.environ["RANK"] == "1" and step == 2:
@@ -104,13 +111,29 @@ def wait_until(condition, processes):
         time.sleep(0.002)
 
 
-def crash(train, updates, **keys):
-    """Runs in this process, and fails once that many updates are made."""
-    learn = Learner.learn
+@contextmanager
+def as_if_killed():
+    """A run that ends meanwhile saves no last checkpoint, as after SIGKILL."""
+    save = Keeper.save
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Keeper, "save", lambda *given: None if given[-1] else save(*given))
+        yield
+
+
+def crash(train, updates, **keys):
+    """Runs in this process, and is killed once that many updates are made."""
+    learn = Learner.learn
+    with as_if_killed(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Learner, "learn", lambda self, *given: 1 / (self.stepper.done - updates) and learn(self, *given))
         with pytest.raises(ZeroDivisionError):
             train(**keys)
+
+
+def edit_state(file, edit):
+    """Changes a checkpoint's `state.json`, and its checksum to match."""
+    stored = json.loads(file.read_text())
+    edit(stored["state"])
+    file.write_text(json.dumps(stored | {"checksum": zlib.crc32(json.dumps(stored["state"]).encode())}))
 
 
 def steps_logged(out):

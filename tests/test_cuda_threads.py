@@ -14,6 +14,7 @@ from covey.engines import bursts
 from covey.engines.builtin import BuiltinEngine
 from covey.engines.draft import Vocabulary
 from covey.rollout.chat.conversation import Desk
+from covey.rollout.lanes import SideLane
 from covey.rollout.service import Service
 from tests import tiny
 
@@ -118,3 +119,8 @@ def test_decoding_is_captured_unless_a_router_synchronises(capture, monkeypatch,
     engine = BuiltinEngine(network, Vocabulary(tiny.tokenizer(), frozenset(), 30, banned=(4,)))
     engine.sample(tiny.requests([[1, 5, 6]], 2, max_tokens=2, top_k=5, min_p=0.01))
     assert found == [is_captured]
+
+
+def test_a_lanes_thread_keeps_the_device(on_device_3):
+    with closing(SideLane("test", lambda: None)) as lane:
+        assert lane.start(lambda _: torch.cuda.current_device(), lambda _: None).result() == 3

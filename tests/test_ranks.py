@@ -96,6 +96,15 @@ def test_pitfall_31_when_one_rank_fails_all_end_and_show_why(tmp_path, llama):
     assert all(
         code == 1 and "the first cause" in output for code, output in projects.ended(projects.train(file, ranks=2))
     )
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-000001"]
+
+
+@pytest.mark.slow
+def test_a_callback_that_raises_on_the_first_rank_makes_all_save(tmp_path, llama, monkeypatch):
+    monkeypatch.setenv("STUMBLE_AT", "2")
+    file = projects.project(tmp_path, llama, steps=3, callbacks=["rewards.py:stumbles"], parallel="fsdp")
+    assert all("the callback's cause" in output for _, output in projects.ended(projects.train(file, ranks=2)))
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-000002"]
 
 
 def running(tmp_path, llama):

@@ -11,7 +11,8 @@ import sys
 
 import pytest
 
-from covey.observe.report import Reporter, logs, page, report
+from covey.observe import logs
+from covey.observe.report import Reporter, page, report
 from covey.observe.report.contents import TRAINING_STEPS, contents
 from covey.observe.report.curves import POINTS, curves
 from covey.observe.report.verdict import verdict

@@ -38,7 +38,7 @@ def reward(fail_at=None, by=ValueError):
 
 def broken_at(train, step, out, **keys):
     random.seed(0)
-    with pytest.raises(UserCodeError):
+    with projects.as_if_killed(), pytest.raises(UserCodeError):
         train(**KEYS | keys, rewards=reward(step), out=out)
     return out
 
@@ -181,6 +181,7 @@ def test_a_damaged_newest_checkpoint_leaves_the_one_before(train, tmp_path, caps
     file.unlink() if damage == "lose" else file.write_bytes(data[:100] if damage == "cut" else data)
     train(**KEYS, rewards=reward(), out=out)
     assert "step-000004 is damaged" in capsys.readouterr().out
+    assert (out / "superseded/1/step-000004/.metadata").exists()
     projects.assert_same_run(out, unbroken(train))
 
 
@@ -263,7 +264,7 @@ def test_a_checkpoint_is_exported_as_the_model_of_that_step(train, covey, lora):
     assert covey("export", checkpoint, "--out", "plain")[0] == 0
     want = train(**KEYS | keys | {"steps": 2}).model
     torch.testing.assert_close(*(stock.distributions(model, [1, 5, 9, 7]) for model in (stock.load("plain"), want)))
-    assert json.loads((checkpoint / "state.json").read_text())["format"] == 1
+    assert json.loads((checkpoint / "state.json").read_text())["format"] == 2
 
 
 @pytest.mark.slow

@@ -5,12 +5,17 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from covey.redaction import scrubbed
+
 # Control characters can move the cursor or retitle the window; direction marks can reorder what is shown.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
     """A mistake in the settings, files or data. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrubbed(message))
 
 
 class SamplerError(InputError):
@@ -21,10 +26,10 @@ class UserCodeError(RuntimeError):
     """The user's own code raised. The message says where; `__cause__` is the original exception."""
 
     def __init__(self, message: str, trace: str = "") -> None:
-        super().__init__(message)
-        self.trace = trace  # the traceback, if the code ran in another process
+        super().__init__(scrubbed(message))
+        self.trace = scrubbed(trace)  # the traceback, if the code ran in another process
         if trace:
-            self.add_note(trace)
+            self.add_note(self.trace)
 
 
 class LimitReached(Exception):
@@ -61,13 +66,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def brief(value: object, limit: int = 80) -> str:
-    text = repr(value)
+    text: str = scrubbed(repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def inert(text: str) -> str:
-    """Safe to show in a terminal."""
-    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """The text without control characters or the run's secrets, and so safe to show in a terminal."""
+    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
 def first_line(error: BaseException) -> str:

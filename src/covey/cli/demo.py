@@ -39,8 +39,8 @@ def run_demo(words: Sequence[str]) -> None:
     if not isinstance(overrides.get("out"), str | None):
         raise InputError("--out takes one folder.")
     folder = Path(overrides.get("out") or new_folder("demo-")).expanduser().absolute()
-    RunFolder(folder, "text").check()
-    if RunFolder(folder, "text").is_finished():
+    RunFolder(folder).check()
+    if RunFolder(folder).has_model():
         raise InputError(f"--out: {folder} already holds a run. Name another folder.")
     file, console, exams = orders.write(folder), Console(), _Exams()
     console.say("A small model learns to turn a one-line order into JSON. After one example, it gets only scores.\n")

@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,14 +73,15 @@ def check(context: typer.Context) -> None:
 def evaluate(context: typer.Context) -> None:
     """Score a model on a run's eval_data, or else its data, and print the metrics as JSON.
 
-    Given a run's folder, it scores the model that the run trained.
+    Given a run's folder, it scores the run's newest weights on the rows that it held out.
     """
     from covey.compat import foreign
     from covey.run import api, flags, settings
 
     foreign.refuse(flags.split(context.args)[0], "eval")
-    file, overrides = _trained(*flags.parse(context.args, settings.Run))
-    if metrics := api.evaluate(settings.for_evaluation(file, overrides)):
+    with _trained(*flags.parse(context.args, settings.Run)) as (file, overrides):
+        metrics = api.evaluate(settings.for_evaluation(file, overrides), file.parent if file else None)
+    if metrics:
         print(json.dumps(metrics, indent=2))
 
 
@@ -106,7 +110,7 @@ def data(context: typer.Context) -> None:
 def serve(context: typer.Context) -> None:
     """Serve a model behind OpenAI's chat API, on 127.0.0.1:8000 unless --host and --port say otherwise.
 
-    It reads the model and sampling of a run file; given a run's folder, it serves the trained model. With
+    It reads the model and sampling of a run file; given a run's folder, it serves its newest weights. With
     --engine vllm it starts a vLLM server that a run can sample from, and flags under `engine` are vLLM's own:
 
     \b
@@ -122,8 +126,11 @@ def serve(context: typer.Context) -> None:
         found.accept()
         found.tell(console)
         serving.serve(serving.Serving.of(found.keys, found.overrides), console)
-    else:
-        serving.serve(serving.Serving.load(*_trained(*flags.parse(context.args, serving.Serving))), console)
+        return
+    file, overrides = flags.parse(context.args, serving.Serving)
+    # vLLM's server replaces this process, which could then not remove an unpacked checkpoint.
+    with _trained(file, overrides, unpacks=overrides.get("engine") in (None, "builtin")) as (file, overrides):
+        serving.serve(serving.Serving.load(file, overrides), console)
 
 
 swift = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an ms-swift command line as it stands.")
@@ -167,11 +174,30 @@ def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page 
     print(schema.reference().rstrip() if markdown else json.dumps(schema.schema(), indent=1))
 
 
-def _trained(file: Path | None, overrides: dict[str, Any]) -> tuple[Path | None, dict[str, Any]]:
-    """A run's folder stands for its settings, with the model that it trained."""
-    if file and file.is_dir():
-        return file / "run.yaml", {"model": file / "model", "tokenizer": None, "lora": None} | overrides
-    return file, overrides
+@contextmanager
+def _trained(
+    file: Path | None, overrides: dict[str, Any], unpacks: bool = True
+) -> Iterator[tuple[Path | None, dict[str, Any]]]:
+    """A run's folder stands for its settings with its newest weights, and a checkpoint's for those with its own."""
+    from covey.observe.console import Console
+    from covey.run.trained import Trained
+    from covey.training.signals import exiting_on_signals
+
+    if not (file and file.is_dir()):
+        yield file, overrides
+        return
+    replaced = {"tokenizer": None, "lora": None}
+    if "model" in overrides:
+        yield file / "run.yaml", replaced | overrides
+        return
+    console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
+    if (trained := Trained.at(file, console.warned)) is None:
+        raise InputError(f"{file} holds no run. Name a run's folder or a run file, or a model with --model.")
+    if trained.checkpoint and not unpacks:
+        raise InputError(f"vLLM cannot load {trained}. Run `covey export {file} --out DIR`, and serve that.")
+    console.say(f"Using {trained}.")
+    with exiting_on_signals(), trained.as_model(remote_code=overrides.get("trust_remote_code") is True) as model:
+        yield trained.run / "run.yaml", replaced | {"model": model} | overrides
 
 
 class _Dtype(StrEnum):
@@ -187,17 +213,20 @@ def export(
     dtype: Annotated[_Dtype, typer.Option(help="16 bits can round away a small change.")] = _Dtype.float32,
     base: Annotated[str | None, typer.Option(help="The adapter's base, if it has moved.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    master_weights: Annotated[
+        bool, typer.Option("--master-weights", help="Of a bfloat16 run: the optimiser's float32 weights, unrounded.")
+    ] = False,
 ) -> None:
     """Write a plain model: merge an adapter into its base, or convert the dtype."""
+    from covey.observe.console import Console
     from covey.run.export import export
 
-    export(source, out, dtype.value, trust_remote_code, base)
-    print(inert(f"Saved the model in {out}"))
+    export(source, out, dtype.value, Console(), remote_code=trust_remote_code, base=base, masters=master_weights)
 
 
 def _settings(context: typer.Context, launches: bool = False) -> "Run":
     from covey.compat import foreign
-    from covey.observe.folder import MARKER
+    from covey.relocation import MARKER
     from covey.run import flags, settings
 
     if found := foreign.translation(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
@@ -208,7 +237,7 @@ def _settings(context: typer.Context, launches: bool = False) -> "Run":
     if file and file.is_dir():  # a run's folder stands for going on with it
         if not (file / MARKER).exists():
             raise InputError(f"{file} is a folder, and holds no run to go on with. Name a run file.")
-        file, overrides = file / "run.yaml", {"out": file.absolute()} | overrides
+        file = file / "run.yaml"
     return settings.load(file, overrides)
 
 

@@ -17,10 +17,10 @@ from covey.errors import Interrupted
 from covey.model import loading
 from covey.model.adapters import loaded_onto
 from covey.observe.console import Console
-from covey.observe.folder import MARKER
 from covey.observe.watch import Observer
 from covey.parallel.ranks import Ranks, joined
 from covey.records import Metrics
+from covey.relocation import MARKER
 from covey.run import api
 from covey.run.settings import Run
 from covey.training.checkpoints import Shelf

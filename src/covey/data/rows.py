@@ -4,11 +4,13 @@ import copy
 import random
 from array import array
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 
 from covey.data.preparing import check_renames, prepared
 from covey.data.source import Data, Mix
 from covey.data.store import Store
+from covey.data.tasks import prompt_key, row_key
 from covey.errors import InputError
 from covey.records import Row
 
@@ -16,21 +18,39 @@ TRAINING = ("train",)
 EVALUATION = ("test", "validation", "valid", "val", "dev", "eval")
 LOOKAHEAD = 100  # how many of a stream's rows are checked before the model loads
 
+HoldoutRecord = list[tuple[int, str]]  # each held-out row's place in its source, and its key
+
 
 class Rows:
-    """Of a stream, the length, indices, `columns` and `has_images` cover only the rows read ahead."""
+    """The rows of a source. Of a stream, the length, indices, `columns` and `has_images` cover only those read ahead.
 
-    def __init__(self, data: Data, seed: int = 0, usual: Sequence[str] = TRAINING) -> None:
+    Given a `holdout` record, the rows that it lists are held out, and none are drawn.
+    """
+
+    def __init__(
+        self, data: Data, seed: int = 0, usual: Sequence[str] = TRAINING, holdout: HoldoutRecord | None = None
+    ) -> None:
         self.data, self.name, self.is_stream = data, data.name, data.is_stream
         self.columns: set[str] = set()
         self.has_images = False
         self.held_out: Rows | None = None
+        self.with_copies: Rows | None = None  # these rows before any copy of a held-out one was left out
+        self.copies = 0
+        self.is_evaluated_on = False  # every row is a copy of one that evaluates
+        self.lost = 0  # rows of the holdout record that the source no longer has
+        self._excluded: set[str] = set()
         self._store, self._seed, self._usual = Store(), seed, usual
         self._order: Sequence[int] = ()
         if self.is_stream:
             self._read_ahead()
         else:
             self._read_all()
+        if holdout:
+            self.held_out = self._recorded(holdout)
+        elif self.held_out:
+            self._exclude(self.held_out)
+            if self.is_evaluated_on:
+                raise InputError(f"holdout leaves no row to train on: the others in {self.name} are copies of those.")
 
     def __len__(self) -> int:
         return len(self._order)
@@ -43,12 +63,57 @@ class Rows:
         return self._store.checksums[self._order[index]]
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
-        return self._streamed() if self.is_stream else map(self._store.__getitem__, self._order)
+        if not self.is_stream:
+            return map(self._store.__getitem__, self._order)
+        return (entry for entry in self._streamed() if not self._excluded or self._key(entry[1]) not in self._excluded)
 
     def without(self, others: "Rows") -> "Rows":
-        """Those whose prompt is none of the others'."""
-        taken = {str(row["prompt"]) for _, row in others}
-        return self._only(array("q", (at for at in self._order if str(self._store[at][1]["prompt"]) not in taken)))
+        """The rows that are no copy of any of the others; or, if every one is, all of them."""
+        part = copy.copy(self)
+        part._exclude(others)
+        return part
+
+    def holdout_record(self) -> HoldoutRecord | None:
+        """What tells the held-out rows again, even after the source has been added to or reordered."""
+        return [(at, self._key(self._store[at][1])) for at in self.held_out._order] if self.held_out else None
+
+    def _exclude(self, others: "Rows") -> None:
+        taken = {self._key(row) for _, row in others}
+        kept = array("q", (at for at in self._order if self._key(self._store[at][1]) not in taken))
+        self.is_evaluated_on = not kept
+        if kept:
+            self.with_copies = self.with_copies or copy.copy(self)
+            self.copies += len(self._order) - len(kept)
+            self._excluded = self._excluded | taken
+            self._order = self._order if self.is_stream else kept
+
+    def _key(self, row: Row) -> str:
+        """Equal for rows that pose the same task."""
+        return prompt_key(row, self.data.system) if self._has_task_in_prompt else row_key(row)
+
+    @cached_property
+    def _has_task_in_prompt(self) -> bool:
+        """An episode or an environment may give many rows one prompt, and take the task from other columns."""
+        if self.data.needs_prompt:
+            return True
+        prompts = {prompt_key(self._store[at][1], self.data.system) for at in range(len(self._store))}
+        return len(prompts) > max(1, len(self._store) // 2)
+
+    def _recorded(self, record: HoldoutRecord) -> "Rows":
+        places: dict[str, list[int]] = {key: [] for _, key in record}
+        for at in range(len(self._store)):
+            row = self._store[at][1]
+            for key in {prompt_key(row, self.data.system), row_key(row)} & places.keys():
+                places[key].append(at)
+        found = [at if at in places[key] else places[key][0] for at, key in record if places[key]]
+        if not found:
+            raise InputError(
+                f"None of the rows that the run held out is in {self.name} now. Put them back, or name other rows "
+                "with --data."
+            )
+        held_out = self._only(found)
+        held_out.lost = len(record) - len(found)
+        return held_out
 
     def _read_all(self) -> None:
         data, stored, is_mix = self.data, set[str](), isinstance(self.data.path, Mix)

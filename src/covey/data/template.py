@@ -168,7 +168,9 @@ def jinja(setting: str | None) -> str | None:
         return setting
     if not Path(setting).is_absolute():
         raise InputError(f"chat_template must be Jinja text or a file of it, not {brief(setting)}.")
-    return read_text(Path(setting))
+    if not (text := read_text(Path(setting))).strip():
+        raise InputError(f"chat_template: {setting} is empty.")
+    return text
 
 
 def _reply_text(before: str, after: str, message: Message) -> str:

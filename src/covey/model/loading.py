@@ -17,6 +17,7 @@ from transformers.utils.import_utils import is_bitsandbytes_available
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from covey.errors import InputError, brief, first_line
+from covey.relocation import relocated, run_origin
 
 Quantize = Literal["nf4", "fp4"]
 BASE_NOTES = "covey_base.json"
@@ -39,7 +40,7 @@ class Blueprint:
         adapter, generation = None, None
         if isinstance(source, str):
             if _is_adapter(source):
-                adapter, source = source, base or adapter_settings(source, "model").get("base_model_name_or_path")
+                adapter, source = source, base or _base_of(source)
                 if not source or (os.path.isabs(source) and not os.path.isdir(source)):
                     raise InputError(
                         f"model: cannot find the base of the adapter {adapter}{f', {source}' if source else ''}. Name "
@@ -152,7 +153,18 @@ def adapter_settings(source: str, key: str) -> dict[str, Any]:
         raise InputError(f"{key}: {source} has no adapter_config.json. For a run's adapter, name its `model` folder.")
     if settings.get("peft_type") != "LORA":
         raise InputError(f"{key}: {source} is a {settings.get('peft_type')} adapter. covey trains LoRA adapters only.")
+    if settings.get("megatron_config"):  # peft would import whichever module the file names
+        raise InputError(f"{key}: {source} is an adapter for Megatron's layers, which covey does not load.")
     return settings
+
+
+def _base_of(adapter: str) -> str | None:
+    """The base that an adapter names, followed if the two have moved together."""
+    base: str | None = adapter_settings(adapter, "model").get("base_model_name_or_path")
+    before = notes_on(adapter).get("saved_in")
+    if before is None and (out := run_origin(Path(adapter).parent)):  # format 1
+        before = os.path.join(out, "model")
+    return base and relocated(base, before, Path(adapter))
 
 
 def notes_on(adapter: str | None) -> dict[str, Any]:
@@ -210,7 +222,8 @@ def reading(key: str, source: str) -> Iterator[None]:
     except Exception as error:  # the hub, safetensors and tokenizers each have error types of their own
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{key}: {source} needs code of its own to be run. If you trust it, set `trust_remote_code: true`."
+                f"{key}: {source} needs code of its own to be run. If you trust it, pass --trust-remote-code, or set "
+                "`trust_remote_code: true` in a run file of your own."
             ) from None
         hint = "" if os.path.isabs(source) else " Give a folder, or a hub id that this machine can reach."
         raise InputError(f"{key}: could not load {source}: {first_line(error)}{hint}") from None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -37,10 +37,6 @@ class Masters:
         for parameter, master in self._pairs.items():
             parameter.copy_(master)
 
-    def in_place(self) -> AbstractContextManager[None]:
-        """For a while, the model holds its weights unrounded."""
-        return swapped(self._unrounded | self._pairs)
-
     def release(self, widen_frozen: bool = True) -> None:
         """End of training: the model takes the unrounded weights as its own."""
         for hook in self._hooks:
@@ -56,11 +52,17 @@ class Masters:
 
 def cast(model: Any, dtype: torch.dtype) -> None:
     """Parameters only: `model.to` would also round buffers such as the rotary frequencies."""
+    for parameter, wanted in dtypes_of(model, dtype):
+        parameter.data = parameter.data.to(wanted)
+
+
+def dtypes_of(model: Any, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, torch.dtype]]:
+    """The parameters that must change for the model to compute in `dtype`, and to what. Some stay in float32."""
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
         wanted = torch.float32 if any(re.search(pattern, name) for pattern in kept) else dtype
         if parameter.is_floating_point() and parameter.dtype != wanted:
-            parameter.data = parameter.data.to(wanted)
+            yield parameter, wanted
 
 
 @contextmanager

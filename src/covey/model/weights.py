@@ -3,7 +3,7 @@
 import copy
 import json
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.loading import BASE_NOTES, Blueprint, Quantize, open_like, reading, save
-from covey.model.precision import Masters, swapped
+from covey.model.precision import Masters, dtypes_of, swapped
 from covey.model.references import OtherAdapter, Reference, Snapshot
 from covey.model.vision import Vision, tower_of
 from covey.parallel.sharding import Sharding
@@ -41,6 +41,7 @@ class Weights:
     def __init__(self, blueprint: Blueprint, setup: Setup, trainable: bool = True) -> None:
         self._lora = setup.lora or (Lora() if blueprint.is_adapted else None)
         exact = trainable and self._lora is None
+        self._dtype = setup.dtype
         self._source, self.quantize = blueprint.source, setup.quantize or blueprint.notes.get("quantize")
         self.model = blueprint.load(
             torch.device("cpu") if setup.sharded else setup.device, setup.dtype, exact, self.quantize
@@ -102,11 +103,16 @@ class Weights:
         return self.sharding.in_step() if self.sharding else nullcontext()
 
     def finish(self) -> None:
-        """End of training. The model takes its float32 weights; under an adapter, the base goes back to what it was."""
+        """End of training. What was trained is left in float32, with the values that sampled and were evaluated.
+
+        Under an adapter, the base goes back to what it was.
+        """
         self._lent = {}
         if self.sharding:
             self.sharding.undo()
         self.release()
+        for parameter, value in self._rounded(trained_only=True):
+            parameter.data = value.float()
 
     def release(self) -> None:
         """A model passed as an object loses an unfinished adapter, so that the same call can be made again."""
@@ -117,7 +123,8 @@ class Weights:
                 parameter.requires_grad_(requires_grad)
 
     def save(self, folder: Path) -> None:
-        with self.masters.in_place():
+        """Writes the model or the adapter in the run's dtype, so that it scores as the model that was evaluated."""
+        with swapped(dict(self._rounded(trained_only=self.adapted is not None))):
             if self.adapted is None:
                 save(self.model, folder)
             else:
@@ -130,7 +137,14 @@ class Weights:
                 open_like(folder / "adapter_config.json", "adapter_model.safetensors")
                 (folder / "README.md").unlink(missing_ok=True)
                 notes = {"format": 1, "quantize": self.quantize, "fingerprint": self._fingerprint}
+                notes |= {"dtype": str(self._dtype).removeprefix("torch."), "saved_in": str(folder.absolute())}
                 (folder / BASE_NOTES).write_text(json.dumps(notes), encoding="utf-8")
+
+    def _rounded(self, trained_only: bool) -> Iterator[tuple[torch.nn.Parameter, torch.Tensor]]:
+        """Each parameter that is now wider than the run computes with, and its value as the run has it."""
+        for parameter, dtype in dtypes_of(self.model, self._dtype):
+            if parameter.requires_grad or not trained_only:
+                yield parameter, parameter.data.to(dtype)
 
 
 def fingerprint(model: Any, without: Container[str] = ()) -> dict[str, str]:

@@ -6,6 +6,8 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +16,31 @@ from safetensors import SafetensorError
 
 import covey
 from covey.errors import InputError
+from covey.observe import logs
 from covey.observe.findings.finding import Finding
 from covey.observe.rollouts import Detail, json_number, rollout_lines
 from covey.observe.watch import Observer
 from covey.records import Group, Metrics
+from covey.redaction import scrubbed
+from covey.relocation import MARKER, marker_of
 
-FORMAT = 1
+FORMAT = 2
 
 REPORT = "report.html"
-MARKER = "covey.json"
+_STEP_NOTE = "covey_step.json"  # in `model/`
 _LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "findings.jsonl")
 
 
 class RunFolder(Observer):
-    def __init__(self, path: Path, detail: Detail) -> None:
+    """A run's `out`: its settings, logs and final model."""
+
+    def __init__(self, path: Path, detail: Detail = "text") -> None:
         self.path, self._detail = path, detail
+        self._last_step: int | None = None  # in metrics.jsonl
 
     def check(self) -> None:
         """Refuses a folder in which a run would destroy something that is not a run's."""
-        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        nearest = self.nearest_existing()
         if not nearest.is_dir():
             raise InputError(f"out: {nearest} is a file. Name a folder.")
         if not os.access(nearest, os.W_OK):
@@ -40,19 +48,29 @@ class RunFolder(Observer):
         taken = [name for name in ("run.yaml", *_LOGS, "model", "checkpoints", REPORT) if (self.path / name).exists()]
         if taken and not (self.path / MARKER).exists():
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
-        if self._marker().get("format", FORMAT) > FORMAT:
+        if marker_of(self.path).get("format", FORMAT) > FORMAT:
             raise InputError(f"out: {self.path} was written by a newer covey. Upgrade covey.")
 
-    def is_finished(self) -> bool:
+    def nearest_existing(self) -> Path:
+        return next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+
+    def has_model(self) -> bool:
         return (self.path / "model").exists()
 
-    def unfinished(self) -> dict[str, Any]:
-        """The identity of the run that the folder holds, if that has made a step."""
-        has_steps = (self.path / "metrics.jsonl").exists() and '"time/step"' in self._start_of("metrics.jsonl")
-        return self.identity() if has_steps else {}
+    def model_step(self) -> int | None:
+        """The step whose weights `model/` holds. Format 1 did not record it."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads((self.path / "model" / _STEP_NOTE).read_bytes())["step"])
+        return None
+
+    def logged_steps(self) -> int:
+        with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as file:
+            return logs.last_step(file) or 0
+        return 0
 
     def identity(self) -> dict[str, Any]:
-        return dict(self._marker().get("identity") or {})
+        """What a restart of the run is compared with."""
+        return dict(marker_of(self.path).get("identity") or {})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -77,39 +95,48 @@ class RunFolder(Observer):
                         folder.rmdir()
             lock.release()
 
-    def begin(self, settings: str, identity: dict[str, Any], sizes: Mapping[str, int]) -> list[Metrics]:
-        """Cuts the logs back to these sizes, and returns the metrics that remain."""
-        marker = {"format": FORMAT, "covey": covey.__version__, "identity": identity}
+    def describe_run(self, settings: str, facts: Mapping[str, Any]) -> None:
+        """Writes `run.yaml`, and `covey.json` with these facts."""
+        marker = {"format": FORMAT, "covey": covey.__version__, **facts}
         with self._writing():
             for name, text in ((MARKER, json.dumps(marker) + "\n"), ("run.yaml", settings)):
                 (self.path / ".draft").write_text(text, encoding="utf-8")
                 (self.path / ".draft").replace(self.path / name)
-            for log in (self.path / name for name in _LOGS):
-                if not sizes.get(log.name):
-                    log.unlink(missing_ok=True)
-                elif log.exists() and log.stat().st_size > sizes[log.name]:
-                    os.truncate(log, sizes[log.name])
-        lines = []
-        with suppress(FileNotFoundError, ValueError), (self.path / "metrics.jsonl").open(encoding="utf-8") as file:
-            for line in file:
-                lines.append({name: math.nan if value is None else value for name, value in json.loads(line).items()})
-        return lines
 
-    def flushed(self) -> dict[str, int]:
-        """The size of each log, once it is safely on disk."""
-        sizes = {}
+    @cached_property
+    def superseded(self) -> Path:
+        """A new folder for what this start of the run replaces. It is made when something is put there."""
+        folders = (self.path / "superseded" / str(number) for number in count(1))
+        return next(folder for folder in folders if not folder.exists())
+
+    def rewind(self, step: int, checkpoints: Sequence[Path]) -> list[Metrics]:
+        """Moves these checkpoints, and all log lines after `step`, to `superseded`. Returns the metrics that stay."""
+        with self._writing():
+            for folder in checkpoints:
+                self.superseded.mkdir(parents=True, exist_ok=True)
+                shutil.move(folder, self.superseded)
+            for name in _LOGS:
+                self._set_aside(self.path / name, first_step=step + 1 if step else 0)
+        lines = list(logs.lines(self.path / "metrics.jsonl"))
+        self._last_step = lines[-1]["step"] if lines else None
+        return [{name: math.nan if value is None else value for name, value in line.items()} for line in lines]
+
+    def flush(self) -> None:
+        """Makes the logs outlast a loss of power."""
         for name in (name for name in _LOGS if (self.path / name).exists()):
             with self._writing(), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
-                sizes[name] = file.tell()
-        return sizes
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:
         self._append("eval_rollouts.jsonl", rollout_lines(step, groups, self._detail))
 
     def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._append("rollouts.jsonl", rollout_lines(step, groups, self._detail))
+        if step == self._last_step:  # the new line has all that the old one has
+            with self._writing(), (self.path / "metrics.jsonl").open("r+b") as file:
+                file.truncate(logs.start_of(file, step))
         self._append("metrics.jsonl", [{name: json_number(value) for name, value in metrics.items()}])
+        self._last_step = step
 
     def found(self, step: int, finding: Finding) -> None:
         self._append("findings.jsonl", [{"step": step, **vars(finding)}])
@@ -119,18 +146,34 @@ class RunFolder(Observer):
             return [json.loads(line)["kind"] for line in file]
         return []
 
-    def save(self, *parts: Callable[[Path], object]) -> None:
-        """Written under another name first, so that `model/` is whole whenever it exists."""
+    def save_model(self, step: int, *parts: Callable[[Path], object]) -> None:
+        """Writes `model/` under another name first, so that it is whole whenever it exists."""
         model, draft, former = (self.path / name for name in ("model", "model.partial", "model.former"))
         with self._writing():
             for leftover in (draft, former):
                 shutil.rmtree(leftover, ignore_errors=True)
             for write in parts:
                 write(draft)
+            (draft / _STEP_NOTE).write_text(json.dumps({"step": step}) + "\n", encoding="utf-8")
             if model.exists():
                 model.rename(former)
             draft.rename(model)
             shutil.rmtree(former, ignore_errors=True)
+
+    def _set_aside(self, log: Path, first_step: int) -> None:
+        if not log.exists():
+            return
+        with log.open("r+b") as file:
+            start = logs.start_of(file, first_step)
+            if start == file.seek(0, os.SEEK_END):
+                return
+            self.superseded.mkdir(parents=True, exist_ok=True)
+            with (self.superseded / log.name).open("wb") as copy:
+                file.seek(start)
+                shutil.copyfileobj(file, copy)
+            file.truncate(start)
+        if not start:
+            log.unlink()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -142,16 +185,7 @@ class RunFolder(Observer):
                 "and run again, to go on from the last checkpoint."
             ) from None
 
-    def _marker(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.path / MARKER).read_bytes()))
-        return {}
-
     def _append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
-        if text := "".join(json.dumps(line, default=str) + "\n" for line in lines):
+        if text := "".join(json.dumps(scrubbed(line), default=str) + "\n" for line in lines):
             with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(text)
-
-    def _start_of(self, name: str) -> str:
-        with (self.path / name).open(encoding="utf-8", errors="replace") as file:
-            return file.readline() + file.readline()

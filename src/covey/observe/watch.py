@@ -73,6 +73,9 @@ class Watch:
             observer.evaluated(step, groups)
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        """Logs a step. Recorded again, as when its evaluation is made up, it replaces its line."""
+        if self.history and self.history[-1]["step"] == step:
+            self.history.pop()
         line = {"step": step} | metrics | self._seconds | {"step": step}
         self._seconds = {}
         self.history.append(line)

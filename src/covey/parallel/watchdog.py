@@ -16,7 +16,8 @@ from covey.errors import Interrupted, first_line, inert
 
 _BEAT = 1.0  # seconds
 _SILENCE = 40.0  # without a beat, after which a rank counts as dead
-_RUNS = count()
+_GATHERING = timedelta(seconds=15)  # for all ranks to meet after an error
+_RUNS, _FAILURES = count(), count()
 
 
 class Watchdog:
@@ -24,13 +25,13 @@ class Watchdog:
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._next = rank, (rank + 1) % size
-        self._prefix = f"covey/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_RUNS)}"
+        self._prefix = f"run/{next(_RUNS)}"
         self._done, self._heard = threading.Event(), time.monotonic()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        store = self._connect()
-        threading.Thread(target=self._watch, args=[self._connect()], name="covey-watchdog", daemon=True).start()
+        store = _connect(self._prefix)
+        threading.Thread(target=self._watch, args=[_connect(self._prefix)], name="covey-watchdog", daemon=True).start()
         # A store that has vanished can leave a request hanging, so this thread never talks to it.
         threading.Thread(target=self._expect_contact, name="covey-watchdog-timer", daemon=True).start()
         try:
@@ -50,10 +51,6 @@ class Watchdog:
             raise
         finally:
             self._done.set()
-
-    def _connect(self) -> Store:
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return PrefixStore(self._prefix, TCPStore(*address, timeout=timedelta(seconds=_SILENCE)))
 
     def _watch(self, store: Store) -> None:
         last, changed = 0, time.monotonic()
@@ -80,6 +77,27 @@ class Watchdog:
         if not self._done.is_set():
             print(inert(f"error: rank {self._rank} is stopping, because {cause}"), file=sys.stderr, flush=True)
             os._exit(1)  # the main thread may be waiting in a collective, which nothing else interrupts
+
+
+def have_all_failed(size: int) -> bool:
+    """Whether all `size` ranks call this within a few seconds. If one does not, it is dead or inside a collective."""
+    if size == 1:
+        return True
+    try:
+        store = _connect(f"failure/{next(_FAILURES)}")
+        if store.add("failed", 1) == size:
+            store.set("all", "")
+        store.wait(["all"], _GATHERING)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _connect(prefix: str) -> Store:
+    """A connection to torchrun's rendezvous store."""
+    address, restarts = os.environ["MASTER_ADDR"], os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=_SILENCE))
+    return PrefixStore(f"covey/{restarts}/{prefix}", store)
 
 
 def _is_lost_contact(error: BaseException) -> bool:

@@ -20,6 +20,7 @@ from covey.rewards.worker import Outcome, users_traceback
 __all__ = ["Panel", "Round", "Tally"]
 
 _PATIENCE = 3  # steps running in which a reward, or the episode, fails on most completions
+_MOST_QUEUED_BYTES = 128 << 20
 
 
 class Panel:
@@ -69,6 +70,7 @@ class Round:
         self._sent: list[tuple[list[Call], Future[list[Outcome]]]] = []
         self._offered: set[int] = set()
         self._repeats = Counter[str]()
+        self._queued_bytes = 0
         self._errors: dict[str, Exception] = {}  # by reward: the first that `on_error` let pass
 
     def offer(self, attempts: Sequence[Attempt]) -> None:
@@ -131,6 +133,10 @@ class Round:
                     f"{call} cannot be sent its arguments ({first_line(error)}). Give it `in_process: true`."
                 ) from None
         self._sent.append((calls, self._panel.pool.submit(calls[0].scorer.name, jobs)))
+        self._queued_bytes += sum(len(packed) for packed, _ in jobs)
+        if self._queued_bytes > _MOST_QUEUED_BYTES:  # each job holds a copy of its row, which may be large
+            wait([future for _, future in self._sent])
+            self._queued_bytes = 0
 
     def _record(self, call: Call, outcome: Outcome, tally: Tally) -> None:
         scorer = call.scorer

@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
-from covey.errors import Abandoned, InputError, SamplerError
+from covey.errors import InputError
+from covey.parallel.failures import raise_on_all
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards.calling import Panel, Round, Tally
@@ -75,17 +75,11 @@ class Collector:
             pending.lanes.sampling.wait(progress, pending.sampled)
         with phase("reward") as progress:
             pending.lanes.scoring.wait(progress, pending.scored)
-        prompts, done = pending.prompts, {}
-        try:
-            tally: Any = pending.scored.result()
-            groups = zip(pending.mine, pending.sampled.result(), strict=True)
-            done = {index: with_media(group.trajectories, None) for index, group in groups}
-        except (Abandoned, SamplerError) as error:  # the other ranks are waiting to hear
-            tally = error
+        raise_on_all(self.ranks, pending.scored.exception())
+        prompts, groups = pending.prompts, zip(pending.mine, pending.sampled.result(), strict=True)
+        done = {index: with_media(group.trajectories, None) for index, group in groups}
         checksum = zlib.crc32(repr([prompt.tokens for prompt in prompts]).encode()) if self.ranks.size > 1 else 0
-        shares, tallies, checksums = zip(*self.ranks.gather((done, tally, checksum)), strict=True)
-        for failure in (each for each in tallies if isinstance(each, Exception)):
-            raise failure
+        shares, tallies, checksums = zip(*self.ranks.gather((done, pending.scored.result(), checksum)), strict=True)
         if len(set(checksums)) > 1:
             raise InputError("The processes drew different prompts. `data` must give each the same rows, in one order.")
         done = {index: trajectories for share in shares for index, trajectories in share.items()}

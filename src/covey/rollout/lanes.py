@@ -1,27 +1,27 @@
 """Where a batch's sampling and scoring run: here and now, or beside the update."""
 
 import queue
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from covey.background import start_thread
 from covey.engines.base import Progress
-from covey.errors import Abandoned, SamplerError
+from covey.errors import Abandoned
 
 T = TypeVar("T")
 
 
 class Lane:
-    """Does each job at once. What other ranks must hear of is kept in its future, and not raised."""
+    """Does each job at once. An error is kept in its future, since the other ranks must hear of it."""
 
     def start(self, work: Callable[[Progress], T], progress: Progress) -> Future[T]:
         future: Future[T] = Future()
         try:
             future.set_result(work(progress))
-        except (Abandoned, SamplerError) as error:
+        except Exception as error:
             future.set_exception(error)
         return future
 
@@ -40,8 +40,7 @@ class SideLane(Lane):
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._last: Future[Any] | None = None
         # A daemon, so that a reward which never returns cannot keep a failed run alive.
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._work, name)
 
     def start(self, work: Callable[[Progress], T], progress: Progress) -> Future[T]:
         self._last = future = Future[T]()

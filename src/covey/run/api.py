@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -43,8 +43,8 @@ def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:
     """Train a model, or go on with the run in `out`. Keywords are the keys of a run file, and override those in `file`.
 
     Rows, reward functions, a loaded model and its tokenizer can be passed as objects. A loaded model is trained in
-    place. Raises `InputError` for a mistake in the settings or data, and `UserCodeError` if a reward raises. After
-    saving a checkpoint, Ctrl-C raises `KeyboardInterrupt` and SIGTERM `SystemExit`.
+    place. Raises `InputError` for a mistake in the settings or data, and `UserCodeError` if a reward raises. Ctrl-C
+    raises `KeyboardInterrupt`, and another signal `SystemExit`. Each of these first saves the last whole step.
     """
     try:
         return execute(settings.load(None if file is None else Path(file), keys))
@@ -63,26 +63,29 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
             state = State(wiring.weights, loop.learner, ranks)
             history = keeper.begin(state, wiring.resolved())
             watch = watch_of(plan, [console, *asked_for, *observers], loop.learner.weights, history)
-            try:
-                with (
-                    watch.running(loop.steps, loop.done, plan.resolved()),
-                    console.following(loop.steps, loop.done),
-                    reusing_memory(),
-                    light_host(plan.device),
-                    stop.listening(
-                        partial(console.say, "Stopping at the next safe point. Another Ctrl-C will not wait.")
-                    ),
-                ):
-                    loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
-            except Interrupted:
-                again = f"To go on from step {keeper.saved}, run the same again with --out {plan.folder.path}"
-                console.say(f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}")
-                raise
-            if loop.done < loop.steps:
-                console.say(f"A callback ended the run after step {loop.done}.")
-            del loop, state  # and with them the optimiser, which leaves room for saving
-            wiring.weights.finish()
-            ranks.first_does(lambda: plan.folder.save(wiring.weights.save, plan.preprocessor.save_pretrained))
+            with stop.listening(partial(console.say, "Stopping at the next safe point. Another Ctrl-C will not wait.")):
+                try:
+                    with (
+                        watch.running(loop.steps, loop.done, plan.resolved()),
+                        console.following(loop.steps, loop.done),
+                        reusing_memory(),
+                        light_host(plan.device),
+                    ):
+                        loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
+                except BaseException:
+                    again = f"To go on from step {keeper.saved}, run the same again with --out {plan.folder.path}"
+                    with suppress(OSError):  # the terminal may be gone
+                        console.say(
+                            f"Stopped after step {loop.done}. {again if keeper.saved else 'There is no checkpoint.'}"
+                        )
+                    raise
+                if (done := loop.done) < loop.steps:
+                    console.say(f"A callback ended the run after step {done}.")
+                del loop, state  # and with them the optimiser, which leaves room for saving
+                wiring.weights.finish()
+                ranks.first_does(
+                    lambda: plan.folder.save_model(done, wiring.weights.save, plan.preprocessor.save_pretrained)
+                )
         console.say(f"Saved the model in {plan.folder.path / 'model'}")
         if (report := plan.folder.path / REPORT).exists():
             console.say(f"The report is {report}")
@@ -97,14 +100,19 @@ def check(run: settings.Run) -> None:
         observers_of(plan, StopRequest(), console.warned)  # refuses a tracker or callback that could not run
         out = str(plan.folder.path) if run.out else "a new folder under runs/"
         with closing(_announced(plan, keeper, console, out)) as wiring, reusing_memory():
+            keeper.check_room(wiring.weights)
             is_well = trial.try_out(wiring, keeper.steps - keeper.saved, console)
     console.say("Ready to train." + " Read the warnings first." * (not is_well), "green" if is_well else "yellow")
 
 
-def evaluate(run: settings.Run) -> dict[str, float] | None:
-    """Scores the model on `eval_data`, or without it on `data`. Talks on standard error. Later ranks give None."""
+def evaluate(run: settings.Run, settings_folder: Path | None = None) -> dict[str, float] | None:
+    """Scores the model on `eval_data`, or without it on `data`. Talks on standard error. Later ranks give None.
+
+    If the settings or the model come from a run's folder, the rows are those that the run held out.
+    """
     with joined(run.device) as ranks:
-        plan, console = Plan.of(run, ranks, training=False), Console(stderr=True, quiet=not ranks.is_first)
+        plan = Plan.of(run, ranks, training=False, settings_folder=settings_folder)
+        console = Console(stderr=True, quiet=not ranks.is_first)
         assert plan.eval_prompts is not None
         for warning in dict.fromkeys(cautions.about_prompts(plan)):
             console.warned(warning)

@@ -23,6 +23,12 @@ def about_prompts(plan: Plan) -> Iterator[str]:
             yield f"Skipping {len(skipped)} prompt(s) of over {prompts.limit} tokens; the first is {skipped[0]}."
         if prompts.first_cut:
             yield f"Prompts of over {prompts.limit} tokens lose their start; the first is {prompts.first_cut}."
+        if prompts.rows.copies:
+            yield f"Leaving out {prompts.rows.copies:,} row(s) of {prompts.rows.name} that repeat a held-out row."
+        if prompts.rows.is_evaluated_on:
+            yield f"Every row of {prompts.rows.name} is evaluated on too, so those scores are not held-out ones."
+        if prompts.rows.lost:
+            yield f"{prompts.rows.lost:,} of the rows that the run held out are no longer in {prompts.rows.name}."
     first = next(iter(plan.prompts)).row
     for name in plan.prompts.template.idle_switches(first):
         yield f"`{name}: false` has no effect: the model's chat template makes no use of it."

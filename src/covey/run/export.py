@@ -1,8 +1,6 @@
 """Turning a run's result into a plain model."""
 
-import os
 import shutil
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,33 +9,44 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError
-from covey.model.adapters import Lora, loaded_onto
+from covey.model.adapters import loaded_onto
 from covey.model.loading import Blueprint, need_bitsandbytes, save
 from covey.model.precision import cast
-from covey.model.vision import Vision, processor_of
-from covey.model.weights import Setup, Weights, check_base, fingerprint
-from covey.observe.folder import MARKER
-from covey.parallel.ranks import Ranks
-from covey.parts import Located, build
-from covey.training.checkpoints import STATE, Checkpoint
-from covey.training.state import check_fit, named_weights
+from covey.model.vision import processor_of
+from covey.model.weights import check_base, fingerprint
+from covey.observe.console import Console
+from covey.parts import Located
+from covey.run.trained import Trained
+from covey.training.signals import exiting_on_signals
 
 
-def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | None) -> None:
-    """`source` is the folder of a run, a checkpoint, a model or an adapter. An adapter is merged into its base."""
+def export(
+    source: Path, out: Path, dtype: str, console: Console, *, remote_code: bool, base: str | None, masters: bool
+) -> None:
+    """`source` is the folder of a run, a checkpoint, a model or an adapter. An adapter is merged into its base.
+
+    A run's weights are rounded as they were when it evaluated them, unless `masters` is true.
+    """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"--out: {out} already exists. Name a new folder.")
-    source = source.absolute()
-    if (source / MARKER).exists():
-        source = source / "model"
-    if (source / STATE).exists():
-        with tempfile.TemporaryDirectory(
-            prefix=".export-", dir=source.parent if os.access(source.parent, os.W_OK) else None
-        ) as folder:
-            _unpack(source, Path(folder), remote_code, base)
-            return export(Path(folder), out, dtype, remote_code, None)
     if not source.is_dir():
-        raise InputError(f"There is no folder {source}. Name a finished run's folder, a checkpoint's or an adapter's.")
+        raise InputError(f"There is no folder {source}. Name a run's folder, a checkpoint's or an adapter's.")
+    trained = Trained.at(source, console.warned, masters)
+    if masters and not (trained and trained.checkpoint):
+        raise InputError(f"--master-weights: only a checkpoint has them, and {source} has none of its last step.")
+    if trained is None:
+        _write(source.absolute(), out, dtype, remote_code, base, rounding=None)
+    else:
+        console.say(f"Using {trained}.")
+        with exiting_on_signals(), trained.as_model(remote_code, base) as folder:
+            rounding = torch.float32 if masters else trained.dtype
+            _write(folder, out, dtype, remote_code, None if trained.checkpoint else base, rounding)
+    console.say(f"Saved the model in {out}")
+
+
+def _write(
+    source: Path, out: Path, dtype: str, remote_code: bool, base: str | None, rounding: torch.dtype | None
+) -> None:
     blueprint = Blueprint.of(str(source), remote_code=remote_code, base=Located().resolve(base))
     if base and not blueprint.adapter:
         raise InputError(f"--base has no effect: {source} is not an adapter. Leave it out.")
@@ -50,7 +59,13 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | N
     elif blueprint.is_quantized:
         model = model.dequantize()
     if blueprint.adapter:
-        model = _merged(loaded_onto(model, blueprint.adapter, "model"))
+        model = loaded_onto(model, blueprint.adapter, "model")
+    if rounding is None:
+        rounding = torch.bfloat16 if blueprint.notes.get("dtype") == "bfloat16" else torch.float32
+    cast(model, rounding)
+    if blueprint.adapter:
+        cast(model, torch.float32)
+        model = _merged(model)
     cast(model, getattr(torch, dtype))
     draft = out.with_name(f"{out.name}.partial")
     try:
@@ -61,26 +76,6 @@ def export(source: Path, out: Path, dtype: str, remote_code: bool, base: str | N
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         raise InputError(f"--out: cannot write to {out}: {error.strerror}.") from None
-
-
-def _unpack(source: Path, folder: Path, remote_code: bool, base: str | None) -> None:
-    """Writes what the run would have saved, had it ended at this checkpoint."""
-    checkpoint = Checkpoint.at(source)
-    if checkpoint is None or not checkpoint.is_whole(Ranks()):
-        raise InputError(f"The checkpoint {source} is damaged. Name an earlier one.")
-    stored = checkpoint.state["model"]
-    if (model := Located().resolve(base) or stored["model"]).startswith("<"):
-        raise InputError("This run's model was passed as an object. Name its folder or hub id with --base.")
-    tokenizer = None if str(stored["tokenizer"]).startswith("<") else stored["tokenizer"]
-    blueprint, vision = Blueprint.of(model, tokenizer, remote_code), build(Vision, stored["vision"])
-    lora = stored["lora"] and build(Lora, stored["lora"])
-    weights = Weights(blueprint, Setup(torch.device("cpu"), torch.float32, lora, stored["quantize"], vision))
-    check_fit(weights, checkpoint)
-    checkpoint.read_into(named_weights(weights), Ranks())
-    weights.save(folder)
-    (processor_of(blueprint, None, vision.processor) if blueprint.sees_images else blueprint.tokenizer).save_pretrained(
-        folder
-    )
 
 
 @torch.no_grad()

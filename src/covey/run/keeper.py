@@ -7,8 +7,11 @@ from typing import Any
 
 from covey.data.feed import Place
 from covey.errors import InputError
+from covey.model.weights import Weights
 from covey.records import Metrics
-from covey.run import resume
+from covey.redaction import redacted
+from covey.relocation import marker_of
+from covey.run import disk, resume, runfile, secret_store
 from covey.run.plan import Plan
 from covey.training.checkpoints import Checkpoint, Shelf
 from covey.training.loop import Loop
@@ -26,7 +29,6 @@ class Keeper:
         self._saved, self._saved_at = 0, time.monotonic()
         self.ahead: list[Any] = []
         self._best: float | None = None  # held-out reward
-        self._generators = generators()
 
     def inspect(self) -> None:
         """Finds where the run would start, and changes nothing."""
@@ -34,17 +36,24 @@ class Keeper:
         self._ranks.first_does(folder.check)
         self.checkpoint = self._shelf.newest(self._warn)
         if self.checkpoint is None:
-            if self._ranks.first_does(folder.is_finished):
+            if self._ranks.first_does(folder.has_model):
                 raise InputError(
                     f"out: {folder.path} already holds a run, with no checkpoint to go on from. Name another folder."
                 )
-            if before := self._ranks.first_does(folder.unfinished):
+            if self._ranks.first_does(folder.logged_steps) and (before := self._ranks.first_does(folder.identity)):
                 resume.changes(before, self._identity, folder.path)
                 self._warn(f"The run in {folder.path} ended before its first checkpoint, so it starts again.")
-            return
-        changes = resume.changes(self.checkpoint.state["identity"], self._identity, folder.path)
-        self._saved, self._best = self.checkpoint.step, self.checkpoint.state["best"]
-        if changes and self._saved == self.steps and self._ranks.first_does(folder.is_finished):
+        else:
+            self._inspect(self.checkpoint)
+        plan = self._plan
+        if not (plan.run.lora or plan.blueprint.is_adapted or plan.blueprint.sees_images):  # all of it is trained
+            disk.check_room(plan, plan.blueprint.count_parameters() or 0, self._saved, self.steps)
+
+    def _inspect(self, checkpoint: Checkpoint) -> None:
+        folder = self._plan.folder
+        changes = resume.changes(checkpoint.state["identity"], self._identity, folder.path)
+        self._saved, self._best = checkpoint.step, checkpoint.state["best"]
+        if changes and self._saved == self.steps and self._ranks.first_does(folder.has_model):
             raise InputError(
                 f"out: {folder.path} already holds a finished run, and {changes[0]} Raise `steps` to go on with it, "
                 "or name another folder."
@@ -52,7 +61,7 @@ class Keeper:
         for change in changes:
             self._warn(f"Since the checkpoint: {change}")
         if all(change.startswith(("steps ", "epochs ")) for change in changes):  # or they are sampled again
-            self.ahead = self.checkpoint.ahead()
+            self.ahead = checkpoint.ahead()
         if self._saved > self.steps:
             raise InputError(
                 f"The run in {folder.path} has made {self._saved} steps, more than the {self.steps} asked."
@@ -77,50 +86,71 @@ class Keeper:
             self._ranks.first_does(lambda: stack.enter_context(self._plan.folder.locked()))
             yield
 
-    def begin(self, state: State, resolved: str) -> list[Metrics]:
+    def begin(self, state: State, settings: dict[str, Any]) -> list[Metrics]:
         """Puts the run and its logs back to the checkpoint. Returns the metrics up to there."""
-        folder, checkpoint = self._plan.folder, self.checkpoint
-        if checkpoint:
-            state.restore(checkpoint)
-        self._ranks.first_does(lambda: self._shelf.forget_after(self._saved))
-        sizes = checkpoint.state["logs"] if checkpoint else {}
-        history = self._ranks.first_does(lambda: folder.begin(resolved, self._identity, sizes))
+        folder = self._plan.folder
+        self.check_room(state.weights)
+        if self.checkpoint:
+            state.restore(self.checkpoint)
+        self._ranks.first_does(lambda: self._describe_run(settings))
+        history = self._ranks.first_does(lambda: folder.rewind(self._saved, self._shelf.folders(after=self._saved)))
+        if self._ranks.is_first and folder.superseded.exists():
+            self._warn(f"What the run had written after step {self._saved} is now in {folder.superseded}.")
         if not all(self._ranks.gather((folder.path / "run.yaml").exists())):
             raise InputError(f"out: not every machine can see {folder.path}. Name a folder that they share.")
         return history
 
+    def check_room(self, weights: Weights) -> None:
+        trained = sum(parameter.numel() for parameter in weights.trained)
+        disk.check_room(self._plan, trained, self._saved, self.steps)
+
+    def _describe_run(self, settings: dict[str, Any]) -> None:
+        folder = self._plan.folder
+        secrets, error = secret_store.store(settings, earlier=marker_of(folder.path).get("secrets"))
+        if error:
+            self._warn(
+                f"Could not keep the run's secret settings in {secret_store.folder()}: {error.strerror}. To resume, "
+                "use the run file that has them."
+            )
+        facts = {"identity": self._identity, "secrets": secrets, "holdout": self._plan.prompts.rows.holdout_record()}
+        folder.describe_run(runfile.render(redacted(settings)), facts)
+        self._shelf.redact()
+
     def save(self, loop: Loop, state: State, history: list[Metrics], width: int, ending: bool) -> None:
+        """Writes a checkpoint if one is due. A failure to write is a warning, since the run can go on without."""
         run, step = self._plan.run, loop.done
-        if not ending:  # an abandoned step may have drawn from them since
-            self._generators = generators()
-        held_out = history[-1].get("eval_reward") if step != self._saved else None
+        earlier = f"That of step {self._saved} is still whole." if self._saved else "There is none yet."
+        if step == self._saved or not run.keep_checkpoints:
+            return
+        if any(self._ranks.gather(loop.learner.stepper.is_mid_step)):
+            self._warn(f"No checkpoint is saved: the weights have had only part of step {step + 1}. {earlier}")
+            return
+        held_out = history[-1].get("eval_reward")
         if is_best := held_out is not None and (self._best is None or held_out > self._best):
             self._best = held_out
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN
         every = self._plan.interval(run.save_every, loop.steps)
-        is_due = ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0])
-        if not is_due or step == self._saved or not run.keep_checkpoints:
+        if not (ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0])):
             return
-        if ahead := loop.supply.stored():  # their rewards have drawn too
-            self._generators = generators()
-        tensors, numbers = state.capture(self._generators)
+        ahead = loop.supply.stored()
+        tensors, numbers = state.capture(generators() if ahead else loop.generators)  # their rewards have drawn too
+        settings = redacted(self._plan.resolved())
         numbers |= {
             "step": step,
             "place": loop.supply.place,
             "score": history[-1].get("eval_reward" if loop.evaluation else "reward"),
             "identity": self._identity,
-            "model": {key: self._plan.resolved()[key] for key in ("model", "tokenizer", "lora", "quantize", "vision")},
+            "model": {key: settings[key] for key in ("model", "tokenizer", "lora", "quantize", "vision")},
             "best": self._best,
             "sizes": {"tokens": min(self._ranks.gather(loop.learner.policy.micro_batch_tokens)), "width": width},
-            "logs": self._ranks.first_does(self._plan.folder.flushed),
         }
         self._saved_at = time.monotonic()
         try:
+            self._ranks.first_does(self._plan.folder.flush)
             self._shelf.write(tensors, numbers, ahead)
             self._saved = step
         except InputError as error:
-            earlier = f"That of step {self._saved} is still whole." if self._saved else "There is none yet."
-            self._warn(f"Could not save a checkpoint at step {step}: {error}. {earlier}")
+            self._warn(f"Could not save a checkpoint at step {step}: {str(error).rstrip('.')}. {earlier}")
 
     @property
     def saved(self) -> int:

@@ -15,7 +15,6 @@ from covey import parts
 from covey.data.calls import CallFormat
 from covey.data.image_template import ImageTemplate
 from covey.data.prompts import Prompts
-from covey.data.rows import EVALUATION, Rows
 from covey.data.template import Template, jinja
 from covey.engines.base import Sampling
 from covey.engines.draft import Vocabulary
@@ -31,6 +30,7 @@ from covey.rewards.context import Context
 from covey.rewards.reward import Scorer
 from covey.rollout.episodes.script import Script
 from covey.run import agents
+from covey.run.holdout import Origin, evaluated_rows, split_rows
 from covey.run.local_chat import LocalChat
 from covey.run.settings import Run
 from covey.run.teaching import Teaching
@@ -53,7 +53,7 @@ class Plan:
     teaching: Teaching = field(default_factory=Teaching)
 
     @classmethod
-    def of(cls, run: Run, ranks: Ranks, training: bool = True) -> "Plan":
+    def of(cls, run: Run, ranks: Ranks, training: bool = True, settings_folder: Path | None = None) -> "Plan":
         """Cheap checks come first, so that a mistake is reported before anything is downloaded."""
         device = choose_device(run.device)
         folder = RunFolder(ranks.gather(Path(run.out) if run.out else new_folder())[0], run.log_rollouts)
@@ -70,7 +70,8 @@ class Plan:
         }.items():
             if isinstance(name, str) and name not in names:
                 raise InputError(f"{key}: there is no reward '{name}'. {suggest(name, names)}")
-        rows, eval_rows = _rows(shaped) if training else (None, _evaluated_rows(shaped))
+        origin = None if training else Origin.of(run, settings_folder)
+        rows, eval_rows = split_rows(shaped) if training else (None, evaluated_rows(shaped, origin))
         sources = list(filter(None, (rows, eval_rows)))
         if run.parallel == "fsdp" and any(source.has_images for source in sources):
             raise InputError("`parallel: fsdp` cannot train on images, whose rows take unequal passes. Use ddp.")
@@ -93,12 +94,17 @@ class Plan:
                 replace(template, chat_template=jinja(eval_rows.data.chat_template) or template.chat_template),
                 _room(blueprint, run.eval_sampling or run.sampling, "eval_sampling"),
             )
+            if origin:
+                origin.check(run, eval_prompts)
         sampled = Sampling(max_tokens=1) if run.only_imitates else run.sampling
         prompts = eval_prompts if rows is None else Prompts(rows, template, _room(blueprint, sampled, "sampling"))
         assert prompts is not None
         plan = cls(run, ranks, folder, scorers, blueprint, vocabulary, prompts, eval_prompts, device, dtype, script)
         if training:
             plan = replace(plan, teaching=Teaching.of(run, blueprint, prompts, eval_prompts, plan.longest, ranks))
+        for each in filter(None, (prompts, eval_prompts)):
+            if each.rows.has_images and not run.engine.is_local:
+                _check_pictured_text(each)
         plan = replace(plan, terms=run.engine.terms(plan.site))
         _check_logprobs(run, plan.terms.why_no_logprobs if training else None)
         return plan
@@ -220,35 +226,24 @@ def _check_logprobs(run: Run, why_none: str | None) -> None:
         )
 
 
+def _check_pictured_text(prompts: Prompts) -> None:
+    """A vLLM server tokenises a prompt with images itself, so a control token that a message spells would be real."""
+    template = prompts.template
+    for index in range(len(prompts.rows)):
+        where, row = prompts.rows[index]
+        if row.get("images") and template.controls.is_spelt_in(template.render(row)):
+            raise InputError(
+                f"{where}: the prompt has images and spells a special token, which a vLLM server would read as the "
+                "real one. Remove it from the row, or use `engine: vllm`."
+            )
+
+
 def _template(run: Run, blueprint: Blueprint) -> Template:
     given = jinja(run.data.chat_template)
     if not blueprint.sees_images:
         return Template(blueprint.tokenizer, blueprint.embedded, given)
     processor = processor_of(blueprint, run.tokenizer, run.vision.processor, run.lora.start if run.lora else None)
     return ImageTemplate(blueprint.tokenizer, blueprint.embedded, given or processor.chat_template, processor=processor)
-
-
-def _rows(run: Run) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those to evaluate on."""
-    if run.eval_data is not None and run.data.holdout is not None:
-        raise InputError("Give `eval_data` or `data.holdout`, not both.")
-    if run.data.is_stream and run.steps is None:
-        raise InputError("The data is a stream, which has no length and so no epochs. Set `steps`, or `data.rows`.")
-    rows = Rows(run.data, run.seed)
-    return rows, rows.held_out if run.eval_data is None else _evaluated_rows(run)
-
-
-def _evaluated_rows(run: Run) -> Rows:
-    """`eval_data`, or else the rows held out of `data`, or else all of those."""
-    data = run.data if run.eval_data is None else run.eval_data.like(run.data)
-    if data.is_stream and data.holdout is None:
-        raise InputError("Evaluation needs an end, which a stream may not have. Set `rows` to the number to score.")
-    if run.eval_data is None:
-        rows = Rows(data, run.seed)
-        return rows.held_out or rows
-    if data.holdout is not None:
-        raise InputError("eval_data.holdout has no effect. To evaluate on fewer rows, set eval_data.rows.")
-    return Rows(data, run.seed, EVALUATION)
 
 
 def _room(blueprint: Blueprint, sampling: Sampling, key: str) -> int | None:

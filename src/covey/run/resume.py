@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from covey import plugins
+from covey.data.prompts import Prompts
 from covey.errors import InputError, brief
+from covey.redaction import redacted, redacted_flat
+from covey.relocation import relocated
 from covey.run.plan import Plan
 
 # Under a change to these, the stored weights, optimiser state or place in the data would mean something else.
@@ -19,12 +22,13 @@ _OBSERVERS = ("track", "callbacks")  # they leave training as it is
 
 def identity(plan: Plan) -> dict[str, Any]:
     """What is compared when a run resumes."""
-    settings = dict(_flat({key: value for key, value in plan.resolved().items() if key not in _OBSERVERS}, ""))
+    resolved = redacted(plan.resolved())
+    settings = dict(_flat({key: value for key, value in resolved.items() if key not in _OBSERVERS}, ""))
     parts = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
     parts += plan.script.code if plan.script else []
     return {
         "settings": settings,
-        "data": plan.prompts.checksum(),
+        "data": _checksum(plan.prompts),
         "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
         "demonstrations": shown.checksum() if (shown := plan.teaching.demonstrations) else None,
         "files": {file.name: zlib.crc32(file.read_bytes()) for file in map(_users_file, parts) if file},
@@ -35,10 +39,12 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
     """What has changed, in words. A change that would corrupt the run is refused."""
     remedy = f"To go on with the run in {out}, put it back. To start another, name a new `out`."
     found, parents = [], {key.rpartition(".")[0] for key in before["settings"]}
+    stored = redacted_flat(before["settings"])  # format 1 kept secrets
     for key in dict.fromkeys([*before["settings"], *now["settings"]]):
-        old, new = before["settings"].get(key), now["settings"].get(key)
+        old, new = stored.get(key), now["settings"].get(key)
         is_new_in_covey = key not in before["settings"] and key.rpartition(".")[0] in parents and "[" not in key
-        if old == new or is_new_in_covey or key in _SILENT or _has_moved(old, new):
+        is_same = new in (old, relocated(old, before["settings"].get("out"), out)) or _has_moved(old, new)
+        if is_same or is_new_in_covey or key in _SILENT:
             continue
         found.append(f"{key} was {brief(old)}, and is now {brief(new)}.")
         if any(_under(key, name) for name in _FIXED) and not (key == "model" and _is_object(old, new)):
@@ -53,6 +59,13 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> lis
     return found + [
         f"{file} has changed." for file, checksum in files if before["files"].get(file, checksum) != checksum
     ]
+
+
+def _checksum(prompts: Prompts) -> int:
+    """Copies of held-out rows count, so that a change of `eval_data` is no change of the training rows."""
+    if prompts.rows.copies and prompts.rows.with_copies:
+        prompts = Prompts(prompts.rows.with_copies, prompts.template, prompts.limit)
+    return prompts.checksum()
 
 
 def _users_file(part: Any) -> Path | None:
@@ -79,7 +92,7 @@ def _under(key: str, name: str) -> bool:
 
 
 def _has_moved(old: Any, new: Any) -> bool:
-    """A project can be carried to another machine. The weights are checked when they load."""
+    """Whether a file that is gone has turned up elsewhere. The weights are checked when they load."""
     are_paths = (
         isinstance(old, str)
         and isinstance(new, str)

@@ -1,6 +1,7 @@
 """Reading and writing run files."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ from covey import parts
 from covey.data.text import read_text
 from covey.errors import InputError, brief
 from covey.parts import FileText
+from covey.redaction import HIDDEN, leaves, remember
+from covey.relocation import marker_of, relocated, run_origin
+from covey.run import secret_store
 
 MOST_BYTES = 1 << 20
 _MOST_VALUES = 100_000
@@ -61,6 +65,7 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.0-9]+[
 
 
 def read(path: Path, repeats: bool = False) -> dict[str, Any]:
+    """The keys of a run file. A run folder's own gets its secrets back, and follows the folder if that has moved."""
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a run file. If it is data, pass it with --data.")
     try:
@@ -72,7 +77,41 @@ def read(path: Path, repeats: bool = False) -> dict[str, Any]:
     if not isinstance(settings, dict):
         found = "nothing" if settings is None else brief(settings)
         raise InputError(f"{path} should hold keys such as `model:` and `data:`, but holds {found}.")
+    if path.name == "run.yaml" and (marker := marker_of(path.parent)):
+        secret_store.restore(settings, marker.get("secrets"))
+        folder = path.absolute().parent
+        settings |= relocated(settings, run_origin(folder), folder) | {"out": str(folder)}
+    remember(settings)
     return settings
+
+
+def read_untrusted(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """As `read`, for `eval` and `serve`. A run folder may be someone else's, so only a flag lets it run model code."""
+    if path is None:
+        return {}
+    is_stored = path.name == "run.yaml" and marker_of(path.parent)
+    return _without_trust(read(path)) if is_stored and flags.get("trust_remote_code") is not True else read(path)
+
+
+def _without_trust(value: Any) -> Any:
+    """Engines and reward models have the key too."""
+    if isinstance(value, dict):
+        kept = (key for key in value if "trust_remote_code" not in str(key).replace("-", "_"))
+        return {key: _without_trust(value[key]) for key in kept}
+    return list(map(_without_trust, value)) if isinstance(value, list) else value
+
+
+def check_secrets(given: Mapping[str, Any]) -> None:
+    """Has later messages hide the secrets of these settings, and refuses one that is only a placeholder."""
+    settings = {key: value for key, value in given.items() if key not in ("data", "eval_data")}  # rows can be many
+    remember(settings)
+    for path, value in leaves(settings):
+        if isinstance(value, str) and value == HIDDEN:
+            key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
+            raise InputError(
+                f"{key} is a secret, which a run folder does not hold, and this account has no copy of it. Use the "
+                "run file that has it, or give it as a flag."
+            )
 
 
 def parse(text: str, folder: Path, repeats: bool = False) -> Any:

@@ -60,7 +60,7 @@ class Serving:
     @classmethod
     def load(cls, file: Path | None, flags: Mapping[str, Any]) -> "Serving":
         """Of a run file, only what describes the model and its sampling is read. Its `engine` is the trainer's."""
-        return cls.of({k: v for k, v in (runfile.read(file) if file else {}).items() if k != "engine"}, flags)
+        return cls.of({k: v for k, v in runfile.read_untrusted(file, flags).items() if k != "engine"}, flags)
 
     @classmethod
     def of(cls, keys: Mapping[str, Any], flags: Mapping[str, Any]) -> "Serving":

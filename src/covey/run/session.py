@@ -1,5 +1,6 @@
 """A run whose loop is its user's: the engine answers at any time, and scored groups are handed in."""
 
+import atexit
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -27,7 +28,7 @@ from covey.run.observers import observers_of, watch_of
 from covey.run.plan import Plan
 from covey.run.wiring import Wiring
 from covey.run.without_data import run_without_data
-from covey.training.signals import StopRequest
+from covey.training.signals import StopRequest, exiting_on_signals, fatal_signals, handling
 from covey.training.state import State
 
 
@@ -58,7 +59,10 @@ class Session:
             )
             self.desk = self._service.desk
             self.endpoint.shared = Conversation(self.desk)
+            self._signals = fatal_signals()
+            stack.enter_context(exiting_on_signals())
             self._stack: ExitStack | None = stack.pop_all()
+        atexit.register(self.close)  # a script may end, or fail, without closing it
 
     @property
     def done(self) -> int:
@@ -83,12 +87,15 @@ class Session:
     def close(self) -> None:
         """Saves a checkpoint and the model."""
         stack, self._stack = self._stack, None
-        with stack or ExitStack():
+        atexit.unregister(self.close)
+        with stack or ExitStack(), handling(self._signals if stack else (), lambda _: None):  # it is ending anyway
             self._service.close()
             if stack and self.done:
                 self._save(ending=True)
-                self._wiring.weights.finish()
-                self.plan.folder.save(self._wiring.weights.save, self.plan.preprocessor.save_pretrained)
+            if stack and self.done and not self._loop.learner.stepper.is_mid_step:
+                weights = self._wiring.weights
+                weights.finish()
+                self.plan.folder.save_model(self.done, weights.save, self.plan.preprocessor.save_pretrained)
 
     @contextmanager
     def _loaded(self) -> Iterator[None]:
@@ -96,6 +103,7 @@ class Session:
         if collector.audit:
             with collector.ready():
                 drawn = collector.load(prompt, self.done)
+                collector.engine.rest()
             collector.audit.check(prompt, self.done, drawn)
         with collector.ready():
             collector.engine.load(self.done)
@@ -113,10 +121,10 @@ class Session:
         try:
             learner.stepper.settings = changed_optimizer(self.run.optimizer, changes.get("optimizer") or {})
             with reusing_memory(), watch.phase("step"), watch.phase("update"):
-                metrics = learner.learn(groups)
+                metrics = learner.learn(groups, max_gap=None if lag else self._wiring.engine.max_gap)
         finally:
             learner.stepper.settings = self.run.optimizer
-        self._loop.done += 1
+        self._loop.count_step()
         watch.record(self.done, metrics | describe(groups, learner.weights) | {"lag": lag}, groups)
         self._save(ending=False)
         return dict(watch.history[-1])

@@ -22,6 +22,7 @@ from covey.objectives.recipes import recipe
 from covey.observe.rollouts import Detail
 from covey.observe.trackers.choice import AnyTracker
 from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
+from covey.redaction import remember
 from covey.rewards.reward import Reward
 from covey.rollout.chat.recording import Limits
 from covey.rollout.endpoint.address import Address
@@ -231,7 +232,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
     for key in overrides.keys() & _TRAINING_ONLY:
         raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
-    given, flags = runfile.with_shown_data(runfile.read(file)) if file else {}, dict(overrides)
+    given, flags = runfile.with_shown_data(runfile.read_untrusted(file, overrides)), dict(overrides)
     for key in (*_TRAINING_ONLY, "group_size"):
         given.pop(key, None)
     if "group_size" in flags:
@@ -263,6 +264,7 @@ _TRAINING_ONLY = {
 
 
 def _build(given: dict[str, Any]) -> Run:
+    runfile.check_secrets(given)
     if given.get("recipe") is not None:
         given["objective"] = parts.overlay(recipe(given["recipe"]), given.get("objective") or {})
     objective = given.get("objective") or {}
@@ -270,7 +272,9 @@ def _build(given: dict[str, Any]) -> Run:
         given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
-    return parts.build(Run, runfile.with_implied_data(given))
+    run = parts.build(Run, runfile.with_implied_data(given))
+    remember(parts.dump(run, Run))  # parts that were passed as objects
+    return run
 
 
 def _sampling(keys: Any) -> Any:

@@ -20,7 +20,6 @@ from covey.run.settings import Run
 from covey.training.teachers.settings import Teacher, teacher_of
 from covey.training.teachers.views import View
 
-_RETRIES = 3
 _MEASURED = 64  # of the privileged prompts, those that look longest
 
 
@@ -59,7 +58,7 @@ class Teaching:
             return Responses(prompts.template, ends, run.sampling.temperature, student.context, max_tokens)
 
         if run.demonstrations:
-            shown = _demonstrations(run, student, prompts)
+            shown = _demonstrations(run, student, prompts, held_out)
             responses = reading(run.demonstrations.max_tokens)
             tried = responses.tried(shown)
             cautions += _cut(tried, "demonstrations.max_tokens, or the model's context")
@@ -88,18 +87,17 @@ class Teaching:
         return cls(posts, cautions=cautions, **found)
 
 
-def _demonstrations(run: Run, student: Blueprint, prompts: Prompts) -> Prompts:
+def _demonstrations(run: Run, student: Blueprint, prompts: Prompts, held_out: Prompts | None) -> Prompts:
     assert run.demonstrations is not None
     data = run.demonstrations.data.styled_as(prompts.rows.data)
     if data.chat_template != prompts.rows.data.chat_template:
         raise InputError("demonstrations: they must use the chat template of `data`. Set it there.")
-    held_out = prompts.rows.held_out
     if replace(run.demonstrations.data, holdout=run.data.holdout) == run.data:
         rows = prompts.rows
     elif data.holdout is not None:
         raise InputError("demonstrations.data.holdout has no effect. Hold rows out of `data`, or name `eval_data`.")
-    elif (rows := Rows(data, run.seed)) is not None and held_out and not rows.is_stream:
-        rows = rows.without(held_out)
+    else:
+        rows = Rows(data, run.seed).without(held_out.rows) if held_out else Rows(data, run.seed)
     if rows.is_stream and run.only_imitates and run.steps is None:
         raise InputError("The demonstrations are a stream, which has no length and so no epochs. Set `steps`.")
     if rows.has_images and run.parallel == "fsdp":
@@ -119,7 +117,7 @@ def _post(teacher: Teacher, run: Run, student: Blueprint, prompts: Prompts, rank
     if teacher.url:
         if term and not term.top_k:
             raise InputError("teacher: a server gives only its likeliest tokens. Set objective.term.top_k, as to 20.")
-        server = Connection(teacher.url, teacher.timeout, _RETRIES, "teacher")
+        server = Connection(teacher.url, teacher.timeout, setting="teacher")
         top_k = min((term and term.top_k) or 0, len(student.tokenizer))
         reader = ranks.first_does(lambda: Reader.of(server, teacher.start_timeout, top_k, student.tokenizer))
         return Post(teacher, f"{reader.model} at {server.url}", reader.context, view, reader=reader)

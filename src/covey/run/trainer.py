@@ -18,7 +18,8 @@ from covey.run.without_data import REWARD
 class Trainer:
     """Takes the keys of a run file, but none about data, rewards or evaluation. With the same `out`, it resumes.
 
-    Closing it, as leaving a `with` block does, saves a checkpoint and the model.
+    Closing it saves a checkpoint and the model. Leaving a `with` block closes it, and so does the end of the program,
+    even by an error or SIGTERM.
     """
 
     def __init__(self, file: str | os.PathLike[str] | None = None, /, **keys: Any) -> None:

@@ -22,7 +22,7 @@ from covey.rollout.endpoint.server import Endpoint
 from covey.rollout.episodes.script import Script
 from covey.rollout.episodes.stage import Stage
 from covey.rollout.supply import Supply
-from covey.run import memory, runfile, tutors
+from covey.run import memory, tutors
 from covey.run.plan import Plan
 from covey.training.evaluation import Evaluation
 from covey.training.loop import Loop
@@ -112,8 +112,8 @@ class Wiring:
         supply = Supply(collector, feed, run.lag, ahead, tutors.instead_of_samples(plan, list(learner.weights)))
         return Loop(self.steps, supply, learner, evaluation, done)
 
-    def resolved(self) -> str:
-        return runfile.render(self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens})
+    def resolved(self) -> dict[str, Any]:
+        return self.plan.resolved() | {"micro_batch_tokens": self.memory.micro_batch_tokens}
 
     @property
     def updates(self) -> int:

@@ -13,12 +13,13 @@ from typing import Any
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from covey.errors import InputError, first_line
 from covey.parallel.ranks import Ranks
+from covey.redaction import redacted_flat, scrubbed
+from covey.training.tensor_files import SafeReader
 
-FORMAT = 1
+FORMAT = 2
 STATE, _AHEAD = "state.json", "ahead.json"
 _NAME = re.compile(r"step-(\d+)")
 
@@ -58,11 +59,12 @@ class Checkpoint:
 
     def shapes(self) -> dict[str, Any]:
         """The size and dtype of each tensor, by name."""
-        return dict(FileSystemReader(self.folder).read_metadata().state_dict_metadata)
+        return dict(SafeReader(self.folder).read_metadata().state_dict_metadata)
 
     def read_into(self, tensors: dict[str, Tensor], ranks: Ranks) -> None:
         with warnings.catch_warnings(action="ignore"):  # that there is only one process
-            dcp.load(tensors, checkpoint_id=self.folder, process_group=ranks.host_group, no_dist=ranks.size == 1)  # type: ignore[attr-defined]
+            reader = SafeReader(self.folder)
+            dcp.load(tensors, storage_reader=reader, process_group=ranks.host_group, no_dist=ranks.size == 1)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -73,21 +75,21 @@ class Shelf:
     keep: int
     ranks: Ranks
 
-    def folders(self) -> list[Path]:
-        """Newest first."""
+    def folders(self, after: int = 0) -> list[Path]:
+        """Those of the steps after this one, newest first."""
         found = {int(m[1]): path for path in self.folder.glob("step-*") if (m := _NAME.fullmatch(path.name))}
-        return [found[step] for step in sorted(found, reverse=True)]
+        return [found[step] for step in sorted(found, reverse=True) if step > after]
 
-    def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest one that is whole."""
-        folders = self.ranks.first_does(self.folders)
+    def newest(self, warn: Callable[[str], None], after: int = 0, or_none: bool = False) -> Checkpoint | None:
+        """The newest one that is whole. That all are damaged is an error, unless `or_none`."""
+        folders = self.ranks.first_does(lambda: self.folders(after))
         for folder in folders:
             checkpoint = self.ranks.first_does(lambda: Checkpoint.at(folder))  # noqa: B023
             if checkpoint and checkpoint.is_whole(self.ranks):
                 return checkpoint
             warn(f"The checkpoint {folder} is damaged, and is passed over.")
-        if folders:
-            raise InputError(f"Every checkpoint in {self.folder} is damaged. To start afresh, delete that folder.")
+        if folders and not or_none:
+            raise InputError(f"Every checkpoint in {self.folder} is damaged. To start afresh, move that folder away.")
         return None
 
     def write(self, tensors: dict[str, Tensor], state: dict[str, Any], ahead: Sequence[Any] = ()) -> Path:
@@ -101,7 +103,7 @@ class Shelf:
             except dcp.CheckpointException as error:  # type: ignore[attr-defined]
                 raise InputError(_cause(next(iter(error.failures.values()))[0])) from None
             if ahead:
-                ranks.first_does(lambda: _refusals(lambda: _write_json(draft / _AHEAD, ahead)))
+                ranks.first_does(lambda: _refusals(lambda: _write_json(draft / _AHEAD, scrubbed(list(ahead)))))
             names = ranks.first_does(lambda: sorted(path.name for path in draft.iterdir()))
             sums = ranks.together(lambda: {name: _checksum(draft / name) for name in names[ranks.rank :: ranks.size]})
             state = state | {"files": {name: checksum for some in sums for name, checksum in some.items()}}
@@ -111,11 +113,12 @@ class Shelf:
             raise
         return final
 
-    def forget_after(self, step: int) -> None:
-        """Removes damaged ones that a run has passed over, so that they cannot count among those kept."""
-        for folder in self.folders():
-            if int(folder.name.removeprefix("step-")) > step:
-                self._remove(folder)
+    def redact(self) -> None:
+        """Takes the secret settings out of checkpoints of format 1, which stored them."""
+        for checkpoint in filter(None, map(Checkpoint.at, self.folders())):
+            identity = checkpoint.state["identity"]
+            if (settings := redacted_flat(identity["settings"])) != identity["settings"]:
+                _write_state(checkpoint.folder, checkpoint.state | {"identity": identity | {"settings": settings}})
 
     def _clear(self, draft: Path) -> None:
         for leftover in (draft, self.folder / "removed"):
@@ -123,9 +126,7 @@ class Shelf:
         draft.mkdir(parents=True)
 
     def _commit(self, draft: Path, final: Path, state: dict[str, Any]) -> None:
-        _write_json(
-            draft / STATE, {"format": FORMAT, "checksum": zlib.crc32(json.dumps(state).encode()), "state": state}
-        )
+        _write_state(draft, state)
         flush(draft)
         draft.rename(final)
         flush(self.folder)
@@ -153,6 +154,12 @@ def flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _write_state(folder: Path, state: dict[str, Any]) -> None:
+    stored = {"format": FORMAT, "checksum": zlib.crc32(json.dumps(state).encode()), "state": state}
+    _write_json(folder / ".draft", stored)
+    (folder / ".draft").replace(folder / STATE)
 
 
 def _write_json(file: Path, value: Any) -> None:
@@ -187,5 +194,5 @@ def _checksum(file: Path) -> int | None:
 
 
 def _unreadable(file: Path, error: OSError) -> InputError:
-    """This may pass, so it must not count as damage, for which a checkpoint is deleted."""
+    """This may pass, so it must not count as damage, for which a checkpoint is passed over."""
     return InputError(f"Cannot read {file}: {error.strerror}")

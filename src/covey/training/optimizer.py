@@ -103,6 +103,7 @@ class Stepper:
     def __init__(self, settings: Optimizer, masters: Masters, total: int, ranks: Ranks | None = None) -> None:
         self.settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
         self.done = 0
+        self.is_mid_step = False  # the weights may have had only some of a step's updates
         self._steps, self._trend = 0, SpreadTrend()
         matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
         vectors = [tensor for tensor in masters.tensors if tensor.ndim <= 1]
@@ -133,6 +134,10 @@ class Stepper:
         """Call once per step, before its updates."""
         self._trend.record(self._steps, groups)
         self._steps += 1
+        self.is_mid_step = True
+
+    def end_step(self) -> None:
+        self.is_mid_step = False
 
     def rate(self, rows: int) -> float:
         trend = self._trend.factor if self.settings.follow_reward_std else 1

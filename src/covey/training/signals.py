@@ -1,19 +1,63 @@
-"""Requests to stop at the next safe moment: Ctrl-C, SIGTERM, or a callback's."""
+"""Requests to stop at the next safe moment: Ctrl-C, another signal that would end the process, or a callback's."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from queue import SimpleQueue
 from typing import Any
 
 from covey.errors import Abandoned
 
+# Besides SIGTERM: a closed terminal, and the warnings that job schedulers send before a time limit.
+_FATAL = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+
+
+def fatal_signals() -> list[int]:
+    """The signals that would now end this process. One that is ignored, as under nohup, or handled is left out."""
+    known = [getattr(signal, name) for name in _FATAL if hasattr(signal, name)]
+    return [kind for kind in known if signal.getsignal(kind) == signal.SIG_DFL]
+
+
+@contextmanager
+def handling(kinds: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
+    """Sends those signals to `handle`. Python lets only the main thread do that, so elsewhere it does nothing."""
+    process = os.getpid()
+
+    def handler(kind: int, _: Any) -> None:
+        if os.getpid() != process:  # a child that the user's code forked
+            signal.signal(kind, signal.SIG_DFL)
+            signal.raise_signal(kind)
+        handle(kind)
+
+    before = {kind: signal.signal(kind, handler) for kind in kinds if _is_main_thread()}
+    try:
+        yield
+    finally:
+        for kind, former in before.items():
+            if _is_main_thread() and signal.getsignal(kind) is handler:
+                signal.signal(kind, signal.SIG_DFL if former is None else former)
+
+
+def exiting_on_signals() -> AbstractContextManager[None]:
+    """Turns a fatal signal into `SystemExit`, so that `with` blocks and exit handlers run."""
+
+    def leave(kind: int) -> None:
+        raise SystemExit(128 + kind)
+
+    return handling(fatal_signals(), leave)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
 
 class StopRequest:
+    """Whether the run has been asked to stop, and by which signal."""
+
     def __init__(self) -> None:
-        self.signal, self._process = 0, os.getpid()
+        self.signal = 0
         self.is_finished = False
         self._heard = SimpleQueue[int]()  # a handler may put to it, but must not print
 
@@ -26,13 +70,10 @@ class StopRequest:
         """`acknowledge` is called at a first Ctrl-C, on another thread."""
         waiter = threading.Thread(target=self._await_ctrl_c, args=[acknowledge], daemon=True)
         waiter.start()
-        is_main = threading.current_thread() is threading.main_thread()
-        before = {kind: signal.signal(kind, self._note) for kind in (signal.SIGINT, signal.SIGTERM) if is_main}
         try:
-            yield
+            with handling({signal.SIGINT, signal.SIGTERM, *fatal_signals()}, self._note):
+                yield
         finally:
-            for kind, handler in before.items():
-                signal.signal(kind, signal.SIG_DFL if handler is None else handler)
             self._heard.put(0)
             waiter.join()
 
@@ -44,10 +85,7 @@ class StopRequest:
         if self._heard.get() == signal.SIGINT:
             acknowledge()
 
-    def _note(self, kind: int, _: Any) -> None:
-        if os.getpid() != self._process:  # a child that a reward forked
-            signal.signal(kind, signal.SIG_DFL)
-            signal.raise_signal(kind)
+    def _note(self, kind: int) -> None:
         if kind == signal.SIGINT == self.signal:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.signal = self.signal or kind

@@ -5,7 +5,7 @@ from typing import Any
 
 from covey.compat.shared.batches import Batches
 from covey.compat.sheet import Sheet, present
-from covey.observe.folder import MARKER
+from covey.relocation import MARKER
 
 _ALL = 1_000_000
 _STRATEGIES = {"no": "no", "false": "no", "steps": "steps", "true": "steps", "epoch": "epoch", "best": "best"}

@@ -10,11 +10,12 @@ from typing import Any
 
 import yaml
 
+from covey.observe import logs
 from covey.observe.folder import RunFolder
-from covey.observe.report import groups, logs
+from covey.observe.report import groups
 from covey.observe.report.curves import curves, phases, rounded
-from covey.observe.report.secrets import without_secrets
 from covey.observe.report.verdict import ends, verdict
+from covey.redaction import redacted
 
 TRAINING_STEPS = 20
 EVALUATIONS = 5
@@ -77,7 +78,7 @@ def _findings(lines: Iterable[logs.Line]) -> list[dict[str, Any]]:
 
 def _checksums(folder: Path) -> dict[str, str]:
     """Two runs may name the same files, and have found different things in them."""
-    identity = RunFolder(folder, "none").identity()
+    identity = RunFolder(folder).identity()
     sums = {key: identity.get(key) for key in ("data", "eval_data", "demonstrations")} | identity.get("files", {})
     return {f"checksum of {name}": str(value) for name, value in sums.items() if value is not None}
 
@@ -87,7 +88,7 @@ def _settings(path: Path) -> dict[str, str]:
         tree = yaml.load(path.read_bytes(), _LOADER)
     except (FileNotFoundError, yaml.YAMLError):
         return {}
-    return dict(_flat(without_secrets(tree), ())) if tree and isinstance(tree, dict) else {}
+    return dict(_flat(redacted(tree), ())) if tree and isinstance(tree, dict) else {}
 
 
 def _flat(value: object, keys: tuple[object, ...]) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey.observe.report.logs import Line
+from covey.observe.logs import Line
 
 POINTS = 300
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import inert
-from covey.observe.report import logs
+from covey.observe import logs
 from covey.observe.report.curves import rounded
 from covey.observe.report.turns import Turn, text_of, turns_of
 

@@ -6,11 +6,12 @@ from time import monotonic
 from typing import Any
 
 from covey.errors import InputError, first_line
-from covey.observe.folder import MARKER, REPORT
+from covey.observe.folder import REPORT
 from covey.observe.report import page
 from covey.observe.report.contents import contents
 from covey.observe.watch import Observer
 from covey.records import Group, Metrics
+from covey.relocation import MARKER
 
 _LEAST_WAIT = 5.0
 _WAIT_PER_COST = 200  # half a percent of the run, which leaves room for the last refresh

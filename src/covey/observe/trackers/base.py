@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from covey.errors import InputError, first_line, inert
-from covey.observe.report.secrets import without_secrets
 from covey.observe.report.turns import turns_of
 from covey.observe.watch import Observer
 from covey.parts import Count
 from covey.records import Group, Message, Metrics, Trajectory
+from covey.redaction import redacted
 
 Table = list[dict[str, Any]]  # a row per completion
 
@@ -76,7 +76,7 @@ class Tracking(Observer):
         with self._harmless("could not start", "The run goes on without it."):
             if caution := self._tracker.caution():
                 self._warn(caution)
-            self._writer = self._tracker.open(self._out, done, without_secrets(settings))
+            self._writer = self._tracker.open(self._out, done, redacted(settings))
 
     def evaluated(self, step: int, groups: Sequence[Group]) -> None:
         self._held_out = groups

@@ -62,7 +62,8 @@ class _Log:
         self._reached(before["step"] if before.get("id") == self._run.id else -1)
 
     def write(self, step: int, metrics: Metrics, tables: Mapping[str, Table]) -> None:
-        if step <= self._last:  # made again after a resume, and wandb cannot take back what it has
+        # wandb cannot take back a step that is made again after a resume, but the last may gain its evaluation.
+        if step < self._last or (step == self._last and "time/eval" not in metrics):
             return
         self._run.log(metrics | {name: self._table(rows) for name, rows in tables.items()})
         self._reached(step)

@@ -36,6 +36,17 @@ def lines_from(file: BinaryIO, step: int) -> Iterator[Line]:
             yield line
 
 
+def start_of(file: BinaryIO, step: int) -> int:
+    """The offset at which this step and the later ones begin, or else a last line that was cut short."""
+    offset = file.seek(0)
+    for text in file:
+        found = _STEP.match(text)
+        if (found and int(found[1]) >= step) or not text.endswith(b"\n"):
+            break
+        offset += len(text)
+    return offset
+
+
 def last_step(file: BinaryIO) -> int | None:
     size, reach = file.seek(0, os.SEEK_END), _BLOCK
     while True:

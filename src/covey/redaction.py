@@ -1,0 +1,114 @@
+"""Keeping the keys, tokens and passwords among a run's settings out of its files and off the terminal."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+HIDDEN = "(hidden)"
+KeyPath = tuple[str | int, ...]
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SECRET_NAME = re.compile(
+    r"(\b|api|access|auth|secret|private)(key|token)s?$"
+    r"|(secret|password|passwd|passphrase|credential|cookie)s?$|\b(auth|authorization|bearer|headers|pat|pwd|pass)$"
+)
+# Names of a column or of a tokenizer's token, which end the same way.
+_PLAIN_NAME = re.compile(
+    r"\b(answer|column|input|label|output|prompt|question|response|solution|sort|text) keys?$"
+    r"|\b(bos|end|eos|image|mask|pad|sep|special|start|stop|unk) tokens?$|^eval pass$"
+)
+_NUMERIC_SECRET = re.compile(r"password|passwd|api ?key")
+_OF_THE_DATA = ("columns", "when", "properties")  # their keys name columns, or the fields of a JSON schema
+
+_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+_URL = re.compile(r"\b[a-zA-Z][\w+.-]{0,30}://\S+")
+_QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&#]+=)([^&#]+)")
+_RANDOM = r"(?=[\w:+=-]{0,200}\d)(?=[\w:+=-]{0,200}[A-Za-z])(?=[\w:+=-]{0,200}?[A-Za-z0-9]{20})[\w:+=-]+"
+_RANDOM_SEGMENT = re.compile(rf"(?<=[^/]/)()({_RANDOM})(?=[/?#]|$)", re.ASCII)
+_IN_TEXT = re.compile(
+    r"(\b(?:Bearer|Basic) (?=\S*[\d=])"  # the value of a header
+    r"|(?i:(?:api[-_]?key|token|secret|password|pwd)=|--(?:api[-_]?key|token|password) ))([^\s;&]+)"
+    r"|\b()((?:sk|pk|rk|xai|xox[a-z]|glpat)-[\w-]{16,}|(?:hf|gsk|gh[a-z]|github_pat)_\w{16,}|(?:AKIA|AIza)[\w-]{16,})"
+)
+
+_known: list[str] = []  # longest first, since one may hold another
+
+
+def redacted(settings: Any, path: KeyPath = ()) -> Any:
+    """A copy of plain settings without their secrets, which are told by the key's name or by their own form."""
+    if isinstance(settings, Mapping):
+        return {key: redacted(item, (*path, key)) for key, item in settings.items()}
+    if isinstance(settings, list | tuple):
+        return [redacted(item, (*path, index)) for index, item in enumerate(settings)]
+    return _redact(path, settings)[0]
+
+
+def redacted_flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As `redacted`, for settings under dotted keys."""
+    return {key: redacted(value, tuple(key.split("."))) for key, value in settings.items()}
+
+
+def leaves(settings: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value in nested settings, with the keys and indices that lead to it."""
+    if isinstance(settings, dict | list | tuple):
+        for key, item in settings.items() if isinstance(settings, dict) else enumerate(settings):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, settings
+
+
+def secret_settings(settings: Any) -> list[tuple[KeyPath, Any]]:
+    """The place and value of each setting that `redacted` changes."""
+    return [(path, value) for path, value in leaves(settings) if _redact(path, value)[1]]
+
+
+def remember(settings: Any) -> None:
+    """Has `scrubbed` hide the secrets of these settings from now on."""
+    found = {part for path, value in leaves(settings) for part in _redact(path, value)[1]}
+    found |= set(map(unquote, found))
+    # A word or a number, such as a guessing game's `secret`, also turns up in text that has nothing to do with it.
+    distinct = {part for part in found if len(part) >= 6 and not re.fullmatch(r"[a-z_ ]{,15}|[\d.]+", part)}
+    _known[:] = sorted({*_known, *distinct} - {HIDDEN}, key=len, reverse=True)
+
+
+def scrubbed(value: Any) -> Any:
+    """Text, or plain data that holds text, without the remembered secrets. An error message may quote one."""
+    if not _known:
+        return value
+    if isinstance(value, dict):
+        return {key: scrubbed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(scrubbed, value))
+    if isinstance(value, str):
+        for secret in _known:
+            value = value.replace(secret, HIDDEN)
+    return value
+
+
+def _redact(path: KeyPath, value: Any) -> tuple[Any, list[str]]:
+    """One value as it may be shown, and the secrets that were taken out of it."""
+    names = [" ".join(_WORD.findall(key)).lower() for key in path if isinstance(key, str)]
+    if any(name in _OF_THE_DATA for name in names[:-1]):
+        names = []
+    if type(value) is int and names and _NUMERIC_SECRET.search(names[-1]):
+        return HIDDEN, [str(value)]
+    if not isinstance(value, str) or not value:
+        return value, []
+    is_named = any(_SECRET_NAME.search(name) and not _PLAIN_NAME.search(name) for name in names)
+    if is_named or re.fullmatch(_RANDOM, value, re.ASCII):
+        return HIDDEN, [value, value.split(" ")[-1]]  # the second is for `Bearer KEY`
+    found: list[str] = []
+
+    def hide(match: re.Match[str]) -> str:
+        kept, secret = (group for group in match.groups() if group is not None)
+        found.append(secret)
+        return kept + HIDDEN
+
+    def hide_in_url(match: re.Match[str]) -> str:
+        for login in _LOGIN.findall(match[0]):
+            found.extend([login, login[:-1].rpartition(":")[2]])
+        return _RANDOM_SEGMENT.sub(hide, _QUERY_VALUE.sub(hide, _LOGIN.sub("", match[0])))
+
+    shown = _IN_TEXT.sub(hide, _URL.sub(hide_in_url, value))
+    return (shown, found) if shown != value else (value, [])
