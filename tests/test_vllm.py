@@ -150,8 +150,8 @@ def test_an_adapter_reaches_vllm_alone_or_merged(train, tmp_path, capsys, archit
     if DEVICE == "cpu" and architecture in ("mixtral", "qwen3_moe"):
         pytest.skip("the CPU build has no LoRA for a mixture of experts")
     changes = {
-        "cohere": {"logit_scale": 1.0},
-        "gemma": {"tie_word_embeddings": False},
+        "cohere": {"logit_scale": 2.0},
+        "gemma": {"tie_word_embeddings": False, "initializer_range": 0.25},
         "gemma2": {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         "gpt2": {"num_key_value_heads": None, "head_dim": None},
         "granite": {"logits_scaling": 1.0},
