@@ -171,6 +171,12 @@ def unescape(escaped: str) -> str:
     return escaped.replace(_MARKER, "")
 
 
+def cut_at(escaped: str, length: int) -> str:
+    """The escaped text of the first `length` characters that the model reads."""
+    markers = accumulate(map(len, escaped.split(_MARKER)[:-1]))
+    return escaped[: length + len(_MARKER) * sum(place < length for place in markers)]
+
+
 def replace_last(escaped: str, old: str, new: str) -> str | None:
     """Replaces the last occurrence of the unescaped text `old` with the escaped text `new`. None if there is none."""
     if (start := unescape(escaped).rfind(old)) < 0:

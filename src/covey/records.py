@@ -102,6 +102,19 @@ class Transcript:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """One reply of the model, parsed from its ids. Nothing inside the reasoning is an answer or a tool call."""
+
+    text: str  # the final text; empty if the reasoning was never closed
+    reasoning: str | None = None  # without its tags; None if the reply has none
+    is_closed: bool = True  # false if the reply ended inside its reasoning
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each a `name` and its `arguments`
+    call_fault: str | None = None  # for the model: why a call that it began cannot be read
+    raw: str = ""  # the whole reply with its special tokens, and with the opening tag even if the prompt wrote that
+    reasoning_tokens: int = 0  # how many of its ids are reasoning, tags included
+
+
+@dataclass(frozen=True)
 class RewardResult:
     """What one reward made of one completion. With neither a value nor a failure, the reward does not apply."""
 
@@ -147,6 +160,7 @@ class Trajectory:
     notes: dict[str, Any] = field(default_factory=dict)  # from an episode to the rewards; neither logged nor stored
     failures: dict[str, str] = field(default_factory=dict)  # by reward, or `EPISODE_KEY`: why it has no score
     reward_notes: dict[str, str] = field(default_factory=dict)  # by the same keys: a judge's reasons, or a traceback
+    reply: Reply | None = None  # the last one; None where nothing was parsed, as for a response from the data
 
     @classmethod
     def of(cls, transcript: Transcript) -> Trajectory:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from covey.control_tokens import ControlTokens, unescape
 from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
+from covey.data.replies import ReplyParser
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
 from covey.records import Media, Message, Row
@@ -39,6 +40,11 @@ class Template:
     def controls(self) -> ControlTokens:
         """This model's control tokens."""
         return ControlTokens(self.tokenizer, self.chat_template)
+
+    @cached_property
+    def replies(self) -> ReplyParser:
+        """The parser of this model's replies."""
+        return ReplyParser(self.tokenizer, self.chat_template, self.controls, self.calls)
 
     def render(self, row: Row) -> str:
         """The prompt as escaped text, for `ids`. Pass it through `unescape` before showing it to anyone."""

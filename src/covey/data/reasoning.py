@@ -1,0 +1,112 @@
+"""How a model marks its reasoning: `<think>` tags, gpt-oss's channels, or whatever its chat template writes."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # under which templates read a message's reasoning
+
+_TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
+_QUESTION, _REASONING, _ANSWER = "zq_question", "zq_reasoning", "zq_answer"
+# For templates that drop a message's reasoning, and so cannot show how it is written.
+_KNOWN = (("<|channel>thought\n", "\n<channel|>"), ("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]"))
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """A reply is written `opening` REASONING `closing` ANSWER. Without a better source, the tags are `<think>`'s."""
+
+    opening: str = "<think>\n"
+    closing: str = "\n</think>\n\n"  # all between the reasoning and the answer, which closes it when it is forced
+    turn_header: str = ""  # what opens an assistant's turn, before either
+
+    @classmethod
+    def of(cls, tokenizer: Any, chat_template: str | None = None) -> ReasoningFormat:
+        """Learns the format by having the template write a reply with reasoning."""
+        header = written = ""
+        with suppress(Exception):  # there may be no template, or one that refuses these messages
+            header = _rendered(tokenizer, chat_template, [])
+            reply = {"role": "assistant", "content": _ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING)}
+            written = _rendered(tokenizer, chat_template, [reply])
+        opening, closing = _written_tags(header, written) or _declared_tags(tokenizer, chat_template)
+        for tag in (opening.strip(), cls(opening, closing).closing_tag):
+            header = header.partition(tag)[0] if header.partition(tag)[0].strip() else header
+        start = max((tag.start() for tag in _TAG.finditer(header)), default=0)  # past the end of the user's turn
+        return cls(opening, closing, header[start:].strip())
+
+    @property
+    def opening_tag(self) -> str:
+        return self.opening.strip()
+
+    @property
+    def closing_tag(self) -> str:
+        """The tag that ends the reasoning."""
+        return found[0] if (found := _TAG.search(self.closing)) else self.closing.strip()
+
+    @property
+    def answer_header(self) -> str:
+        """What a model with channels writes between the closing tag and its answer."""
+        return self.closing.partition(self.closing_tag)[2].strip()
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether the answer has a header of its own, as gpt-oss's `final` channel does."""
+        return bool(self.answer_header)
+
+    def answer_in(self, text: str) -> str:
+        """The answer among the messages that are not reasoning: the last one's body, where there are channels."""
+        if not self.has_channels:
+            return text
+        body_tag = _TAG.findall(self.answer_header)[-1]
+        bodies = [message.partition(body_tag)[2] for message in text.split(self.closing_tag) if body_tag in message]
+        if bodies:
+            return bodies[-1]
+        is_header = bool(_TAG.search(text)) or self.answer_header.startswith(text.strip())
+        return "" if is_header else text
+
+
+def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str, str]]) -> str:
+    """What follows the question."""
+    messages = [{"role": "user", "content": _QUESTION}, *replies]
+    text = tokenizer.apply_chat_template(
+        messages, chat_template=chat_template, add_generation_prompt=not replies, tokenize=False
+    )
+    return str(text).rpartition(_QUESTION)[2]
+
+
+def _written_tags(header: str, written: str) -> tuple[str, str] | None:
+    before, found, after = written.partition(_REASONING)
+    closing, answered, _ = after.partition(_ANSWER)
+    if not (found and answered and _TAG.search(closing)):
+        return None
+    shared = next(at for at in count() if at == len(before) or header[at : at + 1] != before[at])
+    shared = min([shared, *(tag.start() for tag in _TAG.finditer(before) if tag.start() < shared < tag.end())])
+    if before[shared:].strip():
+        return before[shared:], closing
+    tags = list(_TAG.finditer(before))  # the generation prompt has the opening too
+    return (before[tags[-1].start() :], closing) if tags else None
+
+
+def _declared_tags(tokenizer: Any, chat_template: str | None) -> tuple[str, str]:
+    """Those of the tokenizer's `response_template`, or known ones that its template mentions."""
+    fields = {} if chat_template else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    for field in (fields[key] for key in REASONING_KEYS if key in fields):
+        opening, closing = (_literal(field, end) for end in ("open", "close"))
+        if opening and closing and opening.strip() != "<think>":
+            return opening, closing
+    source = str(chat_template or tokenizer.chat_template)
+    known = (tags for tags in _KNOWN if tags[1].strip() in source)
+    return next(known, (ReasoningFormat.opening, ReasoningFormat.closing))
+
+
+def _literal(field: dict[str, Any], end: str) -> str | None:
+    """A delimiter of a response template, if it is plain text but for optional white space."""
+    if isinstance(field.get(end), str):
+        return str(field[end])
+    pattern = re.sub(r"\\[sn][*?+]", "", field.get(f"{end}_pattern") or "")
+    text = re.sub(r"\\(\W)", r"\1", pattern).replace("\\n", "\n")
+    return text if text and re.fullmatch(pattern, text) else None
