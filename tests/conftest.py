@@ -28,6 +28,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs vLLM")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Runs keep their secret settings there, and not in the home of whoever runs the tests."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))

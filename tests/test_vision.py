@@ -1,6 +1,7 @@
 """Models with images, against their stock processor and forward pass."""
 
 import io
+import socket
 
 import numpy as np
 import pytest
@@ -219,3 +220,9 @@ def test_a_placeholder_that_a_message_spells_stays_text(train, start, images):
     special = tokenizer.added_tokens_decoder
     assert [token for token in spelt if token in special] == [token for token in harmless if token in special]
     assert result.metrics[0]["sampler_gap"] < 1e-4
+
+
+def test_a_server_is_refused_for_a_prompt_with_images_that_spells_a_token(train, start, no_weights):
+    rows = [{"question": question, "image": picture(0)} for question in ("what", "what is <end>")]
+    with socket.create_server(("127.0.0.1", 0)) as idle, pytest.raises(InputError, match=r"row 2.*spells a special"):
+        train(model=start, data=rows, engine={"use": "server", "url": f"http://127.0.0.1:{idle.getsockname()[1]}"})
