@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from covey.data.template import Template
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
+from covey.engines.draft import Vocabulary
 from covey.errors import InputError
 from covey.parallel.failures import raise_on_all
 from covey.parallel.ranks import Ranks
@@ -16,6 +18,7 @@ from covey.rewards.calling import Panel, Round, Tally
 from covey.rollout.audit import Audit, Drawn
 from covey.rollout.episodes.stage import Stage
 from covey.rollout.lanes import Lanes
+from covey.rollout.parsing import parse_sampled
 
 Phases = Callable[[str], AbstractContextManager[Progress]]
 Scored = tuple[list[Group], Tally]
@@ -43,6 +46,8 @@ class Collector:
     sampling: Sampling
     group_size: int
     seed: tuple[int, ...]
+    template: Template
+    vocabulary: Vocabulary
     ranks: Ranks = field(default_factory=Ranks)
     ready: Callable[[], AbstractContextManager[None]] = nullcontext  # makes room for sampling, and gathers the weights
     audit: Audit | None = None
@@ -104,7 +109,9 @@ class Collector:
             self.stage.play(self.engine, self.sampling, attempts, progress, finished)
         else:
             requests = [Request(prompt.tokens, self.sampling, key, prompt.media) for prompt, key in attempts]
-            self.engine.sample(requests, progress, lambda at, done: finished(at, single_turn(attempts[at][0], done)))
+            self.engine.sample(
+                requests, progress, lambda at, done: finished(at, self._single_turn(attempts[at][0], done))
+            )
         groups = [
             Group(p, [trajectories[at * size + member] for member in range(size)]) for at, p in enumerate(prompts)
         ]
@@ -113,16 +120,16 @@ class Collector:
                 self.stage.script.settle(group.trajectories)
         return groups
 
-
-def single_turn(prompt: Prompt, completion: Completion) -> Trajectory:
-    return Trajectory(
-        [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs, prompt.media)],
-        [*prompt.messages, {"role": "assistant", "content": completion.text}],
-        completion.text,
-        completion.finish,
-        completion.entropy,
-        completion.version,
-    )
+    def _single_turn(self, prompt: Prompt, completion: Completion) -> Trajectory:
+        return Trajectory(
+            [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs, prompt.media)],
+            [*prompt.messages, {"role": "assistant", "content": completion.text}],
+            completion.text,
+            completion.finish,
+            completion.entropy,
+            completion.version,
+            reply=parse_sampled(self.template, self.vocabulary, prompt.tokens, completion.tokens, self.sampling),
+        )
 
 
 def with_media(trajectories: list[Trajectory], prompt: Prompt | None) -> list[Trajectory]:

@@ -3,11 +3,11 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from covey.data.feed import Feed, Place
-from covey.records import Group, Prompt, Trajectory, Transcript
+from covey.records import Group, Prompt, Reply, Trajectory, Transcript
 from covey.rewards.calling import Tally
 from covey.rollout.collector import Collector, Pending, Phases, Scored, with_media
 from covey.rollout.lanes import Lane, Lanes, SideLane
@@ -103,7 +103,8 @@ class Supply:
 def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
     def plain(trajectory: Trajectory) -> dict[str, Any]:
         columns = [(t.tokens, t.mask, t.logprobs, t.temperatures) for t in trajectory.transcripts]
-        return {key: value for key, value in vars(trajectory).items() if key != "notes"} | {"transcripts": columns}
+        kept = {key: value for key, value in vars(trajectory).items() if key != "notes"}
+        return kept | {"transcripts": columns, "reply": trajectory.reply and asdict(trajectory.reply)}
 
     return {
         "groups": [list(map(plain, group.trajectories)) for group in groups],
@@ -117,4 +118,5 @@ def _trajectory(plain: dict[str, Any]) -> Trajectory:
         Transcript(tuple(tokens), tuple(mask), tuple(logprobs), None, tuple(temperatures))
         for tokens, mask, logprobs, temperatures in plain["transcripts"]
     ]
-    return replace(Trajectory(**plain), transcripts=transcripts)
+    reply = Reply(**plain["reply"]) if plain.get("reply") else None  # format 1 has none
+    return Trajectory(**plain | {"transcripts": transcripts, "reply": reply})

@@ -75,14 +75,27 @@ class Wiring:
             stage = stack.enter_context(closing(self._stage(plan.script))) if plan.script else None
             self.close = stack.pop_all().close
         audit = None if self.engine.max_gap is None else Audit(self.engine, self._scoring(1.0).logprobs, ranks)
-        seed = (run.seed, _TRAINING)
         self.collector = Collector(
-            self.engine, self.panel, run.sampling, run.group_size, seed, ranks, self._ready, audit, stage
+            self.engine,
+            self.panel,
+            run.sampling,
+            run.group_size,
+            seed=(run.seed, _TRAINING),
+            template=plan.prompts.template,
+            vocabulary=plan.vocabulary,
+            ranks=ranks,
+            ready=self._ready,
+            audit=audit,
+            stage=stage,
         )
 
     def evaluation(self, prompts: Prompts, collector: Collector | None = None) -> Evaluation:
         run = self.plan.run
-        keys = {"sampling": run.eval_sampling or run.sampling, "seed": (run.seed, _EVALUATION)}
+        keys = {
+            "sampling": run.eval_sampling or run.sampling,
+            "seed": (run.seed, _EVALUATION),
+            "template": prompts.template,
+        }
         collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
         return Evaluation(prompts, collector, run.eval_pass, self.plan.interval(run.eval_every, self.steps))
 

@@ -19,6 +19,7 @@ from covey.errors import InputError, LimitReached
 from covey.records import Message
 from covey.rollout.chat.history import Context, History
 from covey.rollout.chat.question import Question, Turn
+from covey.rollout.parsing import parse_sampled
 
 _END_OF_THOUGHT = "</think>"
 MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
@@ -61,7 +62,7 @@ class Conversation:
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
         def turns() -> list[Turn]:
-            made = [self._turn(question, tokens, forced, completions[index]) for index in range(question.n)]
+            made = [self._turn(question, context, tokens, forced, completions[index]) for index in range(question.n)]
             for turn in made:
                 self._history.remember(context, (*tokens, *turn.completion.tokens), turn.message)
             self._answered(made)
@@ -130,10 +131,17 @@ class Conversation:
         is_closed = self.desk.template.render(question.row).rstrip().endswith(_END_OF_THOUGHT)  # thinking is off
         return opening.lstrip().removeprefix(_END_OF_THOUGHT).lstrip() if is_closed else opening
 
-    def _turn(self, question: Question, tokens: tuple[int, ...], forced: str, completion: Completion) -> Turn:
+    def _turn(
+        self, question: Question, context: Context, tokens: tuple[int, ...], forced: str, completion: Completion
+    ) -> Turn:
+        ids, tools = (
+            (*tokens[len(context.tokens) :], *completion.tokens),
+            question.tools if question.reads_calls else (),
+        )
+        reply = parse_sampled(self.desk.template, self.desk.vocabulary, context.tokens, ids, question.sampling, tools)
         message: Message = {"role": "assistant", "content": forced + completion.text}
         if not (question.reads_calls and self.desk.template.calls):
-            return Turn(question, tokens, completion, message)
+            return Turn(question, tokens, completion, message, reply)
         text = forced + self.desk.vocabulary.completion(completion.tokens, question.sampling, special=True)
         parsed = self.desk.template.calls.parse(text, question.tools)
         if parsed.calls:
@@ -144,4 +152,4 @@ class Conversation:
                 for at, call in enumerate(parsed.calls[: 1 if question.one_call else None])
             ]
             message |= {"content": parsed.content, "tool_calls": calls}
-        return Turn(question, tokens, completion, message, parsed.fault)
+        return Turn(question, tokens, completion, message, reply, parsed.fault)

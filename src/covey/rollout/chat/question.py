@@ -9,7 +9,7 @@ from covey import parts
 from covey.data.messages import conversation, text_of
 from covey.engines.base import Completion, Sampling
 from covey.errors import InputError, brief, first_line
-from covey.records import Message, Row
+from covey.records import Message, Reply, Row
 from covey.rollout.chat.signatures import described
 
 Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
@@ -45,6 +45,7 @@ class Turn:
     context: tuple[int, ...]
     completion: Completion
     message: Message
+    reply: Reply
     fault: str | None = None  # why a tool call in it could not be read
 
 

@@ -93,6 +93,7 @@ class Recording(Conversation):
             counts={"turns": len(turns), "sequences": len(transcripts), **self.counts},
             opening=len(turns[0].question.messages) if turns else len(messages),
             notes=self.notes,
+            reply=last.reply if last else None,
         )
 
     def _count(self, change: int) -> None:
