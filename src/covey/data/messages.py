@@ -1,12 +1,14 @@
-"""Conversations, in the spellings that datasets use."""
+"""Conversations and tools, in the spellings of datasets, OpenAI's API and transformers."""
 
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from covey.errors import InputError, brief
+from covey.data.reasoning import REASONING_KEYS
+from covey.errors import InputError, brief, first_line
 from covey.records import Message
 
 _ROLES = {
@@ -14,6 +16,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "bot", "model"), "assistant"),
     **dict.fromkeys(("function_response", "observation", "observations", "tool_response"), "tool"),
 }
+_OPENAI_ROLES = {"developer": "system", "function": "tool"}
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
 _CALLS = ("function_call", "tool_call")
 _SPELLINGS = ("role", "from", "content", "value")
 _TEXT_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=['"}\]])\s+(?=['"{\[])""")
@@ -43,7 +47,133 @@ def _python(text: str) -> Any:
     """NumPy prints an array without commas, and that is what pandas and `datasets` then save in a table."""
     if len(text) > _MOST_SYNTAX and len(_TEXT_OR_GAP.sub("", text)) > _MOST_SYNTAX:
         raise InputError("is not JSON, and has too many items to be read as Python. Write it as JSON.")
-    return ast.literal_eval(_TEXT_OR_GAP.sub(lambda match: match[1] or ", ", text))
+    tree = ast.parse(_TEXT_OR_GAP.sub(lambda match: match[1] or ", ", text).lstrip(" \t"), mode="eval")
+    return ast.literal_eval(_WithoutArrays().visit(tree) if "array(" in text else tree)
+
+
+class _WithoutArrays(ast.NodeTransformer):
+    """Reads `array([1, 2], dtype=object)`, as NumPy prints a list inside a mapping, as that list."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def plain(value: Any) -> Any:
+    """A deep copy made of dicts and lists, also of NumPy's arrays and the OpenAI SDK's objects."""
+    if isinstance(value, str):
+        return value
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def standard_messages(turns: Iterable[Any], strict: bool = False) -> list[Message]:
+    """A conversation in transformers' spelling, with any reasoning under `reasoning_content`. Nothing is shared.
+
+    `strict` is for requests, where an unknown role or an unreadable call is an error. A row keeps those for its template.
+    """
+    try:
+        messages = conversation([_from_openai(turn, strict) for turn in _without_reasoning_items(map(plain, turns))])
+        for message in messages:
+            message["role"] = _OPENAI_ROLES.get(message["role"], message["role"])
+            if strict and message["role"] not in _STANDARD_ROLES:
+                roles = ", ".join((*_STANDARD_ROLES, *_OPENAI_ROLES))
+                raise InputError(f"a message's role must be one of {roles}, not {brief(message['role'])}.")
+            if isinstance(message["content"], list) and all(part["type"] == "text" for part in message["content"]):
+                message["content"] = text_of(message["content"])
+            if "tool_calls" in message:
+                message["tool_calls"] = [_standard_call(call, strict) for call in message["tool_calls"]]
+    except RecursionError:
+        raise InputError("the messages are nested too deeply.") from None
+    return messages
+
+
+def standard_tool(tool: Any, strict: bool = False) -> dict[str, Any]:
+    """A tool as `{"type": "function", "function": ...}`. Unless `strict`, a schema without a name is left as it is."""
+    tool = plain(tool)
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        if strict or not isinstance(tool, dict):
+            raise InputError(f"a tool must be a function, or a schema with a name, not {brief(tool)}.")
+        return tool
+    # The Responses API has the function's keys beside `type`.
+    function = {k: v for k, v in function.items() if v is not None and (k, v) != ("type", "function")}
+    if isinstance(function.get("parameters"), str):
+        with suppress(ValueError):
+            function["parameters"] = json.loads(function["parameters"])
+    return {"type": "function", "function": function}
+
+
+def _without_reasoning_items(turns: Iterable[Any]) -> list[Any]:
+    """The Responses API has reasoning as an item of its own, before the message or call that it belongs to."""
+    kept: list[Any] = []
+    reasoning = ""
+    for turn in turns:
+        if isinstance(turn, dict) and turn.get("type") == "reasoning":
+            reasoning += _reasoning_in(turn.get("content") or turn.get("summary") or "")
+        else:
+            kept.append(turn | {"reasoning_content": reasoning} if reasoning and isinstance(turn, dict) else turn)
+            reasoning = ""
+    return [*kept, {"role": "assistant", "reasoning_content": reasoning}] if reasoning else kept
+
+
+def _reasoning_in(content: Any) -> str:
+    if isinstance(content, dict):
+        return _reasoning_in(content.get("text") or content.get("thinking") or content.get("reasoning") or "")
+    return "".join(map(_reasoning_in, content)) if isinstance(content, list) else str(content)
+
+
+def _from_openai(turn: Any, strict: bool) -> Any:
+    """The turn as `conversation` reads it."""
+    if not isinstance(turn, dict):
+        return turn
+    keys = {key: value for key, value in turn.items() if value is not None}
+    if "role" not in keys and keys.get("type") == "function_call":
+        call = {"id": keys.get("call_id"), "name": keys.get("name"), "arguments": keys.get("arguments")}
+        keys = {"role": "assistant", "tool_calls": [call], "reasoning_content": keys.get("reasoning_content", "")}
+    elif "role" not in keys and keys.get("type") == "function_call_output":
+        keys = {"role": "tool", "content": keys.get("output", ""), "tool_call_id": keys.get("call_id")}
+    if (call := keys.pop("function_call", None)) and not keys.get("tool_calls"):
+        keys["tool_calls"] = [call]
+    if keys.get("tool_calls"):
+        calls = keys["tool_calls"]
+        keys["tool_calls"] = [calls] if isinstance(calls, dict) else structured(calls, "tool_calls")
+    given = [keys.pop(key) for key in REASONING_KEYS if isinstance(keys.get(key), str)]
+    if isinstance(parts := keys.get("content"), list):
+        thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
+        keys["content"] = [part for part in parts if part not in thoughts]
+        given.append(_reasoning_in(thoughts))
+    if reasoning := next(filter(None, given), None):
+        keys["reasoning_content"] = reasoning
+    is_result = keys.get("role") in ("tool", "function")
+    if is_result and isinstance(keys.get("content"), dict | int | float):
+        keys["content"] = json.dumps(keys["content"], ensure_ascii=False, default=str)
+    if not keys.keys() & {"content", "value"} and (strict or is_result or reasoning or "refusal" in keys):
+        keys["content"] = keys.pop("refusal", "")
+    return keys
+
+
+def _standard_call(call: Any, strict: bool) -> Any:
+    try:
+        function = call.get("function") or call
+        name, arguments = function["name"], function.get("arguments") or {}
+        if not isinstance(name, str):
+            raise TypeError(f"its name is {brief(name)}")
+        if strict or isinstance(arguments, str):
+            arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
+        if not strict and "arguments" not in function and function.keys() - {"name", "type", "id"}:
+            return call  # its arguments have another name, which its own template may read
+        standard = {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        if strict:
+            raise InputError(f"a tool call needs a function's name and its arguments: {first_line(error)}") from None
+        return call
+    return ({"id": call["id"]} if call.get("id") else {}) | standard
 
 
 def conversation(turns: list[Any]) -> list[Message]:
@@ -92,6 +222,8 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "text", "text": part}
     keys = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
     kind = str(keys.get("type") or next(iter(keys), "")).removeprefix("input_").removesuffix("_url")
+    if kind in ("output_text", "refusal"):
+        kind, keys = "text", {"text": keys.get("text", keys.get("refusal"))}
     if kind == "text" and isinstance(keys.get("text"), str):
         return {"type": "text", "text": keys["text"]}
     if kind == "image":
