@@ -1,7 +1,7 @@
 """Fast-LLM's `grpo` section, and the little of its other sections that means the same here."""
 
 from covey.compat.dialect import Dialect, Keys
-from covey.compat.option import honoured, idle, spelt, table
+from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.shared.optimizer import optimizer
 from covey.compat.sheet import Sheet, present
 
@@ -17,6 +17,15 @@ OPTIONS = table(
     spelt("optimizer.weight_decay", "weight_decay", 0.01),
     *(spelt("optimizer.beta_1", "adam_beta1", 0.9), spelt("optimizer.beta_2", "adam_beta2", 0.999)),
     spelt("optimizer.gradient_norm_clipping", "max_grad_norm", 1.0),
+    *refused("covey has no z-loss", "model.base_model.logit_z_loss model.base_model.head.logit_z_loss"),
+    *refused(
+        "change the model's own files instead",
+        "model.base_model.logits_scale_factor model.base_model.head.logits_scale_factor",
+        accepted=1.0,
+    ),
+    *refused(
+        "ask for an adapter with --lora.rank", "model.base_model.peft.type model.base_model.transformer.peft.type"
+    ),
     *idle(
         "Fast-LLM trains on stored samples, and covey draws its own. Give the model, data, rewards and batch as flags",
         "model.* pretrained.* training.* run.* batch.* data.* schedule.* profiling.* type",

@@ -1,6 +1,6 @@
 """Another tool's option, and the tables that list many."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ class Option:
     role: str = ""  # the name under which the translation reads it
     maps_to: str = ""
     note: str = ""
+    # Of an option without effect: given a value that would change the result after all, the reason to refuse it.
+    objection: Callable[[Any], str | None] | None = None
 
 
 def honoured(prefix: str = "", /, **defaults: Any) -> Iterator[Option]:
@@ -30,9 +32,9 @@ def spelt(name: str, role: str, default: Any = None, note: str = "") -> Option:
     return Option(name, "honoured", default, role, ROLES[role].maps_to, note or ROLES[role].note)
 
 
-def idle(note: str, names: str) -> Iterator[Option]:
+def idle(note: str, names: str, objection: Callable[[Any], str | None] | None = None) -> Iterator[Option]:
     """A name that ends in `*` stands for all that start so."""
-    return (Option(name, "no_effect", note=note) for name in names.split())
+    return (Option(name, "no_effect", note=note, objection=objection) for name in names.split())
 
 
 def refused(note: str, names: str, accepted: Any = None) -> Iterator[Option]:

@@ -61,6 +61,8 @@ class Sheet:
                 self._values[name] = None if value is None else _typed(ROLES[option.role].kind, value, name)
             except InputError as error:
                 self.problems[name] = str(error).removeprefix(name).lstrip(": ")
+        elif option.objection and (why := option.objection(value)):
+            self.problems[name] = why
         elif option.status == "no_effect":
             self.idle[name] = option.note
         elif (value.lower() if isinstance(value, str) else value) not in _OFF and not _same(value, option.default):

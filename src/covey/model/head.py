@@ -137,7 +137,7 @@ class Head:
         """Forward functions that make `layer` give float32. peft may have wrapped it, or put an adapter beside it."""
         if layer is None:
             return {}
-        forwards = {
+        forwards: dict[nn.Module, partial[Any]] = {
             module: partial(_float32_linear, module)
             for module in layer.modules()
             if type(module) is nn.Linear

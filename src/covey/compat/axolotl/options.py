@@ -1,5 +1,8 @@
 """Axolotl's options, with its defaults. A dot stands for a section."""
 
+import re
+from typing import Any
+
 from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
@@ -11,6 +14,16 @@ _OF_THE_SERVER = (
     "enforce_eager",
 )
 _OWN_PACE = "covey's `lag` syncs the weights at every step, and trains on whole batches"
+# These choose kernels or report results. NeMo Gym's does nothing until `nemo_gym_enabled`, which is refused.
+_HARMLESS_PLUGIN = re.compile(r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|swanlab|lm_eval|nemo_gym)\.")
+
+
+def _may_change_training(plugins: Any) -> str | None:
+    for plugin in plugins if isinstance(plugins, list) else [plugins]:
+        if not _HARMLESS_PLUGIN.match(str(plugin)):
+            return f"covey cannot load {plugin!r}, which may change the training. Leave it out."
+    return None
+
 
 OPTIONS = table(
     *(spelt("rl", "rlhf_type"), spelt("base_model", "model"), spelt("tokenizer_config", "tokenizer")),
@@ -21,7 +34,7 @@ OPTIONS = table(
     *(spelt("lora_modules_to_save", "modules_to_save"), spelt("peft_use_rslora", "use_rslora")),
     *(spelt("lora_target_parameters", "target_parameters"), *honoured(lora_alpha=None, load_in_4bit=False)),
     # Data
-    *honoured(datasets=None, test_datasets=None, chat_template_jinja=None),
+    *honoured(datasets=None, test_datasets=None, chat_template_jinja=None, special_tokens=None),
     spelt("chat_template", "chat_template", "tokenizer_default", "chatml and jinja. Other names mean the model's own."),
     *(spelt("val_set_size", "holdout", 0.0), spelt("shuffle_merged_datasets", "shuffle", True)),
     *(*honoured("trl.", chat_template_kwargs=None), *honoured(chat_template_kwargs=None)),
@@ -60,6 +73,7 @@ OPTIONS = table(
         spelt("vllm.dtype", "vllm_dtype", "auto"),
     ),
     *(spelt("fsdp_config", "fsdp"), spelt("tensor_parallel_size", "model_parallel_size")),
+    *(*honoured(context_parallel_size=None), spelt("sequence_parallel_degree", "context_parallel_size")),
     # Saving
     *honoured(output_dir="./model-out", save_strategy=None, save_steps=None, saves_per_epoch=None, save_total_limit=4),
     *honoured(eval_strategy=None, eval_steps=None, evals_per_epoch=None),
@@ -68,9 +82,13 @@ OPTIONS = table(
     spelt("wandb_project", "wandb_project", None, "It turns wandb on."),
     *idle(shared.KERNELS, "trl.use_liger_loss flash_attention attn_implementation sdp_attention xformers_attention"),
     *idle(shared.KERNELS, "flex_attention gc_steps cut_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel"),
-    *idle("covey loads none of Axolotl's plugins. Their own options are known or refused one by one", "plugins"),
+    *idle(
+        "covey loads no plugin of Axolotl's, and refuses any that is not for kernels or reports",
+        "plugins",
+        _may_change_training,
+    ),
     *idle(shared.FROM_FILES, "model_type tokenizer_type processor_type tokenizer_use_fast lora_fan_in_fan_out"),
-    *idle("covey pads nothing, and finds the token that ends a turn in the chat template", "special_tokens eot_tokens"),
+    *idle("covey pads nothing, and finds the token that ends a turn in the chat template", "eot_tokens"),
     *idle(shared.LOADER, "dataset_prepared_path skip_prepare_dataset dataset_processes hf_use_auth_token"),
     *idle("Axolotl does not apply it to GRPO's rows either", "sequence_len train_on_inputs remove_unused_columns"),
     *idle("Axolotl does not read it either. vllm.max_model_len sets the engine's", "trl.vllm_max_model_len"),
@@ -80,7 +98,7 @@ OPTIONS = table(
     *idle(shared.KERNELS, "eager_attention activation_offloading low_cpu_mem_usage"),
     *idle(shared.TRACKER, "use_mlflow use_comet"),
     *idle(shared.UNPADDED, "sample_packing eval_sample_packing pad_to_sequence_len"),
-    *idle(shared.SEQUENCES, "context_parallel_size sequence_parallel_degree heads_k_stride"),
+    *idle(shared.SEQUENCES, "heads_k_stride"),
     *idle(shared.IN_PROCESS, "vllm.device vllm.serve_module trl.vllm_device"),
     *idle(
         _OWN_PACE, "trl.use_data_producer trl.vllm_sync_interval trl.streaming_partial_batch trl.streaming_min_groups"

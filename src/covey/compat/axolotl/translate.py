@@ -59,9 +59,30 @@ def _data(sheet: Sheet) -> Keys:
     else:
         sheet.given("chat_template")
     template = sheet["chat_template_jinja"] or (_CHATML if name == "chatml" else None)
+    _check_special_tokens(sheet, template)
     return _listed(sheet, "datasets") | present(
         chat=False, chat_template=template, template_args=sheet["chat_template_kwargs"]
     )
+
+
+def _check_special_tokens(sheet: Sheet, template: str | None) -> None:
+    """Refuses a start or end token that would change the prompts, or where a completion stops."""
+    tokens = sheet.peek("special_tokens") or {}
+    sheet.excuse("covey pads nothing, and takes the tokenizer's own start and end tokens", "special_tokens")
+    if not (sheet.is_live and tokens.keys() & {"bos_token", "eos_token"}):
+        return
+    from covey.model.loading import Blueprint
+
+    source = sheet.overrides.get("tokenizer") or sheet.peek("tokenizer")
+    tokenizer = Blueprint.of(sheet.model, source, remote_code=bool(sheet.peek("trust_remote_code"))).tokenizer
+    template = template or str(tokenizer.chat_template)
+    for name in ("bos_token", "eos_token"):
+        token = tokens.get(name)
+        if token in (None, getattr(tokenizer, name)):
+            continue
+        # covey stops at the token with which the template ends a turn, whatever the tokenizer calls its end.
+        if name in template or (name == "eos_token" and str(token) not in template):
+            sheet.refuse("special_tokens", f"the tokenizer has another {name}. Change it in the tokenizer's own files.")
 
 
 def _listed(sheet: Sheet, role: str) -> Keys:

@@ -1,9 +1,26 @@
 """EasyDeL's options, with its defaults. In a YAML file, most stand under `trainer`."""
 
+import re
+from collections.abc import Mapping
+from typing import Any
+
 from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 _JAX = "it arranges JAX, and covey runs on torch"
+_OF_JAX = re.compile(
+    r"attn_mechanism|dtype|gradient_checkpointing|(freq|mask)_max_position|shard|partition|blocksize|block_size|scan|"
+    r"backend|platform|pallas|precision|moe_method|hardware"
+)
+
+
+def _changes_the_model(config: Any) -> str | None:
+    """`values` overrides the model's config, which holds both how JAX runs it and what it computes."""
+    values = config.get("values") if isinstance(config, Mapping) else None
+    if others := [str(key) for key in values or () if not _OF_JAX.search(str(key))]:
+        return f"{', '.join(others)} may change the model. Change the model's own config.json instead."
+    return None
+
 
 OPTIONS = table(
     *(
@@ -37,9 +54,8 @@ OPTIONS = table(
     *idle(shared.TRACKER, "wandb_* report_metrics weight_distribution_*"),
     *idle(shared.WHOLE, "save_optimizer_state do_last_save"),
     *idle("a folder that holds a run always resumes", "resume_if_possible"),
-    *idle(
-        _JAX, "sharding base_config backend step_partition_spec auto_shard_states esurge esurge_* use_esurge_generation"
-    ),
+    *idle(_JAX, "sharding backend step_partition_spec auto_shard_states esurge esurge_* use_esurge_generation"),
+    *idle(f"{_JAX}. Keys that change the model are refused", "base_config", _changes_the_model),
     *idle("`covey train` validates and then trains", "actions"),
     *idle(shared.FROM_FILES, "model.task"),
     *refused("covey quantises with `quantize`, under `lora`", "quantization"),

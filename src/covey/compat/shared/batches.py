@@ -46,7 +46,7 @@ def world_size(sheet: Sheet) -> int:
 
 def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batches:
     """The arithmetic of ms-swift, TRL and Axolotl. `takes_both` allows two ways to size a round, if they agree."""
-    world, passes = world_size(sheet), sheet["num_iterations"]
+    world, passes = max(world_size(sheet) // (sheet["context_parallel_size"] or 1), 1), sheet["num_iterations"]
     if each_update := sheet["global_batch_size"]:
         at_once, accumulated = each_update, 1
     else:

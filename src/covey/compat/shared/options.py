@@ -1,5 +1,8 @@
 """The options of transformers' trainer, which ms-swift, TRL and Axolotl all pass on."""
 
+import re
+from typing import Any
+
 from covey.compat.option import honoured, idle, refused
 
 LOADER = "covey reads rows as it needs them, without loader processes or a cache"
@@ -16,6 +19,14 @@ SEQUENCES = "sequences are never split over processes"
 IN_PROCESS = "vLLM runs on the trainer's own devices, or as a server"
 LORA_ONLY = "covey trains all weights, or a plain LoRA adapter"
 REVISION = "covey loads the main revision. Download another, and name its folder"
+
+
+def _resizes_the_batch(config: Any) -> str | None:
+    """`config` is a mapping, or its JSON."""
+    if re.search(r"""split_batches['"]?\s*[:=]\s*true|\bnum_steps""", str(config), re.IGNORECASE):
+        return "split_batches and num_steps change the batch. Set the batch size and accumulation themselves."
+    return None
+
 
 OF_THE_TRAINER = [
     *honoured(num_processes=None, accelerate_config=None, deepspeed=None, fsdp=None),
@@ -47,7 +58,8 @@ OF_THE_TRAINER = [
     ),
     *idle("layers are always recomputed without reentry", "gradient_checkpointing_kwargs"),
     *idle(UNPADDED, "group_by_length"),
-    *idle(PROCESSES, "ddp_find_unused_parameters ddp_* local_rank ds3_gather_for_generation accelerator_config"),
+    *idle(PROCESSES, "ddp_find_unused_parameters ddp_* local_rank ds3_gather_for_generation"),
+    *idle(f"{PROCESSES}. Keys that change the batch are refused", "accelerator_config", _resizes_the_batch),
     *idle(HUB, "push_to_hub hub_*"),
     *idle(WHOLE, "save_only_model save_safetensors save_on_each_node"),
     *idle("a folder that holds a run is resumed, and never overwritten", "overwrite_output_dir"),
@@ -56,7 +68,11 @@ OF_THE_TRAINER = [
     ),
     *idle(
         "the checkpoint with the best held-out reward is kept, and `model/` holds the last weights",
-        "load_best_model_at_end metric_for_best_model greater_is_better",
+        "metric_for_best_model greater_is_better",
+    ),
+    *refused(
+        "`model/` holds the last weights. Leave it out, and name the best checkpoint, which is kept, to `covey export`",
+        "load_best_model_at_end",
     ),
     *idle(DROPOUT, "lora_dropout disable_dropout"),
     *refused("covey adds no noise and smooths no labels", "neftune_noise_alpha label_smoothing_factor"),

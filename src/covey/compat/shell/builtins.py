@@ -128,13 +128,13 @@ def _require_known(command: str, arguments: Sequence[str]) -> None:
 def _set(arguments: list[str], state: State) -> None:
     rest = list(arguments)
     while rest and re.match("[-+][^-]", rest[0]):
-        sign, *letters = flag = rest.pop(0)
+        flag = rest.pop(0)
         _require_known("set", [flag])
-        for letter in letters:
+        for letter in flag[1:]:
             option = rest.pop(0) if letter == "o" and rest else _OPTIONS.get(letter, letter)
             if option not in (*_OPTIONS.values(), "pipefail"):
                 raise state.refusal(f"the option {brief(option)} of `set` is not supported")
-            state.put(f"set -o {option}", "on" if sign == "-" else None)
+            state.put(f"set -o {option}", "on" if flag[0] == "-" else None)
     if rest[:1] == ["--"]:
         state.put(ARGUMENTS, tuple(rest[1:]))
     elif rest:

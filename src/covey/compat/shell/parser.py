@@ -304,7 +304,8 @@ class Parser:
         operand = self._word_until("}", quoted=quoted and is_default)
         self._close("}", where)
         source = operand.source
-        has_quirks = "\\" in source and '"' in re.sub(r"\\.", "", source)
+        # bash removes quotes nested in quotes before it expands, which joins names and changes what `\` escapes.
+        has_quirks = ("\\" in source and '"' in re.sub(r"\\.", "", source)) or re.search(r'\$\w*"+[\w{(]', source)
         if quoted and is_default and (has_quirks or "$'" in source or source.count("'") % 2):
             raise self._refusal(f'the quotes or backslashes inside `"${{{name}{operator}...}}"` are not supported')
         in_arithmetic = (operand.source if operator == ":" else "") + (index.source if index else "")

@@ -251,7 +251,7 @@ class _Interpreter:
         """Runs a command on a copy of the state. Gives its status and its output."""
         inner = state.copy()
         inner.put(OUTPUT, "")
-        returns = None if self.context.returns is None else []
+        returns: list[State] | None = None if self.context.returns is None else []
         with self._within(replace(self.context, exits=[], returns=returns, loops=(), is_captured=is_captured)) as here:
             ends = [self._run(node, inner), *here.exits, *(here.returns or ())]
         results = (replace(each, variables={OUTPUT: each.variable(OUTPUT)}, shadowed=[]) for each in ends if each)

@@ -1,11 +1,21 @@
 """ms-swift's options, with its defaults. Those of its Megatron and Ray launchers are among them."""
 
+import re
+from typing import Any
+
 from covey.compat.option import honoured, idle, refused, spelt, table
 from covey.compat.roles import OF_THE_ENGINE
 from covey.compat.shared import options as shared
 
 # What `swift rollout` may be given in place of the trainer.
 OF_THE_SCHEDULER = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
+
+
+def _is_no_model_s_own(template: Any) -> str | None:
+    if re.fullmatch(r"default|dummy|empty|toolbench|react_\w+", str(template)):
+        return "it would replace the model's own chat template. Leave it out, or give one as --data.chat_template."
+    return None
+
 
 OPTIONS = table(
     *honoured(rlhf_type="dpo", model=None, torch_dtype=None, bf16=None, fp16=None, tuner_type="lora", adapters=()),
@@ -14,7 +24,7 @@ OPTIONS = table(
     *honoured(use_rslora=False, quant_method=None, quant_bits=None, bnb_4bit_quant_type="nf4"),
     *honoured(ref_model=None, ref_adapters=(), freeze_vit=True, max_pixels=None, gradient_checkpointing=True),
     *(spelt("MAX_PIXELS", "max_pixels"), spelt("MIN_PIXELS", "min_pixels"), spelt("ENV", "environment", {})),
-    *honoured(trust_remote_code=None, use_cpu=False),
+    *honoured(trust_remote_code=None, use_cpu=False, freeze_aligner=True),
     # Data
     *honoured(dataset=(), val_dataset=(), columns=None, system=None, streaming=False, enable_thinking=None),
     *(spelt("split_dataset_ratio", "holdout", 0.0), spelt("dataset_shuffle", "shuffle", True)),
@@ -96,12 +106,13 @@ OPTIONS = table(
     *idle("ids name models and datasets on the Hugging Face hub", "use_hf check_model"),
     *idle(
         shared.FROM_FILES,
-        "model_type reward_model_type teacher_model_type ref_model_type task_type load_args load_data_args "
+        "model_type reward_model_type teacher_model_type ref_model_type "
         "load_safetensors finetune model_name model_author",
     ),
     *idle(
-        "covey uses the chat template in the model's own files",
+        "covey uses the chat template in the model's own files. One that is no model's, such as `default`, is refused",
         "template reward_template agent_template template_backend add_non_thinking_prefix",
+        _is_no_model_s_own,
     ),
     *idle(
         shared.KERNELS,
@@ -130,7 +141,6 @@ OPTIONS = table(
     *idle(
         shared.WHOLE, "no_save_optim no_save_rng create_checkpoint_symlink safe_serialization max_shard_size merge_lora"
     ),
-    *idle("the projector is trained or frozen with the part of the model that holds it", "freeze_aligner"),
     *idle("it belongs to PPO, and GRPO never reads it", "kl_coef"),
     *idle("an unknown option is always an error", "ignore_args_error"),
     *idle(
@@ -153,6 +163,8 @@ OPTIONS = table(
     *refused("ms-swift 4 has removed it. Use a scheduler", "context_manager multi_turn_func"),
     *refused("covey reads datasets by path or id, in turn", "custom_dataset_info cached_dataset interleave_prob"),
     *refused("experts take every token that is routed to them", "moe_expert_capacity_factor"),
+    *refused("covey reads no args.json. Write its options out", "load_args load_data_args"),
+    *refused("covey trains causal language models", "task_type", "causal_lm"),
     *refused("covey does not stop early", "early_stop_interval"),
     *shared.OF_THE_TRAINER,
 )

@@ -67,7 +67,9 @@ def _adapter(sheet: Sheet) -> Keys:
 
 
 def _vision(sheet: Sheet) -> Keys:
-    if sheet.peek("freeze_vit") and "max_pixels" not in sheet and "min_pixels" not in sheet:
+    is_apart = "freeze_aligner" in sheet and sheet.peek("freeze_aligner") != sheet.peek("freeze_vit")
+    sheet.excuse("the projector is trained or frozen with the part of the model that holds it", "freeze_aligner")
+    if sheet.peek("freeze_vit") and not is_apart and "max_pixels" not in sheet and "min_pixels" not in sheet:
         sheet.given("freeze_vit")
         return {}
     if sheet.is_live:
@@ -75,8 +77,10 @@ def _vision(sheet: Sheet) -> Keys:
 
         with suppress(InputError):
             if not Blueprint.of(sheet.model, remote_code=bool(sheet.peek("trust_remote_code"))).sees_images:
-                sheet.excuse("the model reads only text", "freeze_vit", "max_pixels", "min_pixels")
+                sheet.excuse("the model reads only text", "freeze_vit", "freeze_aligner", "max_pixels", "min_pixels")
                 return {}
+    if is_apart:
+        sheet.refuse("freeze_aligner", "covey cannot set the projector apart. Give it the same value as freeze_vit.")
     processor = present(max_pixels=sheet["max_pixels"], min_pixels=sheet["min_pixels"])
     return {"vision": present(train=not sheet["freeze_vit"] or None, processor=processor)}
 

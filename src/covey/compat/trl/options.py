@@ -69,7 +69,7 @@ OPTIONS = table(
     *(*honoured(log_unique_prompts=False), spelt("wandb_log_unique_prompts", "log_unique_prompts", False)),
     *idle("open-r1 never read it. dataset_config names a subset", "dataset_configs"),
     *idle("eval_strategy decides", "do_eval do_predict"),
-    *idle(shared.FROM_FILES, "lora_task_type"),
+    *refused("covey trains causal language models", "lora_task_type", "CAUSAL_LM"),
     *idle(
         shared.KERNELS,
         "attn_implementation use_liger_loss use_liger cache_implementation use_transformers_continuous_batching "
