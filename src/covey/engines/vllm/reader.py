@@ -48,7 +48,9 @@ class Reader:
         try:
             (lesson,) = reader._score([probe])
         except SamplerError as error:
-            raise InputError(f"{error} For this top_k, it needs --max-logprobs {top_k}." if top_k else error) from None
+            raise InputError(
+                f"{error} For this top_k, it needs --max-logprobs {top_k}." if top_k else str(error)
+            ) from None
         return replace(reader, probe=Transcript.of([first], rest, lesson.logprobs.tolist()))
 
     def lessons(self, transcripts: Sequence[Transcript]) -> list[Lesson]:
