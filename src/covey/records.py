@@ -112,6 +112,7 @@ class Reply:
     call_fault: str | None = None  # for the model: why a call that it began cannot be read
     raw: str = ""  # the whole reply with its special tokens, and with the opening tag even if the prompt wrote that
     reasoning_tokens: int = 0  # how many of its ids are reasoning, tags included
+    answer_tokens: int = 0  # how many follow those, without the end token
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,7 @@ class Trajectory:
     failures: dict[str, str] = field(default_factory=dict)  # by reward, or `EPISODE_KEY`: why it has no score
     reward_notes: dict[str, str] = field(default_factory=dict)  # by the same keys: a judge's reasons, or a traceback
     reply: Reply | None = None  # the last one; None where nothing was parsed, as for a response from the data
+    replies: list[Reply] = field(default_factory=list)  # of an episode: one for each turn
 
     @classmethod
     def of(cls, transcript: Transcript) -> Trajectory:

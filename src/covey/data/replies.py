@@ -70,6 +70,7 @@ class ReplyParser:
         if self._reasoning_field and is_closed and len(blocks) == 1 and not (calls or fault):
             blocks, answer = self._by_tokenizer(prompt, text) or (blocks, answer)
         answer = self._plain(answer)
+        reasoning_tokens = (self._reasoning_tokens(ids) if is_closed else len(ids)) if blocks else 0
         return Reply(
             text=answer.strip() if blocks or form.has_channels else answer,
             reasoning="\n\n".join(self._plain(block).strip() for block in blocks).strip() if blocks else None,
@@ -77,7 +78,8 @@ class ReplyParser:
             tool_calls=calls,
             call_fault=fault,
             raw=raw,
-            reasoning_tokens=(self._reasoning_tokens(ids) if is_closed else len(ids)) if blocks else 0,
+            reasoning_tokens=reasoning_tokens,
+            answer_tokens=len(ids) - reasoning_tokens,
         )
 
     def _decoded(self, ids: Sequence[int], stop: Sequence[str]) -> str:

@@ -104,7 +104,8 @@ def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
     def plain(trajectory: Trajectory) -> dict[str, Any]:
         columns = [(t.tokens, t.mask, t.logprobs, t.temperatures) for t in trajectory.transcripts]
         kept = {key: value for key, value in vars(trajectory).items() if key != "notes"}
-        return kept | {"transcripts": columns, "reply": trajectory.reply and asdict(trajectory.reply)}
+        reply, replies = trajectory.reply and asdict(trajectory.reply), list(map(asdict, trajectory.replies))
+        return kept | {"transcripts": columns, "reply": reply, "replies": replies}
 
     return {
         "groups": [list(map(plain, group.trajectories)) for group in groups],
@@ -119,4 +120,5 @@ def _trajectory(plain: dict[str, Any]) -> Trajectory:
         for tokens, mask, logprobs, temperatures in plain["transcripts"]
     ]
     reply = Reply(**plain["reply"]) if plain.get("reply") else None  # format 1 has none
-    return Trajectory(**plain | {"transcripts": transcripts, "reply": reply})
+    replies = [Reply(**each) for each in plain.get("replies", ())]
+    return Trajectory(**plain | {"transcripts": transcripts, "reply": reply, "replies": replies})

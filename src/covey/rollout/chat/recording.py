@@ -80,20 +80,23 @@ class Recording(Conversation):
         turns = list(self.turns)
         last, completions = turns[-1] if turns else None, [turn.completion for turn in turns]
         messages = self.messages or ([*last.question.messages, last.message] if last else [])
-        entropies = [each.entropy for each in completions if each.entropy is not None]
+        entropies = [(each.entropy, sum(each.mask)) for each in completions if each.entropy is not None]
         transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of, self.masks)
+        sampled = last.message["content"] if last else ""
+        completion = sampled if self.completion is None else self.completion
         return Trajectory(
             transcripts,
             messages,
-            (last.message["content"] if last else "") if self.completion is None else self.completion,
+            completion,
             self.cut_short or (last.completion.finish if last else "stop"),
-            fmean(entropies, [len(each.tokens) for each in completions]) if entropies else None,
+            fmean(*zip(*entropies, strict=True)) if entropies else None,
             min((each.version for each in completions), default=0),
             rewards,
             counts={"turns": len(turns), "sequences": len(transcripts), **self.counts},
             opening=len(turns[0].question.messages) if turns else len(messages),
             notes=self.notes,
-            reply=last.reply if last else None,
+            reply=last.reply if last and completion == sampled else None,
+            replies=[turn.reply for turn in turns],
         )
 
     def _count(self, change: int) -> None:
