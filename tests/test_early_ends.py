@@ -155,14 +155,36 @@ def test_a_second_ctrl_c_drops_the_step_and_saves_the_one_before(train, tmp_path
     finish_and_compare(train, fault, keys, out)
 
 
-def test_weights_that_have_had_part_of_a_step_are_not_saved_as_a_whole_one(train, tmp_path, capsys):
-    updates, out = iter(range(1, 100)), tmp_path / "out"
+def between_two_updates():
+    updates = iter(range(1, 100))
     fault = Fault(3, lambda: fail() if next(updates) == 2 else None)
-    keys = KEYS | places(fault)["term"] | {"passes": 2, "save_every": 1}
+    return fault, KEYS | places(fault)["term"] | {"passes": 2}
+
+
+def test_an_error_between_two_updates_saves_the_step_before_them(train, tmp_path):
+    (fault, keys), out = between_two_updates(), tmp_path / "out"
     with pytest.raises(UserCodeError):
-        train(**keys | {"save_every": 100}, out=out)
-    assert saved_steps(out) == []
+        train(**keys, out=out)
+    assert saved_steps(out) == [2]
+    finish_and_compare(train, fault, keys, out)
+
+
+def test_large_weights_that_have_had_part_of_a_step_are_not_saved_as_a_whole_one(train, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("covey.run.keeper._MOST_COPIED_BYTES", 0)
+    with pytest.raises(UserCodeError):
+        train(**between_two_updates()[1], out=tmp_path / "out")
+    assert saved_steps(tmp_path / "out") == []
     assert "only part of step 3" in capsys.readouterr().out
+
+
+def test_a_checkpoint_whose_evaluation_was_made_up_can_be_the_best(train, tmp_path):
+    fault = Fault(2, fail)
+    keys = KEYS | {"eval_data": HELD_OUT, "eval_every": 1, "keep_checkpoints": 1, "out": tmp_path / "out"}
+    keys["rewards"] = [lambda step, want: (want == "p" and fault.at(step)) or float(step == 2)]
+    with pytest.raises(UserCodeError):
+        train(**keys)
+    fault.is_mended = True
+    assert saved_steps(train(**keys).out) == [2, 5]
 
 
 @pytest.mark.parametrize(("save_every", "kept"), [(100, 0), (2, 2)])

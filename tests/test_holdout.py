@@ -75,11 +75,11 @@ def test_no_copy_of_a_held_out_row_is_among_the_training_rows(kind, seed):
     again = [{"question": f" {word}\n", "id": 100 + at} for at, word in enumerate(WORDS[:15])]
     keys = {
         "file": {"path": once + again},
-        "two sources": {"path": [{"path": once}, {"path": again}]},
+        "two sources": {"path": [{"path": once, "system": "one"}, {"path": again, "system": "other"}]},
         "weighted": {"path": once + again, "weight": 2.5},
         "repeated": {"path": once + again, "rows": 70, "repeat": True},
         "stream": {"path": iter(once * 6 + again)},
-        "episodes": {"path": once + again, "needs_prompt": False},
+        "episodes": {"path": once + again * 3, "needs_prompt": False},
     }[kind]
     rows = Rows(parts.build(Data, keys | {"holdout": 6}), seed)
     assert set(asked(rows)) == set(WORDS) - set(asked(rows.held_out))
@@ -93,8 +93,17 @@ def test_rows_that_share_a_prompt_differ_by_their_pictures_or_for_an_episode_by_
     assert len(Rows(parts.build(Data, {"path": pictured, "holdout": 1}))) == 6
     games = [{"question": "guess", "secret": number % 4} for number in range(8)]
     assert len(Rows(parts.build(Data, {"path": games, "holdout": 1, "needs_prompt": False}))) == 6
-    with pytest.raises(InputError, match="are copies"):
-        Rows(parts.build(Data, {"path": games, "holdout": 1}))
+    assert Rows(parts.build(Data, {"path": games, "holdout": 1})).is_evaluated_on
+
+
+def test_a_long_stream_leaves_out_copies_that_come_at_any_place():
+    every = [{"question": f"q{number}"} for number in range(400)]
+    evaluated = Rows(parts.build(Data, {"path": every[:150] + every[-5:], "system": "be brief"}))
+    assert asked(Rows(parts.build(Data, {"path": iter(every)})).without(evaluated)) == [
+        f"q{n}" for n in range(150, 395)
+    ]
+    with pytest.raises(InputError, match="only rows that are evaluated on"):
+        list(Rows(parts.build(Data, {"path": iter(every[:150])})).without(evaluated))
 
 
 def test_rows_of_eval_data_are_left_out_of_training_unless_that_leaves_none(train, capsys):

@@ -159,6 +159,8 @@ def test_a_run_s_own_trust_remote_code_counts_only_with_the_flag(covey, tmp_path
     for words in (["eval", run], ["serve", run], ["export", run, "--out", "plain"], given_a_file):
         code, said = covey(*words)
         assert (code, "--trust-remote-code" in said, proof.exists()) == (2, True, False), said
+    (run / "covey.json").write_text("")
+    assert (covey("eval", run)[0], proof.exists()) == (2, False)
     covey("eval", run, "--trust-remote-code")
     assert proof.exists()
 

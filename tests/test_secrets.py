@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from functools import partial
+from traceback import format_exception
 
 import pytest
 import yaml
 
-from tests import projects
+from covey import UserCodeError
+from tests import projects, tiny
 
 KEYS = {
     "accessToken": "Zebra-1",
@@ -17,9 +20,12 @@ KEYS = {
     "hook": "https://chat.test/services/T01/Zebra9aaaaaaaaaaaaaaaaaaaa",
     "command": "grade --api-key Zebra-10 --fast",
     "mystery": "sk-Zebra11aaaaaaaaaaaaaaaa",
+    "jwt": "eyJZebra.eyJZebra.Zebra",
+    "API_KEY_PROD": "Zebra-14",
     "db_password": 71230012,
 }
-PLAIN = {"answer_key": "want", "eos_token": "</s>", "most_tokens": 5, "site": "https://grader.test/v1/models"}
+PLAIN = {"required_keys": ["name", "age"], "think_token": "<think>", "target_key": "reference"}
+PLAIN |= {"answer_key": "want", "eos_token": "</s>", "most_tokens": 5, "site": "https://grader.test/v1/models"}
 GRADER = f"""
 def grader(completion, step, {", ".join(KEYS | PLAIN)}):
     assert [{", ".join(KEYS)}] == {list(KEYS.values())!r} or accessToken == "Zebra-new"
@@ -65,7 +71,7 @@ def test_on_another_account_the_secret_is_asked_for_only_where_it_is_needed(cove
     covey("train", file)
     shutil.rmtree(tmp_path / "state")
     code, said = covey("train", out, "--steps", 3)
-    assert (code, "rewards[0].accessToken is a secret" in said) == (2, True), said
+    assert (code, "rewards[0].API_KEY_PROD is a secret" in said) == (2, True), said
     assert covey("export", out, "--out", "plain")[0] == 0
     assert covey("eval", out, "--rewards", "p/rewards.py:vowels")[0] == 0
     code, said = covey("train", file, "--steps", 3)
@@ -88,3 +94,19 @@ def test_a_run_of_format_1_neither_repeats_nor_keeps_its_secrets_when_it_resumes
 def test_a_message_about_a_wrong_setting_leaves_its_secret_out(covey):
     code, said = covey("train", "run.yaml", "--engine.url", "ftp://me:Zebra-12@127.0.0.1:1/?key=Zebra-13")
     assert (code, "Zebra" in said) == (2, False), said
+
+
+def test_a_secret_that_a_function_was_bound_to_stays_out_of_its_traceback(train):
+    def grader(completion, url):
+        raise ValueError(f"401 for {url}")
+
+    url = "https://grader.test/v1?key=Zebra-15"
+    with pytest.raises(UserCodeError) as raised:
+        train(rewards=[partial(grader, url=url)])
+    assert "Zebra" not in "".join(format_exception(raised.value))
+
+
+def test_text_for_the_model_is_never_taken_for_a_secret(train):
+    system = "Basic geometry2. Cite https://docs.test/search?q=topic1, and write token=x."
+    out = train(data={"path": tiny.ROWS, "system": system}).out
+    assert yaml.safe_load((out / "run.yaml").read_text())["data"]["system"] == system

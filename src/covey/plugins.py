@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from covey.errors import InputError, brief, suggest, user_code
+from covey.redaction import remember
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
@@ -59,7 +60,16 @@ def function(given: Any, key: str) -> Callable[..., Any]:
     found = load(given) if isinstance(given, str) else given
     if not callable(found):
         raise InputError(f"{key}: {brief(given)} is not a function.")
+    bound = {**getattr(unbound(found), "__dict__", {}), **(found.keywords if isinstance(found, partial) else {})}
+    remember({name: value for name, value in bound.items() if _is_setting(value)})  # its errors may quote them
     return found  # type: ignore[no-any-return]
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is text, or a few texts, and not data that could be slow to search."""
+    if isinstance(value, dict | list | tuple) and len(value) < 100:
+        return all(isinstance(item, str) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str)
 
 
 def unbound(function: Any) -> Any:

@@ -10,26 +10,29 @@ KeyPath = tuple[str | int, ...]
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_NAME = re.compile(
-    r"(\b|api|access|auth|secret|private)(key|token)s?$"
-    r"|(secret|password|passwd|passphrase|credential|cookie)s?$|\b(auth|authorization|bearer|headers|pat|pwd|pass)$"
+    r"(api|access|auth|secret|private|bearer|session|hf|hub) ?(key|token)|secret|passw(or)?d|passphrase|credential"
+    r"|cookie|\b(authorization|jwt|pwd)\b|^(auth|bearer|pass|pat|keys?|tokens?)$"
 )
-# Names of a column or of a tokenizer's token, which end the same way.
-_PLAIN_NAME = re.compile(
-    r"\b(answer|column|input|label|output|prompt|question|response|solution|sort|text) keys?$"
-    r"|\b(bos|end|eos|image|mask|pad|sep|special|start|stop|unk) tokens?$|^eval pass$"
-)
+# These also name columns and a tokenizer's tokens, so it depends on the value.
+_DOUBTFUL_NAME = re.compile(r"\b(key|token)s?\b|\b(auth|headers|pass|pat)$")
+_PLAIN_VALUE = re.compile(r"[A-Za-z][a-z_ ]{0,23}|[a-z]+/[a-z-]+|.{0,3}|.*[<>\[\]].*", re.DOTALL)
+_POINTER = re.compile(r"\b(env|file|path|name|column)$")  # says where a secret is
 _NUMERIC_SECRET = re.compile(r"password|passwd|api ?key")
 _OF_THE_DATA = ("columns", "when", "properties")  # their keys name columns, or the fields of a JSON schema
+
+_PROSE = ("system", "chat template", "template args", "rubric", "pattern", "regex", "stop")  # read by a model
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _URL = re.compile(r"\b[a-zA-Z][\w+.-]{0,30}://\S+")
 _QUERY_VALUE = re.compile(r"(?<=[?&#])([^=&#]+=)([^&#]+)")
 _RANDOM = r"(?=[\w:+=-]{0,200}\d)(?=[\w:+=-]{0,200}[A-Za-z])(?=[\w:+=-]{0,200}?[A-Za-z0-9]{20})[\w:+=-]+"
-_RANDOM_SEGMENT = re.compile(rf"(?<=[^/]/)()({_RANDOM})(?=[/?#]|$)", re.ASCII)
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_RANDOM_SEGMENT = re.compile(rf"(?<=[^/]/)()({_RANDOM}|{_UUID})(?=[/?#]|$)", re.ASCII)
 _IN_TEXT = re.compile(
-    r"(\b(?:Bearer|Basic) (?=\S*[\d=])"  # the value of a header
+    r"(\b(?:Bearer|Basic) (?=\S{6})(?=\S*[\d=])"  # the value of a header
     r"|(?i:(?:api[-_]?key|token|secret|password|pwd)=|--(?:api[-_]?key|token|password) ))([^\s;&]+)"
-    r"|\b()((?:sk|pk|rk|xai|xox[a-z]|glpat)-[\w-]{16,}|(?:hf|gsk|gh[a-z]|github_pat)_\w{16,}|(?:AKIA|AIza)[\w-]{16,})"
+    r"|\b()((?:sk|pk|rk|xai|xox[a-z]|glpat)-[\w-]{16,}|(?:hf|gsk|gh[a-z]|github_pat)_\w{16,}|(?:AKIA|AIza)[\w-]{16,}"
+    r"|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
 )
 
 _known: list[str] = []  # longest first, since one may hold another
@@ -68,7 +71,7 @@ def remember(settings: Any) -> None:
     found = {part for path, value in leaves(settings) for part in _redact(path, value)[1]}
     found |= set(map(unquote, found))
     # A word or a number, such as a guessing game's `secret`, also turns up in text that has nothing to do with it.
-    distinct = {part for part in found if len(part) >= 6 and not re.fullmatch(r"[a-z_ ]{,15}|[\d.]+", part)}
+    distinct = {part for part in found if len(part) >= 6 and not (_PLAIN_VALUE.fullmatch(part) or part.isdigit())}
     _known[:] = sorted({*_known, *distinct} - {HIDDEN}, key=len, reverse=True)
 
 
@@ -86,16 +89,29 @@ def scrubbed(value: Any) -> Any:
     return value
 
 
+def scrub_causes(error: BaseException | None) -> None:
+    """Takes the remembered secrets out of the messages that an error's traceback would show."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        error.args = tuple(scrubbed(list(error.args)))
+        error = error.__cause__ or error.__context__
+
+
 def _redact(path: KeyPath, value: Any) -> tuple[Any, list[str]]:
     """One value as it may be shown, and the secrets that were taken out of it."""
     names = [" ".join(_WORD.findall(key)).lower() for key in path if isinstance(key, str)]
+    if any(name in _PROSE for name in names):
+        return value, []
     if any(name in _OF_THE_DATA for name in names[:-1]):
         names = []
     if type(value) is int and names and _NUMERIC_SECRET.search(names[-1]):
         return HIDDEN, [str(value)]
     if not isinstance(value, str) or not value:
         return value, []
-    is_named = any(_SECRET_NAME.search(name) and not _PLAIN_NAME.search(name) for name in names)
+    names = [name for name in names if not _POINTER.search(name)]
+    is_named = any(map(_SECRET_NAME.search, names))
+    is_named |= any(map(_DOUBTFUL_NAME.search, names)) and not _PLAIN_VALUE.fullmatch(value)
     if is_named or re.fullmatch(_RANDOM, value, re.ASCII):
         return HIDDEN, [value, value.split(" ")[-1]]  # the second is for `Bearer KEY`
     found: list[str] = []

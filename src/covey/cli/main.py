@@ -180,24 +180,28 @@ def _trained(
 ) -> Iterator[tuple[Path | None, dict[str, Any]]]:
     """A run's folder stands for its settings with its newest weights, and a checkpoint's for those with its own."""
     from covey.observe.console import Console
+    from covey.relocation import MARKER
     from covey.run.trained import Trained
     from covey.training.signals import exiting_on_signals
 
     if not (file and file.is_dir()):
         yield file, overrides
         return
+    run = file if (file / MARKER).exists() else file.absolute().parent.parent
+    if not (run / MARKER).exists():
+        raise InputError(f"{file} holds no run. Name a run's folder or a run file, or a model with --model.")
     replaced = {"tokenizer": None, "lora": None}
     if "model" in overrides:
-        yield file / "run.yaml", replaced | overrides
+        yield run / "run.yaml", replaced | overrides
         return
     console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
     if (trained := Trained.at(file, console.warned)) is None:
-        raise InputError(f"{file} holds no run. Name a run's folder or a run file, or a model with --model.")
+        raise InputError(f"{file} is neither a run's folder nor a checkpoint's. Did you mean {run}?")
     if trained.checkpoint and not unpacks:
         raise InputError(f"vLLM cannot load {trained}. Run `covey export {file} --out DIR`, and serve that.")
     console.say(f"Using {trained}.")
     with exiting_on_signals(), trained.as_model(remote_code=overrides.get("trust_remote_code") is True) as model:
-        yield trained.run / "run.yaml", replaced | {"model": model} | overrides
+        yield run / "run.yaml", replaced | {"model": model} | overrides
 
 
 class _Dtype(StrEnum):

@@ -4,7 +4,6 @@ import copy
 import random
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from itertools import islice
 
 from covey.data.preparing import check_renames, prepared
@@ -17,6 +16,7 @@ from covey.records import Row
 TRAINING = ("train",)
 EVALUATION = ("test", "validation", "valid", "val", "dev", "eval")
 LOOKAHEAD = 100  # how many of a stream's rows are checked before the model loads
+_MOST_COPIES_IN_A_ROW = 100_000  # of held-out rows, in a stream that may never give another
 
 HoldoutRecord = list[tuple[int, str]]  # each held-out row's place in its source, and its key
 
@@ -36,9 +36,9 @@ class Rows:
         self.held_out: Rows | None = None
         self.with_copies: Rows | None = None  # these rows before any copy of a held-out one was left out
         self.copies = 0
-        self.is_evaluated_on = False  # every row is a copy of one that evaluates
+        self.is_evaluated_on = False  # every prompt is among those that evaluate
         self.lost = 0  # rows of the holdout record that the source no longer has
-        self._excluded: set[str] = set()
+        self._key, self._excluded = prompt_key, set[str]()  # rows with equal keys pose the same task
         self._store, self._seed, self._usual = Store(), seed, usual
         self._order: Sequence[int] = ()
         if self.is_stream:
@@ -49,8 +49,6 @@ class Rows:
             self.held_out = self._recorded(holdout)
         elif self.held_out:
             self._exclude(self.held_out)
-            if self.is_evaluated_on:
-                raise InputError(f"holdout leaves no row to train on: the others in {self.name} are copies of those.")
 
     def __len__(self) -> int:
         return len(self._order)
@@ -65,7 +63,7 @@ class Rows:
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         if not self.is_stream:
             return map(self._store.__getitem__, self._order)
-        return (entry for entry in self._streamed() if not self._excluded or self._key(entry[1]) not in self._excluded)
+        return self._streamed_without_copies() if self._excluded else self._streamed()
 
     def without(self, others: "Rows") -> "Rows":
         """The rows that are no copy of any of the others; or, if every one is, all of them."""
@@ -78,32 +76,38 @@ class Rows:
         return [(at, self._key(self._store[at][1])) for at in self.held_out._order] if self.held_out else None
 
     def _exclude(self, others: "Rows") -> None:
-        taken = {self._key(row) for _, row in others}
-        kept = array("q", (at for at in self._order if self._key(self._store[at][1]) not in taken))
-        self.is_evaluated_on = not kept
-        if kept:
-            self.with_copies = self.with_copies or copy.copy(self)
-            self.copies += len(self._order) - len(kept)
-            self._excluded = self._excluded | taken
-            self._order = self._order if self.is_stream else kept
+        """Leaves out copies by their prompt. If no row would be left, the task is in the other columns."""
+        for key in (prompt_key, row_key):
+            taken, own = {key(row) for _, row in others}, [key(self._store[at][1]) for at in self._order]
+            kept = array("q", (at for at, each in zip(self._order, own, strict=True) if each not in taken))
+            may_have_more = self.is_stream and len(set(own)) > LOOKAHEAD // 2 and len(own) == LOOKAHEAD
+            if kept or may_have_more:
+                self.is_evaluated_on = key is row_key and self.data.needs_prompt
+                self.with_copies = self.with_copies or copy.copy(self)
+                self.copies += len(self._order) - len(kept)
+                self._key, self._excluded = key, taken
+                self._order = self._order if self.is_stream else kept
+                return
+        self._key, self.is_evaluated_on = row_key, True
 
-    def _key(self, row: Row) -> str:
-        """Equal for rows that pose the same task."""
-        return prompt_key(row, self.data.system) if self._has_task_in_prompt else row_key(row)
-
-    @cached_property
-    def _has_task_in_prompt(self) -> bool:
-        """An episode or an environment may give many rows one prompt, and take the task from other columns."""
-        if self.data.needs_prompt:
-            return True
-        prompts = {prompt_key(self._store[at][1], self.data.system) for at in range(len(self._store))}
-        return len(prompts) > max(1, len(self._store) // 2)
+    def _streamed_without_copies(self) -> Iterator[tuple[str, Row]]:
+        skipped, has_rows = 0, False
+        for where, row in self._streamed():
+            skipped = skipped + 1 if self._key(row) in self._excluded else 0
+            if skipped > _MOST_COPIES_IN_A_ROW:
+                has_rows = False
+                break
+            if not skipped:
+                has_rows = True
+                yield where, row
+        if not has_rows:
+            raise InputError(f"{self.name} gives only rows that are evaluated on. Evaluate on other rows.")
 
     def _recorded(self, record: HoldoutRecord) -> "Rows":
         places: dict[str, list[int]] = {key: [] for _, key in record}
         for at in range(len(self._store)):
             row = self._store[at][1]
-            for key in {prompt_key(row, self.data.system), row_key(row)} & places.keys():
+            for key in {prompt_key(row), row_key(row)} & places.keys():
                 places[key].append(at)
         found = [at if at in places[key] else places[key][0] for at, key in record if places[key]]
         if not found:

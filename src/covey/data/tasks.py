@@ -12,11 +12,11 @@ from covey.records import Row
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 
 
-def prompt_key(row: Row, system: str | None) -> str:
-    """A hash of what the model is shown, apart from white space and the `system` message that every row is given."""
+def prompt_key(row: Row) -> str:
+    """A hash of what the model is shown, apart from white space and system messages, which settings can change."""
     prompt = row.get("prompt")
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    own = [message for message in messages if message != {"role": "system", "content": system}]
+    own = [message for message in messages if message["role"] != "system"]
     words = [{**message, "content": _spaced(message.get("content"))} for message in own]
     return _hashed([words, row.get("input_ids")], row)
 

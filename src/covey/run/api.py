@@ -19,6 +19,7 @@ from covey.observe.findings.faults import reward_faults
 from covey.observe.folder import REPORT
 from covey.observe.watch import Observer, Watch
 from covey.parallel.ranks import joined
+from covey.redaction import scrub_causes
 from covey.run import cautions, settings, trial
 from covey.run.keeper import Keeper
 from covey.run.observers import observers_of, watch_of
@@ -72,7 +73,8 @@ def execute(run: settings.Run, observers: Sequence[Observer] = ()) -> Result:
                         light_host(plan.device),
                     ):
                         loop.run(watch, stop, partial(keeper.save, loop, state, watch.history, wiring.memory.width))
-                except BaseException:
+                except BaseException as error:
+                    scrub_causes(error)
                     again = f"To go on from step {keeper.saved}, run the same again with --out {plan.folder.path}"
                     with suppress(OSError):  # the terminal may be gone
                         console.say(

@@ -26,7 +26,10 @@ def about_prompts(plan: Plan) -> Iterator[str]:
         if prompts.rows.copies:
             yield f"Leaving out {prompts.rows.copies:,} row(s) of {prompts.rows.name} that repeat a held-out row."
         if prompts.rows.is_evaluated_on:
-            yield f"Every row of {prompts.rows.name} is evaluated on too, so those scores are not held-out ones."
+            yield (
+                f"Every prompt of {prompts.rows.name} is evaluated on too. Unless its other columns set the task, "
+                "those scores are not held-out ones."
+            )
         if prompts.rows.lost:
             yield f"{prompts.rows.lost:,} of the rows that the run held out are no longer in {prompts.rows.name}."
     first = next(iter(plan.prompts)).row

@@ -1,53 +1,67 @@
 """Choosing the rows to train on and to evaluate on, so that the second are never among the first."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from covey.data.prompts import Prompts
-from covey.data.rows import EVALUATION, Rows
+from covey.data.rows import EVALUATION, HoldoutRecord, Rows
 from covey.data.source import Data
 from covey.errors import InputError
+from covey.model.loading import reading
 from covey.relocation import marker_of
 from covey.run.settings import Run
 
+_NOTE = "covey_origin.json"
 _SOURCE = re.compile(r"data\.path(\[\d+\]\.path)?")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The run that trained a model. An evaluation of that model takes its rows as that run did."""
+    """How the run that trained a model chose its rows. An evaluation of that model chooses them alike."""
 
-    folder: Path
-    marker: dict[str, Any]
+    seed: int
+    sources: list[str]  # the names of its `data`, without their folders
+    holdout: float | None  # the setting
+    record: HoldoutRecord | None  # format 1 has none
+    checksum: int | None  # of the rows that it evaluated on
 
     @classmethod
     def of(cls, run: Run, folder: Path | None) -> "Origin | None":
-        """`folder` holds the file of settings. If it is no run's, the one around the model may be."""
-        for candidate in (folder, Path(run.model).parent if isinstance(run.model, str) else None):
-            if candidate and "identity" in (marker := marker_of(candidate)):
-                return cls(candidate, marker)
+        """That of the model which `run` evaluates. `folder` holds the file of its settings."""
+        return cls.at(Path(run.model) if isinstance(run.model, str) else None, folder)
+
+    @classmethod
+    def at(cls, path: Path | None, folder: Path | None) -> "Origin | None":
+        """From `folder` if that is a run's, or else from the run or the export that holds the model at `path`."""
+        for marker in (marker_of(each) for each in (folder, path and path.parent) if each):
+            if identity := marker.get("identity"):
+                settings = identity["settings"]
+                sources = [Path(str(value)).name for key, value in settings.items() if _SOURCE.fullmatch(key)]
+                return cls(
+                    settings["seed"], sources, settings["data.holdout"], marker.get("holdout"), identity["eval_data"]
+                )
+        if path and (path / _NOTE).is_file():
+            with reading("model", str(path / _NOTE)):
+                return cls(**json.loads((path / _NOTE).read_bytes()))
         return None
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        return dict(self.marker["identity"]["settings"])
+    def save(self, model: Path) -> None:
+        """Keeps it with an exported model."""
+        (model / _NOTE).write_text(json.dumps(vars(self)) + "\n", encoding="utf-8")
 
     def held_out_of(self, data: Data) -> bool:
-        """Whether the run held rows out of this source."""
-        sources = [Path(str(value)).name for key, value in self.settings.items() if _SOURCE.fullmatch(key)]
-        is_same = sources == [Path(member.name).name for member in data.members]
-        return is_same and data.holdout is not None
+        """Whether this is the run's source, and rows are to be held out of it."""
+        return data.holdout is not None and self.sources == [Path(member.name).name for member in data.members]
 
     def check(self, run: Run, prompts: Prompts) -> None:
-        """Format 1 has no list of the held-out rows. They are drawn again, and must have the checksum that they had."""
-        if run.eval_data is not None or not self.held_out_of(run.data) or self.marker.get("holdout"):
-            return
-        if self.marker["identity"]["eval_data"] != prompts.checksum():
+        """Without a record the rows are drawn again, and must have the checksum that they had."""
+        is_redrawn = run.eval_data is None and self.held_out_of(run.data) and not self.record
+        if is_redrawn and self.checksum != prompts.checksum():
             raise InputError(
-                f"data: the rows, or which of them fit, have changed since the run in {self.folder}, so there is no "
-                "telling which it held out. Put them back, or name other rows with --data."
+                "data: the rows, or which of them fit, have changed since this model's run, so there is no telling "
+                "which it held out. Put them back, or name other rows with --data."
             )
 
 
@@ -67,7 +81,7 @@ def split_rows(run: Run) -> tuple[Rows, Rows | None]:
 def evaluated_rows(run: Run, origin: Origin | None) -> Rows:
     """`eval_data`, or else the rows held out of `data`, or else all of those."""
     data = run.data if run.eval_data is None else run.eval_data.like(run.data)
-    seed = origin.settings["seed"] if origin else run.seed
+    seed = origin.seed if origin else run.seed
     if data.is_stream and data.holdout is None:
         raise InputError("Evaluation needs an end, which a stream may not have. Set `rows` to the number to score.")
     if run.eval_data is not None:
@@ -76,11 +90,11 @@ def evaluated_rows(run: Run, origin: Origin | None) -> Rows:
         return Rows(data, seed, EVALUATION)
     record = None
     if origin and origin.held_out_of(data):
-        if data.holdout != origin.settings["data.holdout"]:
+        if data.holdout != origin.holdout:
             raise InputError(
-                f"data.holdout was {origin.settings['data.holdout']} for the run in {origin.folder}, which trained on "
+                f"data.holdout was {origin.holdout} for this model's run, which trained on "
                 "all the other rows. Leave it so, or name other rows with --data."
             )
-        record = origin.marker.get("holdout")
+        record = origin.record
     rows = Rows(data, seed, holdout=record)
     return rows.held_out or rows

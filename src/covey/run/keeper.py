@@ -3,7 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
+
+from torch import Tensor
 
 from covey.data.feed import Place
 from covey.errors import InputError
@@ -18,6 +21,10 @@ from covey.training.loop import Loop
 from covey.training.state import State, generators
 
 _SECONDS_BETWEEN = 900  # when `save_every` is not set
+# An error between a step's updates leaves the weights of no whole step. So a small state is copied after each step.
+_MOST_COPIED_BYTES = 1 << 29
+
+_Contents = tuple[dict[str, Tensor], dict[str, Any], list[Any]]  # tensors, the rest, and the batches sampled ahead
 
 
 class Keeper:
@@ -28,6 +35,7 @@ class Keeper:
         self.checkpoint: Checkpoint | None = None
         self._saved, self._saved_at = 0, time.monotonic()
         self.ahead: list[Any] = []
+        self._copy: _Contents | None = None  # of the last whole step
         self._best: float | None = None  # held-out reward
 
     def inspect(self) -> None:
@@ -119,24 +127,33 @@ class Keeper:
     def save(self, loop: Loop, state: State, history: list[Metrics], width: int, ending: bool) -> None:
         """Writes a checkpoint if one is due. A failure to write is a warning, since the run can go on without."""
         run, step = self._plan.run, loop.done
-        earlier = f"That of step {self._saved} is still whole." if self._saved else "There is none yet."
-        if step == self._saved or not run.keep_checkpoints:
+        if not (step and run.keep_checkpoints):
             return
-        if any(self._ranks.gather(loop.learner.stepper.is_mid_step)):
-            self._warn(f"No checkpoint is saved: the weights have had only part of step {step + 1}. {earlier}")
-            return
-        held_out = history[-1].get("eval_reward")
+        held_out = history[-1].get("eval_reward") if history else None
         if is_best := held_out is not None and (self._best is None or held_out > self._best):
             self._best = held_out
+        if step == self._saved:
+            if is_best and self.checkpoint and self.checkpoint.step == step:  # its evaluation has been made up
+                self._shelf.amend(self.checkpoint, {"score": held_out, "best": held_out})
+            return
+        if any(self._ranks.gather(loop.learner.stepper.is_mid_step)):
+            self._write(self._copy, f"the weights have had only part of step {step + 1}")
+            return
         overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN
         every = self._plan.interval(run.save_every, loop.steps)
-        if not (ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0])):
-            return
-        ahead = loop.supply.stored()
+        self._copy = None
+        if ending or is_best or (step % every == 0 if every else self._ranks.gather(overdue)[0]):
+            self._write(self._contents(loop, state, history, width, ahead=loop.supply.stored()))
+        elif run.updates_per_step * run.passes > 1:
+            tensors, numbers, _ = self._contents(loop, state, history, width, ahead=[])
+            if sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_COPIED_BYTES:
+                self._copy = {name: tensor.clone() for name, tensor in tensors.items()}, deepcopy(numbers), []
+
+    def _contents(self, loop: Loop, state: State, history: list[Metrics], width: int, ahead: list[Any]) -> _Contents:
         tensors, numbers = state.capture(generators() if ahead else loop.generators)  # their rewards have drawn too
         settings = redacted(self._plan.resolved())
         numbers |= {
-            "step": step,
+            "step": loop.done,
             "place": loop.supply.place,
             "score": history[-1].get("eval_reward" if loop.evaluation else "reward"),
             "identity": self._identity,
@@ -144,13 +161,20 @@ class Keeper:
             "best": self._best,
             "sizes": {"tokens": min(self._ranks.gather(loop.learner.policy.micro_batch_tokens)), "width": width},
         }
-        self._saved_at = time.monotonic()
-        try:
-            self._ranks.first_does(self._plan.folder.flush)
-            self._shelf.write(tensors, numbers, ahead)
-            self._saved = step
-        except InputError as error:
-            self._warn(f"Could not save a checkpoint at step {step}: {str(error).rstrip('.')}. {earlier}")
+        return tensors, numbers, ahead
+
+    def _write(self, contents: _Contents | None, why_none: str = "") -> None:
+        self._saved_at, reason = time.monotonic(), why_none
+        if contents:
+            try:
+                self._ranks.first_does(self._plan.folder.flush)
+                self._shelf.write(*contents)
+                self._saved = contents[1]["step"]
+                return
+            except InputError as error:
+                reason = str(error).rstrip(".")
+        earlier = f"That of step {self._saved} is still whole." if self._saved else "There is none yet."
+        self._warn(f"Could not save a checkpoint: {reason}. {earlier}")
 
     @property
     def saved(self) -> int:

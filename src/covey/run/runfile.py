@@ -12,7 +12,7 @@ from covey.data.text import read_text
 from covey.errors import InputError, brief
 from covey.parts import FileText
 from covey.redaction import HIDDEN, leaves, remember
-from covey.relocation import marker_of, relocated, run_origin
+from covey.relocation import MARKER, marker_of, relocated, run_origin
 from covey.run import secret_store
 
 MOST_BYTES = 1 << 20
@@ -89,7 +89,7 @@ def read_untrusted(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any
     """As `read`, for `eval` and `serve`. A run folder may be someone else's, so only a flag lets it run model code."""
     if path is None:
         return {}
-    is_stored = path.name == "run.yaml" and marker_of(path.parent)
+    is_stored = path.name == "run.yaml" and (path.parent / MARKER).exists()
     return _without_trust(read(path)) if is_stored and flags.get("trust_remote_code") is not True else read(path)
 
 
@@ -101,9 +101,8 @@ def _without_trust(value: Any) -> Any:
     return list(map(_without_trust, value)) if isinstance(value, list) else value
 
 
-def check_secrets(given: Mapping[str, Any]) -> None:
+def check_secrets(settings: dict[str, Any]) -> None:
     """Has later messages hide the secrets of these settings, and refuses one that is only a placeholder."""
-    settings = {key: value for key, value in given.items() if key not in ("data", "eval_data")}  # rows can be many
     remember(settings)
     for path, value in leaves(settings):
         if isinstance(value, str) and value == HIDDEN:

@@ -22,7 +22,6 @@ from covey.objectives.recipes import recipe
 from covey.observe.rollouts import Detail
 from covey.observe.trackers.choice import AnyTracker
 from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
-from covey.redaction import remember
 from covey.rewards.reward import Reward
 from covey.rollout.chat.recording import Limits
 from covey.rollout.endpoint.address import Address
@@ -255,6 +254,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     return _build(given)
 
 
+_WITH_ROWS = ("data", "eval_data", "demonstrations")
 _TRAINING_ONLY = {
     *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
     *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
@@ -264,7 +264,7 @@ _TRAINING_ONLY = {
 
 
 def _build(given: dict[str, Any]) -> Run:
-    runfile.check_secrets(given)
+    runfile.check_secrets({key: value for key, value in given.items() if key not in _WITH_ROWS})
     if given.get("recipe") is not None:
         given["objective"] = parts.overlay(recipe(given["recipe"]), given.get("objective") or {})
     objective = given.get("objective") or {}
@@ -273,7 +273,7 @@ def _build(given: dict[str, Any]) -> Run:
     if given.get("eval_sampling") is not None:
         given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
     run = parts.build(Run, runfile.with_implied_data(given))
-    remember(parts.dump(run, Run))  # parts that were passed as objects
+    runfile.check_secrets(parts.dump(run, Run))  # now with the data's settings, but without rows passed in Python
     return run
 
 

@@ -113,6 +113,10 @@ class Shelf:
             raise
         return final
 
+    def amend(self, checkpoint: Checkpoint, changes: dict[str, Any]) -> None:
+        """Changes entries of a checkpoint's state."""
+        self.ranks.first_does(lambda: _refusals(lambda: _write_state(checkpoint.folder, checkpoint.state | changes)))
+
     def redact(self) -> None:
         """Takes the secret settings out of checkpoints of format 1, which stored them."""
         for checkpoint in filter(None, map(Checkpoint.at, self.folders())):

@@ -37,6 +37,7 @@ class Loop:
         with self.supply.running(stop.check):
             try:
                 self._evaluate_start(watch, stop)
+                save(False)
                 while self.done < self.steps and not any(ranks.gather(stop.signal or stop.is_finished)):
                     self._step(self.done + 1, watch, stop)
                     save(False)
