@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Hashable
 
+from covey.data.started import started_turn
 from covey.data.template import Template
 from covey.errors import InputError
 from covey.records import Row
@@ -22,7 +23,7 @@ class Bounds:
     def of(self, row: Row) -> int | None:
         """None if only encoding can tell. So it is for the first row of each shape, which tries out the template."""
         prompt = row["prompt"]
-        if row.get("images") or not prompt:
+        if row.get("images") or not prompt or started_turn(row):
             return None
         if isinstance(prompt, str):
             size = _bytes(prompt)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.data import json_rows, splits, table_rows
+from covey.data.arrow import ArrowRow, types_of
 from covey.data.notices import notify_unread
 from covey.data.text import open_text
 from covey.errors import InputError, first_line, suggest
@@ -115,7 +116,8 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            types = types_of(file.schema_arrow)
+            rows = (ArrowRow(row, types) for batch in file.iter_batches(256) for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from None

@@ -33,7 +33,8 @@ class ImageTemplate(Template):
     def _source(self, row: Row) -> Unprocessed:
         messages = [_in_parts(message) for message in row["prompt"]]
         tokens = self.ids(self.render(row))
-        keys = dict(row.get("chat_template_kwargs") or {}) | ({"tools": row["tools"]} if row.get("tools") else {})
+        tools = self.inputs.tools(self.inputs.schemas(row.get("tools")))
+        keys = dict(row.get("chat_template_kwargs") or {}) | ({"tools": tools} if tools else {})
         return Unprocessed(messages, keys, tokens, images.opened(row))
 
     def _inputs(self, row: Row) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def plain(value: Any) -> Any:
 def standard_messages(turns: Iterable[Any], strict: bool = False) -> list[Message]:
     """A conversation in transformers' spelling, with any reasoning under `reasoning_content`. Nothing is shared.
 
-    `strict` is for requests, where an unknown role or an unreadable call is an error. A row keeps those for its template.
+    `strict` is for requests, where an unknown role or an unreadable call is an error. A row keeps those.
     """
     try:
         messages = conversation([_from_openai(turn, strict) for turn in _without_reasoning_items(map(plain, turns))])

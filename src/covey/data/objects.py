@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sized
 from pathlib import Path
 from typing import Any
 
+from covey.data.arrow import ArrowRow, types_of
 from covey.errors import InputError, brief, first_line, user_code
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -57,6 +58,9 @@ def _each(rows: Any) -> Iterable[Any]:
         return (dict(zip(rows.columns, map(_plain, row), strict=True)) for row in cells)
     if "datasets" in libraries and isinstance(rows, Sized):
         return _undecoded(rows)
+    if "datasets" in libraries and (features := getattr(rows, "features", None)):
+        types = types_of(features.arrow_schema, decoded=features)
+        return (ArrowRow(row, types) for row in rows)
     if isinstance(rows, Iterable):
         return rows
     return (rows[index] for index in range(len(rows)))
@@ -68,11 +72,16 @@ def _plain(cell: Any) -> Any:
 
 def _undecoded(dataset: Any) -> Iterable[Any]:
     """A copy whose images stay as bytes. One with a transform of its own is left to decode what that expects."""
-    if dataset.format["type"] != "custom":
-        dataset = dataset.with_format(None)
-        for feature in dataset.info.features.values():
-            while hasattr(feature, "feature"):
-                feature = feature.feature
-            if hasattr(feature, "decode"):
-                feature.decode = False
-    yield from dataset
+    if dataset.format["type"] == "custom":
+        yield from dataset
+        return
+    dataset, decoded = dataset.with_format(None), set()
+    for name, feature in dataset.info.features.items():
+        while hasattr(feature, "feature"):
+            feature = feature.feature
+        if hasattr(feature, "decode"):
+            feature.decode = False
+        else:
+            decoded.add(name)
+    types = types_of(dataset.features.arrow_schema, decoded)
+    yield from (ArrowRow(row, types) for row in dataset)

@@ -3,13 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from covey import plugins
-from covey.data.columns import KNOWN, folded
+from covey.data.arrow import ArrowRow
+from covey.data.columns import KNOWN, RESPONSES, folded
 from covey.data.reading import read
 from covey.data.shapes import Shaper, with_verl_answer
 from covey.data.source import Data
+from covey.data.spellings import Speller
+from covey.data.store import RespeltRow
 from covey.errors import InputError, brief, suggest, user_code
 from covey.records import Row
 
@@ -19,11 +23,14 @@ _PATIENCE = 10_000  # a stream whose transform drops this many rows in a row mig
 def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tuple[str, Row]]:
     """One source's rows and where they stand. The names of the columns as they were read are added to `stored`."""
     shape, names = Shaper(data), _renamer(data.columns)
+    speller = Speller(shape.tools)
     transform = None if data.transform is None else plugins.function(data.transform, "transform")
     kept = dropped = 0
     for where, row, folder in read(data, usual):
         stored.update(row)
+        types = row.types if isinstance(row, ArrowRow) else {}
         if renames := names(tuple(row)):
+            types = {new: types[old] for old, new in renames if old in types}
             row = {new: row[old] for old, new in renames}
         if transform:
             with user_code(f"The transform, on {where},"):
@@ -37,7 +44,7 @@ def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tup
                 raise InputError(f"{where}: the transform must return columns or None, not {brief(changes)}.")
             row = {name: cell for name, cell in {**row, **changes}.items() if cell is not ...}
         try:
-            row = with_verl_answer(shape(row, folder))
+            row = _shaped(row, speller.changes(row, types), shape, folder)
         except InputError as error:
             check_renames(data, stored, only_prompt=True)
             raise InputError(f"{where}: {error}") from None
@@ -45,6 +52,18 @@ def prepared(data: Data, usual: Sequence[str], stored: set[str]) -> Iterator[tup
         yield where, row
     if dropped and not kept:
         raise InputError(f"The transform dropped all {dropped:,} rows of {data.name}. Does it lack a `return`?")
+
+
+def _shaped(row: Row, respelt: Row, shape: Shaper, folder: Path) -> Row:
+    """The prompt and the tools are made from the respelt columns. Those that only fed them stay as they were."""
+    shaped = with_verl_answer(shape(row | respelt, folder))
+    if not respelt:
+        return shaped
+    shaped |= {name: row[name] for name in respelt.keys() - {"prompt", "tools", *RESPONSES}}
+    try:
+        return RespeltRow(shaped, original=shape(row, folder))
+    except (InputError, ValueError):  # only the respelt row can be read; NumPy's arrays raise the second
+        return shaped
 
 
 def check_renames(data: Data, stored: set[str], only_prompt: bool = False) -> None:

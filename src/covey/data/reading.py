@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.data import files, objects, splits, workbook_rows
+from covey.data.arrow import ArrowRow
 from covey.data.columns import PROMPTS, folded
 from covey.data.source import Data
 from covey.errors import InputError, brief
@@ -24,7 +25,7 @@ def read(data: Data, usual: Sequence[str]) -> Iterator[tuple[str, Row, Path]]:
         for where, row, folder in islice(_split(data, piece.split, usual), *piece.bounds(size)):
             if not isinstance(row, Mapping):
                 raise InputError(f'{where}: a row must be an object such as {{"prompt": "..."}}, not {brief(row)}.')
-            yield where, dict(row), folder
+            yield where, row if isinstance(row, ArrowRow) else dict(row), folder
 
 
 def _split(data: Data, split: str, usual: Sequence[str]) -> Iterator[tuple[str, Any, Path]]:

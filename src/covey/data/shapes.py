@@ -11,11 +11,12 @@ from covey import parts
 from covey.data import columns, images, json_rows
 from covey.data.messages import conversation, from_history, structured, text_of
 from covey.data.source import Data
+from covey.data.started import CONTINUE
 from covey.data.text import open_text
 from covey.errors import InputError, brief
 from covey.records import Message, Row
 
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _CHAT_COLUMNS = frozenset((*columns.SYSTEMS, *columns.IMAGES, "history", "tools", "chat_template_kwargs"))
 _READ = columns.KNOWN | _CHAT_COLUMNS | {"attention_mask"}
 
@@ -26,8 +27,8 @@ class Shaper:
     def __init__(self, data: Data) -> None:
         self._data = data
         self._arguments = parts.dump(data.template_args)
-        tools = _tools_in(Path(data.tools)) if isinstance(data.tools, str) else parts.dump(data.tools)
-        self._tools = None if tools is None else _schemas(tools)
+        tools = _tools_in(Path(data.tools)) if isinstance(data.tools, str) else _given_tools(data.tools)
+        self.tools = None if tools is None else schemas(tools)
         keys = ("system", "chat_template", "template_args", "tools")
         self._needing_chat = [key for key in keys if getattr(data, key) not in (None, {})]
 
@@ -56,7 +57,14 @@ class Shaper:
     def _as_chat(self, row: Row, given: Row, prompt: str | list[Message], folder: Path) -> Row:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         row = dict(row)
-        if messages and messages[-1]["role"] == "assistant":
+        own = structured(given.get("chat_template_kwargs", {}), "chat_template_kwargs", dict)
+        arguments = self._arguments | {key: own[key] for key in own if own[key] is not None}
+        is_started = bool(messages) and messages[-1]["role"] == "assistant"
+        if is_started and arguments.get(CONTINUE, self._data.continue_final_message):
+            arguments[CONTINUE] = True
+            if len(messages) == 1:
+                raise InputError(f"{CONTINUE}: the started turn answers no message. Add a user's message.")
+        elif is_started:
             last = messages.pop()
             name = "response" if is_empty(row.get("response")) else "removed_response"
             row[name] = (
@@ -74,11 +82,10 @@ class Shaper:
             raise InputError(f"the prompt has {len(pictures)} images, and max_images is {self._data.max_images}.")
         if pictures or "images" in row:
             row["images"] = [images.checked(picture, folder) for picture in pictures]
-        if "tools" in given or self._tools:
-            row["tools"] = _schemas(given["tools"]) if "tools" in given else self._tools
-        if "chat_template_kwargs" in given or self._arguments:
-            own = structured(given.get("chat_template_kwargs", {}), "chat_template_kwargs", dict)
-            row["chat_template_kwargs"] = self._arguments | {key: own[key] for key in own if own[key] is not None}
+        if "tools" in given or self.tools:
+            row["tools"] = schemas(given["tools"]) if "tools" in given else self.tools
+        if "chat_template_kwargs" in given or arguments:
+            row["chat_template_kwargs"] = arguments
         return row
 
 
@@ -119,7 +126,7 @@ def _prompt(row: Row, given: Row) -> tuple[str | list[Message], bool]:
 
 
 def text_or_messages(cell: Any, column: str = "prompt") -> str | list[Message]:
-    if isinstance(cell, str) and not _MESSAGES_AS_TEXT.match(cell):
+    if isinstance(cell, str) and not MESSAGES_AS_TEXT.match(cell):
         return cell
     if not isinstance(cell, str | list | tuple):
         raise InputError(f"the {column} must be text or a list of messages, not {brief(cell)}.")
@@ -167,9 +174,16 @@ def _tools_in(path: Path) -> list[Any]:
     return tools
 
 
-def _schemas(tools: Any) -> list[dict[str, Any]]:
-    listed = [tools] if isinstance(tools, dict) else structured(tools, "tools")
-    return [structured(tool, "tools", dict) for tool in listed]
+def _given_tools(tools: Any) -> Any:
+    if isinstance(tools, list | tuple):
+        return list(map(_given_tools, tools))
+    return tools if callable(tools) else parts.dump(tools)
+
+
+def schemas(tools: Any) -> list[Any]:
+    """A list of mappings and Python functions, from one or several of them or from JSON text."""
+    listed = [tools] if isinstance(tools, dict) or callable(tools) else structured(tools, "tools")
+    return [tool if callable(tool) else structured(tool, "tools", dict) for tool in listed]
 
 
 def _one_of(names: tuple[str, ...], given: Row, target: str) -> str | None:

@@ -14,7 +14,10 @@ from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
 
 MOST_IMAGES = 64
 
-_SHAPING = ("columns", "system", "chat", "transform", "template_args", "tools", "max_images", "needs_prompt")
+_SHAPING = (
+    *("columns", "system", "chat", "transform", "template_args", "tools", "max_images", "needs_prompt"),
+    "continue_final_message",
+)
 _READING = ("split", "subset", "encoding", "stream")
 _WHOLE_MIX = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
 
@@ -60,6 +63,7 @@ class Data:
     chat_template: Annotated[str | None, Located()] = None  # Jinja text, or a file of it
     template_args: dict[str, Any] = field(default_factory=dict)
     tools: Annotated[Any, Located(or_plain=True)] = None  # schemas, or a JSON file of them
+    continue_final_message: bool | None = None  # whether the model continues a last assistant turn; None: it does not
     needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
     max_images: Whole = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`

@@ -8,6 +8,7 @@ import threading
 import weakref
 import zlib
 from array import array
+from typing import Any
 
 from covey.data.columns import DerivedName
 from covey.errors import InputError
@@ -16,6 +17,14 @@ from covey.records import Row
 _IN_MEMORY = 16 << 20
 _LOCATED = ("images", "image", "dataset")  # columns that may hold paths
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
+
+
+class RespeltRow(dict[str, Any]):
+    """A row whose messages or tools were respelt. Its checksum is that of the row as its source spells it."""
+
+    def __init__(self, cells: Row, original: Row) -> None:
+        super().__init__(cells)
+        self.original = original
 
 
 class Store:
@@ -31,6 +40,7 @@ class Store:
         self._lock = threading.Lock()
 
     def append(self, where: str, row: Row) -> None:
+        summed, row = row.original if isinstance(row, RespeltRow) else row, dict(row)
         try:
             packed = pickle.dumps((where, row), pickle.HIGHEST_PROTOCOL)
         except Exception:  # rows made in Python can hold functions and the like
@@ -46,8 +56,8 @@ class Store:
                     "room for them, or use `stream: true`."
                 ) from None
             self._at_end = True
-            names = [name for name in row if name not in _LOCATED and not isinstance(name, DerivedName)]
-            text = _ADDRESS.sub("", repr([row[name] for name in names]))
+            names = [name for name in summed if name not in _LOCATED and not isinstance(name, DerivedName)]
+            text = _ADDRESS.sub("", repr([summed[name] for name in names]))
             self.checksums.append(zlib.crc32(text.encode(errors="replace")))
             self._offsets.append(self._offsets[-1] + len(packed))
 

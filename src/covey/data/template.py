@@ -2,20 +2,22 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from covey.control_tokens import ControlTokens, unescape
+from covey.control_tokens import ControlTokens, cut_at, unescape
 from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
 from covey.data.replies import ReplyParser
+from covey.data.started import CONTINUE, before_reply, started_reasoning, started_turn
+from covey.data.template_inputs import TemplateInputs
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
-from covey.records import Media, Message, Row
+from covey.records import Media, Message, Reply, Row
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _THOUGHT, _END_OF_THOUGHT = "<think>", "</think>"
@@ -33,6 +35,7 @@ class Template:
     embedded: int | None = None  # how many ids the model has embeddings for
     chat_template: str | None = None  # Jinja text to use instead of the tokenizer's
     calls: CallFormat | None = None  # given if replies are read for tool calls
+    end_strings: tuple[str, ...] = ()  # text that ends the model's turn, where no single token does
 
     takes_images: ClassVar[bool] = False
 
@@ -46,18 +49,69 @@ class Template:
         """The parser of this model's replies."""
         return ReplyParser(self.tokenizer, self.chat_template, self.controls, self.calls)
 
+    @cached_property
+    def inputs(self) -> TemplateInputs:
+        """What respells messages and tools for this template."""
+        return TemplateInputs(self.tokenizer, self.chat_template)
+
     def render(self, row: Row) -> str:
         """The prompt as escaped text, for `ids`. Pass it through `unescape` before showing it to anyone."""
         if isinstance(row["prompt"], str):
             return row["prompt"] or str(self.tokenizer.decode(row["input_ids"]))
-        row = self._escaped(row)
+        row = self._escaped(row | {"tools": self.inputs.schemas(row.get("tools"))})
+        if (started := started_turn(row)) is None:
+            return self._applied(row)
+        form, earlier = self.replies.format, row | {"prompt": row["prompt"][:-1]}
+        # Templates close or drop the reasoning of a last turn, so transformers cannot continue that.
+        if (reasoning := started_reasoning(started, form)) is not None:
+            return before_reply(self._applied(earlier), form) + (" " if self.is_plain else "") + reasoning
+        if not (text := text_of(started["content"])).strip():
+            return self._applied(earlier) + text
+        if self.is_plain:
+            return f"{self._applied(earlier)} {text}"
+        return self._applied(row, add_generation_prompt=False, continue_final_message=True)
+
+    def parse_reply(
+        self,
+        row: Row,
+        prompt: tuple[int, ...],
+        ids: Sequence[int],
+        stop: Sequence[str] = (),
+        tools: Sequence[dict[str, Any]] = (),
+    ) -> Reply:
+        """Like `replies.parse`, but the reply to a row with a started turn includes that turn's text."""
+        sampled = self.replies.parse(prompt, ids, stop, tools)
+        if (started := started_turn(row)) is None:
+            return sampled
+        form, (escaped,) = self.replies.format, self.controls.escape_messages([started])
+        text = self.controls.decode(ids)
+        if ends := [unescape(text).index(string) for string in stop if string in unescape(text)]:
+            text = cut_at(text, min(ends))
+        if (start := started_reasoning(escaped, form)) is None:
+            start = text_of(escaped["content"])
+            is_trimmed = not self.render(row).endswith(start)
+            start = start.rstrip() if is_trimmed else start
+        context = self.ids(before_reply(self.render(row | {"prompt": row["prompt"][:-1]}), form))
+        whole = self.replies.parse(tuple(context), self.controls.encode_continuation(start + text), (), tools)
+        return replace(whole, reasoning_tokens=sampled.reasoning_tokens)
+
+    def after_end_string(self, sampled: Sequence[int], rest: str) -> str:
+        """`rest` is what the template writes after a reply. Gives the part that the model has not written itself."""
+        for end in self.end_strings:
+            tail = self.tokenizer.decode(list(sampled[-len(end.encode()) - 1 :]))
+            if end in tail and end in rest:
+                return rest.partition(end)[2].removeprefix(tail.rpartition(end)[2])
+        return rest
+
+    def _applied(self, row: Row, **options: bool) -> str:
         if self.calls and not self.calls.is_native:
             row = row | {"prompt": spelt_out(row["prompt"], row.get("tools") or ()), "tools": None}
-        arguments = self.arguments(row)
+        arguments = self.arguments(row | {"tools": self.inputs.tools(row.get("tools"))}) | options
         if self.is_plain:
             return _plainly(row)
+        messages = list(map(self.inputs.message, row["prompt"]))
         try:
-            return str(self.tokenizer.apply_chat_template(row["prompt"], tokenize=False, **arguments))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
         except Exception as error:  # templates are programs, and raise what they like
             raise InputError(f"the model's chat template rejects this prompt: {unescape(first_line(error))}") from None
 
@@ -80,6 +134,8 @@ class Template:
 
     def reply(self, row: Row, message: Message, ends: Container[int]) -> list[int]:
         """The ids with which the model would answer the row with this message, up to one of the `ends`."""
+        if started_turn(row):
+            raise InputError(f"{CONTINUE}: a response from the data cannot be learnt after a started turn.")
         before, text, closing = self.render(row), text_of(message["content"]), [self.tokenizer.eos_token_id]
         if not isinstance(row["prompt"], str):
             after = self._closed(row, message)
@@ -106,6 +162,7 @@ class Template:
     def arguments(self, row: Row) -> dict[str, Any]:
         """The keywords of `apply_chat_template` for this row. One that the template never reads is refused."""
         given = {k: v for k, v in (row.get("chat_template_kwargs") or {}).items() if k not in self.idle_switches(row)}
+        given.pop(CONTINUE, None)
         if row.get("tools"):
             given["tools"] = row["tools"]
         for name in given.keys() - self._words:
@@ -117,7 +174,8 @@ class Template:
 
     def idle_switches(self, row: Row) -> list[str]:
         """Those that turn off what this template does not have."""
-        return [k for k, v in (row.get("chat_template_kwargs") or {}).items() if v is False and k not in self._words]
+        given = row.get("chat_template_kwargs") or {}
+        return [k for k, v in given.items() if v is False and k not in self._words and k != CONTINUE]
 
     @property
     def is_plain(self) -> bool:

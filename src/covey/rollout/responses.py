@@ -9,7 +9,7 @@ from itertools import count, islice
 from typing import ClassVar
 
 from covey.data import columns, long_texts
-from covey.data.messages import text_of
+from covey.data.messages import standard_messages, text_of
 from covey.data.prompts import Prompts
 from covey.data.shapes import is_empty, text_or_messages
 from covey.data.source import Data
@@ -105,11 +105,13 @@ def _reply(row: Row) -> Message:
             "`columns: {NAME: response}`."
         )
     cell = [cell] if isinstance(cell, dict) else str(cell) if isinstance(cell, int | float) else cell
+    if isinstance(cell, list):
+        cell = standard_messages(cell)
     if isinstance(turns := text_or_messages(cell, "response"), str):
         return {"role": "assistant", "content": turns}
     if [turn["role"] for turn in turns] != ["assistant"]:
         raise InputError(f"a response must be text or one message of the assistant's, not {brief(cell)}.")
-    return turns[0]
+    return standard_messages(turns)[0]
 
 
 @dataclass
