@@ -11,7 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError, first_line, suggest
-from covey.model.loading import Blueprint, adapter_settings, reading
+from covey.model.loading import Blueprint, adapter_settings, embedding_layers, reading
 from covey.parts import Count, Located, Positive
 
 TRAINED, REFERENCE = "default", "reference"
@@ -95,7 +95,7 @@ class Lora:
         targets = [name for name in dict.fromkeys(targets) if not any(part in f".{name}." for part in whole)]
         embedding, output = model.get_input_embeddings(), model.get_output_embeddings()
         tied = output is not None and output.weight is embedding.weight
-        ends = {name for name, module in model.named_modules() if module in (embedding, output)}
+        ends = embedding_layers(model).keys()
         rank = self.rank or _RANK
         return peft.LoraConfig(
             task_type="CAUSAL_LM",
@@ -122,7 +122,9 @@ def _load_weights(adapted: Any, adapter: str, name: str, key: str) -> None:
     """At most, peft warns of weights that do not fit the model."""
     with reading(key, adapter), warnings.catch_warnings(action="ignore"):
         report = adapted.load_adapter(adapter, name, is_trainable=name == TRAINED)
-    for fault, names in (("lacks", report.missing_keys), ("has no place in this model for", report.unexpected_keys)):
+    # Beside a resized embedding that was trained whole, peft saves second copies of it.
+    unexpected = [each for each in report.unexpected_keys if ".modules_to_save." not in each]
+    for fault, names in (("lacks", report.missing_keys), ("has no place in this model for", unexpected)):
         if names:
             raise InputError(f"{key}: {adapter} {fault} {names[0]}. Was it made for this model?")
 

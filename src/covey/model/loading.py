@@ -3,20 +3,24 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
+from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_bitsandbytes_available
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from covey.errors import InputError, brief, first_line
+from covey.model.turn_end import Stops, with_template
 from covey.relocation import relocated, run_origin
 
 Quantize = Literal["nf4", "fp4"]
@@ -30,13 +34,28 @@ class Blueprint:
     source: Any  # a name, a folder or a loaded model; for an adapter's folder, its base
     config: Any
     tokenizer: Any
-    end_tokens: frozenset[int]
+    stops: Stops
     adapter: str | None = None
     remote_code: bool = False
+    has_new_template: bool = False  # the tokenizer is a copy that was given another chat template
+    base_rows: int | None = None  # of the embedding in the source's files, if loading resizes it
 
     @classmethod
-    def of(cls, source: Any, tokenizer: Any = None, remote_code: bool = False, base: str | None = None) -> "Blueprint":
-        """`base` replaces the one that an adapter names."""
+    def of(
+        cls,
+        source: Any,
+        tokenizer: Any = None,
+        remote_code: bool = False,
+        base: str | None = None,
+        *,
+        chat_template: str | None = None,
+        start: str | None = None,
+    ) -> "Blueprint":
+        """`base` replaces the one that an adapter names, and `chat_template` the tokenizer's.
+
+        `start` is an adapter that will be put on `source`. Like one that is the source, it brings its tokenizer, its
+        end tokens and the size of its embedding.
+        """
         adapter, generation = None, None
         if isinstance(source, str):
             if _is_adapter(source):
@@ -58,13 +77,55 @@ class Blueprint:
             config, generation = inner.config, getattr(inner, "generation_config", None)
         else:
             raise InputError(f"model: expected a hub id, a folder or a transformers model, not {brief(source)}.")
-        if tokenizer is None and adapter and os.path.isfile(os.path.join(adapter, "tokenizer_config.json")):
-            tokenizer = adapter
+        start = adapter or start
+        if tokenizer is None and start and _file_in(start, "tokenizer_config.json"):
+            tokenizer = start
+        if start and _file_in(start, "generation_config.json"):
+            with reading("model", start):
+                generation = GenerationConfig.from_pretrained(start)
         if tokenizer is None:
             tokenizer = source if isinstance(source, str) else config.name_or_path
-        tokenizer = _tokenizer(tokenizer, remote_code)
-        ends = _end_tokens(tokenizer, generation or config.get_text_config())
-        return cls(source, config, tokenizer, ends, adapter, remote_code)
+        own = _tokenizer(tokenizer, remote_code)
+        tokenizer = with_template(own, chat_template)
+        stops = Stops.of(tokenizer, generation or config.get_text_config(), is_new_template=chat_template is not None)
+        stops = replace(stops, tokens=stops.tokens | ({own.eos_token_id} - {None}))
+        blueprint = cls(source, config, tokenizer, stops, adapter, remote_code, has_new_template=tokenizer is not own)
+        if start and (file := _file_in(start, "adapter_model.safetensors")):
+            with reading("model", start), safe_open(file, "pt") as tensors:
+                shapes = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
+            return blueprint.resized(blueprint.embedding_rows_in(shapes))
+        return blueprint
+
+    def embedding_rows_in(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
+        """The rows of the embedding or the output layer among these tensors of an adapter, if they hold either."""
+        whole = {f".{name}": shape for name, shape in shapes.items() if "lora_" not in name and len(shape) == 2}
+        if not whole or (model := self._without_weights()) is None:
+            return None
+        layers = [f".{name}." for name in embedding_layers(model)]
+        return next((shape[0] for name, shape in whole.items() if any(layer in name for layer in layers)), None)
+
+    def resized(self, rows: int | None) -> "Blueprint":
+        """The model with that many rows in its embedding and output layer, for an adapter that will fill them."""
+        if rows in (None, self.embedded):
+            return self
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size = rows
+        return replace(self, config=config, base_rows=self.base_rows or self.embedded)
+
+    @cached_property
+    def is_resized(self) -> bool:
+        """Whether its embedding has another size than the one in its files."""
+        if self.base_rows or isinstance(self.source, str) or not self.config.name_or_path:
+            return self.base_rows is not None
+        with suppress(InputError):  # the files may be gone
+            return bool(
+                _config(self.config.name_or_path, self.remote_code).get_text_config().vocab_size != self.embedded
+            )
+        return False
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self.stops.tokens
 
     @property
     def name(self) -> str:
@@ -108,12 +169,11 @@ class Blueprint:
         return limit if isinstance(limit, int) and limit > 0 else None
 
     def count_parameters(self) -> int | None:
-        with suppress(Exception), torch.device("meta"):  # an estimate can do without
-            return int(
-                self._loader.from_config(
-                    copy.deepcopy(self.config), trust_remote_code=self.remote_code
-                ).num_parameters()
-            )
+        return None if (model := self._without_weights()) is None else int(model.num_parameters())
+
+    def _without_weights(self) -> Any:
+        with suppress(Exception), torch.device("meta"):  # some models' own code cannot be built so
+            return self._loader.from_config(copy.deepcopy(self.config), trust_remote_code=self.remote_code)
         return None
 
     @property
@@ -125,7 +185,7 @@ class Blueprint:
     ) -> Any:
         """The model without its adapter. With `exact`, in no less precision than it was stored in. Dropout is off."""
         if not isinstance(self.source, str):
-            return _without_peft(self.source).to(device).eval()
+            return self._resize(_without_peft(self.source)).to(device).eval()
         options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": self.remote_code}
         options["use_kernels"] = False  # those from the hub are chosen for inference, and may have no backward pass
         options["dtype"] = torch.float32 if exact and self.config.dtype in (torch.float32, torch.float16) else dtype
@@ -142,7 +202,29 @@ class Blueprint:
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference, for good
                 module.support_avx512bf16_for_cpu = False
+        model = self._resize(model)
         return (model if "device_map" in options else model.to(device)).eval()
+
+    def _resize(self, model: Any) -> Any:
+        if self.base_rows:
+            with torch.random.fork_rng(devices=[]), torch.no_grad():
+                model.resize_token_embeddings(self.embedded, mean_resizing=False)
+                for layer in embedding_layers(model).values():  # the same on every rank, and when the run resumes
+                    layer.weight[self.base_rows :] = layer.weight[: self.base_rows].mean(0)
+        return model
+
+
+def embedding_layers(model: Any) -> dict[str, Any]:
+    """The embedding and the output layer, by name."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return {name: module for name, module in model.named_modules() if module in layers}
+
+
+def _file_in(source: str, name: str) -> str | None:
+    """The path of a file in a folder or a hub repository, if it has one."""
+    with suppress(OSError, ValueError):
+        return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return None
 
 
 def adapter_settings(source: str, key: str) -> dict[str, Any]:
@@ -182,13 +264,20 @@ def need_bitsandbytes(key: str) -> None:
         )
 
 
-def save(model: Any, folder: Path) -> None:
-    """transformers refuses to save generation defaults that contradict each other, which must not cost the weights."""
+def generation_config_of(model: Any, stops: Stops) -> GenerationConfig:
+    """The model's, with these stops, less any defaults that contradict each other, which transformers will not save."""
+    generation = model.generation_config
     try:
-        model.generation_config.validate(strict=True)
+        generation.validate(strict=True)
     except ValueError:
-        kept = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        model.generation_config = GenerationConfig(**kept)
+        kept = {key: getattr(generation, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        generation = GenerationConfig(**kept)
+    return stops.added_to(generation)
+
+
+def save(model: Any, stops: Stops, folder: Path) -> None:
+    """Writes a whole model, whose `generate` ends at the `stops`."""
+    model.generation_config = generation_config_of(model, stops)
     with quietly():
         model.save_pretrained(folder)
     open_like(folder / "config.json", "model*.safetensors")
@@ -270,22 +359,3 @@ def _tokenizer(source: Any, remote_code: bool) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
         raise InputError(f"{tokenizer.name_or_path} has no tokenizer files. Name them with `tokenizer`.")
     return tokenizer
-
-
-def _end_tokens(tokenizer: Any, generation: Any) -> frozenset[int]:
-    listed = getattr(generation, "eos_token_id", None)
-    ends = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed]), _end_of_turn(tokenizer)}
-    return frozenset(token for token in ends if token is not None)
-
-
-def _end_of_turn(tokenizer: Any) -> int | None:
-    """The special token with which the chat template closes an assistant's turn; some configs omit it."""
-    mark = "\N{SECTION SIGN}"
-    for content in (mark, [{"type": "text", "text": mark}]):
-        turns = [{"role": "user", "content": content}, {"role": "assistant", "content": content}]
-        with suppress(Exception):  # no template, or one that will not take these turns
-            after = tokenizer.apply_chat_template(turns, tokenize=False).rsplit(mark, 1)[1]
-            token = tokenizer.encode(after.strip(), add_special_tokens=False)[0]
-            if tokenizer.added_tokens_decoder[token].special:
-                return int(token)
-    return None

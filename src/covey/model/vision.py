@@ -44,6 +44,10 @@ def processor_of(blueprint: Blueprint, given: Any, settings: Mapping[str, Any], 
             raise InputError("This model was not loaded from anywhere, so pass its processor as `tokenizer`.")
         with reading("model", source):
             processor = _load(source, blueprint)
+    if blueprint.has_new_template:
+        processor.chat_template = blueprint.tokenizer.chat_template
+    if blueprint.has_new_template or len(blueprint.tokenizer) > len(processor.tokenizer):
+        processor.tokenizer = blueprint.tokenizer
     known = processor.image_processor.to_dict()
     if "size" in known and "max_pixels" in getattr(processor.image_processor.valid_kwargs, "__annotations__", ()):
         known |= dict.fromkeys(("min_pixels", "max_pixels"))

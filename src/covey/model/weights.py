@@ -14,11 +14,22 @@ from safetensors.torch import load_file
 
 from covey.errors import InputError
 from covey.model.adapters import Lora
-from covey.model.loading import BASE_NOTES, Blueprint, Quantize, open_like, reading, save
+from covey.model.loading import (
+    BASE_NOTES,
+    Blueprint,
+    Quantize,
+    embedding_layers,
+    generation_config_of,
+    open_like,
+    reading,
+    save,
+)
 from covey.model.precision import Masters, dtypes_of, swapped
 from covey.model.references import OtherAdapter, Reference, Snapshot
 from covey.model.vision import Vision, tower_of
 from covey.parallel.sharding import Sharding
+
+FINGERPRINTED = 65536  # values at the start of each tensor
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,14 @@ class Weights:
     def __init__(self, blueprint: Blueprint, setup: Setup, trainable: bool = True) -> None:
         self._lora = setup.lora or (Lora() if blueprint.is_adapted else None)
         exact = trainable and self._lora is None
-        self._dtype = setup.dtype
+        self._dtype, self._stops = setup.dtype, blueprint.stops
         self._source, self.quantize = blueprint.source, setup.quantize or blueprint.notes.get("quantize")
         self.model = blueprint.load(
             torch.device("cpu") if setup.sharded else setup.device, setup.dtype, exact, self.quantize
         )
+        self.is_resized = bool(self._lora) and blueprint.is_resized
         self._fingerprint = fingerprint(self.model) if self._lora else None
-        check_base(blueprint, self._fingerprint)
+        check_base(blueprint, self.model, self._fingerprint)
         is_borrowed = self._lora and not isinstance(self._source, str) and not blueprint.is_adapted
         self._lent = {parameter: parameter.requires_grad for parameter in self.model.parameters() if is_borrowed}
         tower = tower_of(self.model) if blueprint.sees_images and not setup.vision.train else None
@@ -72,6 +84,11 @@ class Weights:
     def outer(self) -> Any:
         """The model as its user knows it."""
         return self.model if self.adapted is None else self.adapted
+
+    @property
+    def trains_embeddings(self) -> bool:
+        """Whether both the embedding and the output layer are trained whole."""
+        return all(layer.weight.requires_grad for layer in embedding_layers(self.model).values())
 
     def reference(self) -> Reference:
         which = self._lora.reference if self._lora else "start"
@@ -108,6 +125,7 @@ class Weights:
         Under an adapter, the base goes back to what it was.
         """
         self._lent = {}
+        self.model.generation_config = self._stops.added_to(self.model.generation_config)
         if self.sharding:
             self.sharding.undo()
         self.release()
@@ -126,12 +144,14 @@ class Weights:
         """Writes the model or the adapter in the run's dtype, so that it scores as the model that was evaluated."""
         with swapped(dict(self._rounded(trained_only=self.adapted is not None))):
             if self.adapted is None:
-                save(self.model, folder)
+                save(self.model, self._stops, folder)
             else:
                 active = [self.adapted.active_adapter]
                 base = self._source if isinstance(self._source, str) else self.model.name_or_path
                 self.adapted.active_peft_config.base_model_name_or_path = base or None
-                self.adapted.save_pretrained(folder, selected_adapters=active, save_embedding_layers=False)
+                with_rows = self.is_resized and not self.trains_embeddings  # the base's files lack the new rows
+                self.adapted.save_pretrained(folder, selected_adapters=active, save_embedding_layers=with_rows)
+                generation_config_of(self.model, self._stops).save_pretrained(folder)
                 for file in folder.glob(f"{active[0]}/*"):  # where peft puts an adapter with a name
                     file.rename(folder / file.name)
                 open_like(folder / "adapter_config.json", "adapter_model.safetensors")
@@ -150,7 +170,9 @@ class Weights:
 def fingerprint(model: Any, without: Container[str] = ()) -> dict[str, str]:
     """Tells a base from one that was changed in memory. Signs are the same in every dtype, and flip in any training."""
     signs = {
-        name.replace(".base_layer", "").replace(".original_module", ""): parameter.detach().flatten()[:65536].signbit()
+        name.replace(".base_layer", "").replace(".original_module", ""): parameter.detach()
+        .flatten()[:FINGERPRINTED]
+        .signbit()
         for name, parameter in model.named_parameters()
         if name not in without
         and parameter.is_floating_point()
@@ -160,8 +182,12 @@ def fingerprint(model: Any, without: Container[str] = ()) -> dict[str, str]:
     return {name: f"{zlib.crc32(bits.cpu().numpy().tobytes()):08x}" for name, bits in signs.items()}
 
 
-def check_base(blueprint: Blueprint, found: dict[str, str] | None) -> None:
+def check_base(blueprint: Blueprint, model: Any, found: dict[str, str] | None) -> None:
+    """Refuses a base that is not the one which the blueprint's adapter was trained on. `found` is its fingerprint."""
     noted = blueprint.notes.get("fingerprint") or {}
+    if blueprint.base_rows:  # the new rows were drawn at random, and the adapter replaces them
+        layers = embedding_layers(model)
+        noted = {name: signs for name, signs in noted.items() if name.rpartition(".")[0] not in layers}
     if found and any(found.get(name, signs) != signs for name, signs in noted.items()):
         raise InputError(
             f"model: the adapter {blueprint.adapter} was trained on other weights than those in {blueprint.source}. "

@@ -40,20 +40,44 @@ def export(
         console.say(f"Using {trained}.")
         with exiting_on_signals(), trained.as_model(remote_code, base) as folder:
             rounding = torch.float32 if masters else trained.dtype
-            _write(folder, out, dtype, remote_code, None if trained.checkpoint else base, rounding)
+            _write(
+                folder,
+                out,
+                dtype,
+                remote_code,
+                None if trained.checkpoint else base,
+                rounding,
+                _unsaved_template(trained, console),
+            )
     console.say(f"Saved the model in {out}")
 
 
+def _unsaved_template(trained: Trained, console: Console) -> str | None:
+    try:
+        return trained.unsaved_template
+    except InputError as error:
+        console.warned(f"The model is exported without the run's data.chat_template. {error}")
+        return None
+
+
 def _write(
-    source: Path, out: Path, dtype: str, remote_code: bool, base: str | None, rounding: torch.dtype | None
+    source: Path,
+    out: Path,
+    dtype: str,
+    remote_code: bool,
+    base: str | None,
+    rounding: torch.dtype | None,
+    chat_template: str | None = None,
 ) -> None:
-    blueprint = Blueprint.of(str(source), remote_code=remote_code, base=Located().resolve(base))
+    blueprint = Blueprint.of(
+        str(source), remote_code=remote_code, base=Located().resolve(base), chat_template=chat_template
+    )
     if base and not blueprint.adapter:
         raise InputError(f"--base has no effect: {source} is not an adapter. Leave it out.")
     if quantize := blueprint.notes.get("quantize"):
         need_bitsandbytes("This run's quantised base")
     model = blueprint.load(torch.device("cpu"), torch.float32, quantize=quantize)
-    check_base(blueprint, fingerprint(model))
+    check_base(blueprint, model, fingerprint(model))
     if quantize:  # the adapter was trained to suit the rounded weights
         model = _with_rounded_weights(blueprint.load(torch.device("cpu"), torch.float32), model)
     elif blueprint.is_quantized:
@@ -70,7 +94,7 @@ def _write(
     draft = out.with_name(f"{out.name}.partial")
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        save(model, draft)
+        save(model, blueprint.stops, draft)
         (processor_of(blueprint, None, {}) if blueprint.sees_images else blueprint.tokenizer).save_pretrained(draft)
         draft.replace(out)
     except OSError as error:

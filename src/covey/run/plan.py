@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,13 +15,15 @@ from covey import parts
 from covey.data.calls import CallFormat
 from covey.data.image_template import ImageTemplate
 from covey.data.prompts import Prompts
-from covey.data.template import Template, jinja
+from covey.data.started import started_turn
+from covey.data.template import PREFORMATTED, Template, jinja
 from covey.engines.base import Sampling
 from covey.engines.draft import Vocabulary
 from covey.engines.setup import Site, Terms
 from covey.errors import InputError, suggest
 from covey.model.hardware import choose_device, choose_dtype
 from covey.model.loading import Blueprint, need_bitsandbytes
+from covey.model.turn_end import end_of_turn
 from covey.model.vision import Vision, processor_of
 from covey.observe.folder import RunFolder
 from covey.parallel.ranks import Ranks
@@ -79,12 +81,20 @@ class Plan:
         if script:
             for source in sources:
                 agents.check_rows(script, source)
-        blueprint = Blueprint.of(run.model, run.tokenizer, run.trust_remote_code)
+        chat_template = jinja(run.data.chat_template)
+        blueprint = Blueprint.of(
+            run.model,
+            run.tokenizer,
+            run.trust_remote_code,
+            chat_template=None if chat_template == PREFORMATTED else chat_template,
+            start=run.lora.start if run.lora else None,
+        )
+        run = _stopping(run, blueprint)
         _check_weights(run, blueprint, training)
         vocabulary = Vocabulary.of(blueprint)
         for sampling in filter(None, (run.sampling, run.eval_sampling)):
             vocabulary.guide(sampling)
-        template = _template(run, blueprint)
+        template = _template(run, blueprint, chat_template)
         if script or run.demonstrations:
             template = replace(template, calls=CallFormat.of(blueprint.tokenizer, template.chat_template))
         eval_prompts = None
@@ -231,6 +241,11 @@ def _check_pictured_text(prompts: Prompts) -> None:
     template = prompts.template
     for index in range(len(prompts.rows)):
         where, row = prompts.rows[index]
+        if row.get("images") and started_turn(row):
+            raise InputError(
+                f"{where}: continue_final_message cannot be used with images under a vLLM server, which renders such "
+                "a prompt itself. Use `engine: vllm`."
+            )
         if row.get("images") and template.controls.is_spelt_in(template.render(row)):
             raise InputError(
                 f"{where}: the prompt has images and spells a special token, which a vLLM server would read as the "
@@ -238,12 +253,29 @@ def _check_pictured_text(prompts: Prompts) -> None:
             )
 
 
-def _template(run: Run, blueprint: Blueprint) -> Template:
-    given = jinja(run.data.chat_template)
+def _stopping(run: Run, blueprint: Blueprint) -> Run:
+    """The run with the ends of a turn that are not end tokens among its stop strings."""
+
+    def stopping(sampling: Sampling, ends: Sequence[str]) -> Sampling:
+        return (
+            sampling if sampling.ignore_eos else replace(sampling, stop=tuple(dict.fromkeys((*sampling.stop, *ends))))
+        )
+
+    ends, evaluated = blueprint.stops.strings, run.eval_sampling
+    if evaluated:
+        evaluated = stopping(evaluated, ends)
+    own = jinja(run.eval_data.chat_template) if run.eval_data else None
+    if own and own != blueprint.tokenizer.chat_template and (end := end_of_turn(blueprint.tokenizer, True, own)):
+        evaluated = stopping(evaluated or run.sampling, (*ends, end))
+    return replace(run, sampling=stopping(run.sampling, ends), eval_sampling=evaluated)
+
+
+def _template(run: Run, blueprint: Blueprint, given: str | None) -> Template:
+    tokenizer, embedded, ends = blueprint.tokenizer, blueprint.embedded, blueprint.stops.strings
     if not blueprint.sees_images:
-        return Template(blueprint.tokenizer, blueprint.embedded, given)
+        return Template(tokenizer, embedded, given, end_strings=ends)
     processor = processor_of(blueprint, run.tokenizer, run.vision.processor, run.lora.start if run.lora else None)
-    return ImageTemplate(blueprint.tokenizer, blueprint.embedded, given or processor.chat_template, processor=processor)
+    return ImageTemplate(tokenizer, embedded, given or processor.chat_template, end_strings=ends, processor=processor)
 
 
 def _room(blueprint: Blueprint, sampling: Sampling, key: str) -> int | None:

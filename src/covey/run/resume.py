@@ -12,6 +12,7 @@ from covey.data.prompts import Prompts
 from covey.errors import InputError, brief
 from covey.redaction import redacted, redacted_flat
 from covey.relocation import relocated
+from covey.run.model_notes import ModelNotes
 from covey.run.plan import Plan
 
 # Under a change to these, the stored weights, optimiser state or place in the data would mean something else.
@@ -21,7 +22,7 @@ _OBSERVERS = ("track", "callbacks")  # they leave training as it is
 
 
 def identity(plan: Plan) -> dict[str, Any]:
-    """What is compared when a run resumes."""
+    """What is compared when a run resumes, and under `model` what it takes to make a model of a checkpoint."""
     resolved = redacted(plan.resolved())
     settings = dict(_flat({key: value for key, value in resolved.items() if key not in _OBSERVERS}, ""))
     parts = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
@@ -31,6 +32,7 @@ def identity(plan: Plan) -> dict[str, Any]:
         "data": _checksum(plan.prompts),
         "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
         "demonstrations": shown.checksum() if (shown := plan.teaching.demonstrations) else None,
+        "model": ModelNotes.of(plan.run, plan.blueprint).plain(),
         "files": {file.name: zlib.crc32(file.read_bytes()) for file in map(_users_file, parts) if file},
     }
 

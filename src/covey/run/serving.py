@@ -1,6 +1,7 @@
 """The settings of `covey serve`, and starting the server."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
@@ -11,9 +12,11 @@ from typing import Annotated, Any, Literal
 from annotated_types import Le
 
 from covey import parts
+from covey.data.template import jinja
 from covey.engines.base import Sampling
 from covey.engines.builtin import Builtin
 from covey.engines.choice import AnyEngine
+from covey.engines.thinking import Thinking
 from covey.engines.vllm import launch, lora
 from covey.engines.vllm.colocated import Vllm, lora_options
 from covey.engines.vllm.sampling import best_mode
@@ -88,6 +91,7 @@ def serve(serving: Serving, console: Console) -> None:
     keys = {name: value for name, value in vars(serving).items() if name not in ("host", "port", "sampling")}
     keys["lora"] = serving.lora if serving.lora and serving.lora.start else None  # a new adapter changes nothing
     plan = Plan.of(run_without_data(keys | {"endpoint": address}), Ranks(), training=False)
+    Thinking(plan.prompts.template, plan.vocabulary).check_budget(serving.sampling, "sampling")
     with closing(Wiring(plan)) as wiring:
         stage = wiring.collector.stage
         assert stage is not None
@@ -106,13 +110,24 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
     chosen, cautions = accepted(engine.options, _OF_THE_SERVER)
     for caution in cautions:
         warn(caution)
-    blueprint = Blueprint.of(serving.model, serving.tokenizer, serving.trust_remote_code)
+    chat_template = jinja(Located().resolve((serving.data or {}).get("chat_template")))
+    start = serving.lora.start if serving.lora else None
+    blueprint = Blueprint.of(
+        serving.model, serving.tokenizer, serving.trust_remote_code, chat_template=chat_template, start=start
+    )
+    if blueprint.base_rows:
+        raise InputError(
+            "model: the adapter has resized embeddings, which vLLM cannot put on its base. Merge it with "
+            "`covey export`, and serve that."
+        )
+    if blueprint.stops.strings:
+        warn(f"vLLM stops only at tokens, so chat requests need `stop: {list(blueprint.stops.strings)}`.")
     device = choose_device(serving.device)
     dtype = choose_dtype(serving.dtype, device)
     options: dict[str, Any] = {
         "host": serving.host,
         "port": serving.port,
-        "tokenizer": blueprint.tokenizer.name_or_path,
+        "tokenizer": _tokenizer_folder(blueprint),
         "dtype": str(dtype).removeprefix("torch."),
         "trust_remote_code": serving.trust_remote_code or None,
         "generation_config": "vllm",
@@ -129,3 +144,13 @@ def vllm_command(serving: Serving, warn: Callable[[str], None]) -> list[str]:
         if lora.can_be_enabled(blueprint, rank):  # otherwise the trainer sends merged weights
             options |= lora_options(rank, dtype)
     return launch.command(blueprint.source, with_float32_head(options | chosen, blueprint, device))
+
+
+def _tokenizer_folder(blueprint: Blueprint) -> str:
+    """vLLM stops at its tokenizer's end token, which under a new chat template is the one that ends a turn."""
+    if not blueprint.has_new_template:
+        return str(blueprint.tokenizer.name_or_path)
+    folder = tempfile.mkdtemp(prefix="covey-tokenizer-")  # it must outlast this process, which becomes the server
+    blueprint.config.save_pretrained(folder)
+    blueprint.tokenizer.save_pretrained(folder)
+    return folder

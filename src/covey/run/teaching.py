@@ -90,6 +90,8 @@ class Teaching:
 def _demonstrations(run: Run, student: Blueprint, prompts: Prompts, held_out: Prompts | None) -> Prompts:
     assert run.demonstrations is not None
     data = run.demonstrations.data.styled_as(prompts.rows.data)
+    if data.continue_final_message:
+        raise InputError("demonstrations: continue_final_message would leave no last turn to learn. Leave it out.")
     if data.chat_template != prompts.rows.data.chat_template:
         raise InputError("demonstrations: they must use the chat template of `data`. Set it there.")
     if replace(run.demonstrations.data, holdout=run.data.holdout) == run.data:
@@ -126,7 +128,7 @@ def _post(teacher: Teacher, run: Run, student: Blueprint, prompts: Prompts, rank
     if not isinstance(teacher.model, str) and teacher.model is run.model:
         raise InputError("teacher.model is the very model that is trained. Pass a copy, or leave it out.")
     try:
-        blueprint = Blueprint.of(teacher.model, teacher.tokenizer, run.trust_remote_code)
+        blueprint = Blueprint.of(teacher.model, teacher.tokenizer, run.trust_remote_code, start=teacher.adapter)
         Lora(start=teacher.adapter).check(blueprint)
     except InputError as error:
         raise InputError(f"teacher: {str(error).replace('lora.start', 'adapter')}") from None

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from covey.data.template import PREFORMATTED, jinja
 from covey.errors import InputError
 from covey.model.adapters import Lora
 from covey.model.loading import Blueprint
 from covey.model.vision import Vision, processor_of
-from covey.model.weights import Setup, Weights
+from covey.model.weights import FINGERPRINTED, Setup, Weights
 from covey.observe.folder import RunFolder
 from covey.parallel.ranks import Ranks
 from covey.parts import Located, build
 from covey.relocation import MARKER, relocated
+from covey.run.model_notes import ModelNotes
 from covey.training.checkpoints import STATE, Checkpoint, Shelf
 from covey.training.state import check_fit, named_weights
 
@@ -78,20 +80,76 @@ class Trained:
 
     def _unpack(self, checkpoint: Checkpoint, folder: Path, remote_code: bool, base: str | None) -> None:
         stored = relocated(checkpoint.state["model"], checkpoint.state["identity"]["settings"]["out"], self.run)
-        if (model := Located().resolve(base) or stored["model"]).startswith("<"):
+        notes = self._notes
+        if (model := Located().resolve(base) or notes.base or stored["model"]).startswith("<"):
             raise InputError(
                 f"This run's model was passed as an object, and {checkpoint.folder} holds only what was trained. "
                 "Make a model of it with `covey export --base`, which names the folder or hub id it started from."
             )
-        tokenizer = None if str(stored["tokenizer"]).startswith("<") else stored["tokenizer"]
-        blueprint, vision = Blueprint.of(model, tokenizer, remote_code), build(Vision, stored["vision"])
+        vision = build(Vision, stored["vision"])
         lora = stored["lora"] and build(Lora, stored["lora"])
+        blueprint = self._blueprint(checkpoint, model, stored["tokenizer"], lora and lora.start, remote_code)
         weights = Weights(blueprint, Setup(torch.device("cpu"), torch.float32, lora, stored["quantize"], vision))
-        check_fit(weights, checkpoint)
+        has_new_rows = weights.trains_embeddings or blueprint.adapter or (lora and lora.start)
+        if blueprint.base_rows and not has_new_rows:
+            raise InputError(
+                f"This run's model was resized, and {checkpoint.folder} lacks the new rows that it did not train. "
+                "Export the run once it has ended, or save the resized model and name it with --base."
+            )
+        # The frozen copy of a resized embedding has random rows, which a very small model's checksum covers.
+        kept_rows = min(blueprint.base_rows or FINGERPRINTED, blueprint.embedded or FINGERPRINTED)
+        kept = kept_rows * weights.model.get_input_embeddings().weight.shape[1]
+        check_fit(weights, checkpoint, with_frozen=not blueprint.base_rows or kept >= FINGERPRINTED)
         checkpoint.read_into(named_weights(weights), Ranks())
         weights.save(folder)
         preprocessor = processor_of(blueprint, None, vision.processor) if blueprint.sees_images else blueprint.tokenizer
         preprocessor.save_pretrained(folder)
+
+    def _blueprint(
+        self, checkpoint: Checkpoint, model: str, tokenizer: str | None, start: str | None, remote_code: bool
+    ) -> Blueprint:
+        """The base, with the tokens, the template and the size of embedding that the run had."""
+        notes, is_object = self._notes, str(tokenizer).startswith("<")
+        if is_object:  # `model/` has it whole
+            tokenizer = str(self.run / "model") if (self.run / "model" / "tokenizer_config.json").is_file() else None
+        found = Blueprint.of(model, tokenizer, remote_code, start=start).tokenizer
+        notes.restore_tokens(found)
+        blueprint = Blueprint.of(model, found, remote_code, chat_template=self.chat_template, start=start)
+        shapes = {key.replace("/", "."): entry.size for key, entry in checkpoint.shapes().items()}
+        blueprint = blueprint.resized(notes.embedded or blueprint.embedding_rows_in(shapes))
+        if (
+            is_object
+            and not (tokenizer or notes.tokens)
+            and len(found) <= (blueprint.base_rows or 0) < (blueprint.embedded or 0)
+        ):
+            raise InputError(
+                f"This run's tokenizer was passed as an object, and {checkpoint.folder} lacks the tokens that were "
+                "added to it. Save it in a copy of the base's folder, and name that with --base."
+            )
+        return blueprint
+
+    @property
+    def chat_template(self) -> str | None:
+        """The one that the run trained under, if that is not the one in its model's files."""
+        identity = self._identity
+        if "model" in identity:
+            return self._notes.chat_template
+        settings = identity.get("settings", {})  # format 1 has only the setting, which may name a file
+        template = jinja(relocated(settings.get("data.chat_template"), settings.get("out"), self.run))
+        return None if template == PREFORMATTED else template
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return self.checkpoint.state["identity"] if self.checkpoint else RunFolder(self.run).identity()
+
+    @property
+    def _notes(self) -> ModelNotes:
+        return ModelNotes(**self._identity.get("model", {}))
+
+    @property
+    def unsaved_template(self) -> str | None:
+        """The run's chat template, if the folder of `as_model` lacks it, as a `model/` of format 1 does."""
+        return None if self.checkpoint or "model" in self._identity else self.chat_template
 
 
 def _dtype(identity: dict[str, Any]) -> torch.dtype:

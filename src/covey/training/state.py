@@ -77,13 +77,13 @@ def named_weights(weights: Weights) -> dict[str, Tensor]:
     }
 
 
-def check_fit(weights: Weights, checkpoint: Checkpoint) -> None:
+def check_fit(weights: Weights, checkpoint: Checkpoint, with_frozen: bool = True) -> None:
     ours = {key: tuple(tensor.shape) for key, tensor in named_weights(weights).items()}
     stored = {key: tuple(entry.size) for key, entry in checkpoint.shapes().items() if key.startswith("weights/")}
     if differing := sorted(ours.items() ^ stored.items()):
         name = differing[0][0].removeprefix("weights/")
         raise InputError(f"model: it does not fit the checkpoint {checkpoint.folder}: they differ in {name}.")
-    if checkpoint.state["frozen"] != weights.frozen_checksum:
+    if with_frozen and checkpoint.state["frozen"] != weights.frozen_checksum:
         raise InputError(f"model: its frozen weights are not those that {checkpoint.folder} was trained with.")
 
 
