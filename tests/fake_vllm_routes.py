@@ -33,7 +33,7 @@ class Completion(Body):
     logprobs: int | None = Field(None, le=20)
     prompt_logprobs: int | None = Field(None, le=20)
     logit_bias: dict[str, float] | None = None
-    structured_outputs: dict[Literal["regex", "json"], Any] | None = None
+    structured_outputs: dict[Literal["regex", "json", "grammar"], Any] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

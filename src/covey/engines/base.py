@@ -12,7 +12,7 @@ from covey.engines.grammar import SchemaText
 from covey.engines.orders import Order, Orders
 from covey.errors import InputError, brief
 from covey.parts import Count, NonNegative, Positive, Share, Whole
-from covey.records import Finish, Media
+from covey.records import Finish, Media, Transcript
 
 # Logits are divided by both the temperature and the repetition penalty, and must stay finite in float32.
 _LEAST_DIVISOR, _MOST_DIVISOR = 1e-15, 1e15
@@ -32,6 +32,7 @@ class Sampling:
     ignore_eos: bool = False
     regex: str | None = None
     json_schema: Annotated[str | None, SchemaText()] = None
+    thinking_budget: Whole | None = None  # tokens of reasoning, after which it is closed and the model answers
 
     aliases: ClassVar = {"max_new_tokens": "max_tokens", "max_completion_length": "max_tokens"}
 
@@ -72,6 +73,31 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class LarkSampling(Sampling):
+    """Sampling under a Lark grammar that covey wrote. It is no setting."""
+
+    lark: str = ""
+
+    @property
+    def is_guided(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class ForcedCall:
+    """A tool call that a reply must make, after any reasoning."""
+
+    opening: str  # escaped text, which is forced
+    grammar: str  # of the rest, in Lark
+
+    def sampling(self, usual: Sampling) -> LarkSampling:
+        """`usual`, with this grammar in place of its own."""
+        if usual.ignore_eos:
+            raise InputError("tool_choice finishes a call with an end token, so it cannot have ignore_eos.")
+        return LarkSampling(**vars(usual) | {"regex": None, "json_schema": None, "lark": self.grammar})
+
+
+@dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -79,6 +105,8 @@ class Request:
     media: Media | None = None
     alternatives: int = 0  # how many of the likeliest tokens to report at each place
     kin: tuple[int, ...] = ()  # the same for requests that share a prefix; by default, the key of the group
+    call: ForcedCall | None = None  # like `thinking_budget`, this needs a `ThinkingEngine`
+    later_tokens: int | None = None  # if another request may continue this one: how far past its `max_tokens`
 
     @property
     def is_episode_turn(self) -> bool:
@@ -95,6 +123,17 @@ class Completion:
     entropy: float | None
     version: int
     alternatives: list[dict[int, float]] = field(default_factory=list)
+    forced: frozenset[int] = frozenset()  # the places of tokens that were not sampled; their log-probs are 0
+
+    @property
+    def mask(self) -> list[bool]:
+        """For each token, whether it was sampled."""
+        return [at not in self.forced for at in range(len(self.tokens))]
+
+    def transcript(self, prompt: Sequence[int], media: Media | None = None) -> Transcript:
+        """The prompt and this completion, in which only the sampled tokens carry loss."""
+        whole = Transcript.of(prompt, self.tokens, self.logprobs, media)
+        return replace(whole, mask=(*whole.mask[: len(prompt)], *self.mask)) if self.forced else whole
 
 
 Progress = Callable[[float], None]  # takes the share of the work that is done

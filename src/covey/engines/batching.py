@@ -89,13 +89,15 @@ class ContinuousBatch:
         """The first ones get slots for a full batch at its longest, or as many as fit."""
         drafts = [draft for draft in drafts if self._accepts(draft)]
         for draft in drafts:
-            self._waiting.setdefault(draft.order.caller, deque()).append(draft)
+            queue = self._waiting.setdefault(draft.order.caller, deque())
+            queue.insert(0 if draft.order.is_continuation else len(queue), draft)
         if drafts:  # as many clients as were served at once may each come back with a next turn
             callers = len({draft.order.caller for draft in self} | self._waiting.keys())
             self._slots.most_transient = max(self._slots.most_transient, 2 * callers, _LEAST_CHATS_KEPT)
-        longest = max(map(slots_needed, drafts), default=0)
+        longest = max(map(_slots_when_continued, drafts), default=0)
         if not self._slots.capacity:
             everything = sum(map(len, {d.request.prompt for d in drafts})) + sum(d.sampling.max_tokens for d in drafts)
+            everything += sum(draft.request.later_tokens or 0 for draft in drafts)
             self._grow(min(everything, self._width * longest, self._most))
         self._grow(longest)
 
@@ -125,17 +127,19 @@ class ContinuousBatch:
 
     def _accepts(self, draft: Draft) -> bool:
         """Fails a chat request for which the cache would have to outgrow the memory."""
-        if not self._is_chat(draft) or slots_needed(draft) <= self._most:
+        if not self._is_chat(draft) or _slots_when_continued(draft) <= self._most:
             return True
+        most_tokens = draft.sampling.max_tokens + (draft.request.later_tokens or 0)
         message = (
-            f"The messages ({len(draft.request.prompt)} tokens) and max_tokens ({draft.sampling.max_tokens}) do not "
+            f"The messages ({len(draft.request.prompt)} tokens) and max_tokens ({most_tokens}) do not "
             f"fit in memory, which holds the cache of {self._most} tokens. Lower max_tokens, or shorten the messages."
         )
         draft.order.fail(InputError(message))
         return False
 
     def _leave(self, row: _Running) -> None:
-        if self._lasts and self._may_burst:  # a burst may have written over a full path's last slot
+        may_be_continued = self._lasts or row.draft.request.later_tokens is not None
+        if may_be_continued and self._may_burst:  # a burst may have written over a full path's last slot
             fed = row.draft.context[:-1]
             self._slots.publish(row.path, fed[: slots_needed(row.draft) - 1])
         self._slots.give_back(row.spare)
@@ -153,7 +157,7 @@ class ContinuousBatch:
         if not (self._bursts and self._bursts.suits(manner, max(map(slots_needed, self)))):
             if self._bursts:
                 self._bursts.close()
-            longest = max(map(slots_needed, [*self, *self.waiting])) * (1 + self._lasts)
+            longest = max(map(_slots_when_continued, [*self, *self.waiting])) * (1 + self._lasts)
             self._bursts = Bursts(self._path, self._store, self._vocabulary, manner, longest)
         return self._bursts
 
@@ -249,3 +253,7 @@ class ContinuousBatch:
 
 def slots_needed(draft: Draft) -> int:
     return len(draft.request.prompt) + draft.sampling.max_tokens - 1
+
+
+def _slots_when_continued(draft: Draft) -> int:
+    return slots_needed(draft) + (draft.request.later_tokens or 0)

@@ -61,7 +61,7 @@ class BuiltinEngine(Engine):
             while not orders.are_over:
                 with torch.no_grad(), self._network.path.running():  # let go while idle, for other models' sake
                     while (taken := orders.take()) or len(batch):
-                        seen += len(taken)
+                        seen += sum(not order.is_continuation for order in taken)
                         batch = self._step(batch, self._drafts(taken))
                         progress((seen - len(batch) + sum(draft.progress for draft in batch)) / seen)
                 if orders.is_open:

@@ -1,13 +1,15 @@
 """A completion in progress, and when it ends."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from covey.engines.base import Completion, Sampling
+from covey.engines.base import Completion, LarkSampling, Sampling
 from covey.engines.grammar import Grammars, Guide
 from covey.engines.orders import Order
 from covey.model.loading import Blueprint
@@ -31,7 +33,8 @@ class Vocabulary:
         )
 
     def guide(self, sampling: Sampling) -> Guide | None:
-        return self._grammars.start(sampling.regex, sampling.json_schema) if sampling.is_guided else None
+        lark = sampling.lark if isinstance(sampling, LarkSampling) else None
+        return self._grammars.start(sampling.regex, sampling.json_schema, lark) if sampling.is_guided else None
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -44,6 +47,17 @@ class Vocabulary:
         """Without its end token or stop string."""
         text = self.text(tokens[:-1] if tokens[-1] in self.ends(sampling) else tokens, special)
         return text[: min((text.index(stop) for stop in sampling.stop if stop in text), default=None)]
+
+    def end_of_stop(self, tokens: list[int], stops: Sequence[str]) -> int | None:
+        """The fewest of the tokens that hold one of the stop strings, if any do."""
+
+        def has_stop(count: int) -> bool:
+            text = self.text(tokens[:count], special=True)
+            return any(stop in text for stop in stops)
+
+        if not stops or not has_stop(len(tokens)):
+            return None
+        return bisect_left(range(len(tokens)), True, key=has_stop)
 
     def text(self, tokens: list[int], special: bool = False) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))

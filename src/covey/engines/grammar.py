@@ -1,4 +1,4 @@
-"""Keeping completions to a regular expression or a JSON schema, through llguidance."""
+"""Keeping completions to a regular expression, a JSON schema or a Lark grammar, through llguidance."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
 
 # Unbounded white space would let a completion run on for ever.
-_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows `$ref`s by recursion, and some 1,500 levels overflow the stack, which kills the process.
 _MOST_DEPTH = 1000
 _MOST_COMPILED = 16  # grammars kept for reuse; each grows to megabytes as it is used
@@ -45,26 +45,28 @@ class Grammars:
         self._source, self._ends = tokenizer, sorted(end_tokens)
         self._compiled = lru_cache(_MOST_COMPILED)(self._compile)
 
-    def start(self, regex: str | None, schema: str | None) -> "Guide":
-        return Guide(self._compiled(regex, schema).deep_copy())
+    def start(self, regex: str | None, schema: str | None, lark: str | None = None) -> "Guide":
+        return Guide(self._compiled(regex, schema, lark).deep_copy())
 
-    def _compile(self, regex: str | None, schema: str | None) -> Any:
+    def _compile(self, regex: str | None, schema: str | None, lark: str | None) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        key = "json_schema" if regex is None else "regex"
+        key = "tool_choice" if lark else "sampling.json_schema" if regex is None else "sampling.regex"
         try:
-            if regex is None:
-                _check_depth(json.loads(schema or ""))
-                grammar = LLMatcher.grammar_from_json_schema(schema or "", defaults=_SPACING)
+            if lark:
+                grammar = LLMatcher.grammar_from_lark(lark)
+            elif regex is None:
+                check_depth(json.loads(schema or ""))
+                grammar = LLMatcher.grammar_from_json_schema(schema or "", defaults=SPACING)
             else:
                 grammar = LLMatcher.grammar_from_regex(regex)
             matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         except ValueError as error:
-            raise InputError(f"sampling.{key} cannot be used: {first_line(error)}") from None
+            raise InputError(f"{key} cannot be used: {first_line(error)}") from None
         trial = matcher.deep_copy()
         trial.compute_logit_bias()
         if trial.is_error():
-            raise InputError(f"sampling.{key} cannot be used: {_reason(trial)}")
+            raise InputError(f"{key} cannot be used: {_reason(trial)}")
         return matcher
 
     @cached_property
@@ -104,7 +106,7 @@ def _reason(matcher: Any) -> str:
     return reason
 
 
-def _check_depth(schema: Any) -> None:
+def check_depth(schema: Any) -> None:
     """Refuses a schema that might be too deep once its `$ref`s are followed. No path follows a `$ref` twice."""
     depths: dict[str, int] = {}
     pending = [(schema, 0)]

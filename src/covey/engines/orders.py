@@ -25,6 +25,7 @@ class Order:
     isolated: type[Exception] = InputError  # the errors that go to `failed`; any other ends `serve`
     caller: int = 0  # the same for orders that were added together, such as the `n` choices of one chat request
     is_withdrawn: bool = False  # nobody is waiting for it any more
+    is_continuation: bool = False  # it continues an order that has just ended, whose keys are still cached
 
     def can_fail_alone(self, error: Exception) -> bool:
         """Whether the engine may go on with the other orders after this one has met `error`."""
@@ -42,7 +43,7 @@ class Orders:
     """Any thread may add to them, until they are closed."""
 
     def __init__(self, orders: Iterable[Order] = (), is_open: bool = True) -> None:
-        self._waiting, self.is_open = list(orders), is_open
+        self._waiting, self._is_open = list(orders), is_open
         self._lock, self._changed = threading.Lock(), threading.Event()
         self._callers = count(1)
 
@@ -56,7 +57,7 @@ class Orders:
         self.wake()
 
     def close(self) -> None:
-        self.is_open = False
+        self._is_open = False
         self.wake()
 
     def wake(self) -> None:
@@ -71,6 +72,11 @@ class Orders:
         with self._lock:
             taken, self._waiting = self._waiting, []
         return [order for order in taken if not order.is_withdrawn]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more may be added."""
+        return self._is_open
 
     @property
     def are_waiting(self) -> bool:

@@ -9,7 +9,9 @@ from typing import Any
 
 from covey.data.feed import Feed, Place
 from covey.data.prompts import Prompts
+from covey.engines.base import Request
 from covey.engines.builtin import Builtin
+from covey.engines.thinking import Thinking, ThinkingEngine
 from covey.errors import InputError
 from covey.model.network import Needs, Network
 from covey.model.patching import Forwards, recomputed_layers
@@ -42,6 +44,7 @@ class Wiring:
 
     def __init__(self, plan: Plan, steps: int = 0, sizes: Mapping[str, int] | None = None) -> None:
         self.plan, self.steps, run, ranks = plan, steps, plan.run, plan.ranks
+        _check_thinking(plan)
         available = min(ranks.gather(memory.available_to(plan)))
         if steps:
             memory.check_weights_fit(plan, available)
@@ -68,7 +71,8 @@ class Wiring:
                     memory.check_fits(self.plan, self.memory.needed, available)
                     engine = replace(engine, width=self.memory.width) if isinstance(engine, Builtin) else engine
                 with self._offloaded():  # vLLM refuses to start unless its whole share of the device is free
-                    self.engine = engine.start(plan.site, self.weights, self.network)
+                    self._sampler = engine.start(plan.site, self.weights, self.network)
+                    self.engine = self._engine_for(plan.prompts)
                     stack.callback(self.engine.close)
                     self.engine.rest()
             self._faculty = tutors.faculty_of(plan, self._scoring(run.sampling.temperature), stack) if steps else None
@@ -95,6 +99,7 @@ class Wiring:
             "sampling": run.eval_sampling or run.sampling,
             "seed": (run.seed, _EVALUATION),
             "template": prompts.template,
+            "engine": self.engine if run.has_episodes else self._engine_for(prompts),  # they have training's template
         }
         collector = replace(collector or self.collector, group_size=run.eval_group_size, **keys)  # type: ignore[arg-type]
         return Evaluation(prompts, collector, run.eval_pass, self.plan.interval(run.eval_every, self.steps))
@@ -131,6 +136,9 @@ class Wiring:
     @property
     def updates(self) -> int:
         return self.steps * self.plan.run.updates_per_step * self.plan.run.passes
+
+    def _engine_for(self, prompts: Prompts) -> ThinkingEngine:
+        return ThinkingEngine(self._sampler, Thinking(prompts.template, self.plan.vocabulary))
 
     def _stage(self, script: Script) -> Stage:
         plan, run = self.plan, self.plan.run
@@ -190,3 +198,20 @@ class Wiring:
         if not (layers := recomputed_layers(self.weights.model)):
             raise InputError(f"gradient_checkpointing: {type(self.weights.model).__name__} does not support it.")
         return layers
+
+
+def _check_thinking(plan: Plan) -> None:
+    """Refuses a thinking budget, or a grammar after the reasoning, that cannot act."""
+    run = plan.run
+    uses = [("sampling", run.sampling, plan.prompts)]
+    if plan.eval_prompts is not None:
+        uses.append(("eval_sampling", run.eval_sampling or run.sampling, plan.eval_prompts))
+    for key, sampling, prompts in uses:
+        thinking = Thinking(prompts.template, plan.vocabulary)
+        thinking.check_budget(sampling, key)
+        pictured = None if run.engine.is_local else prompts.first_pictured()
+        if pictured and thinking.needs_parts(Request(pictured.tokens, sampling, key=(0,))):
+            raise InputError(
+                f"{key}: a vLLM server takes images only with text, so it cannot go on from the reasoning's ids, as "
+                "thinking_budget must, and regex or json_schema for a model that reasons. Use `engine: vllm`."
+            )

@@ -12,7 +12,7 @@ from covey.compat.art.types import Messages
 from covey.errors import InputError, brief
 from covey.records import Transcript
 from covey.rollout.chat.conversation import Conversation
-from covey.rollout.chat.joining import join
+from covey.rollout.chat.joining import join, masked
 from covey.rollout.chat.question import Question, messages_of, question_of
 
 _PREFIX = "token_id:"
@@ -55,7 +55,9 @@ class Reader:
                 raise InputError("a choice has token ids that this model lacks. Was it sampled from another model?")
             if tokens:
                 turn = Transcript.of(context, tokens, logprobs or [math.nan] * len(tokens))
-                join(transcripts, turn, temperature, desk.sampling.temperature)
+                forced = set(extra.get("forced_tokens") or ())
+                if any(kept := [place not in forced for place in range(len(tokens))]):
+                    join(transcripts, masked(turn, kept), temperature, desk.sampling.temperature)
         return transcripts
 
     def _question(self, messages: Messages, tools: Any) -> Question:

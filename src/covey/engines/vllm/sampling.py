@@ -2,7 +2,6 @@
 
 import json
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import nlargest
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from covey.engines.base import Completion, Request, Sampling
+from covey.engines.base import Completion, LarkSampling, Request, Sampling
 from covey.engines.draft import Vocabulary
 from covey.engines.orders import Order
 from covey.errors import InputError, SamplerError
@@ -90,7 +89,9 @@ class Translator:
         }
         if self.vocabulary.banned:
             fields["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
-        if sampling.is_guided:
+        if isinstance(sampling, LarkSampling):
+            fields["structured_outputs"] = {"grammar": sampling.lark}
+        elif sampling.is_guided:
             schema = sampling.json_schema and json.loads(sampling.json_schema)
             fields["structured_outputs"] = {"regex": sampling.regex} if schema is None else {"json": schema}
         return fields
@@ -114,7 +115,7 @@ class Translator:
                 "Its chat template and image processor must be the run's own. A server also reads a special token that "
                 "is spelt in a prompt with images as the real one: remove it from the row, or use `engine: vllm`."
             )
-        if end := self._end_of_unsent_stop(tokens, sampling):
+        if end := self.vocabulary.end_of_stop(tokens, sampling.stop[_MOST_STOP_STRINGS:]):
             tokens, logprobs, others, reason = tokens[:end], logprobs[:end], others[:end], "stop"
         if reason == "length" and len(tokens) < sampling.max_tokens:
             raise RequestError(
@@ -129,15 +130,3 @@ class Translator:
             if request.alternatives
         ]
         return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, likeliest)
-
-    def _end_of_unsent_stop(self, tokens: list[int], sampling: Sampling) -> int | None:
-        """The fewest tokens that hold one of the stop strings that vLLM was not sent, if any do."""
-        unsent = sampling.stop[_MOST_STOP_STRINGS:]
-
-        def has_stop(count: int) -> bool:
-            text = self.vocabulary.text(tokens[:count], special=True)
-            return any(stop in text for stop in unsent)
-
-        if not unsent or not has_stop(len(tokens)):
-            return None
-        return bisect_left(range(len(tokens)), True, key=has_stop)

@@ -15,15 +15,20 @@ def joined(
     """Greedy turns have no gradient, so where the run samples they are only context."""
     transcripts: list[Transcript] = []
     for at, turn in enumerate(turns):
-        mask = masks.get(at) if masks else None
-        if ((own := turn.question.sampling.temperature) or not temperature) and (mask is None or any(mask)):
-            added = Transcript.of(turn.context, turn.completion.tokens, turn.completion.logprobs, media(turn.context))
-            join(transcripts, added if mask is None else _masked(added, mask), own, temperature)
+        mask = turn.completion.mask
+        if masks and at in masks:
+            mask = [is_sampled and is_kept for is_sampled, is_kept in zip(mask, masks[at], strict=True)]
+        if ((own := turn.question.sampling.temperature) or not temperature) and any(mask):
+            added = turn.completion.transcript(turn.context, media(turn.context))
+            join(transcripts, masked(added, mask), own, temperature)
     return transcripts
 
 
-def _masked(turn: Transcript, kept: Sequence[bool]) -> Transcript:
-    """It ends with its last trained token, so that a turn which goes on from there can lengthen it."""
+def masked(turn: Transcript, kept: Sequence[bool]) -> Transcript:
+    """A turn with loss only on the `kept` tokens of its reply.
+
+    It ends with its last trained token, so that a turn which goes on from there can lengthen it.
+    """
     mask = (*turn.mask[: -len(kept)], *kept)
     end = len(mask) - mask[::-1].index(True)
     logprobs = tuple(logprob if is_kept else 0.0 for logprob, is_kept in zip(turn.logprobs, mask, strict=True))

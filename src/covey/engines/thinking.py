@@ -1,0 +1,341 @@
+"""The thinking budget, and grammars that leave the reasoning free, for every engine.
+
+Such a completion is sampled in parts, each an ordinary request that continues the last: up to the tag that opens the
+reasoning, up to the one that closes it or to the budget, and then the answer. Between them, tokens can be forced.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from covey.data.template import Template
+from covey.engines.base import Completion, Engine, Progress, Request, Sampling
+from covey.engines.draft import Vocabulary
+from covey.engines.orders import Order, Orders
+from covey.errors import InputError
+from covey.records import Finish
+
+# Added to a request's key for each later part. Its low bits differ, since on a CPU vLLM reads only 32 of a seed.
+_KEY_STRIDE = 0x9E3779B1
+_SPACE_BEFORE_OPENING = 2  # tokens
+_ANY_TOOL = ({"name": ""},)  # makes the parser take a tag inside a tool call for text
+
+Steps = Generator[Request, Completion, None]  # yields the request for each part, and is sent its completion
+
+
+class Thinking:
+    """Decides how a model's reasoning, a thinking budget and a grammar go together."""
+
+    def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
+        self.template, self.vocabulary, self.format = template, vocabulary, template.replies.format
+        self._has_reasoning = self.format.closing_tag in str(template.chat_template or template.tokenizer.chat_template)
+
+    def check_budget(self, sampling: Sampling, key: str) -> None:
+        """Refuses a run's budget if it cannot act. `key` names the settings, for the message."""
+        if sampling.thinking_budget is None:
+            return
+        if self.spells_tags(sampling):
+            raise InputError(
+                f"{key}.regex spells the reasoning's tags, so it binds the reasoning too, which thinking_budget then "
+                "cannot close. Give a regex of the answer alone, or leave thinking_budget out."
+            )
+        tags = len(self.ids(self.format.opening_tag)) + len(self.ids(self.format.closing))
+        if (needed := sampling.thinking_budget + tags) >= sampling.max_tokens:
+            raise InputError(
+                f"{key}.thinking_budget is {sampling.thinking_budget}, which with the reasoning's tags takes {needed} "
+                f"tokens, so a max_tokens of {sampling.max_tokens} leaves none for the answer. Raise {key}.max_tokens, "
+                "or lower the budget."
+            )
+
+    def spells_tags(self, sampling: Sampling) -> bool:
+        """Whether its regex describes the reasoning as well as the answer."""
+        text = (sampling.regex or "").replace("\\", "").replace("/?", "/")
+        return self.format.opening_tag in text or self.format.closing_tag in text
+
+    def needs_parts(self, request: Request) -> bool:
+        """Whether the request cannot go to an engine as it is."""
+        if request.call:
+            return True
+        if self.spells_tags(request.sampling):
+            return False
+        if request.sampling.thinking_budget is not None:
+            return True
+        return request.sampling.is_guided and (self.is_open(request.prompt) or self.may_open(request))
+
+    def is_open(self, prompt: tuple[int, ...]) -> bool:
+        """Whether the prompt ends inside the reasoning."""
+        return self.template.replies.prompt_state(prompt) == "open"
+
+    def may_open(self, request: Request) -> bool:
+        """Whether a model that reasons is left to open its reasoning itself. A budget says that it is such a model."""
+        reasons = self._has_reasoning or request.sampling.thinking_budget is not None
+        return reasons and self.template.replies.prompt_state(request.prompt) == "absent"
+
+    def ids(self, text: str) -> list[int]:
+        """The ids of escaped text in the middle of a reply."""
+        return self.template.controls.encode_continuation(text) if text else []
+
+
+class ThinkingEngine(Engine):
+    """An engine that also takes a `thinking_budget` and a forced call, and keeps a grammar off the reasoning."""
+
+    def __init__(self, engine: Engine, thinking: Thinking) -> None:
+        self._engine, self._thinking, self._version = engine, thinking, 0
+        self.is_remote, self.replicas = engine.is_remote, engine.replicas
+        self.context, self.max_gap = engine.context, engine.max_gap
+
+    def serve(self, orders: Orders, progress: Progress) -> None:
+        self._engine.serve(_Queue(orders, self._thinking, self._version), progress)
+
+    def load(self, version: int) -> None:
+        self._engine.load(version)
+        self._version = version
+
+    def describe(self) -> str:
+        return self._engine.describe()
+
+    def rest(self) -> None:
+        self._engine.rest()
+
+    def close(self) -> None:
+        self._engine.close()
+
+
+class _Queue(Orders):
+    """The callers' orders as the engine sees them. A part's successor is queued on the engine's thread, as it ends."""
+
+    def __init__(self, source: Orders, thinking: Thinking, version: int) -> None:
+        self._source, self._thinking, self._version = source, thinking, version
+        self._waiting = []
+
+    @property
+    def is_open(self) -> bool:
+        return self._source.is_open
+
+    def wake(self) -> None:
+        self._source.wake()
+
+    def wait(self) -> None:
+        if not self._waiting:
+            self._source.wait()
+
+    def take(self) -> list[Order]:
+        for order in self._source.take():
+            if self._thinking.needs_parts(order.request):
+                sample = _Sample(order, self._thinking, self._version)
+                self._advance(order, sample, sample.steps(), None)
+            else:
+                self._waiting.append(order)
+        taken, self._waiting = self._waiting, []
+        return [order for order in taken if not order.is_withdrawn]
+
+    @property
+    def are_over(self) -> bool:
+        return self._source.are_over and not self._waiting
+
+    def _advance(self, order: Order, sample: "_Sample", steps: Steps, last: Completion | None) -> None:
+        try:
+            request = steps.send(last) if last else next(steps)
+        except StopIteration:
+            order.done(sample.completion())
+        except InputError as error:
+            order.fail(error)
+        else:
+            part = _Part(order, request, lambda completion: self._advance(order, sample, steps, completion))
+            part.drew, part.is_continuation = sample.drew if order.drew else None, last is not None
+            self._waiting.append(part)
+
+
+class _Part(Order):
+    """The order for one part of another. They fail, and are withdrawn, together."""
+
+    def __init__(self, whole: Order, request: Request, done: Callable[[Completion], None]) -> None:
+        self._whole, self.request, self.done = whole, request, done
+        self.failed, self.isolated, self.caller = whole.failed, whole.isolated, whole.caller
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self._whole.is_withdrawn
+
+    @is_withdrawn.setter
+    def is_withdrawn(self, value: bool) -> None:
+        self._whole.is_withdrawn = value
+
+
+class _Sample:
+    """One completion that is put together from parts and forced tokens."""
+
+    def __init__(self, order: Order, thinking: Thinking, version: int) -> None:
+        self._request, self._stream, self._thinking, self._version = order.request, order.drew, thinking, version
+        self._sampling, self._format, self._vocabulary = order.request.sampling, thinking.format, thinking.vocabulary
+        self._free = replace(self._sampling, regex=None, json_schema=None, thinking_budget=None)
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._alternatives: list[dict[int, float]] = []
+        self._entropies: list[float | None] = []  # for each token, the mean of its part
+        self._forced: set[int] = set()
+        self._parts, self._streamed = 0, 0
+        self._drawn: list[int] | None = None  # the running part's tokens; None if they may all be discarded
+
+    def steps(self) -> Steps:
+        """The requests for the parts, in order."""
+        return self._constrained() if self._request.call or self._sampling.is_guided else self._budgeted()
+
+    def drew(self, token: int) -> None:
+        """Streams the running part, one token behind, since its last token may be replaced."""
+        if self._drawn is not None and self._stream:
+            if self._drawn:
+                self._stream(self._drawn[-1])
+                self._streamed += 1
+            self._drawn.append(token)
+
+    def completion(self) -> Completion:
+        """The whole of it, once `steps` has ended."""
+        self._flush()
+        entropies = [each for each in self._entropies if each is not None]
+        logprobs = self._logprobs
+        if any(map(math.isnan, logprobs)):  # vLLM has none under a grammar, and a completion has all or none
+            logprobs = [0.0 if at in self._forced else math.nan for at in range(len(logprobs))]
+        return Completion(
+            tokens=self._tokens,
+            logprobs=logprobs,
+            text=self._vocabulary.completion(self._tokens, self._sampling),
+            finish=self._finish() or "length",
+            entropy=fmean(entropies) if entropies else None,
+            version=self._version,
+            alternatives=self._alternatives if self._request.alternatives else [],
+            forced=frozenset(self._forced),
+        )
+
+    def _budgeted(self) -> Steps:
+        """All blocks of reasoning share the budget, so one that is opened after it is spent is closed at once."""
+        left, is_open = self._sampling.thinking_budget or 0, self._thinking.is_open(self._request.prompt)
+        while not self._finish():
+            start = len(self._tokens)
+            if not is_open:
+                yield from self._part(self._free, until=self._format.opening_tag)
+            elif left:
+                yield from self._part(self._free, until=self._format.closing_tag, most=left)
+                left -= len(self._tokens) - start
+            else:
+                self._force(self._format.closing)
+            # A forced closing ends the block whatever the parser makes of it, or this would not end.
+            is_open = len(self._tokens) - 1 not in self._forced and self._is_reasoning()
+
+    def _constrained(self) -> Steps:
+        """At most one block of reasoning, and then the answer or the call, under its grammar."""
+        form, call, is_open = self._format, self._request.call, self._thinking.is_open(self._request.prompt)
+        if not is_open and self._thinking.may_open(self._request):
+            is_open = yield from self._opens_reasoning()
+        # Where there are channels, a call's header takes the place of the answer's.
+        closing = form.closing_tag + form.turn_header if call and form.has_channels else form.closing
+        opening = call.opening if call else ""
+        if is_open:
+            yield from self._reasoning(closing + opening)
+        elif not call and form.has_channels and self._text(self._request.prompt[-8:]).endswith(form.turn_header):
+            self._force(form.answer_header.removeprefix(form.turn_header))
+        else:
+            self._force(opening)
+        if not self._finish():
+            yield from self._part(call.sampling(self._free) if call else self._sampling, is_last=True)
+
+    def _opens_reasoning(self) -> Generator[Request, Completion, bool]:
+        """Lets the model start freely, and keeps that only if it opens the reasoning.
+
+        Otherwise the answer is drawn with the request's own key, as if the model could not reason.
+        """
+        tag, self._parts = self._format.opening_tag, 1
+        most = len(self._thinking.ids(tag)) + _SPACE_BEFORE_OPENING
+        yield from self._part(self._free, until=tag, most=most, is_trial=True)
+        if self._text(self._tokens).lstrip().startswith(tag):
+            return True
+        self._cut(0)
+        self._parts = 0
+        return False
+
+    def _reasoning(self, ending: str) -> Steps:
+        """Samples the reasoning, and forces what the model leaves out of `ending`, which holds the closing tag."""
+        tag, budget = self._format.closing_tag, self._sampling.thinking_budget
+        end = len(self._tokens) + (self._sampling.max_tokens if budget is None else budget)
+        while len(self._tokens) < end and not self._finish() and self._is_reasoning():
+            yield from self._part(self._free, until=tag, most=end - len(self._tokens))
+        if self._tokens and self._tokens[-1] in self._vocabulary.ends(self._sampling):
+            self._cut(len(self._tokens) - 1)  # it ended its turn, but an answer is owed
+        if self._finish():
+            return
+        text = self._text(self._tokens)
+        if self._is_reasoning() or tag not in text:
+            self._force(ending)
+            return
+        start, ending = text.rindex(tag), ending[ending.index(tag) :]
+        if not ending.startswith(text[start:]):  # the token that completed the tag goes on into an answer
+            self._cut(len(self._tokens) - 1)
+            text = self._text(self._tokens)
+        self._force(ending.removeprefix(text[start:]))
+
+    def _part(
+        self,
+        sampling: Sampling,
+        until: str | None = None,
+        most: int | None = None,
+        is_trial: bool = False,
+        is_last: bool = False,
+    ) -> Steps:
+        """Samples up to `most` more tokens, or until the text `until`."""
+        request, room = self._request, self._sampling.max_tokens - len(self._tokens)
+        stop = (until, *sampling.stop) if until else sampling.stop
+        sampling = replace(sampling, max_tokens=min(most or room, room), stop=stop, thinking_budget=None)
+        self._flush()
+        self._drawn = None if is_trial else []
+        part = yield replace(
+            request,
+            prompt=(*request.prompt, *self._tokens),
+            sampling=sampling,
+            key=(*request.key[:-1], request.key[-1] + self._parts * _KEY_STRIDE),
+            call=None,
+            later_tokens=None if is_last else room - sampling.max_tokens,
+        )
+        self._parts, self._version = self._parts + 1, part.version
+        self._add(part.tokens, part.logprobs, part.entropy, part.alternatives)
+
+    def _force(self, text: str) -> None:
+        start = len(self._tokens)
+        tokens = self._thinking.ids(text)[: self._sampling.max_tokens - start]
+        self._forced.update(range(start, start + len(tokens)))
+        self._add(tokens, [0.0] * len(tokens), None, [])
+
+    def _add(
+        self, tokens: list[int], logprobs: list[float], entropy: float | None, alternatives: list[dict[int, float]]
+    ) -> None:
+        self._tokens += tokens
+        self._logprobs += logprobs
+        self._entropies += [entropy] * len(tokens)
+        self._alternatives += alternatives or [{} for _ in tokens]
+        if end := self._vocabulary.end_of_stop(self._tokens, self._sampling.stop):  # it may span two parts
+            self._cut(end)
+
+    def _cut(self, length: int) -> None:
+        for column in (self._tokens, self._logprobs, self._entropies, self._alternatives):
+            del column[length:]
+        self._forced = {at for at in self._forced if at < length}
+
+    def _flush(self) -> None:
+        if self._stream:
+            for token in self._tokens[self._streamed :]:
+                self._stream(token)
+        self._streamed = len(self._tokens)
+
+    def _finish(self) -> Finish | None:
+        """Why the whole completion has ended, if it has."""
+        tokens, sampling = self._tokens, self._sampling
+        has_end_token = bool(tokens) and tokens[-1] in self._vocabulary.ends(sampling)
+        if has_end_token or self._vocabulary.end_of_stop(tokens, sampling.stop):
+            return "stop"
+        return "length" if len(tokens) >= sampling.max_tokens else None
+
+    def _is_reasoning(self) -> bool:
+        return not self._thinking.template.replies.parse(self._request.prompt, self._tokens, tools=_ANY_TOOL).is_closed
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self._vocabulary.text(list(tokens), special=True)
