@@ -15,6 +15,7 @@ from covey.model import loading
 from covey.model.hardware import choose_device
 from covey.plugins import name_of
 from covey.rewards.classifier import Classifier
+from covey.rewards.replies import parse_text, without_reasoning
 
 _SCORED_AT_ONCE = 8
 
@@ -72,9 +73,10 @@ def _reward_model(given: Any, tokenizer: Any) -> tuple[str, Callable[..., Any]]:
 
     def encode(prompt: Any, completion: Any) -> dict[str, list[int]]:
         if isinstance(prompt, str):  # the user may have formatted it with control tokens
-            text = prompt + controls.escape(completion, "assistant")
+            text = prompt + controls.escape(parse_text(completion).text, "assistant")
         else:
-            text = tokenizer.apply_chat_template(controls.escape_messages(prompt + completion), tokenize=False)
+            messages = prompt + without_reasoning(completion)
+            text = tokenizer.apply_chat_template(controls.escape_messages(messages), tokenize=False)
         return {"input_ids": controls.encode(text)}
 
     @torch.no_grad()
@@ -86,9 +88,16 @@ def _reward_model(given: Any, tokenizer: Any) -> tuple[str, Callable[..., Any]]:
             tokenizer.pad(inputs[at : at + _SCORED_AT_ONCE], padding_side="right", return_tensors="pt")
             for at in range(0, len(inputs), _SCORED_AT_ONCE)
         )
-        return [value for batch in batches for value in model(**batch.to(model.device)).logits[:, 0].tolist()]
+        values = [value for batch in batches for value in model(**batch.to(model.device)).logits[:, 0].tolist()]
+        lowest = min(0.0, *values)  # an empty answer must not outrank a wrong one
+        return [value if _has_answer(each) else lowest for value, each in zip(values, completions, strict=True)]
 
     return Path(model.name_or_path).name or "reward_model", score
+
+
+def _has_answer(completion: Any) -> bool:
+    last = completion if isinstance(completion, str) else completion[-1].get("content")
+    return not isinstance(last, str) or parse_text(last).is_closed
 
 
 def _listed(given: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from covey.data.cells import columns_for
 from covey.errors import InputError, brief
 from covey.records import FailedZero, Prompt, RewardResult, Trajectory, reward_of
+from covey.rewards.replies import carrying, final_messages, messages_carrying_replies, reply_of
 from covey.rewards.scorer import Scorer
 from covey.rewards.worker import LOGGER
 
@@ -34,6 +35,12 @@ class Call:
         columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
         filled = [*columns, *(name for name in scorer.adapted if columns_for(name, columns))]
         getters = {name: partial(self._cell, name) for name in filled} | _GETTERS
+        # These go only to a function that names them, since one with **kwargs may take every keyword for a column.
+        for name in scorer.wanted:
+            if name in _REPLY_GETTERS and name not in (*filled, *scorer.shadowed):
+                getters[name] = _REPLY_GETTERS[name]
+            elif name in _BUILTIN_GETTERS:
+                getters[name] = _BUILTIN_GETTERS[name]
         whole: dict[str, Any] = {"step": step}
         if scorer.batched:
             getters |= _BATCH_GETTERS
@@ -67,8 +74,10 @@ class Call:
 def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
     opening = prompt.row["prompt"]
     if trajectory.opening is not None:
-        return copy.deepcopy(trajectory.messages[trajectory.opening :])
-    return trajectory.completion if isinstance(opening, str) else copy.deepcopy(trajectory.messages[len(opening) :])
+        return messages_carrying_replies(trajectory)[trajectory.opening :]
+    if isinstance(opening, str):
+        return carrying(trajectory.completion, reply_of(trajectory))
+    return messages_carrying_replies(trajectory)[len(opening) :]
 
 
 _GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
@@ -78,6 +87,14 @@ _GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
     "tokens": lambda _, trajectory: trajectory.tokens,
     "truncated": lambda _, trajectory: trajectory.truncated,
     "row": lambda prompt, _: copy.deepcopy(prompt.row),
+}
+_REPLY_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "reasoning": lambda _, trajectory: reply_of(trajectory).reasoning or "",
+    "final_text": lambda _, trajectory: reply_of(trajectory).text,
+}
+_BUILTIN_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "_reply": lambda _, trajectory: reply_of(trajectory),
+    "_final_messages": lambda _, trajectory: final_messages(trajectory),
 }
 _BATCH_GETTERS = {
     "completions": _as_trl_completion,

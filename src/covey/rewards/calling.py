@@ -9,10 +9,11 @@ from functools import cached_property
 import cloudpickle
 
 from covey.errors import InputError, UserCodeError, first_line
-from covey.records import EPISODE_KEY, Group, RewardResult
+from covey.records import EPISODE_KEY, Group, RewardResult, Trajectory, worst_reward
 from covey.rewards.call import Attempt, Call
 from covey.rewards.inline import MOST_AT_ONCE, Inline
 from covey.rewards.pool import Pool
+from covey.rewards.replies import reply_of
 from covey.rewards.scorer import Scorer
 from covey.rewards.tally import Tally
 from covey.rewards.worker import Outcome, users_traceback
@@ -115,6 +116,8 @@ class Round:
         for scorer in panel.scorers:
             if scorer.on_error == "auto" and scorer.name in self._errors and scorer.name not in panel.working:
                 raise self._errors[scorer.name]
+            if scorer.needs_answer:
+                _rank_unanswered_last(scorer, [trajectory for _, trajectory in attempts])
         return tally
 
     def _send(self, calls: list[Call]) -> None:
@@ -169,6 +172,14 @@ class Round:
 
 def _is_scorable(attempt: Attempt) -> bool:
     return EPISODE_KEY not in attempt[1].failures
+
+
+def _rank_unanswered_last(scorer: Scorer, trajectories: Sequence[Trajectory]) -> None:
+    """A model may well score an empty answer above a wrong one, which would teach the policy never to answer."""
+    worst = worst_reward((each for each in trajectories if reply_of(each).is_closed), scorer.name, scorer.weight)
+    for each in trajectories:
+        if not reply_of(each).is_closed and each.rewards[scorer.name] is not None:
+            each.rewards[scorer.name] = worst
 
 
 def _record_logs(call: Call, outcome: Outcome, tally: Tally) -> None:

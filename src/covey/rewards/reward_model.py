@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -14,7 +14,7 @@ from covey.data.template import added_around
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
 from covey.parts import Count, Located, Source
-from covey.records import Message, RewardResult, Row
+from covey.records import Message, Reply, RewardResult, Row
 from covey.rewards.builtin import Builtin
 from covey.rewards.classifier import Classifier, Tokens
 from covey.rewards.context import Context
@@ -31,6 +31,7 @@ class RewardModel(Builtin):
     max_len: Count | None = None  # longer inputs lose their start; if None, one over the model's context fails
     batch_size: Count | None = None
     plugin: Source = None
+    include_reasoning: bool = False  # show the model the policy's reasoning too
 
     holds_state: ClassVar[bool] = True
 
@@ -45,7 +46,16 @@ class RewardModel(Builtin):
             _render(classifier.tokenizer, _exchange("question", "answer"))
         score_rows = self._first_logit(classifier) if self.plugin is None else self._plugged_in(classifier)
 
-        def score(completions: list[Any], completion: list[str], messages: list[list[Message]], row: list[Row]) -> Any:
+        def score(
+            completions: list[Any],
+            completion: list[str],
+            messages: list[list[Message]],
+            row: list[Row],
+            _reply: list[Reply],
+            _final_messages: list[list[Message]],
+        ) -> Any:
+            if not self.include_reasoning:
+                completion, messages = [reply.text for reply in _reply], _final_messages
             return score_rows(
                 [
                     cells | {"completion": text, "messages": _conversation(cells["prompt"], text, turns)}
@@ -53,7 +63,7 @@ class RewardModel(Builtin):
                 ]
             )
 
-        return self._calling(score)
+        return replace(self._calling(score), needs_answer=not self.include_reasoning)
 
     def _first_logit(self, classifier: Classifier) -> _ScoreRows:
         tokenizer, limit = classifier.tokenizer, self.max_len or classifier.context

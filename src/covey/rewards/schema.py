@@ -13,6 +13,7 @@ from referencing.jsonschema import DRAFT202012
 from covey.data.text import read_text
 from covey.errors import InputError, brief
 from covey.parts import Source
+from covey.records import Reply
 from covey.rewards.builtin import Builtin
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer
@@ -25,9 +26,9 @@ class JsonSchema(Builtin):
     def scorer(self, context: Context) -> Scorer:
         validator = _validator(_read(self.schema) if isinstance(self.schema, str) else self.schema)
 
-        def score(completion: str) -> bool:
+        def score(_reply: Reply) -> bool:
             try:
-                return bool(validator.is_valid(json.loads(completion, parse_constant=_not_json)))
+                return bool(validator.is_valid(json.loads(_reply.text, parse_constant=_not_json)))
             except (ValueError, OverflowError, RecursionError):
                 return False
 

@@ -13,6 +13,8 @@ from covey.errors import InputError, suggest
 from covey.records import OnError, Prompt, Row, Trajectory
 
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
+REPLY_NAMES = ("reasoning", "final_text")  # a column of the same name wins
+BUILTIN_NAMES = ("_reply", "_final_messages")  # by which covey's own rewards get the reply, whatever the columns are
 BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -27,6 +29,8 @@ class Scorer:
     adapted: Mapping[str, inspect.Parameter] = field(default_factory=dict)  # those whose cells go through `cell_for`
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
     adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
+    shadowed: frozenset[str] = frozenset()  # those of `REPLY_NAMES` that are columns of the data
+    needs_answer: bool = False  # a reply that never leaves its reasoning gets the batch's worst value
     in_process: bool = False
     on_error: OnError = "stop"
     # For a calling convention of its own: makes the arguments from the attempts, the step and the number of steps.
@@ -44,7 +48,8 @@ class Scorer:
         """Refuses rows that it could not be called on. Keeps as `adapted` only the parameters that need it."""
         columns = set[str]().union(*(rows.columns for rows in sources))
         respelt = {name for name in self.adapted if name not in columns and columns_for(name, columns)}
-        fitted = replace(self, adapted={n: p for n, p in self.adapted.items() if n in respelt or kind_of(p)})
+        adapted = {n: p for n, p in self.adapted.items() if n in respelt or kind_of(p)}
+        fitted = replace(self, adapted=adapted, shadowed=frozenset(REPLY_NAMES) & (columns | respelt))
         for rows in sources:
             fitted._check_columns(rows.columns, rows.name)
             for where, row in map(rows.__getitem__, range(len(rows) if fitted.adapted else 0)):
@@ -60,9 +65,10 @@ class Scorer:
 
     def _check_columns(self, columns: set[str], source: str) -> None:
         offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
+        offered += [name for name in REPLY_NAMES if name not in self.shadowed]
         offered += [name for name in self.adapted if columns_for(name, columns)]
         for name in self.wanted:
-            if name not in offered and name not in self.optional:
+            if name not in (*offered, *self.optional, *BUILTIN_NAMES):
                 raise InputError(
                     f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
                 )
@@ -92,5 +98,6 @@ def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, A
     wanted = tuple(key for key in named if key not in fixed)
     optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
     # A batch reward is called as TRL calls it, with the columns as they are.
-    adapted = {key: named[key] for key in wanted if key not in SINGLE_NAMES and "completions" not in wanted}
+    columns = [] if "completions" in wanted else [key for key in wanted if key not in (*SINGLE_NAMES, *BUILTIN_NAMES)]
+    adapted = {key: named[key] for key in columns}
     return Scorer(name, 1.0, function, wanted, optional, takes_all, adapted)

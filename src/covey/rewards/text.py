@@ -10,17 +10,20 @@ from annotated_types import Le
 
 from covey.errors import InputError, brief
 from covey.parts import Count
-from covey.records import RewardResult, Row
+from covey.records import Reply, RewardResult, Row
 from covey.rewards.builtin import Builtin, answer_in
 from covey.rewards.context import Context
 from covey.rewards.scorer import Scorer
 
 _MATCH_SECONDS = 5.0
+_REASONING_TAG = re.compile(r"(?:think|thought|channel)\|?>|thinking\|>|think\]", re.IGNORECASE)
 _PRINTED_FLOAT = re.compile(r"-?(?:(?:0|[1-9]\d*)\.0|\d(?:\.\d+)?e[-+]\d\d)")  # as pandas writes 2 or 0.00001
 
 
 @dataclass(frozen=True)
 class Format(Builtin):
+    """1 for one block of reasoning and then one answer block."""
+
     think_tag: str = "think"
     answer_tag: str = "answer"
 
@@ -32,13 +35,25 @@ class Format(Builtin):
             raise InputError("think_tag and answer_tag must differ.")
 
     def scorer(self, context: Context) -> Scorer:
-        tags = [f"<{slash}{name}>" for name in (self.think_tag, self.answer_tag) for slash in ("", "/")]
-        shape = re.compile(r"{}.*{}\s*{}.*{}".format(*map(re.escape, tags)), re.DOTALL)
+        return self._calling(self.score)
 
-        def score(completion: str) -> bool:
-            return all(completion.count(tag) == 1 for tag in tags) and bool(shape.fullmatch(completion.strip()))
+    def score(self, _reply: Reply) -> bool:
+        reply, closing = _reply, f"</{self.think_tag}>"
+        if reply.reasoning is None or reply.raw.count(closing) > (reply.reasoning + reply.text).count(closing):
+            return _is_made_of(reply.raw, self.think_tag, self.answer_tag)
+        # The model reasons in tags or a channel of its own. One such block can stand for `<think>`.
+        if self.think_tag == "think" and closing not in reply.text:
+            is_first = reply.reasoning in reply.raw and reply.raw.rstrip().endswith(reply.text)
+            return is_first and "<think>" not in reply.text and _is_made_of(reply.text, self.answer_tag)
+        return _is_made_of(reply.text, self.think_tag, self.answer_tag)
 
-        return self._calling(score)
+
+def _is_made_of(text: str, *names: str) -> bool:
+    """Whether the text is one block of each name, in order, with only white space around them."""
+    if any(text.count(f"<{slash}{name}>") != 1 for name in names for slash in ("", "/")):
+        return False
+    blocks = (f"<{name}>.*</{name}>" for name in map(re.escape, names))
+    return re.fullmatch(r"\s*".join(blocks), text.strip(), re.DOTALL) is not None
 
 
 @dataclass(frozen=True)
@@ -49,11 +64,11 @@ class Exact(Builtin):
     def scorer(self, context: Context) -> Scorer:
         columns = ("want", "answer", "solution") if self.column is None else (self.column,)
 
-        def score(completion: str, row: Row) -> bool | None:
+        def score(_reply: Reply, row: Row) -> bool | None:
             want = answer_in(row, columns)
             if isinstance(want, list | dict):
                 raise InputError(f"exact compares with text or a number, not {brief(want)}. Set another `column`.")
-            return None if want is None else self._normal(completion) in map(self._normal, _spellings(want))
+            return None if want is None else self._normal(_reply.text) in map(self._normal, _spellings(want))
 
         return self._calling(score, columns)
 
@@ -71,8 +86,11 @@ def _spellings(answer: object) -> list[str]:
 
 @dataclass(frozen=True)
 class Regex(Builtin):
+    """1 if the final text matches, or with `include_reasoning` the whole completion."""
+
     pattern: str
     match: Literal["search", "full"] = "search"
+    include_reasoning: bool | None = None  # None: if the pattern spells a tag of the reasoning
 
     def __post_init__(self) -> None:
         try:
@@ -83,10 +101,17 @@ class Regex(Builtin):
     def scorer(self, context: Context) -> Scorer:
         compiled = regex.compile(self.pattern)
         find = compiled.search if self.match == "search" else compiled.fullmatch
+        is_whole = self.include_reasoning
+        if is_whole is None:
+            is_whole = bool(_REASONING_TAG.search(self.pattern.replace("\\", "")))
 
-        def score(completion: str) -> bool | RewardResult:
+        def score(completion: str, _reply: Reply) -> bool | RewardResult:
+            if not (is_whole or _reply.is_closed):
+                return False
+            # A pattern may or may not expect the tags that are special tokens, or that the prompt wrote.
+            texts = dict.fromkeys([completion, _reply.raw] if is_whole else [_reply.text])
             try:
-                return find(completion, timeout=_MATCH_SECONDS) is not None
+                return any(find(text, timeout=_MATCH_SECONDS) for text in texts)
             except TimeoutError:
                 slow = f"{brief(self.pattern)} took over {_MATCH_SECONDS:g} s"
                 return RewardResult(failure=f"{slow}. Rewrite it without nested or overlapping repeats")

@@ -16,6 +16,8 @@ from covey.model.patching import TURN
 from covey.model.weights import Setup, Weights
 from covey.records import Message
 from covey.rewards.context import ChatReply
+from covey.rewards.replies import carrying
+from covey.rollout.parsing import parse_sampled
 
 
 class LocalChat:
@@ -24,7 +26,7 @@ class LocalChat:
         self._max_tokens = max_tokens
         if not self._blueprint.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot act as a judge.")
-        self._template = Template(self._blueprint.tokenizer)
+        self._template, self._vocabulary = Template(self._blueprint.tokenizer), Vocabulary.of(self._blueprint)
 
     def __call__(self, conversations: Sequence[list[Message]]) -> list[ChatReply]:
         prompts = [self._template.encode({"prompt": messages}) for messages in conversations]
@@ -33,10 +35,11 @@ class LocalChat:
         with TURN:
             completions = self._engine.sample(requests)
         replies = dict.fromkeys(prompts, ChatReply(failure="the conversation is too long for the judge's context"))
-        for prompt, completion in zip(fitting, completions, strict=True):
+        for prompt, request, completion in zip(fitting, requests, completions, strict=True):
             limit = "its `max_tokens`" if self._room(prompt) == self._max_tokens else "the end of its context"
             failure = f"the judge's reply was cut off at {limit}" if completion.finish == "length" else None
-            replies[prompt] = ChatReply(completion.text, failure)
+            reply = parse_sampled(self._template, self._vocabulary, prompt, completion.tokens, request.sampling)
+            replies[prompt] = ChatReply(carrying(completion.text, reply), failure)
         return [replies[prompt] for prompt in prompts]
 
     def _room(self, prompt: Sequence[int]) -> int:
@@ -48,4 +51,4 @@ class LocalChat:
     def _engine(self) -> Engine:
         model = Weights(self._blueprint, Setup(self._device, self._dtype), trainable=False).model
         network = Network.of(model, self._blueprint.tokenizer, self._device, self._dtype)
-        return BuiltinEngine(network, Vocabulary.of(self._blueprint))
+        return BuiltinEngine(network, self._vocabulary)

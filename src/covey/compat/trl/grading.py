@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from covey.records import FailedZero
 from covey.rewards import math_process
+from covey.rewards.replies import CompletionText
 
 
 class Grade(NamedTuple):
@@ -13,11 +14,16 @@ class Grade(NamedTuple):
 
 
 def text_of(completion: Any) -> str:
-    return completion if isinstance(completion, str) else str(completion[0]["content"])
+    text = completion if isinstance(completion, str) else completion[0]["content"]
+    return text if isinstance(text, str) else str(text)  # `str` would drop the reply that a text carries
 
 
-def grade(solution: Any, answer: str, latex_solution: bool = False) -> Grade:
-    """A check that times out is a failure, which a script sees as 0."""
+def grade(solution: Any, completion: str, latex_solution: bool = False) -> Grade:
+    """Marks the final text of a sampled completion, and any other text whole, as TRL does.
+
+    A check that times out is a failure, which a script sees as 0.
+    """
+    answer = completion.reply.text if isinstance(completion, CompletionText) else completion
     try:
         return Grade(*math_process.call(f"{__name__}:_graded", str(solution), answer, latex_solution))
     except TimeoutError as error:

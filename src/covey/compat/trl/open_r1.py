@@ -6,7 +6,7 @@ from typing import Any
 
 from covey.compat.trl.grading import grade, text_of
 from covey.compat.trl.rewards import on_cosine
-from covey.records import FailedZero
+from covey.records import FailedZero, Reply
 
 __all__ = ["code_format", "cosine", "format", "length", "reasoning_steps", "tag_count"]
 
@@ -55,9 +55,10 @@ def cosine(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
     max_len: int = 1000,
+    _reply: Reply | None = None,
 ) -> float:
     """1 if the solution cannot be parsed. As in open-r1, the curve turns back past `max_len`."""
-    if (right := grade(solution, completion, latex_solution=True).score) is None:
+    if (right := grade(solution, _reply.text if _reply else completion, latex_solution=True).score) is None:
         return 1.0
     ends = (max_value_correct, min_value_correct) if right else (min_value_wrong, max_value_wrong)
     return FailedZero.or_else(right, on_cosine(*ends, len(completion) / max_len))

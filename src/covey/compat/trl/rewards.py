@@ -8,6 +8,7 @@ from typing import Any
 from covey.compat.trl.grading import Grade, grade, text_of
 from covey.errors import InputError
 from covey.records import FailedZero
+from covey.rewards.replies import parse_text
 
 __all__ = [
     "accuracy_reward",
@@ -42,17 +43,17 @@ def reasoning_accuracy_reward(
     **kwargs: Any,
 ) -> list[float | None]:
     """As `accuracy_reward`, on what follows the reasoning. 0 if that never ends."""
-    ends = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
     unfinished, grades = Grade(0.0, "[incomplete reasoning]", "[incomplete reasoning]"), []
     for text, wanted in zip(map(text_of, completions), solution, strict=True):
-        end = next((end for end in ends if end in text), None)
-        grades.append(unfinished if end is None else grade(wanted, text.rpartition(end)[2]))
+        answer = _after_reasoning(text, reasoning_delimiters)
+        grades.append(unfinished if answer is None else grade(wanted, answer))
     return _scores(grades, solution, log_extra)
 
 
 def think_format_reward(completions: Sequence[Any], **kwargs: Any) -> list[float]:
     """1 if the text opens with its only `<think>`, and closes it."""
-    return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in map(text_of, completions)]
+    texts = [parse_text(text_of(each)).raw for each in completions]
+    return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in texts]
 
 
 def cosine_scaled_reward(
@@ -118,6 +119,14 @@ def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int
 
 def on_cosine(short: float, long: float, share: float) -> float:
     return long + (short - long) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _after_reasoning(text: str, delimiters: Sequence[str] | None) -> str | None:
+    """What follows the first of the delimiters that occurs, or by default the model's own reasoning."""
+    reply = parse_text(text)
+    if delimiters is None:
+        return reply.text if reply.is_closed and reply.reasoning is not None else None
+    return next((whole.rpartition(end)[2] for end in delimiters for whole in (text, reply.raw) if end in whole), None)
 
 
 def _fixed(function: _Reward, **settings: Any) -> _Reward:

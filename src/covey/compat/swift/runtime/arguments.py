@@ -10,6 +10,7 @@ from typing import Any
 from covey.data.messages import text_of
 from covey.errors import InputError, suggest
 from covey.records import Prompt, Row, Trajectory
+from covey.rewards.replies import carrying, messages_carrying_replies, reply_of
 from covey.rewards.scorer import BATCH_NAMES, Scorer, scorer_of
 
 _GIVEN = (
@@ -46,7 +47,7 @@ def _gather(attempts: Sequence[tuple[Prompt, Trajectory]], step: int, steps: int
     rows = [each[-1] for each in samples]
     names = dict.fromkeys(name for row in rows for name in row)
     keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
-    keywords["completions"] = [text_of(trajectory.completion) for _, trajectory in attempts]
+    keywords["completions"] = [carrying(text_of(each.completion), reply_of(each)) for _, each in attempts]
     keywords["trainer_state"] = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
     if any(trajectory.notes for _, trajectory in attempts):
         keywords["trajectory_inputs"] = {each[-1]["request_id"]: each for each in samples}
@@ -56,7 +57,7 @@ def _gather(attempts: Sequence[tuple[Prompt, Trajectory]], step: int, steps: int
 def _samples(prompt: Prompt, trajectory: Trajectory, place: int) -> list[Row]:
     """One row for each output of a scheduler, and otherwise just one."""
     usual: Row = prompt.row | {
-        "messages": trajectory.messages,
+        "messages": messages_carrying_replies(trajectory),
         "response_token_ids": trajectory.tokens,
         "finish_reason": "length" if trajectory.truncated else "stop",
         "prompt_id": f"prompt_{prompt.serial}",

@@ -8,6 +8,7 @@ from covey.errors import InputError
 from covey.records import FailedZero
 from covey.rewards.builtin import is_blank
 from covey.rewards.maths import is_equal
+from covey.rewards.replies import parse_text
 from covey.rewards.text import Repetition
 
 
@@ -31,7 +32,7 @@ class _Shape(ORM):
     shape: re.Pattern[str]
 
     def __call__(self, completions: list[str], **_: Any) -> list[float]:
-        return [float(bool(self.shape.fullmatch(text))) for text in completions]
+        return [float(bool(self.shape.fullmatch(parse_text(text).raw))) for text in completions]
 
 
 class Format(_Shape):

@@ -9,6 +9,7 @@ from covey.compat.swift.runtime.protocol import ChatCompletionResponse, Messages
 from covey.compat.swift.runtime.utils import to_device
 from covey.data.messages import text_of
 from covey.records import FailedZero, Row
+from covey.rewards.replies import parse_text, without_reasoning
 
 _SCORE = re.compile(r"Reward:\s*((?>[01]?\.\d+|[01]))(?!\w|\.\d)")
 _TASK = (
@@ -42,7 +43,12 @@ class GenRMPlugin(DefaultRMPlugin):
     def prepare_rm_inputs(self, inputs: list[Row]) -> list[Row]:
         system = {"role": "system", "content": self.system}
         return [
-            {"messages": [system, {"role": "user", "content": self.messages_to_query(row["messages"])}]}
+            {
+                "messages": [
+                    system,
+                    {"role": "user", "content": self.messages_to_query(without_reasoning(row["messages"]))},
+                ]
+            }
             for row in inputs
         ]
 
@@ -52,7 +58,7 @@ class GenRMPlugin(DefaultRMPlugin):
 
     @staticmethod
     def extract_reward(model_output: str) -> float | None:
-        found = _SCORE.search(model_output)
+        found = _SCORE.search(parse_text(model_output).text)
         return float(found[1]) if found and float(found[1]) <= 1 else None
 
     def compute_rewards(self, results: list[ChatCompletionResponse]) -> list[float]:
