@@ -311,6 +311,15 @@ def texts(tab, selector):
     return tab.locator(selector).all_text_contents()
 
 
+def test_reasoning_is_shown_apart_beside_lines_that_have_none(visit, tmp_path):
+    closed = rollout(1, completion="hm8", reasoning="hm", final_text="8", reasoning_closed=True)
+    unclosed = rollout(1, completion="er", reasoning="er", final_text="", reasoning_closed=False, advantage=-1)
+    tab = visit(report([write(tmp_path, rollouts=[closed, rollout(1, advantage=0), unclosed])]))
+    assert texts(tab, ".member .reasoning pre") == ["hm", "er"]
+    assert texts(tab, ".member .turn:not(.reasoning) pre") == ["8", "answer 1", ""]
+    assert texts(tab, ".member .chip.mixed") == ["never left its reasoning"]
+
+
 def test_markup_is_shown_as_text_everywhere(visit, tmp_path):
     prompt = [{"role": "user", "content": MARKUP}]
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": MARKUP, "arguments": {"a": 1}}}]}

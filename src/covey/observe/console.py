@@ -16,7 +16,7 @@ from rich.text import Text
 
 from covey.errors import inert
 from covey.observe.notebook import Display, Row, is_notebook
-from covey.observe.terminal import duration, one_line
+from covey.observe.terminal import duration, labelled, one_line
 from covey.observe.watch import Observer
 from covey.records import Group, Metrics
 
@@ -81,13 +81,13 @@ class Console(Observer):
         if groups:
             best = max((t for group in groups for t in group.trajectories), key=lambda t: t.advantage)
             asked = [message["content"] for message in best.messages if message["role"] != "assistant"]
-            self._example = (str(asked[-1]) if asked else "", best.completion)
+            self._example = (str(asked[-1]) if asked else "", labelled(best, 160))
         if "loss" in metrics:
             self._recent.append(metrics)
             self._log("latest", self._step_line(metrics))
         if shown := [trajectory for group in groups for trajectory in group.trajectories][: self._completions]:
             self._log(
-                "samples", "\n".join(f"  {t.advantage:+.2f}  {one_line(t.completion, 400)}" for t in shown), "dim"
+                "samples", "\n".join(f"  {t.advantage:+.2f}  {one_line(labelled(t, 160), 400)}" for t in shown), "dim"
             )
         if "time/eval" in metrics:
             line = f"{self._label('eval')}  {scores(metrics, 'eval_')}  {metrics['time/eval']:.1f}s"
@@ -118,6 +118,8 @@ class Console(Observer):
         parts = [self._label("step"), scores(metrics)]
         if "completions/mean_length" in metrics:
             parts.append(f"length {metrics['completions/mean_length']:.0f}")
+        if "completions/reasoning_length" in metrics:
+            parts.append(f"reasoning {metrics['completions/reasoning_length']:.0f}")
         if "resample/reward" in metrics:
             parts.insert(2, f"before resampling {metrics['resample/reward']:.3f}")
         if "num_turns" in metrics:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 from covey.records import LIMITS, Group, Trajectory, counted_rewards, weighted, worst_reward
+from covey.rewards.replies import replies_of
 
+UNCLOSED = "completions/unclosed_reasoning_ratio"
 _COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", "errors_after_limit")
 
 
@@ -24,6 +26,7 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories),
     }
+    metrics |= _of_reasoning([trajectory for trajectory in trajectories if trajectory.reply or trajectory.replies])
     entropies = [t.entropy for t in trajectories if t.entropy is not None and t.transcripts]
     if len(entropies) == sum(map(bool, lengths)) > 0:
         metrics["entropy"] = fmean(entropies, list(filter(None, lengths)))
@@ -52,6 +55,18 @@ def _of_rewards(
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}
         metrics[f"rewards/{name}/missing"] = len(trajectories) - len(scored)
     return metrics
+
+
+def _of_reasoning(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    """Nothing for a model that does not reason. An episode's lengths are summed over its turns."""
+    rows = list(map(replies_of, trajectories))
+    if all(reply.reasoning is None for replies in rows for reply in replies):
+        return {}
+    return {
+        "completions/reasoning_length": fmean(sum(reply.reasoning_tokens for reply in replies) for replies in rows),
+        "completions/answer_length": fmean(sum(reply.answer_tokens for reply in replies) for replies in rows),
+        UNCLOSED: fmean(not replies[-1].is_closed for replies in rows),
+    }
 
 
 def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:

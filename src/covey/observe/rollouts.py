@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from covey.records import Group
+from covey.rewards.replies import reply_of, split_messages
 
 Detail = Literal["text", "tokens", "none"]
 
@@ -22,8 +23,10 @@ def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterato
                 "advantage": trajectory.advantage,
                 "finish": trajectory.finish,
             }
+            if (reply := reply_of(trajectory)).reasoning is not None:
+                line |= {"reasoning": reply.reasoning, "final_text": reply.text, "reasoning_closed": reply.is_closed}
             if trajectory.opening is not None:
-                line["messages"] = trajectory.messages
+                line["messages"] = split_messages(trajectory)
             if trajectory.failures:
                 line["failures"] = trajectory.failures
             if trajectory.reward_notes:

@@ -16,9 +16,9 @@ from covey.observe.console import Console
 from covey.observe.findings.case import Setting
 from covey.observe.findings.doctor import Doctor
 from covey.observe.findings.faults import reward_faults
-from covey.observe.metrics import describe
+from covey.observe.metrics import UNCLOSED, describe
 from covey.observe.report.turns import turns_of
-from covey.observe.terminal import duration, one_line
+from covey.observe.terminal import duration, labelled, one_line
 from covey.records import Group, Metrics
 from covey.run.observers import setting_of
 from covey.run.plan import Plan
@@ -47,6 +47,8 @@ def try_out(wiring: Wiring, steps: int, console: Console) -> bool:
     scale = run.prompts_per_step / len(prompts) if prompts else run.updates_per_step
     step = ((drawn - started) * rounds + (time.perf_counter() - drawn) * run.passes) * scale
     cut = line.get("completions/clipped_ratio", 0) * setting.means_to_stop
+    if line.get(UNCLOSED, 0) > 0.5:
+        cut = 0  # the finding about unclosed reasoning says it better
     if 0 < cut <= 0.5:
         console.say(_CUT.format(cut))
     each = duration(step) if step >= 60 else f"{step:.1f}s"
@@ -70,7 +72,7 @@ def _show(groups: Sequence[Group], setting: Setting, console: Console) -> None:
         said = [f"{name} {value}" for name, value in (values | dict.fromkeys(trajectory.failures, "failed")).items()]
         if trajectory.counts:
             said.append(f"{trajectory.counts['turns']} turn(s), ended by '{trajectory.finish}'")
-        console.say(f"  {', '.join(said)}  <-  {one_line(trajectory.completion, 100)}")
+        console.say(f"  {', '.join(said)}  <-  {one_line(labelled(trajectory, 40), 100)}")
     if setting.weights:
         differing = sum(group.has_signal(setting.weights) for group in groups)
         each = [f"{name} in {sum(group.has_signal({name: 1}) for group in groups)}" for name in setting.weights]

@@ -1,10 +1,12 @@
 """What a diagnosis looks at."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
+from covey.observe.metrics import UNCLOSED
+from covey.observe.terminal import labelled
 from covey.records import Group, Metrics, Trajectory
 
 _FEWEST_STEPS, _FEWEST_GROUPS = 3, 16  # in a window, so that chance alone seldom fills it
@@ -117,7 +119,12 @@ class Case:
         first, last = self.mean(metric, 0), self.mean(metric)
         return None if first is None or last is None or len(self.steps) < 2 * self.window else (first, last)
 
-    def examples(self, only_cut: bool = False) -> list[str]:
+    @property
+    def unclosed(self) -> float:
+        """The share of the latest window's replies that never left their reasoning."""
+        return fmean([line.get(UNCLOSED, 0) for line in self.steps[-self.window :]] or [0])
+
+    def examples(self, is_wanted: Callable[[Trajectory], bool] = lambda _: True) -> list[str]:
         """From different groups."""
-        shown = ([t.completion for t in group.trajectories if t.truncated or not only_cut] for group in self.groups)
-        return [texts[0] for texts in shown if texts][:3]
+        firsts = (next(filter(is_wanted, group.trajectories), None) for group in self.groups)
+        return [labelled(each, 80) for each in firsts if each][:3]

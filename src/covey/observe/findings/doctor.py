@@ -10,10 +10,13 @@ from covey.observe.findings.finding import Finding
 from covey.records import Group, Metrics
 
 _EXAMINATIONS = (
+    trends.unclosed_reasoning,
     *(rewards.no_signal, rewards.constant, rewards.missing, rewards.drowning),
     *(trends.cut_off, trends.entropy_collapse, trends.length_runaway, trends.kl_runaway, trends.overfitting),
     *(trends.disagreement, trends.slow_phase),
 )
+# Kinds of finding that follow from most replies never leaving their reasoning, and would name the wrong remedy.
+_SYMPTOMS_OF_UNCLOSED = ("cut_off", "all_failed", "never_earned", "untrained/masked")
 
 
 class Doctor:
@@ -29,6 +32,8 @@ class Doctor:
         found = list(faults(line, groups))
         if groups and self._case.groups is groups:
             found += [finding for examination in _EXAMINATIONS for finding in self._outcome(examination)]
+        if self._case.unclosed > 0.5:
+            found = [finding for finding in found if not finding.kind.startswith(_SYMPTOMS_OF_UNCLOSED)]
         found = [finding for finding in found if finding.kind not in self._told]
         self._told.update(finding.kind for finding in found)
         return found

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from covey.observe.findings.case import Case
 from covey.observe.findings.finding import Finding
+from covey.rewards.replies import reply_of
 
 _CLIPPED = "completions/clipped_ratio"
 _FAR = 0.5  # nats of KL a token
@@ -16,6 +17,23 @@ _SLOWEST = {
 _SECONDS_THAT_MATTER = 0.5  # of a step
 
 
+def unclosed_reasoning(case: Case) -> Iterator[Finding]:
+    """Told without waiting for a window, since such a run learns little from its first step on."""
+    if case.unclosed <= 0.5:
+        return
+    evidence = f"{case.unclosed:.0%} of the latest replies ended inside it, so they have no answer to score."
+    if (case.mean(_CLIPPED) or 0) < case.unclosed / 2:
+        evidence += " Most stopped there before their limit on tokens, so check sampling.stop too."
+    yield Finding(
+        "unclosed_reasoning",
+        "Most replies never leave their reasoning.",
+        evidence,
+        "Raise sampling.max_tokens (for episodes also limits.tokens), set sampling.thinking_budget to close the "
+        "reasoning in time, or switch thinking off with data.template_args, as in {enable_thinking: false}.",
+        case.examples(lambda each: not reply_of(each).is_closed),
+    )
+
+
 def cut_off(case: Case) -> Iterator[Finding]:
     if case.is_full and case.setting.means_to_stop and (share := case.mean(_CLIPPED) or 0) > 0.5:
         yield Finding(
@@ -23,7 +41,7 @@ def cut_off(case: Case) -> Iterator[Finding]:
             "Most completions are cut off.",
             f"{share:.0%} of the last {case.total('completions')} reached their limit on tokens.",
             "Raise sampling.max_tokens (for episodes, limits.tokens), or add a sampling.stop string.",
-            case.examples(only_cut=True),
+            case.examples(lambda each: each.truncated),
         )
 
 

@@ -78,8 +78,11 @@ def _opening(prompt: object, episodes: list[list[Any]]) -> list[Any]:
 
 def _member(line: logs.Line, opening: int) -> dict[str, Any]:
     messages, rewards = line.get("messages"), line.get("rewards")
+    content = line.get("final_text", line.get("completion"))
+    reply = {"role": "assistant", "content": content, "reasoning_content": line.get("reasoning")}
     return {
-        "turns": _turns(messages[opening:] if isinstance(messages, list) else line.get("completion"), "assistant"),
+        "turns": _turns(messages[opening:] if isinstance(messages, list) else [reply], "assistant"),
+        "unclosed": line.get("reasoning_closed") is False,
         "rewards": [[name, rounded(value)] for name, value in rewards.items()] if isinstance(rewards, dict) else [],
         "advantage": rounded(line.get("advantage")),
         "finish": text_of(line.get("finish")),

@@ -14,6 +14,7 @@ from covey.observe.watch import Observer
 from covey.parts import Count
 from covey.records import Group, Message, Metrics, Trajectory
 from covey.redaction import redacted
+from covey.rewards.replies import reply_of, split_messages
 
 Table = list[dict[str, Any]]  # a row per completion
 
@@ -112,9 +113,12 @@ def _row(group: Group, trajectory: Trajectory) -> dict[str, Any]:
     if (opening := trajectory.opening) is None:
         prompt, completion = group.prompt.row["prompt"], trajectory.completion
     else:
-        prompt, completion = trajectory.messages[:opening], _text(trajectory.messages[opening:])
+        prompt, completion = trajectory.messages[:opening], _text(split_messages(trajectory)[opening:])
+    reply = reply_of(trajectory)
+    apart = {} if reply.reasoning is None else {"reasoning": inert(reply.reasoning), "final_text": inert(reply.text)}
     return (
         {"prompt": inert(_text(prompt)), "completion": inert(completion)}
+        | apart
         | {f"rewards/{name}": value for name, value in trajectory.rewards.items()}
         | {"advantage": trajectory.advantage, "finish": trajectory.finish}
     )

@@ -40,9 +40,13 @@ class _Events:
 
 
 def _entry(row: Mapping[str, Any]) -> str:
-    facts = {key: value for key, value in row.items() if key not in ("step", "prompt", "completion")}
+    texts = ("prompt", "completion", "reasoning", "final_text")
+    facts = {key: value for key, value in row.items() if key not in ("step", *texts)}
     scores = ", ".join(f"{key} {round(x, 3) if isinstance(x, float) else x}" for key, x in facts.items())
-    return _verbatim(f"{scores}\n\n{row['prompt']}\n\n{row['completion']}")
+    completion = row["completion"]
+    if "reasoning" in row and f"reasoning: {row['reasoning']}" not in completion:  # an episode's has them apart already
+        completion = f"reasoning: {row['reasoning']}\nassistant: {row['final_text']}"
+    return _verbatim(f"{scores}\n\n{row['prompt']}\n\n{completion}")
 
 
 def _verbatim(text: str) -> str:

@@ -155,7 +155,7 @@ function membersView(group, query, members = matching(group, query)) {
   const distinct = [...counts].map(([key, count]) => ({ ...JSON.parse(key), count }));
   return distinct
     .sort((a, b) => b.advantage - a.advantage)
-    .map(({ turns, rewards, advantage, finish, failures, notes, extras, count }) =>
+    .map(({ turns, rewards, advantage, finish, unclosed, failures, notes, extras, count }) =>
       h(
         ".member",
         h(
@@ -172,6 +172,7 @@ function membersView(group, query, members = matching(group, query)) {
             .map(([name, value]) => h("span.chip", `${name} `, h("b", value == null ? "missing" : number(value)))),
           failures.map(([name]) => h("span.chip.bad", `${name} `, h("b", "failed"))),
           finish && finish !== "stop" && h("span.chip.mixed", finish === "length" ? "cut off" : finish),
+          unclosed && h("span.chip.mixed", "never left its reasoning"),
           count > 1 && h("span.note", `× ${count}`),
         ),
         h(
@@ -192,7 +193,7 @@ function turnsView(turns, query) {
     ".turns",
     turns.map(([role, text]) =>
       h(
-        ["call", "tool"].includes(role) ? ".turn.tool" : ".turn",
+        ["call", "tool"].includes(role) ? ".turn.tool" : role === "reasoning" ? ".turn.reasoning" : ".turn",
         !isBare && h("span.role", role),
         h("pre", marked(text)),
       ),
