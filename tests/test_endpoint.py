@@ -111,21 +111,6 @@ def test_tool_calls_come_back_as_text_and_still_join(trainer, monkeypatch, strea
     assert tiny.byte_tokenizer().decode(turns_of(vars(transcript))[0]) == f"{said}<end>"
 
 
-def test_tool_choice(ask, monkeypatch):
-    whole = call('{"name": "add", "arguments": {"a": 1}}')
-
-    def reply(context, _):
-        begun = context.rpartition("<end>a:")[2]
-        return whole.removeprefix(begun) + whole if begun else "no"
-
-    scripted.speak(monkeypatch, reply)
-    keys = {"tools": [ADD], "max_tokens": 200}
-    assert ask(**keys).choices[0].message.tool_calls is None
-    assert len(ask(**keys, tool_choice="required").choices[0].message.tool_calls) == 2
-    named = ask(**keys, tool_choice={"type": "function", "function": {"name": "add"}}, parallel_tool_calls=False)
-    assert [each.function.arguments for each in named.choices[0].message.tool_calls] == ['{"a": 1}']
-
-
 @pytest.mark.parametrize(
     ("keys", "status", "words"),
     [

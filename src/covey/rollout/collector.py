@@ -13,7 +13,7 @@ from covey.engines.draft import Vocabulary
 from covey.errors import InputError
 from covey.parallel.failures import raise_on_all
 from covey.parallel.ranks import Ranks
-from covey.records import Group, Prompt, Trajectory, Transcript
+from covey.records import Group, Prompt, Trajectory
 from covey.rewards.calling import Panel, Round, Tally
 from covey.rollout.audit import Audit, Drawn
 from covey.rollout.episodes.stage import Stage
@@ -122,7 +122,7 @@ class Collector:
 
     def _single_turn(self, prompt: Prompt, completion: Completion) -> Trajectory:
         return Trajectory(
-            [Transcript.of(prompt.tokens, completion.tokens, completion.logprobs, prompt.media)],
+            [completion.transcript(prompt.tokens, prompt.media)],
             [*prompt.messages, {"role": "assistant", "content": completion.text}],
             completion.text,
             completion.finish,

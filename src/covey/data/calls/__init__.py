@@ -25,10 +25,10 @@ class CallFormat:
     """How one model writes tool calls."""
 
     def __init__(self, layout: Layout | None = None) -> None:
-        self._layout = layout or _FALLBACK
+        self.layout = layout or _FALLBACK
         self._parser: tuple[Any, str] | None = None  # a tokenizer that parses replies, and a prompt for it
         self.is_native: bool = layout is not None
-        self.marker: str = self._layout.marker
+        self.marker: str = self.layout.marker
 
     @classmethod
     def of(cls, tokenizer: Any, chat_template: str | None = None) -> CallFormat:
@@ -46,7 +46,7 @@ class CallFormat:
 
     def parse(self, text: str, tools: Sequence[dict[str, Any]]) -> Parsed:
         """Reads a reply, decoded with its special tokens and without its end token. Never raises."""
-        parsed = self._layout.parse(text, tools)
+        parsed = self.layout.parse(text, tools)
         if parsed.calls:  # the tokenizer's parser does not tell faults, so it only sees well-formed calls
             calls = self._own_reading(text, tools)
             if [call.name for call in calls] == [call.name for call in parsed.calls]:
@@ -55,7 +55,7 @@ class CallFormat:
 
     def opening(self, name: str | None = None) -> str:
         """The text with which a reply that is a call, to `name` if given, begins."""
-        return self._layout.opening(name)
+        return self.layout.opening(name)
 
     def _own_reading(self, text: str, tools: Sequence[dict[str, Any]]) -> list[Call]:
         if self._parser is None:

@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from covey.background import fulfil
-from covey.control_tokens import unescape
 from covey.data.template import Template
 from covey.engines.base import Completion, Request, Sampling
 from covey.engines.draft import Vocabulary
+from covey.engines.forced_calls import forced_call
 from covey.engines.orders import Order
 from covey.errors import InputError, LimitReached
 from covey.records import Message
@@ -21,7 +21,6 @@ from covey.rollout.chat.history import Context, History
 from covey.rollout.chat.question import Question, Turn
 from covey.rollout.parsing import parse_sampled
 
-_END_OF_THOUGHT = "</think>"
 MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
 
 
@@ -54,11 +53,11 @@ class Conversation:
     def ask(self, question: Question, drew: Callable[[int, int], None] | None = None) -> Future[list[Turn]]:
         """Cancelling the future withdraws the question. `drew` takes the index of an answer, and its next token."""
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
-        desk.vocabulary.guide(question.sampling)
-        context, forced = self.context(question), self._forced(question)
-        tokens = (*context.tokens, *question.begun, *desk.template.ids(forced))
-        forced = desk.vocabulary.text(list(question.begun)) + unescape(forced)
-        requests = self._requests(question, tokens)
+        call = forced_call(desk.template, question.tools, question.tool_choice, question.one_call)
+        desk.vocabulary.guide(call.sampling(question.sampling) if call else question.sampling)
+        context = self.context(question)
+        tokens, forced = (*context.tokens, *question.begun), desk.vocabulary.text(list(question.begun))
+        requests = [replace(request, call=call) for request in self._requests(question, tokens)]
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
         def turns() -> list[Turn]:
@@ -121,15 +120,6 @@ class Conversation:
 
     def _answered(self, turns: list[Turn]) -> None:
         pass
-
-    def _forced(self, question: Question) -> str:
-        """A call is forced by writing its start, which unlike a grammar leaves the sampled tokens unbiased."""
-        calls, choice = self.desk.template.calls, question.tool_choice
-        if calls is None or choice in ("auto", "none"):
-            return ""
-        opening = calls.opening(self.desk.template.controls.escape(choice.partition("=")[2]) or None)
-        is_closed = self.desk.template.render(question.row).rstrip().endswith(_END_OF_THOUGHT)  # thinking is off
-        return opening.lstrip().removeprefix(_END_OF_THOUGHT).lstrip() if is_closed else opening
 
     def _turn(
         self, question: Question, context: Context, tokens: tuple[int, ...], forced: str, completion: Completion

@@ -80,7 +80,7 @@ class Recording(Conversation):
         turns = list(self.turns)
         last, completions = turns[-1] if turns else None, [turn.completion for turn in turns]
         messages = self.messages or ([*last.question.messages, last.message] if last else [])
-        entropies = [(each.entropy, len(each.tokens)) for each in completions if each.entropy is not None]
+        entropies = [(each.entropy, sum(each.mask)) for each in completions if each.entropy is not None]
         transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of, self.masks)
         sampled = last.message["content"] if last else ""
         completion = sampled if self.completion is None else self.completion

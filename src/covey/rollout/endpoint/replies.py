@@ -80,6 +80,7 @@ class Reply:
             ending["logprobs"] = {"content": entries}
         if self._asked.return_token_ids:
             ending |= {"prompt_token_ids": turn.context, "token_ids": completion.tokens}
+            ending |= {"forced_tokens": sorted(completion.forced)}
             ending |= {"temperature": turn.question.sampling.temperature, "weight_version": completion.version}
         return ending
 

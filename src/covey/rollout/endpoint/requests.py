@@ -12,7 +12,18 @@ from covey.errors import InputError, brief
 from covey.parts import Count, Whole
 from covey.rollout.chat.question import Question, question_of
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "ignore_eos")
+_SAMPLING = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "stop",
+    "ignore_eos",
+    "thinking_budget",
+)
+_ALIASES = {"max_completion_tokens": "max_tokens", "thinking_token_budget": "thinking_budget"}
 _OF_THE_CALLER = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
 _NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "modalities": ["text"]}
 _MOST_STOPS, _LONGEST_STOP = 64, 1024
@@ -50,8 +61,9 @@ def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked,
     for key, neutral in _NEUTRAL.items():
         if given.pop(key, neutral) != neutral:
             raise InputError(f"covey does not support '{key}'. Leave it out.")
-    if "max_completion_tokens" in given:
-        given["max_tokens"] = given.pop("max_completion_tokens")
+    for alias, key in _ALIASES.items():
+        if alias in given:
+            given[key] = given.pop(alias)
     if given.get("top_k") == -1:
         given["top_k"] = 0
     sampling = {key: given.pop(key) for key in _SAMPLING if key in given}
