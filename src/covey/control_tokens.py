@@ -115,7 +115,8 @@ class ControlTokens:
         pieces = []
         for start, end in pairwise([*starts, len(ids)]):
             # Without the token before it, some tokenizers would drop the text's leading space.
-            control, text = self._spellings.get(ids[start], ""), self._tokenizer.decode(ids[start:end])
+            control = self._spellings.get(ids[start], "")
+            text = self._tokenizer.decode(ids[start:end], clean_up_tokenization_spaces=False)
             pieces += [control, self.escape(text.removeprefix(control))]
         return "".join(pieces)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # under which templates read a message's reasoning
 
-_TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
+TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 _QUESTION, _REASONING, _ANSWER = "zq_question", "zq_reasoning", "zq_answer"
 # For templates that drop a message's reasoning, and so cannot show how it is written.
 _KNOWN = (("<|channel>thought\n", "\n<channel|>"), ("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]"))
@@ -35,7 +35,7 @@ class ReasoningFormat:
         opening, closing = _written_tags(header, written) or _declared_tags(tokenizer, chat_template)
         for tag in (opening.strip(), cls(opening, closing).closing_tag):
             header = header.partition(tag)[0] if header.partition(tag)[0].strip() else header
-        start = max((tag.start() for tag in _TAG.finditer(header)), default=0)  # past the end of the user's turn
+        start = max((tag.start() for tag in TAG.finditer(header)), default=0)  # past the end of the user's turn
         return cls(opening, closing, header[start:].strip())
 
     @property
@@ -45,7 +45,7 @@ class ReasoningFormat:
     @property
     def closing_tag(self) -> str:
         """The tag that ends the reasoning."""
-        return found[0] if (found := _TAG.search(self.closing)) else self.closing.strip()
+        return found[0] if (found := TAG.search(self.closing)) else self.closing.strip()
 
     @property
     def answer_header(self) -> str:
@@ -55,18 +55,12 @@ class ReasoningFormat:
     @property
     def has_channels(self) -> bool:
         """Whether the answer has a header of its own, as gpt-oss's `final` channel does."""
-        return bool(self.answer_header)
+        return TAG.search(self.answer_header) is not None
 
-    def answer_in(self, text: str) -> str:
-        """The answer among the messages that are not reasoning: the last one's body, where there are channels."""
-        if not self.has_channels:
-            return text
-        body_tag = _TAG.findall(self.answer_header)[-1]
-        bodies = [message.partition(body_tag)[2] for message in text.split(self.closing_tag) if body_tag in message]
-        if bodies:
-            return bodies[-1]
-        is_header = bool(_TAG.search(text)) or self.answer_header.startswith(text.strip())
-        return "" if is_header else text
+    @property
+    def body_tag(self) -> str:
+        """The tag that ends a message's header, where there are channels."""
+        return str(TAG.findall(self.answer_header)[-1])
 
 
 def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str, str]]) -> str:
@@ -81,13 +75,13 @@ def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str,
 def _written_tags(header: str, written: str) -> tuple[str, str] | None:
     before, found, after = written.partition(_REASONING)
     closing, answered, _ = after.partition(_ANSWER)
-    if not (found and answered and _TAG.search(closing)):
+    if not (found and answered and TAG.search(closing)):
         return None
     shared = next(at for at in count() if at == len(before) or header[at : at + 1] != before[at])
-    shared = min([shared, *(tag.start() for tag in _TAG.finditer(before) if tag.start() < shared < tag.end())])
+    shared = min([shared, *(tag.start() for tag in TAG.finditer(before) if tag.start() < shared < tag.end())])
     if before[shared:].strip():
         return before[shared:], closing
-    tags = list(_TAG.finditer(before))  # the generation prompt has the opening too
+    tags = list(TAG.finditer(before))  # the generation prompt has the opening too
     return (before[tags[-1].start() :], closing) if tags else None
 
 

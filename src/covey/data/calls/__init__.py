@@ -45,7 +45,7 @@ class CallFormat:
         return found
 
     def parse(self, text: str, tools: Sequence[dict[str, Any]]) -> Parsed:
-        """Reads a reply, decoded with its special tokens and without its end token. Never raises."""
+        """Reads the text outside a reply's reasoning, decoded with its special tokens. Never raises."""
         parsed = self.layout.parse(text, tools)
         if parsed.calls:  # the tokenizer's parser does not tell faults, so it only sees well-formed calls
             calls = self._own_reading(text, tools)
@@ -53,9 +53,9 @@ class CallFormat:
                 return Parsed(parsed.content, calls, None)
         return parsed
 
-    def opening(self, name: str | None = None) -> str:
-        """The text with which a reply that is a call, to `name` if given, begins."""
-        return self.layout.opening(name)
+    def end_of_call(self, text: str, start: int) -> int | None:
+        """Where the call ends that starts there. None if none does, or if it cannot be read."""
+        return self.layout.end_of_call(text, start)
 
     def _own_reading(self, text: str, tools: Sequence[dict[str, Any]]) -> list[Call]:
         if self._parser is None:

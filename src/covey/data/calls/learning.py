@@ -8,8 +8,9 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
-from covey.data.calls.syntax import THINK, THOUGHT, Body, Call, Inline, Layout, Named, Tagged, Whole
+from covey.data.calls.syntax import Body, Call, Inline, Layout, Named, Tagged, Whole
 from covey.data.calls.values import NAME, Cursor
+from covey.data.reasoning import TAG, ReasoningFormat
 
 _OTHER, _KEY, _KEY2, _VALUE, _TEXT, _NUMBER = "zq_probe_two", "zq_a", "zq_b", "zq_value", "zq_text", 73519
 _ARGUMENTS = {"s": 'a, "b" c: d=e', "t": "12", "n": -1.5, "b": True, "l": [1, "x"], "o": {"k": False}}
@@ -23,7 +24,7 @@ PROBE_TOOLS: list[dict[str, Any]] = [
     {"type": "function", "function": {"name": name, "description": "A probe.", "parameters": _PARAMETERS}}
     for name in (NAME, _OTHER)
 ]
-_TAG = r"<[^<>\n]+>|\[/?[A-Z_]+\]"
+_TAG = TAG.pattern
 _QUESTION = "zq_question"
 
 
@@ -32,6 +33,7 @@ class Probe:
 
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         self._tokenizer, self._template = tokenizer, template
+        self.reasoning = ReasoningFormat.of(tokenizer, template)
         self.prompt = self.render([], add_generation_prompt=True)
         self._header = self.prompt.rpartition(_QUESTION)[2]
         self.before_text, _, self.after_text = self.reply([], _TEXT).partition(_TEXT)
@@ -77,21 +79,17 @@ def learn(probe: Probe) -> Layout:
         raise ValueError("the template does not show tools and their results")
     text, end = probe.unended(probe.reply([call]))
     body, start, stop = _body(probe, text)
-    lead, marker, begin = _split_head(text[:start], probe.before_text)
+    lead, marker, begin = _split_head(text[:start], probe.before_text, probe.reasoning)
 
     between = ""
     if pair := probe.pair(call, Call(_OTHER, call.arguments)):
         second = pair.rindex(_OTHER) - (text.rindex(NAME) - start)
         between = pair[stop:second].replace(_OTHER, NAME)
 
-    starts_thinking = probe.prompt.rstrip().endswith(THINK)
-    if not starts_thinking:
-        # An empty reasoning block is optional, and the prompt holds one already when thinking is switched off.
-        lead = re.sub(rf"^\s*{THINK}\s*{THOUGHT}\s*", "", lead)
-    elif THOUGHT not in lead:
-        lead = THOUGHT + lead
+    if not probe.reasoning.has_channels and probe.reasoning.closing_tag in lead:
+        lead = lead.rpartition(probe.reasoning.closing_tag)[2].lstrip()  # an empty block of reasoning is no part of it
     end = "".join(_pieces(end)[:1])
-    layout = Layout(body, marker, begin, text[stop:], between, lead, end, starts_thinking)
+    layout = Layout(body, marker, begin, text[stop:], between, lead, end)
     if any(layout.parse(reply, PROBE_TOOLS).calls != calls for reply, calls in probe.trials()):
         raise ValueError("the template's calls do not read back")
     return layout
@@ -131,11 +129,11 @@ def _body(probe: Probe, text: str) -> tuple[Body, int, int]:
     return tagged, name, valued + len(after_value)
 
 
-def _split_head(head: str, plain: str) -> tuple[str, str, str]:
+def _split_head(head: str, plain: str, reasoning: ReasoningFormat) -> tuple[str, str, str]:
     """Splits what precedes a call at its marker: the first thing there that a plain reply does not have."""
     skip = head.rindex(NAME) + len(NAME) if NAME in head else len(_shared(head, plain))
     for tag in re.finditer(_TAG, head):
-        if tag.start() >= skip and tag[0] not in (*_pieces(plain), THINK, THOUGHT):
+        if tag.start() >= skip and tag[0] not in (*_pieces(plain), reasoning.opening_tag, reasoning.closing_tag):
             return head[: tag.start()], tag[0], head[tag.end() :]
     rest = head[skip:].lstrip()
     marker = rest.strip() if re.search(r"\w", rest) else ""

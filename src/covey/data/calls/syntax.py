@@ -1,4 +1,4 @@
-"""The shapes that tool calls take, and how each is read. The literals in them come from `calls_learning`."""
+"""The shapes that tool calls take, and how each is read. The literals in them come from `learning`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 
 from covey.data.calls.values import NAME, Cursor, Unreadable, typed
 
-THINK, THOUGHT = "<think>", "</think>"
 Schemas = dict[str, Any]  # each function's parameters, by its name
 
 
@@ -127,19 +126,11 @@ class Layout:
     between: str = ""
     lead: str = ""
     end: str = ""  # the tag that ends the turn, which may be left in the reply if it is not an end token
-    starts_thinking: bool = False  # the prompt leaves a reasoning block open
-
-    def opening(self, name: str | None) -> str:
-        before = self.body.before_name if isinstance(self.body, Whole) else ""
-        text = self.lead + self.marker + self.begin + before + NAME + self.body.after_name
-        return text.partition(NAME)[0] if name is None else text.replace(NAME, name).rstrip(" ")
 
     def parse(self, text: str, tools: Sequence[dict[str, Any]]) -> Parsed:
         functions = [tool.get("function", tool) for tool in tools]
         schemas = {function.get("name"): function.get("parameters") for function in functions}
-        # A call that the model only muses about is not made.
-        thinks = self.starts_thinking or text.lstrip().startswith(THINK)
-        cursor = Cursor(text, text.index(THOUGHT) + len(THOUGHT) if thinks and THOUGHT in text else 0)
+        cursor = Cursor(text)
         calls: list[Call] = []
         outside, done = [], 0
         while (start := self._next(cursor, schemas, is_first=not calls)) >= 0:
@@ -147,11 +138,22 @@ class Layout:
                 found = self._run(cursor, schemas)
             except (ValueError, RecursionError) as error:
                 return Parsed(text, [], str(error if isinstance(error, Unreadable) else Unreadable()))
-            header = self.lead.rpartition(THOUGHT)[2].replace(NAME, found[0].name)
+            header = self.lead.replace(NAME, found[0].name)
             outside.append(text[done:start].removesuffix(header))
             calls += found
             done = cursor.at
         return Parsed(("".join(outside) + text[done:]).strip() if calls else text, calls, None)
+
+    def end_of_call(self, text: str, start: int) -> int | None:
+        """Where the call ends that starts there. None if none does, or if it cannot be read."""
+        cursor = Cursor(text, start)
+        if self._next(cursor, {}, is_first=True) < 0:
+            return None
+        try:
+            self._run(cursor, {})
+        except (ValueError, RecursionError):
+            return None
+        return cursor.at
 
     def _next(self, cursor: Cursor, schemas: Schemas, is_first: bool) -> int:
         """Where the next call starts, with the cursor moved past its marker; -1 if there is none."""
