@@ -163,6 +163,7 @@ class Trajectory:
     reward_notes: dict[str, str] = field(default_factory=dict)  # by the same keys: a judge's reasons, or a traceback
     reply: Reply | None = None  # the last one; None where nothing was parsed, as for a response from the data
     replies: list[Reply] = field(default_factory=list)  # of an episode: one for each turn
+    undivided_messages: list[Message] | None = None  # of an episode: with the reasoning within `content`; not stored
 
     @classmethod
     def of(cls, transcript: Transcript) -> Trajectory:

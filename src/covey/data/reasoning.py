@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,6 +13,7 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # under which t
 
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 _QUESTION, _REASONING, _ANSWER = "zq_question", "zq_reasoning", "zq_answer"
+_SWITCHES = ("enable_thinking", "thinking")
 # For templates that drop a message's reasoning, and so cannot show how it is written.
 _KNOWN = (("<|channel>thought\n", "\n<channel|>"), ("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]"))
 
@@ -23,20 +25,28 @@ class ReasoningFormat:
     opening: str = "<think>\n"
     closing: str = "\n</think>\n\n"  # all between the reasoning and the answer, which closes it when it is forced
     turn_header: str = ""  # what opens an assistant's turn, before either
+    has_message_key: bool = False  # whether the template reads a message's reasoning from one of `REASONING_KEYS`
+    switch: str | None = None  # the template's variable that turns thinking off when it is false
 
     @classmethod
     def of(cls, tokenizer: Any, chat_template: str | None = None) -> ReasoningFormat:
         """Learns the format by having the template write a reply with reasoning."""
-        header = written = ""
-        with suppress(Exception):  # there may be no template, or one that refuses these messages
-            header = _rendered(tokenizer, chat_template, [])
-            reply = {"role": "assistant", "content": _ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING)}
-            written = _rendered(tokenizer, chat_template, [reply])
+        render = partial(_rendered, tokenizer, chat_template)
+        reply = {"role": "assistant", "content": _ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING)}
+        header, written = (render(replies).rpartition(_QUESTION)[2] for replies in ([], [reply]))
         opening, closing = _written_tags(header, written) or _declared_tags(tokenizer, chat_template)
         for tag in (opening.strip(), cls(opening, closing).closing_tag):
             header = header.partition(tag)[0] if header.partition(tag)[0].strip() else header
         start = max((tag.start() for tag in TAG.finditer(header)), default=0)  # past the end of the user's turn
-        return cls(opening, closing, header[start:].strip())
+        call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": {}}}
+        switches = (name for name in _SWITCHES if render([], **{name: True}) != render([], **{name: False}))
+        return cls(
+            opening,
+            closing,
+            turn_header=header[start:].strip(),
+            has_message_key=_REASONING in written + render([reply | {"content": "", "tool_calls": [call]}]),
+            switch=next(switches, None),
+        )
 
     @property
     def opening_tag(self) -> str:
@@ -63,13 +73,13 @@ class ReasoningFormat:
         return str(TAG.findall(self.answer_header)[-1])
 
 
-def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str, str]]) -> str:
-    """What follows the question."""
+def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str, Any]], **variables: bool) -> str:
+    """A question and these replies to it, or else the opening of one."""
     messages = [{"role": "user", "content": _QUESTION}, *replies]
-    text = tokenizer.apply_chat_template(
-        messages, chat_template=chat_template, add_generation_prompt=not replies, tokenize=False
-    )
-    return str(text).rpartition(_QUESTION)[2]
+    options = {"chat_template": chat_template, "add_generation_prompt": not replies, "tokenize": False}
+    with suppress(Exception):  # there may be no template, or one that refuses these messages
+        return str(tokenizer.apply_chat_template(messages, **options, **variables))
+    return ""
 
 
 def _written_tags(header: str, written: str) -> tuple[str, str] | None:

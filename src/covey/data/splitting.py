@@ -55,7 +55,7 @@ def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFo
         elif found[0] not in (opening, closing):
             end_of_call = calls.end_of_call(text, found.start()) if calls else None
             at, calls = end_of_call or at, calls if end_of_call else None  # one unreadable call voids the others
-        elif is_code or before.endswith(_QUOTES) and text.startswith(before[-1], at):
+        elif is_code or (before.endswith(_QUOTES) and text.startswith(before[-1], at)):
             continue
         elif found[0] == opening and _ends_a_sentence(before):
             outside.append(text[start : found.start()])
@@ -83,7 +83,7 @@ def split_channels(text: str, form: ReasoningFormat, start: str, calls: CallForm
         is_reasoning = message.startswith(form.opening_tag)
         if is_reasoning:
             body = message.removeprefix(form.opening_tag)
-        elif marker and (marker in header or body.lstrip().startswith(marker) and answer_name not in header):
+        elif marker and (marker in header or (body.lstrip().startswith(marker) and answer_name not in header)):
             parts.calls.append(message)
             continue
         if is_reasoning or (has_body and header.startswith(reasoning_name)):

@@ -16,8 +16,9 @@ def parse_sampled(
     ids: Sequence[int],
     sampling: Sampling,
     tools: Sequence[dict[str, Any]] = (),
+    begun: Sequence[int] = (),
 ) -> Reply:
     """The reply in the ids that follow a prompt, without the end token or stop string that ended it."""
     if ids and ids[-1] in vocabulary.ends(sampling):
         ids = ids[:-1]
-    return template.replies.parse(prompt, ids, sampling.stop, tools)
+    return template.replies.parse(prompt, ids, sampling.stop, tools, begun)

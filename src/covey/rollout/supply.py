@@ -103,7 +103,7 @@ class Supply:
 def _plain(groups: Sequence[Group], tally: Tally) -> dict[str, Any]:
     def plain(trajectory: Trajectory) -> dict[str, Any]:
         columns = [(t.tokens, t.mask, t.logprobs, t.temperatures) for t in trajectory.transcripts]
-        kept = {key: value for key, value in vars(trajectory).items() if key != "notes"}
+        kept = {key: value for key, value in vars(trajectory).items() if key not in ("notes", "undivided_messages")}
         reply, replies = trajectory.reply and asdict(trajectory.reply), list(map(asdict, trajectory.replies))
         return kept | {"transcripts": columns, "reply": reply, "replies": replies}
 

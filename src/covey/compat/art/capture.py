@@ -104,10 +104,11 @@ def _assembled(body: bytearray) -> dict[str, Any]:
     events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
     chunks = [each for event in events if event != b"[DONE]" for each in json.loads(event).get("choices", ())]
     choice: dict[str, Any] = {}
-    text, entries, calls = "", list[Any](), dict[int, dict[str, Any]]()
+    text, reasoning, entries, calls = "", "", list[Any](), dict[int, dict[str, Any]]()
     for chunk in (chunk for chunk in chunks if not chunk.get("index")):
         delta = chunk.pop("delta", None) or {}
         text += delta.get("content") or ""
+        reasoning += delta.get("reasoning_content") or ""
         entries += (chunk.pop("logprobs", None) or {}).get("content") or []
         for part in delta.get("tool_calls") or ():
             call = calls.setdefault(part["index"], {"type": "function", "function": {"name": "", "arguments": ""}})
@@ -118,6 +119,8 @@ def _assembled(body: bytearray) -> dict[str, Any]:
             chunk["token_ids"] = choice.get("token_ids", []) + chunk["token_ids"]
         choice |= {key: value for key, value in chunk.items() if value is not None}
     message = {"role": "assistant", "content": text, "tool_calls": list(calls.values()) or None}
+    if reasoning:
+        message["reasoning_content"] = reasoning
     return choice | {"message": message, "logprobs": {"content": entries} if entries else None}
 
 

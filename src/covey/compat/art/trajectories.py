@@ -161,7 +161,9 @@ def get_messages(messages_and_choices: Iterable[Any]) -> Messages:
 def _message(item: Any) -> Message:
     if isinstance(item, Choice):
         calls = [call.model_dump(exclude_none=True) for call in item.message.tool_calls or ()]
-        return {"role": "assistant", "content": item.message.content or ""} | ({"tool_calls": calls} if calls else {})
+        optional = {"reasoning_content": getattr(item.message, "reasoning_content", None), "tool_calls": calls}
+        said = {"role": "assistant", "content": item.message.content or ""}
+        return said | {key: value for key, value in optional.items() if value}
     message = item.model_dump(exclude_none=True) if isinstance(item, BaseModel) else item
     if not isinstance(message, Mapping) or "role" not in message:
         raise InputError(f"messages_and_choices holds messages with a role, and Choice objects, not {brief(item)}.")

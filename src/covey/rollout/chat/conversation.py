@@ -1,5 +1,6 @@
 """Putting questions to an engine, from any thread."""
 
+import copy
 import secrets
 import zlib
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from covey.background import fulfil
 from covey.data.template import Template
@@ -39,6 +40,16 @@ class Desk:
     pending: set[Future[list[Turn]]] = field(default_factory=set)
 
 
+class Stream(Protocol):
+    """Follows the replies to a question while they are sampled."""
+
+    def begin(self, question: Question, prompt: tuple[int, ...]) -> None:
+        """Takes the question as it goes to the engine, and its ids."""
+
+    def drew(self, choice: int, token: int) -> None:
+        """Takes the index of a reply, and its next token."""
+
+
 class Conversation:
     """Any number of them, in fact: it tells them apart by their messages. Nothing is kept for training."""
 
@@ -50,18 +61,20 @@ class Conversation:
     def template_args(self) -> dict[str, Any]:
         return self.desk.template_args
 
-    def ask(self, question: Question, drew: Callable[[int, int], None] | None = None) -> Future[list[Turn]]:
-        """Cancelling the future withdraws the question. `drew` takes the index of an answer, and its next token."""
+    def ask(self, question: Question, stream: Stream | None = None) -> Future[list[Turn]]:
+        """Cancelling the future withdraws the question."""
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
         call = forced_call(desk.template, question.tools, question.tool_choice, question.one_call)
         desk.vocabulary.guide(call.sampling(question.sampling) if call else question.sampling)
         context = self.context(question)
-        tokens, forced = (*context.tokens, *question.begun), desk.vocabulary.text(list(question.begun))
+        tokens = (*context.tokens, *question.begun)
         requests = [replace(request, call=call) for request in self._requests(question, tokens)]
+        if stream:
+            stream.begin(question, context.tokens)
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
         def turns() -> list[Turn]:
-            made = [self._turn(question, context, tokens, forced, completions[index]) for index in range(question.n)]
+            made = [self._turn(question, context.tokens, completions[index]) for index in range(question.n)]
             for turn in made:
                 self._history.remember(context, (*tokens, *turn.completion.tokens), turn.message)
             self._answered(made)
@@ -83,7 +96,7 @@ class Conversation:
             orders.clear()  # they refer to the future, and the cycle would keep the messages until a full collection
 
         orders = [
-            Order(request, done=partial(done, at), drew=drew and partial(drew, at), failed=failed)
+            Order(request, done=partial(done, at), drew=stream and partial(stream.drew, at), failed=failed)
             for at, request in enumerate(requests)
         ]
         desk.pending.add(future)
@@ -97,10 +110,11 @@ class Conversation:
         self._history.remember(context, (*context.tokens, *ids), {"role": "assistant", "content": text})
 
     def context(self, question: Question) -> Context:
-        text = self.desk.template.render(question.row)
+        row = self._history.with_omitted_reasoning(question.row)
+        text = self._history.render(row)
         if len(text) > MOST_CHARACTERS * self.desk.context:
             raise self._too_long()
-        return self._history.context(question.row, text, self._pictured(question))
+        return self._history.context(row, text, self._pictured(question))
 
     def _pictured(self, question: Question) -> tuple[int, ...] | None:
         """The ids of the opening, if the question has images."""
@@ -121,25 +135,25 @@ class Conversation:
     def _answered(self, turns: list[Turn]) -> None:
         pass
 
-    def _turn(
-        self, question: Question, context: Context, tokens: tuple[int, ...], forced: str, completion: Completion
-    ) -> Turn:
-        ids, tools = (
-            (*tokens[len(context.tokens) :], *completion.tokens),
-            question.tools if question.reads_calls else (),
+    def _turn(self, question: Question, prompt: tuple[int, ...], completion: Completion) -> Turn:
+        desk, context = self.desk, (*prompt, *question.begun)
+        tools = question.tools if question.reads_calls else ()
+        reply = parse_sampled(
+            desk.template, desk.vocabulary, prompt, completion.tokens, question.sampling, tools, question.begun
         )
-        reply = parse_sampled(self.desk.template, self.desk.vocabulary, context.tokens, ids, question.sampling, tools)
-        message: Message = {"role": "assistant", "content": forced + completion.text}
-        if not (question.reads_calls and self.desk.template.calls):
-            return Turn(question, tokens, completion, message, reply)
-        text = forced + self.desk.vocabulary.completion(completion.tokens, question.sampling, special=True)
-        parsed = self.desk.template.calls.parse(text, question.tools)
-        if parsed.calls:
+        text = desk.vocabulary.text(list(question.begun)) + completion.text
+        if reply.tool_calls:
+            reasoning = desk.vocabulary.text([*question.begun, *completion.tokens][: reply.reasoning_tokens])
+            rest = text.removeprefix(reasoning)
+            text = (reasoning + rest.removesuffix(rest.lstrip()) + reply.text).strip()
+        message: Message = {"role": "assistant", "content": reply.text if question.separates_reasoning else text}
+        if question.separates_reasoning and reply.reasoning is not None:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
             # Some templates show the ids, so they must not vary from run to run; Mistral's take nine characters.
-            serial = zlib.crc32(repr((tokens, completion.tokens)).encode())
-            calls = [
-                {"id": f"c{(serial + at) % 2**32:08x}", "type": "function", "function": dict(vars(call))}
-                for at, call in enumerate(parsed.calls[: 1 if question.one_call else None])
+            serial = zlib.crc32(repr((context, completion.tokens)).encode())
+            message["tool_calls"] = [
+                {"id": f"c{(serial + at) % 2**32:08x}", "type": "function", "function": call}
+                for at, call in enumerate(copy.deepcopy(reply.tool_calls[: 1 if question.one_call else None]))
             ]
-            message |= {"content": parsed.content, "tool_calls": calls}
-        return Turn(question, tokens, completion, message, reply, parsed.fault)
+        return Turn(question, context, completion, message, reply, text)

@@ -1,20 +1,17 @@
 """One request to the policy, and one answer."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from covey import parts
-from covey.data.messages import conversation, text_of
+from covey.data.messages import standard_messages, standard_tool
 from covey.engines.base import Completion, Sampling
-from covey.errors import InputError, brief, first_line
+from covey.errors import InputError, brief
 from covey.records import Message, Reply, Row
 from covey.rollout.chat.signatures import described
 
 Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
-
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,7 @@ class Question:
     alternatives: int = 0
     seed: int | None = None
     begun: tuple[int, ...] = ()  # the ids of the reply so far, which the model continues
+    separates_reasoning: bool = True  # if false, the reply's message has the reasoning within its content
 
     @property
     def row(self) -> Row:
@@ -46,7 +44,7 @@ class Turn:
     completion: Completion
     message: Message
     reply: Reply
-    fault: str | None = None  # why a tool call in it could not be read
+    text: str  # the reasoning and the final text undivided, without the calls that were read
 
 
 def question_of(usual: Sampling, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Question:
@@ -61,40 +59,8 @@ def messages_of(given: Any) -> list[Message]:
         raise InputError(f"messages must be a list with at least one message, not {brief(given)}.")
     if isinstance(given[0], str):
         raise InputError("messages holds text. If that is a row's prompt, `data.chat: true` makes it a message.")
-    return list(map(_message, given))
+    return standard_messages(given, strict=True)
 
 
 def _schema(tool: Callable[..., Any] | Mapping[str, Any]) -> dict[str, Any]:
-    if callable(tool):
-        return described(tool)
-    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
-        raise InputError(f"a tool must be a function, or a schema with a name, not {brief(tool)}.")
-    return {"type": "function", "function": dict(function)}
-
-
-def _message(given: Any) -> Message:
-    given = given.model_dump() if hasattr(given, "model_dump") else given
-    (message,) = conversation(
-        [{**given, "content": given.get("content") or ""} if isinstance(given, Mapping) else given]
-    )
-    if message["role"] not in _ROLES:
-        raise InputError(f"a message's role must be one of {', '.join(_ROLES)}, not {brief(message['role'])}.")
-    message["role"] = _ROLES[message["role"]]
-    if isinstance(message["content"], list) and all(part["type"] == "text" for part in message["content"]):
-        message["content"] = text_of(message["content"])
-    if "tool_calls" in message:
-        try:
-            message["tool_calls"] = list(map(_call, message["tool_calls"]))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise InputError(f"a tool call needs a function's name and its arguments: {first_line(error)}") from None
-    return message
-
-
-def _call(given: Any) -> dict[str, Any]:
-    given = given.model_dump() if hasattr(given, "model_dump") else given
-    function = given.get("function", given)
-    arguments = function.get("arguments") or {}
-    arguments = json.loads(arguments if isinstance(arguments, str) else json.dumps(arguments))
-    call = {"type": "function", "function": {"name": str(function["name"]), "arguments": dict(arguments)}}
-    return ({"id": given["id"]} if given.get("id") else {}) | call
+    return described(tool) if callable(tool) else standard_tool(tool, strict=True)

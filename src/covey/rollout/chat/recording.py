@@ -3,17 +3,18 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from covey.data.messages import text_of
 from covey.engines.base import Request
 from covey.errors import InputError, LimitReached
 from covey.parts import Count, Positive
 from covey.records import Finish, Message, Prompt, Trajectory
-from covey.rollout.chat.conversation import Conversation, Desk
+from covey.rollout.chat.conversation import Conversation, Desk, Stream
 from covey.rollout.chat.joining import joined
 from covey.rollout.chat.question import Question, Turn
 
@@ -58,11 +59,13 @@ class Recording(Conversation):
         with self._lock:
             return self._idle + (0 if self._waiting else time.monotonic() - self._since)
 
-    def ask(self, question: Question, drew: Callable[[int, int], None] | None = None) -> Future[list[Turn]]:
+    def ask(self, question: Question, stream: Stream | None = None) -> Future[list[Turn]]:
+        if question.template_args.get("continue_final_message"):
+            raise InputError("continue_final_message cannot be used in an episode. Leave it out.")
         with self._lock:
             if self.ended or len(self.turns) + self._waiting >= (self._limits.turns or float("inf")):
                 raise self.end("turns")
-            future = super().ask(question, drew)
+            future = super().ask(question, stream)
             self._overflowed, self.refusals = False, 0
             self._count(1)
         future.add_done_callback(lambda _: self._count(-1))
@@ -82,7 +85,7 @@ class Recording(Conversation):
         messages = self.messages or ([*last.question.messages, last.message] if last else [])
         entropies = [(each.entropy, sum(each.mask)) for each in completions if each.entropy is not None]
         transcripts = joined(turns, self.desk.sampling.temperature, self.prompt.media_of, self.masks)
-        sampled = last.message["content"] if last else ""
+        sampled = last.text if last else ""
         completion = sampled if self.completion is None else self.completion
         return Trajectory(
             transcripts,
@@ -97,6 +100,7 @@ class Recording(Conversation):
             notes=self.notes,
             reply=last.reply if last and completion == sampled else None,
             replies=[turn.reply for turn in turns],
+            undivided_messages=_undivided(messages, turns),
         )
 
     def _count(self, change: int) -> None:
@@ -146,10 +150,23 @@ class Recording(Conversation):
             if completion.finish == "length" and len(completion.tokens) < turn.question.sampling.max_tokens:
                 self.ended = self.ended or "tokens"
             if turn.question.reads_calls:
-                self.counts["tool_calls"] += len(turn.message.get("tool_calls", ())) + bool(turn.fault)
-                self.counts["tool_failures"] += bool(turn.fault)
+                has_fault = bool(turn.reply.call_fault)
+                self.counts["tool_calls"] += len(turn.message.get("tool_calls", ())) + has_fault
+                self.counts["tool_failures"] += has_fault
             if self.desk.sampling.temperature and not turn.question.sampling.temperature:
                 self.counts["greedy_turns"] += 1
+
+
+def _undivided(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
+    """The messages, with each of those turns' reasoning within its content, as a single turn has it."""
+    texts = {(turn.reply.reasoning, turn.reply.text): turn.text for turn in turns if turn.reply.reasoning is not None}
+    return [
+        message
+        | {"content": texts.get((message["reasoning_content"], text_of(message["content"])), message["content"])}
+        if "reasoning_content" in message
+        else message
+        for message in messages
+    ]
 
 
 def _has_image(message: Message) -> bool:

@@ -15,13 +15,21 @@ from covey.rollout.endpoint.requests import Asked
 Json = dict[str, Any]
 
 
-class Reply:
+class Writer:
+    """Writes the response to one request, whole or as a stream."""
+
     def __init__(self, desk: Desk, asked: Asked, question: Question) -> None:
         self._desk, self._asked, self._question = desk, asked, question
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
         self._head["model"] = asked.model or desk.name
+        self._prompt: tuple[int, ...] = ()
         self._drawn: list[list[int]] = [[] for _ in range(question.n)]
-        self._sent = [""] * question.n
+        self._parsed = [0] * question.n  # how many of each choice's tokens have been looked at
+        self._sent = [{"reasoning_content": "", "content": ""} for _ in range(question.n)]
+
+    def begin(self, question: Question, prompt: tuple[int, ...]) -> None:
+        """Notes what the replies follow, which decides whether they start inside the reasoning."""
+        self._question, self._prompt = question, prompt
 
     def drew(self, choice: int, token: int) -> None:
         """Notes a choice's next token, for the stream."""
@@ -35,31 +43,29 @@ class Reply:
         return (self._chunk(at, {"role": "assistant", "content": ""}) for at in range(self._question.n))
 
     def new_chunks(self) -> Iterator[Json]:
-        for at, tokens in enumerate(self._drawn):
-            if len(text := self._settled(list(tokens))) > len(self._sent[at]):
-                yield self._chunk(at, {"content": text[len(self._sent[at]) :]})
-                self._sent[at] = text
+        question, parser = self._question, self._desk.template.replies
+        tools = question.tools if question.reads_calls else ()
+        for at, tokens in enumerate(map(list, self._drawn)):
+            if len(tokens) == self._parsed[at]:
+                continue
+            self._parsed[at], sent = len(tokens), self._sent[at]
+            reasoning, text = parser.settled(self._prompt, tokens, question.sampling.stop, tools)
+            for key, settled in (("reasoning_content", reasoning), ("content", text)):
+                if settled != sent[key] and settled.startswith(sent[key]):
+                    yield self._chunk(at, {key: settled.removeprefix(sent[key])})
+                    sent[key] = settled
 
     def last_chunks(self, turns: Sequence[Turn]) -> Iterator[Json]:
         for at, turn in enumerate(turns):
-            content, sent = turn.message["content"], self._sent[at]
+            if reasoning := (turn.reply.reasoning or "").removeprefix(self._sent[at]["reasoning_content"]):
+                yield self._chunk(at, {"reasoning_content": reasoning})
+            content, sent = turn.message["content"], self._sent[at]["content"]
             delta = {"content": content.removeprefix(sent if content.startswith(sent) else sent.lstrip())}
             if calls := _message(turn).get("tool_calls"):
                 delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(calls)]
             yield self._chunk(at, delta, self._ending(at, turn))
         if (self._asked.stream_options or {}).get("include_usage"):
             yield self._head | {"object": "chat.completion.chunk", "choices": [], "usage": _usage(turns)}
-
-    def _settled(self, tokens: list[int]) -> str:
-        """The text that cannot turn out to be half a character, or the start of a stop string or a tool call."""
-        question, vocabulary, calls = self._question, self._desk.vocabulary, self._desk.template.calls
-        pending = [*question.sampling.stop, *([calls.marker] if calls and question.reads_calls else [])]
-        if question.tool_choice not in ("auto", "none") or any(
-            each in vocabulary.text(tokens, True) for each in pending
-        ):
-            return ""
-        text = vocabulary.text(tokens)
-        return text[: max(len(text) - max(map(len, pending), default=0), 0)].rstrip("\ufffd").rstrip()
 
     def _chunk(self, at: int, delta: Json, ending: Json | None = None) -> Json:
         choice = (ending or {"index": at, "finish_reason": None}) | {"delta": delta}
@@ -111,4 +117,9 @@ def _message(turn: Turn) -> Json:
 
 def _usage(turns: Sequence[Turn]) -> Json:
     read, written = len(turns[0].context), sum(len(turn.completion.tokens) for turn in turns)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "completion_tokens_details": {"reasoning_tokens": sum(turn.reply.reasoning_tokens for turn in turns)},
+    }

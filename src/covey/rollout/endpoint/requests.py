@@ -7,9 +7,11 @@ from annotated_types import Le
 from pydantic_core import from_json
 
 from covey import parts
-from covey.engines.base import Sampling
+from covey.data.notices import notify
+from covey.data.template import Template
 from covey.errors import InputError, brief
 from covey.parts import Count, Whole
+from covey.rollout.chat.conversation import Desk
 from covey.rollout.chat.question import Question, question_of
 
 _SAMPLING = (
@@ -40,6 +42,10 @@ class Asked:
     parallel_tool_calls: bool = True
     response_format: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     n: Annotated[Count, Le(128)] = 1
     seed: int | None = None
     logprobs: bool | None = None
@@ -50,7 +56,7 @@ class Asked:
     return_tokens_as_token_ids: bool | None = None
 
 
-def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked, Question]:
+def read(body: bytes, desk: Desk, defaults: dict[str, Any]) -> tuple[Asked, Question]:
     try:  # unlike `json`, this refuses lone surrogates, and nesting that later code could not recurse through
         given = from_json(body.decode("utf-8-sig"), cache_strings=False)
     except ValueError as error:
@@ -66,9 +72,11 @@ def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked,
             given[key] = given.pop(alias)
     if given.get("top_k") == -1:
         given["top_k"] = 0
+    if given.get("top_p") == 0:  # only the likeliest token is left
+        given |= {"top_p": 1.0, "temperature": 0.0}
     sampling = {key: given.pop(key) for key in _SAMPLING if key in given}
     asked = parts.build(Asked, given)
-    question = question_of(usual, asked.messages, asked.tools, sampling | _format(asked.response_format))
+    question = question_of(desk.sampling, asked.messages, asked.tools, sampling | _format(asked.response_format))
     if len(stops := question.sampling.stop) > _MOST_STOPS or max(map(len, stops), default=0) > _LONGEST_STOP:
         raise InputError(f"stop takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters.")
     if asked.top_logprobs and not asked.logprobs:
@@ -77,11 +85,28 @@ def read(body: bytes, usual: Sampling, defaults: dict[str, Any]) -> tuple[Asked,
         question,
         tool_choice=_choice(asked.tool_choice, question),
         one_call=not asked.parallel_tool_calls,
-        template_args=asked.chat_template_kwargs or {},
+        template_args=_template_args(asked, question, desk.template),
         n=asked.n,
         alternatives=asked.top_logprobs,
         seed=asked.seed,
     )
+
+
+def _template_args(asked: Asked, question: Question, template: Template) -> dict[str, Any]:
+    """The variables for the chat template. Those that it does not read are logged, and left out."""
+    given: dict[str, Any] = {"reasoning_effort": asked.reasoning_effort, "verbosity": asked.verbosity}
+    if asked.reasoning_effort == "none" and (switch := template.replies.format.switch):
+        given |= {"reasoning_effort": None, switch: False}
+    given = {name: value for name, value in given.items() if value is not None} | (asked.chat_template_kwargs or {})
+    if unread := sorted(template.idle_switches({"chat_template_kwargs": dict.fromkeys(given, False)})):
+        notify(f"a request sets {brief(unread)}, to no effect: the model's chat template does not read that.")
+    if asked.continue_final_message:
+        if question.messages[-1]["role"] != "assistant":
+            raise InputError("continue_final_message needs a last message of the assistant's.")
+        given["continue_final_message"] = True
+    if asked.add_generation_prompt == asked.continue_final_message:
+        raise InputError("add_generation_prompt must be false with continue_final_message, and true without it.")
+    return {name: given[name] for name in sorted(given.keys() - unread)}
 
 
 def _format(given: Any) -> dict[str, Any]:

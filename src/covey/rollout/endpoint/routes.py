@@ -35,21 +35,21 @@ def application(endpoint: "Endpoint") -> Starlette:
         # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
         conversation = _conversation(endpoint, request)
         asked, question = await asyncio.to_thread(
-            requests.read, await _body(request), conversation.desk.sampling, endpoint.defaults
+            requests.read, await _body(request), conversation.desk, endpoint.defaults
         )
         if not endpoint.serves(conversation, asked.model):
             raise HTTPException(404, f"There is no model {brief(asked.model)}. Ask for '{conversation.desk.name}'.")
-        reply = replies.Reply(conversation.desk, asked, question)
-        future = await asyncio.to_thread(conversation.ask, question, reply.drew if asked.stream else None)
+        writer = replies.Writer(conversation.desk, asked, question)
+        future = await asyncio.to_thread(conversation.ask, question, writer if asked.stream else None)
         if asked.stream:
-            return StreamingResponse(_events(reply, future), media_type="text/event-stream")
+            return StreamingResponse(_events(writer, future), media_type="text/event-stream")
         answer = asyncio.wrap_future(future)
         gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
         answer.cancel()  # what no client will read must not be trained on
         turns = _turns(answer)
-        return await asyncio.to_thread(lambda: _json(reply.whole(turns)))
+        return await asyncio.to_thread(lambda: _json(writer.whole(turns)))
 
     routes = [
         Route(f"{root}/v1/{path}", handler, methods=[method])
@@ -88,13 +88,13 @@ def _turns(answer: asyncio.Future[list[Turn]]) -> list[Turn]:
     return answer.result()
 
 
-async def _events(reply: replies.Reply, future: Future[list[Turn]]) -> AsyncIterator[str]:
+async def _events(writer: replies.Writer, future: Future[list[Turn]]) -> AsyncIterator[str]:
     answer = asyncio.wrap_future(future)
     try:
-        yield _data(reply.first_chunks())
+        yield _data(writer.first_chunks())
         while (await asyncio.wait([answer], timeout=_CHUNK_SECONDS))[1]:
-            yield await asyncio.to_thread(_data, reply.new_chunks())
-        yield await asyncio.to_thread(_data, reply.last_chunks(_turns(answer)))
+            yield await asyncio.to_thread(_data, writer.new_chunks())
+        yield await asyncio.to_thread(_data, writer.last_chunks(_turns(answer)))
     except Exception as error:  # the status has been sent
         yield _data([_explained(error)[0]])
     finally:

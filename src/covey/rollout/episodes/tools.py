@@ -34,14 +34,14 @@ class Toolbox(Script):
         await self.reply(scene, scene.recording.messages)
 
     async def reply(self, scene: Scene, messages: list[Message]) -> str:
-        """Adds turns, and the results of their calls, until one calls nothing. Gives that turn's text."""
+        """Adds turns, and the results of their calls, until one calls nothing. Gives that turn's final text."""
         while True:
             turn = await answer(scene.recording, messages, self.schemas, {})
             messages.append(turn.message)
-            if turn.fault:  # many templates allow a tool's message only after a call
-                messages.append({"role": "user", "content": f"Error: {turn.fault}"})
+            if fault := turn.reply.call_fault:  # many templates allow a tool's message only after a call
+                messages.append({"role": "user", "content": f"Error: {fault}"})
             elif "tool_calls" not in turn.message:
-                return str(turn.message["content"])
+                return turn.reply.text
             for call in turn.message.get("tool_calls", ()):
                 name, result = call["function"]["name"], await self._result(scene, **call["function"])
                 messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result})

@@ -133,7 +133,8 @@ class Session:
         if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
             messages.pop()
         question = question_of(self._recording.desk.sampling, messages, request.get("tools") or (), config.sampling())
-        return replace(question, template_args=dict(request.get("chat_template_kwargs") or {}), seed=config.seed)
+        template_args = dict(request.get("chat_template_kwargs") or {})
+        return replace(question, template_args=template_args, seed=config.seed, separates_reasoning=False)
 
     def _check_media(self, given: dict[str, Any]) -> None:
         row = self._recording.prompt.row
