@@ -11,12 +11,12 @@ def save(folder, template=tiny.TEMPLATE):
     return str(folder)
 
 
-def speak(monkeypatch, reply, spelt=False):
+def speak(monkeypatch, reply, spelt=False, tokenizer=None):
     """`reply` takes the text so far and the key of the draws. Log-probs are the model's own.
 
     With `spelt`, the reply is drawn one character at a time, so it has no special tokens.
     """
-    tokenizer = tiny.byte_tokenizer()
+    tokenizer = tokenizer or tiny.byte_tokenizer()
 
     def advance(lanes, logits, vocabulary):
         for lane, logprobs in zip(lanes, logits.log_softmax(-1), strict=True):

@@ -11,6 +11,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from covey.data.calls import Call, CallFormat, Parsed, spelt_out
+from covey.data.template import Template
 from tests.tiny import byte_tokenizer
 
 EACH = "{% for k, v in f.arguments.items() %}"
@@ -88,13 +89,11 @@ def test_calls_read_back(style):
 
 
 @pytest.mark.parametrize("style", ALL)
-def test_a_call_begins_with_its_opening_and_is_a_fault_if_cut_off(style):
+def test_a_call_begins_with_its_marker_and_is_a_fault_if_cut_off(style):
     text, found = reply(style, [PLAIN]), form(style)
-    assert text.startswith(found.opening("look"))
-    assert found.opening("look").startswith(found.opening())
     assert text.startswith(found.marker)
     assert bool(found.marker) == (style != "unmarked")
-    for stop in range(len(found.marker or found.opening("look")), len(text)):
+    for stop in range(len(found.marker or '{"name": "look"'), len(text)):
         parsed = found.parse(text[:stop], TOOLS)
         assert parsed.fault, text[:stop]
         assert not parsed.calls
@@ -111,9 +110,7 @@ def test_one_bad_call_is_a_fault(inside):
     assert (parsed.content, parsed.calls) == (text, [])
 
 
-def test_neither_reasoning_nor_a_json_answer_is_a_call():
-    thought = "<think>I could write <call> here.</think>"
-    assert form("object").parse(thought + reply("object", [EMPTY]), TOOLS) == Parsed(thought, [EMPTY], None)
+def test_a_json_answer_is_no_call():
     answer = '{"name": "Ada", "age": 36}'
     assert form("unmarked").parse(answer, TOOLS) == Parsed(answer, [], None)
 
@@ -149,7 +146,7 @@ def test_parse_never_raises(style, at, dropped, noise):
 @pytest.mark.parametrize("style", ALL)
 def test_long_degenerate_replies_are_quick(style):
     head, started = reply(style, [Call("look", {"items": "@"})]).partition("@")[0], time.process_time()
-    for unit in ("[", " ", '"', "9", "\\", form(style).opening("look")):
+    for unit in ("[", " ", '"', "9", "\\", head):
         for start in (head, head[:-1], ""):
             assert not form(style).parse(start + unit * 30_000, TOOLS).calls
     assert time.process_time() - started < 5
@@ -196,6 +193,9 @@ def test_a_real_template_that_shows_tools_and_calls_is_native(path):
         prompt = turn = ""
     assert found.is_native == ("Looks." in prompt and "look" in turn)
     if found.is_native:
-        start = found.opening("look").rpartition("</think>")[2].lstrip()
-        forced = found.opening("look") + turn[turn.index(start) + len(start) :]
-        assert found.parse(forced, TOOLS).calls == [PLAIN]
+        template = Template(TOKENIZER, chat_template=text, calls=found)
+        header = template.replies.format.turn_header
+        ids = TOKENIZER.encode(turn.partition(header)[2] if header in turn else turn)
+        start = found.marker or found.layout.begin + "{"
+        ids = ids if found.marker else TOKENIZER.encode(turn[turn.index(start) :])
+        assert template.replies.parse((), ids, tools=TOOLS).tool_calls == [vars(PLAIN)]
