@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 
 from tests import tiny
 
-# Small templates in the two styles, for where TRL's real ones are not installed. Both drop earlier questions' reasoning.
+# Small templates in both styles, for where TRL is not installed. They drop the reasoning of earlier questions.
 _LAST_QUESTION = (
     "{% set ns = namespace(last=0) %}{% for m in messages %}"
     "{% if m.role == 'user' %}{% set ns.last = loop.index %}{% endif %}{% endfor %}"

@@ -99,7 +99,9 @@ def test_thinking_can_be_switched_off(trainer):
         assert prompt_of(ask(max_tokens=1, **body)).endswith("assistant\n<think></think>")
 
 
-@pytest.mark.parametrize("body", [{"reasoning_effort": "low"}, {"verbosity": "low"}, {"chat_template_kwargs": {"x": 1}}])
+@pytest.mark.parametrize(
+    "body", [{"reasoning_effort": "low"}, {"verbosity": "low"}, {"chat_template_kwargs": {"x": 1}}]
+)
 def test_what_has_no_effect_is_logged_once(trainer, caplog, body):
     ask, name = asker(trainer), next(iter(body.get("chat_template_kwargs", body)))
     with caplog.at_level(logging.WARNING):

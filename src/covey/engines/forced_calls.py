@@ -31,7 +31,7 @@ def forced_call(template: Template, tools: Sequence[Schema], choice: str, one_ca
         return None
     name = choice.partition("=")[2] or None
     functions = [tool["function"] for tool in tools if name in (None, tool["function"]["name"])]
-    writer = _Writer(template, template.calls._layout)
+    writer = _Writer(template, template.calls.layout)
     try:
         opening, grammar = writer.write(functions, is_named=bool(name), is_single=one_call or bool(name))
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:  # a client wrote the schemas

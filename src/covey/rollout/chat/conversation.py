@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from covey.background import fulfil
+from covey.data.replies import without_end_token
 from covey.data.template import Template
 from covey.engines.base import Completion, Request, Sampling
 from covey.engines.draft import Vocabulary
@@ -20,7 +21,6 @@ from covey.errors import InputError, LimitReached
 from covey.records import Message
 from covey.rollout.chat.history import Context, History
 from covey.rollout.chat.question import Question, Turn
-from covey.rollout.parsing import parse_sampled
 
 MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
 
@@ -64,6 +64,9 @@ class Conversation:
     def ask(self, question: Question, stream: Stream | None = None) -> Future[list[Turn]]:
         """Cancelling the future withdraws the question."""
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
+        if desk.template.end_strings and not question.sampling.ignore_eos:
+            stop = tuple(dict.fromkeys((*question.sampling.stop, *desk.template.end_strings)))
+            question = replace(question, sampling=replace(question.sampling, stop=stop))
         call = forced_call(desk.template, question.tools, question.tool_choice, question.one_call)
         desk.vocabulary.guide(call.sampling(question.sampling) if call else question.sampling)
         context = self.context(question)
@@ -138,12 +141,11 @@ class Conversation:
     def _turn(self, question: Question, prompt: tuple[int, ...], completion: Completion) -> Turn:
         desk, context = self.desk, (*prompt, *question.begun)
         tools = question.tools if question.reads_calls else ()
-        reply = parse_sampled(
-            desk.template, desk.vocabulary, prompt, completion.tokens, question.sampling, tools, question.begun
-        )
+        ids = without_end_token(completion.tokens, desk.vocabulary.ends(question.sampling))
+        reply = desk.template.replies.parse(prompt, ids, question.sampling.stop, tools, question.begun)
         text = desk.vocabulary.text(list(question.begun)) + completion.text
         if reply.tool_calls:
-            reasoning = desk.vocabulary.text([*question.begun, *completion.tokens][: reply.reasoning_tokens])
+            reasoning = desk.vocabulary.text([*question.begun, *ids][: reply.reasoning_tokens])
             rest = text.removeprefix(reasoning)
             text = (reasoning + rest.removesuffix(rest.lstrip()) + reply.text).strip()
         message: Message = {"role": "assistant", "content": reply.text if question.separates_reasoning else text}

@@ -108,7 +108,7 @@ class History:
         is_shown = text.endswith(rest) and shows_reasoning and _bare(row["prompt"][at]["content"]) in _bare(shown)
         if not (self._appends or is_shown):
             return None
-        ids = self._template.ids(rest)
+        ids = self._template.ids(self._template.after_end_string(known.tokens, rest))
         if self._template.embedded and max(ids, default=0) >= self._template.embedded:
             return None  # so that `encode` refuses it
         is_closed = ids[:1] == [known.tokens[-1]] and ids[0] in self._vocabulary.end_tokens

@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from covey.data.messages import text_of
+from covey.data.started import CONTINUE
 from covey.engines.base import Request
 from covey.errors import InputError, LimitReached
 from covey.parts import Count, Positive
@@ -60,8 +61,8 @@ class Recording(Conversation):
             return self._idle + (0 if self._waiting else time.monotonic() - self._since)
 
     def ask(self, question: Question, stream: Stream | None = None) -> Future[list[Turn]]:
-        if question.template_args.get("continue_final_message"):
-            raise InputError("continue_final_message cannot be used in an episode. Leave it out.")
+        if question.template_args.get(CONTINUE):
+            raise InputError(f"{CONTINUE} cannot be used in an episode. Leave it out.")
         with self._lock:
             if self.ended or len(self.turns) + self._waiting >= (self._limits.turns or float("inf")):
                 raise self.end("turns")

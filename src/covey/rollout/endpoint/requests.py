@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from covey import parts
 from covey.data.notices import notify
+from covey.data.started import CONTINUE
 from covey.data.template import Template
 from covey.errors import InputError, brief
 from covey.parts import Count, Whole
@@ -103,7 +104,7 @@ def _template_args(asked: Asked, question: Question, template: Template) -> dict
     if asked.continue_final_message:
         if question.messages[-1]["role"] != "assistant":
             raise InputError("continue_final_message needs a last message of the assistant's.")
-        given["continue_final_message"] = True
+        given[CONTINUE] = True
     if asked.add_generation_prompt == asked.continue_final_message:
         raise InputError("add_generation_prompt must be false with continue_final_message, and true without it.")
     return {name: given[name] for name in sorted(given.keys() - unread)}
