@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -185,11 +185,6 @@ class ReplyParser:
         # A token's own text may be half a character, so tags are a surer guide than lengths.
         ends = [found.end() for found in islice(re.finditer(re.escape(tag), "".join(pieces)), plain.count(tag))]
         return min(bisect_left(list(accumulate(map(len, pieces))), ends[-1] if ends else len(plain)) + 1, len(ids))
-
-
-def without_end_token(ids: Sequence[int], ends: Container[int]) -> Sequence[int]:
-    """A completion's ids as `ReplyParser.parse` takes them."""
-    return ids[:-1] if ids and ids[-1] in ends else ids
 
 
 def _start_of_unfinished(text: str, strings: Sequence[str]) -> int:

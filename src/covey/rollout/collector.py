@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from covey.data.replies import without_end_token
 from covey.data.started import with_reply
 from covey.data.template import Template
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
@@ -20,6 +19,7 @@ from covey.rewards.calling import Panel, Round, Tally
 from covey.rollout.audit import Audit, Drawn
 from covey.rollout.episodes.stage import Stage
 from covey.rollout.lanes import Lanes
+from covey.rollout.parsing import parse_sampled
 
 Phases = Callable[[str], AbstractContextManager[Progress]]
 Scored = tuple[list[Group], Tally]
@@ -122,7 +122,6 @@ class Collector:
         return groups
 
     def _single_turn(self, prompt: Prompt, completion: Completion) -> Trajectory:
-        ids = without_end_token(completion.tokens, self.vocabulary.ends(self.sampling))
         return Trajectory(
             [completion.transcript(prompt.tokens, prompt.media)],
             with_reply(prompt.row, prompt.messages, {"role": "assistant", "content": completion.text}),
@@ -130,7 +129,9 @@ class Collector:
             completion.finish,
             completion.entropy,
             completion.version,
-            reply=self.template.parse_reply(prompt.row, prompt.tokens, ids, self.sampling.stop),
+            reply=parse_sampled(
+                self.template, self.vocabulary, prompt.tokens, completion.tokens, self.sampling, row=prompt.row
+            ),
         )
 
 

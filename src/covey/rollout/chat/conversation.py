@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, Protocol
 
 from covey.background import fulfil
-from covey.data.replies import without_end_token
 from covey.data.template import Template
 from covey.engines.base import Completion, Request, Sampling
 from covey.engines.draft import Vocabulary
@@ -21,6 +20,7 @@ from covey.errors import InputError, LimitReached
 from covey.records import Message
 from covey.rollout.chat.history import Context, History
 from covey.rollout.chat.question import Question, Turn
+from covey.rollout.parsing import parse_sampled
 
 MOST_CHARACTERS = 64  # to a token; a longer text is refused without encoding it
 
@@ -141,8 +141,8 @@ class Conversation:
     def _turn(self, question: Question, prompt: tuple[int, ...], completion: Completion) -> Turn:
         desk, context = self.desk, (*prompt, *question.begun)
         tools = question.tools if question.reads_calls else ()
-        ids = without_end_token(completion.tokens, desk.vocabulary.ends(question.sampling))
-        reply = desk.template.replies.parse(prompt, ids, question.sampling.stop, tools, question.begun)
+        ids = completion.tokens
+        reply = parse_sampled(desk.template, desk.vocabulary, prompt, ids, question.sampling, tools, question.begun)
         text = desk.vocabulary.text(list(question.begun)) + completion.text
         if reply.tool_calls:
             reasoning = desk.vocabulary.text([*question.begun, *ids][: reply.reasoning_tokens])
