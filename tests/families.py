@@ -26,7 +26,9 @@ TAGS = (
 CHANNELS = (
     _LAST_QUESTION + "<|start|>system<|message|>{{ reasoning_effort }}{{ tools | tojson }}<|end|>"
     "{% for m in messages %}{% if m.thinking and loop.index > ns.last %}"
-    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}<|start|>{{ m.role }}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls and m.content %}<|start|>assistant<|channel|>commentary<|message|>{{ m.content }}<|end|>"
+    "{% endif %}<|start|>{{ m.role }}"
     "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
     "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
     "{% elif m.role == 'assistant' %}<|channel|>final<|message|>{{ m.content }}"

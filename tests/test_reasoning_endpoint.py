@@ -1,6 +1,5 @@
 """What a client or an episode can do with a reply's reasoning, and how it controls that."""
 
-import asyncio
 import logging
 import threading
 
@@ -10,11 +9,9 @@ import pytest
 import covey
 from covey.engines import batching
 from tests import scripted, tiny
-from tests.agents import turns_of
 from tests.families import FAMILIES
 
 QUESTION = [{"role": "user", "content": "Add 1 to 2."}]
-AGAIN = {"role": "user", "content": "Sure?"}
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 KEYS = {"device": "cpu", "dtype": "float32", "sampling": {"max_tokens": 100}}
 TAGS, CHANNELS = FAMILIES["plain-tags"], FAMILIES["channels"]
@@ -64,6 +61,7 @@ def test_replies_that_differ_only_in_their_reasoning_are_told_apart(trainer, mon
             assert (context[: len(sampled)], whole["reasoning_content"]) == (sampled, f"way {number}")
     unknown = without | {"tool_calls": other_id["tool_calls"]}
     assert "way" not in prompt_of(ask([*QUESTION, unknown, result], tools=[ADD]))
+    assert "way" not in prompt_of(ask([*QUESTION, whole | {"reasoning_content": ""}, result], tools=[ADD]))
     edited = prompt_of(ask([*QUESTION, whole | {"reasoning_content": "my own"}, result], tools=[ADD]))
     assert ("way" in edited, "<think>my own</think>" in edited) == (False, True)
 
@@ -124,17 +122,6 @@ def test_vllm_s_thinking_budget_and_started_turn(trainer):
     assert response.usage.completion_tokens_details.reasoning_tokens == 3 + len("</think>")
     with pytest.raises(openai.BadRequestError, match="last message"):
         ask(**keys)
-
-
-def test_a_preamble_and_its_reasoning_stay_in_one_sequence(with_channels, monkeypatch):
-    first = CHANNELS.reasoned("hm", "<|channel|>commentary<|message|>Adding.<|end|><|start|>assistant" + CHANNELS.call)
-    scripted.speak(monkeypatch, lambda *_: first, tokenizer=CHANNELS.tokenizer)
-    (policy,) = with_channels.group(1)
-    message = asyncio.run(policy.chat(QUESTION, [ADD]))
-    assert (message["reasoning_content"], message["content"]) == ("hm", "Adding.")
-    asyncio.run(policy.chat([*QUESTION, message, {"role": "tool", "content": "3"}], [ADD]))
-    (transcript,) = policy._recording.trajectory({}).transcripts
-    assert list(map(CHANNELS.tokenizer.decode, turns_of(vars(transcript)))) == [first] * 2
 
 
 class Echo:

@@ -1,5 +1,6 @@
 """Every family of reasoning models, by single turn, tool episode and endpoint, with each kind of reply."""
 
+import asyncio
 import json
 
 import openai
@@ -115,7 +116,8 @@ def test_tool_episodes(family, start, train, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_endpoint(family, trainer, monkeypatch, kind):
     speak(monkeypatch, family, lambda *_: said(family, kind, family.answer.format("It is 3.")))
-    chat, keys = client_of(*trainer.group(1)), {"model": "any", "messages": QUESTION}
+    (policy,) = trainer.group(1)
+    chat, keys = client_of(policy), {"model": "any", "messages": QUESTION}
     want = ("" if kind == "without" else THOUGHT, "" if kind == "unclosed" else "It is 3.")
     message = chat.create(**keys).choices[0].message
     assert (getattr(message, "reasoning_content", ""), message.content) == want
@@ -137,11 +139,24 @@ def test_reasoning_comes_back_under_any_key_or_none(family, trainer, monkeypatch
     turns = [said(family, "closed", rest) for rest in (family.call, family.answer.format("3"))]
     assert [sampled for _, sampled in sequences] == ([turns] if family.keeps_reasoning else [turns[:1], turns[1:]])
     assert sequences[-1][0].count(THOUGHT) == 1 + family.keeps_reasoning
+    assert policy.messages[1]["reasoning_content"] == THOUGHT
+
+
+def test_text_before_a_call_is_content_and_still_joins(family, trainer, monkeypatch):
+    has_channels = family.answer.startswith("<|channel|>")
+    preamble = f"<|channel|>commentary<|message|>Adding.{family.closing}" if has_channels else "Adding.\n"
+    speak(monkeypatch, family, lambda *_: family.reasoned(THOUGHT, preamble + family.call))
+    (policy,) = trainer.group(1)
+    message = asyncio.run(policy.chat(QUESTION, [ADD]))
+    assert (message["reasoning_content"], message["content"]) == (THOUGHT, "Adding.")
+    asyncio.run(policy.chat([*QUESTION, message, {"role": "tool", "content": RESULT}], [ADD]))
+    assert len(sequences_of(policy, family)) == (1 if family.keeps_reasoning else 2)
 
 
 def test_a_later_question_is_read_as_the_template_writes_it(family, trainer, monkeypatch):
     speak(monkeypatch, family, lambda *_: said(family, "closed", family.answer.format("40")))  # also in the reasoning
-    chat, keys = client_of(*trainer.group(1)), {"model": "any", "extra_body": {"return_token_ids": True}}
+    (policy,) = trainer.group(1)
+    chat, keys = client_of(policy), {"model": "any", "extra_body": {"return_token_ids": True}}
     first = chat.create(messages=QUESTION, **keys).choices[0].message
     second = chat.create(messages=[*QUESTION, first, AGAIN], **keys).choices[0]
     messages = [*QUESTION, {"role": "assistant", "content": "40"}, AGAIN]

@@ -64,6 +64,7 @@ class Conversation:
     def ask(self, question: Question, stream: Stream | None = None) -> Future[list[Turn]]:
         """Cancelling the future withdraws the question."""
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
+        question = replace(question, messages=self._history.with_omitted_reasoning(question.row)["prompt"])
         if desk.template.end_strings and not question.sampling.ignore_eos:
             stop = tuple(dict.fromkeys((*question.sampling.stop, *desk.template.end_strings)))
             question = replace(question, sampling=replace(question.sampling, stop=stop))

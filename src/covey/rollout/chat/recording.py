@@ -161,13 +161,13 @@ class Recording(Conversation):
 def _undivided(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
     """The messages, with each of those turns' reasoning within its content, as a single turn has it."""
     texts = {(turn.reply.reasoning, turn.reply.text): turn.text for turn in turns if turn.reply.reasoning is not None}
-    return [
-        message
-        | {"content": texts.get((message["reasoning_content"], text_of(message["content"])), message["content"])}
-        if "reasoning_content" in message
-        else message
-        for message in messages
-    ]
+    undivided = []
+    for message in messages:
+        if (key := (message.get("reasoning_content"), text_of(message["content"]))) in texts:
+            message = {name: value for name, value in message.items() if name != "reasoning_content"}
+            message["content"] = texts[key]
+        undivided.append(message)
+    return undivided
 
 
 def _has_image(message: Message) -> bool:
