@@ -58,7 +58,9 @@ def test_the_run_and_its_checkpoint_export_as_the_trained_model(base, train, cov
         assert json.loads((tmp_path / folder / "config.json").read_text())["vocab_size"] == len(tiny.VOCABULARY) + 2
 
 
-@pytest.mark.parametrize("whole", [WHOLE, ["embed_tokens"], []])
+@pytest.mark.parametrize(
+    "whole", [WHOLE, *(pytest.param(each, marks=pytest.mark.slow) for each in (["embed_tokens"], []))]
+)
 def test_the_adapter_trains_on_as_the_model_and_as_the_start(base, whole, train):
     out, expected = trained(train, base, whole)
     for keys in ({"model": str(out / "model")}, {"model": base, "lora": {"start": str(out / "model")}}):

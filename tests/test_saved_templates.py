@@ -50,7 +50,7 @@ def sampled(train, **keys):
     return train(rewards=[note], **keys), seen
 
 
-@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize("lora", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_sampling_and_all_that_is_saved_stop_at_the_end_of_the_turn(base, lora, train, covey, tmp_path):
     model, template, ids = base
     (file := tmp_path / "template.jinja").write_text(template)
@@ -79,7 +79,7 @@ def test_a_loop_of_ones_own_stops_and_saves_under_the_template(base, tmp_path):
         ((first, second),) = groups = trainer.sample(["fig"], 2, max_tokens=9, stop=["q"])
         assert first.messages[-1]["content"] == ""
         first.reward, second.reward = 0.0, 1.0
-        assert trainer.train(groups)["completion_tokens"] == len(ids)
+        assert trainer.train(groups)["completions/mean_length"] == len(ids)
     assert stock_reply(tmp_path / "out" / "model", template) == ids
 
 

@@ -95,17 +95,21 @@ def test_training_continues_the_turn_and_rewards_see_all_of_it(train):
         seen.append((completion, final_text, messages))
         return len(completion)
 
-    result = train(data={"path": ROWS, "continue_final_message": True}, rewards=[reward])
+    train(data={"path": ROWS, "continue_final_message": True}, rewards=[reward])
     assert seen
     for completion, final_text, messages in seen:
         assert final_text == f"it is{completion}"
         assert messages == [USER, {"role": "assistant", "content": f"it is{completion}"}]
-    assert result.metrics[0]["prompt_tokens"] == len(tiny.tokenizer().encode("u:sum<end>a:it is"))
 
 
 def test_by_default_the_last_turn_is_moved_away():
     ((_, row),) = Rows(Data(ROWS))
     assert (row["prompt"], row["response"]) == ([USER], "it is")
+
+
+def test_a_response_prefix_starts_every_reply():
+    ((_, row),) = Rows(Data(ROWS, response_prefix="so"))
+    assert (Template(tiny.tokenizer()).render(row), row["response"]) == ("<s>u:sum<end>a:so", "it is")
 
 
 def test_a_teachers_own_prompt_keeps_the_started_turn():

@@ -76,6 +76,7 @@ ROLES: dict[str, Role] = {
     "chat_template_jinja": Role(str, "data.chat_template"),
     "skip_apply_chat_template": Role(bool, "data.chat_template", "Messages are then joined as they are."),
     "chat_template_kwargs": Role(dict, "data.template_args"),
+    "response_prefix": Role(str, "data.response_prefix", "Single turns only."),
     "enable_thinking": Role(bool, "data.template_args"),
     "tools": Role(list, "data.tools"),
     "max_prompt_length": Role(int, "data.max_prompt_tokens", "Longer prompts keep their end."),

@@ -29,7 +29,7 @@ class Shaper:
         self._arguments = parts.dump(data.template_args)
         tools = _tools_in(Path(data.tools)) if isinstance(data.tools, str) else _given_tools(data.tools)
         self.tools = None if tools is None else schemas(tools)
-        keys = ("system", "chat_template", "template_args", "tools")
+        keys = ("system", "chat_template", "template_args", "tools", "response_prefix")
         self._needing_chat = [key for key in keys if getattr(data, key) not in (None, {})]
 
     def __call__(self, row: Row, folder: Path) -> Row:
@@ -72,6 +72,9 @@ class Shaper:
             )
         if not messages and self._data.needs_prompt:
             raise InputError("the prompt has no message for the model to answer. Add a user's message.")
+        if self._data.response_prefix and not (is_started and arguments.get(CONTINUE)):
+            messages.append({"role": "assistant", "content": self._data.response_prefix})
+            arguments[CONTINUE] = True
         if "history" in given and isinstance(prompt, str):
             messages[:0] = from_history(structured(given["history"], "history"))
         system = _one_of(columns.SYSTEMS, given, "system")

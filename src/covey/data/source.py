@@ -16,7 +16,7 @@ MOST_IMAGES = 64
 
 _SHAPING = (
     *("columns", "system", "chat", "transform", "template_args", "tools", "max_images", "needs_prompt"),
-    "continue_final_message",
+    *("continue_final_message", "response_prefix"),
 )
 _READING = ("split", "subset", "encoding", "stream")
 _WHOLE_MIX = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
@@ -64,6 +64,7 @@ class Data:
     template_args: dict[str, Any] = field(default_factory=dict)
     tools: Annotated[Any, Located(or_plain=True)] = None  # schemas, or a JSON file of them
     continue_final_message: bool | None = None  # whether the model continues a last assistant turn; None: it does not
+    response_prefix: str | None = None  # a started assistant turn for every prompt, which the model continues
     needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
     max_images: Whole = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
@@ -87,6 +88,8 @@ class Data:
                 raise InputError(f"{key} applies to all the sources. Set it beside `path: [...]`, not on one of them.")
             if member.is_stream:
                 raise InputError("a stream in a list of sources needs `rows`, the number to take from it.")
+        if self.response_prefix and self.continue_final_message:
+            raise InputError("response_prefix and continue_final_message both start the reply. Leave one out.")
         if self.repeat and self.rows is None:
             raise InputError("repeat has no effect without `rows`. To repeat every row, use `weight`.")
         if self.is_stream and self.weight != 1:

@@ -18,6 +18,8 @@ def script_of(run: Run) -> tuple[Script | None, Run]:
     """Also gives the run with its data as the script needs it: as messages, beside the tools' schemas."""
     if run.has_episodes and (run.data.continue_final_message or run.data.template_args.get(CONTINUE)):
         raise InputError(f"data.{_NOT_CONTINUED}")
+    if run.has_episodes and run.data.response_prefix:
+        raise InputError(f"data.{_NOT_CONTINUED.replace(CONTINUE, 'response_prefix')}")
     if run.episode or not run.has_episodes:
         return OwnCode(run.episode) if run.episode else None, run
     if run.data.chat is False or run.data.tools:

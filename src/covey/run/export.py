@@ -16,6 +16,7 @@ from covey.model.vision import processor_of
 from covey.model.weights import check_base, fingerprint
 from covey.observe.console import Console
 from covey.parts import Located
+from covey.run.holdout import Origin
 from covey.run.trained import Trained
 from covey.training.signals import exiting_on_signals
 
@@ -49,6 +50,8 @@ def export(
                 rounding,
                 _unsaved_template(trained, console),
             )
+    if origin := Origin.at(source.absolute(), trained.run if trained else None):
+        origin.save(out)
     console.say(f"Saved the model in {out}")
 
 

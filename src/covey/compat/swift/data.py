@@ -33,13 +33,14 @@ def data(sheet: Sheet) -> dict[str, Any]:
     listed, limit = sources(sheet, "dataset"), sheet["max_prompt_length"]
     sheet.excuse("only a single dataset is streamed", "streaming")
     is_stream = len(listed) == 1 and sheet["streaming"]
-    thinking = sheet["enable_thinking"]
+    thinking, prefix = sheet["enable_thinking"], sheet["response_prefix"]
     return present(
         **listed[0] | {"stream": True} if is_stream else {"path": listed or None},
         columns=sheet["columns"],
         chat=True,
         system=_system(sheet),
         template_args=None if thinking is None else {"enable_thinking": thinking},
+        response_prefix=prefix.replace("\\n", "\n") if prefix else None,
         max_prompt_tokens=limit,
         overlong=sheet.choice("truncation_strategy", _STRATEGIES) if limit else None,
     )

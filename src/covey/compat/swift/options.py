@@ -29,7 +29,7 @@ OPTIONS = table(
     *honoured(dataset=(), val_dataset=(), columns=None, system=None, streaming=False, enable_thinking=None),
     *(spelt("split_dataset_ratio", "holdout", 0.0), spelt("dataset_shuffle", "shuffle", True)),
     *(spelt("max_length", "max_prompt_length"), spelt("max_prompt_length", "max_prompt_length")),
-    *honoured(truncation_strategy="left"),
+    *honoured(truncation_strategy="left", response_prefix=None),
     # Batches
     *honoured(num_processes=None),
     *(spelt("NPROC_PER_NODE", "num_processes"), spelt("train.gpus", "num_processes"), spelt("NNODES", "num_machines")),
@@ -156,7 +156,6 @@ OPTIONS = table(
         "use_dora lora_bias lorap_lr_ratio target_regex freeze_llm freeze_parameters freeze_parameters_regex "
         "freeze_parameters_ratio trainable_parameters trainable_parameters_regex vit_lr aligner_lr use_galore",
     ),
-    *refused("end the chat template with it, and give that as --data.chat_template", "response_prefix"),
     *refused("merge the adapter into the reward model first", "reward_adapters"),
     *refused("to start from a checkpoint's weights, name it as the model", "resume_only_model"),
     *refused("change the model's own files instead", "rope_scaling new_special_tokens"),
