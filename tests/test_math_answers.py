@@ -55,6 +55,30 @@ CASES = {
             ],
         ),
     ],
+    "words after a label": [
+        (
+            "12",
+            [
+                "Answer: She has 3 boxes of 4.\nSo she has 3*4=12 apples.",
+                "To find the answer, note there is a box with 3 rows.\nSo there are 12.",
+                "\\boxed{12}. The final answer is based on 3 facts.",
+                "Final answer: She has 12 apples.\nThey fill 3 boxes.",
+                "Final answer:\n- 12",
+                "The answer is 12!",
+                "The answer is about 12, since 3 boxes hold 4.",
+                "She has 12 apples (3 per box).",
+                '{"answer": 12}',
+                "<b>12</b>",
+                "__12__",
+                "\\boxed{\\text{The answer is } 12}",
+            ],
+            [
+                "Final answer: She has 13 apples.\nOne less is 12.",
+                "Final answer:\n-12",
+                "She has 3 apples (12 slices).",
+            ],
+        ),
+    ],
     "boxes": [
         (
             "12",
@@ -118,6 +142,7 @@ CASES = {
         ("3", [], ["\\boxed{3\\mathrm{i}}", "\\boxed{3 \\text{ million}}", "It is 3x."]),
         ("3000000", ["It is 3 million.", "\\boxed{3 \\text{ million}}", "3 \\times 10^6", "3e6"], []),
     ],
+    "variables, not units": [("2abc", ["\\boxed{2abc}"], ["2"]), ("3 ab", ["3ab"], ["3"]), ("3", ["3mph"], ["$3 xy$"])],
     "currency": [
         ("29", ["It costs $29.00.", "\\boxed{\\$29}", "From $7.50 and $5 we get $29.", "€29", "It is 29$."], ["$2.90"]),
         ("-5", ["The change is -$5.", "\\boxed{-\\$5}"], ["The change is $5."]),
@@ -195,6 +220,7 @@ CASES = {
     ],
     "equations": [
         ("5", ["x = 5", "\\boxed{x = 5}", "So x = 2 + 3 = 5.", "Thus $x=5$."], ["x = 6", "So 5 + 1 = 6.", "x \\ne 5"]),
+        ("5", ["$$\\begin{aligned} x &= 2 + 3 \\\\ &= 5 \\end{aligned}$$", "$x \\approx 5$"], []),
         ("x = 5", ["5", "\\boxed{x=5}"], ["\\boxed{x = -5}"]),
         ("y = 2x + 1", ["The line is y = 1 + 2x."], ["The line is y = 3x + 1."]),
         ("3x - y + 13 = 0", ["\\boxed{3x - y = -13}"], ["The line is 3x + 4y + 14 = 0."]),

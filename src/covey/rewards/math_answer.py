@@ -30,20 +30,26 @@ _UNDELIMITED = regex.compile(
         (?:(?&atom)|(?&operator)|(?&group)|[ ,])*+ (?:[)\]}}]|\\\}}) )
       (?P<term> (?:\\pm\ ?)? -? (?:(?!(?&operator))(?&atom)|(?&group))++ )
     )
-    (?<![A-Za-z\d_]) (?P<body> (?&term) (?:\ ?(?&operator)\ ?(?&term))*+ )""",
+    (?<![A-Za-z\d]_?) (?P<body> (?&term) (?:\ ?(?&operator)\ ?(?&term))*+ )""",
     regex.VERBOSE,
 )
 # "A" and "I" also begin sentences.
 _LETTER = regex.compile(r"(?<![\w\\'])(?![AI] (?!(?:or|and|is|because)\b)[a-z])(?P<body>[A-J])(?![\w'])")
-_COMMAND = regex.compile(rf"\\(?:text\w*|mathrm|mbox|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\b(?:{FUNCTIONS})\b")
+_COMMAND = regex.compile(
+    rf"\\(?:text\w*|mathrm|mbox|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\b(?:{FUNCTIONS})\b|(?<=\d)[a-z]{{3}}\b"
+)
 _PROSE = regex.compile(r"\p{L}{3}|\p{L}{2} [^\W_]|\p{L}: |[^\P{L}\p{Latin}\p{Greek}]")
 _BOLD = regex.compile(r"(?<![\w*])\*\*(?=\S)[^\n]+?\*\*")
 
 _HASHES = regex.compile(r"(?<!#)####(?!#)\s*")
 _HEADING = regex.compile(r"\W*(?:\d+[.):]\W+\p{L}|\d+ \p{Lu}\p{Ll}|\p{L}{2}).*\n")  # `#### 2. Add`, `#### Step 2`
-_LINK = r"[ *]*(?:(?:is|:|=|(?=\n))[\s*:]*)"
-_FINAL_LABEL = regex.compile(rf"(?im)(?:\bfinal answer|^[^\w\n]*answer(?![ *]*is\b)){_LINK}")
-_LABEL = regex.compile(r"(?i)(?:\b(?:answer|correct (?:option|choice))\b[^.\n]{0,40}?(?:\bis\b|:)|答案[是为:])[\s*:]*")
+_LEAD_IN = r"(?:[\s*:]|(?<=\n)- |(?:about|approximately|therefore|thus|option|choice)\b)*"
+_FINAL_HEADING = regex.compile(rf"(?i)\bfinal answer[ *]*(?:[:=]|(?=\n)){_LEAD_IN}")
+_FINAL_LABEL = regex.compile(rf"(?im)(?:\bfinal answer[ *]*is\b|^[^\w\n]*answer[ *]*(?:[:=]|(?=\n))){_LEAD_IN}")
+_LABEL = regex.compile(
+    rf"(?i)(?:\b(?:answer|correct (?:option|choice))\b[^.\n]{{0,40}}?(?:\bis\b|:)|答案[是为:]){_LEAD_IN}"
+)
+_ASIDE = regex.compile(r"\([^()\n]*\p{L}{2}[^()\n]*\)")
 _SENTENCE_END = regex.compile(r"\n|[.!?]\**\s|。")
 _DECORATION = regex.compile(r"\\(?:text|q?quad)|\\.|\b[a-z](?:_\w)? *=|[\s$*(){}\[\]]+")
 _DOUBT = r"(?:(?:maybe|perhaps|possibly|else|even|also|it|is|could|might|may|be) ?)*"
@@ -68,6 +74,7 @@ def final_answer(text: str, is_choice: bool = False) -> list[str]:
 
     With `is_choice`, the answer is a letter from A to J.
     """
+    text = regex.sub(r"</?(?:b|strong)>", "**", text)
     tagged = [block for block in _TAGGED.findall(text) if block.strip()]
     text = (tagged[-1] if tagged else text.rpartition("<answer>")[2]).strip()
     if _BOX_OPENING.search(_BOX.sub("", text[_last_box_start(text) :])):
@@ -86,7 +93,8 @@ def _last_box_start(text: str) -> int:
 
 def _is_formula(text: str) -> bool:
     """Whether the whole text is one formula without delimiters, such as `2\\sqrt{3}`."""
-    has_markup = regex.search(r"\$|\\boxed|\\fbox|\\\(|\\\[|[\n#`。]|^\*|\*\*$|\. ", text)
+    has_markup = regex.search(r"\$|\\boxed|\\fbox|\\\(|\\\[|[\n#`。]|^[*_]|\*\*$|\. ", text)
+    has_markup = has_markup or text.count("{") != text.count("}")
     return bool(text) and not has_markup and not _PROSE.search(_COMMAND.sub("+", text))
 
 
@@ -133,28 +141,32 @@ def _letters(text: str) -> list[_Value]:
 def _marked(text: str, values: list[_Value]) -> _Value | None:
     """The last value in a box, after `####` or after "Final answer"; failing those, after "the answer is"."""
     hashes = [found.end() for found in _HASHES.finditer(text) if not _HEADING.match(text, found.end())]
-    labels = [found.end() for found in _FINAL_LABEL.finditer(text)]
-    marked = [value for value in values if value.kind == "boxed"] + list(_stated(text, values, hashes + labels))
-    marked = marked or list(_stated(text, values, [found.end() for found in _LABEL.finditer(text)]))
+    marked = [value for value in values if value.kind == "boxed"]
+    marked += _stated(text, values, hashes + _ends_of(_FINAL_HEADING, text), in_prose=True)
+    marked += _stated(text, values, _ends_of(_FINAL_LABEL, text), in_prose=False)
+    marked = marked or list(_stated(text, values, _ends_of(_LABEL, text), in_prose=False))
     return max(marked, key=lambda value: value.start, default=None)
 
 
-def _stated(text: str, values: list[_Value], starts: list[int]) -> Iterator[_Value]:
-    """The answer in each of the sentences that begin at `starts`."""
+def _ends_of(pattern: regex.Pattern[str], text: str) -> list[int]:
+    return [found.end() for found in pattern.finditer(text)]
+
+
+def _stated(text: str, values: list[_Value], starts: list[int], in_prose: bool) -> Iterator[_Value]:
+    """The answer in each of the sentences that begin at `starts`. Without `in_prose`, it must open its sentence."""
     for start in starts:
         ending = _SENTENCE_END.search(text, start)
         end = ending.start() if ending else len(text)
         inside = [value for value in values if start <= value.start < end]
-        if not inside:
+        if not inside or any(value.kind == "boxed" for value in inside):
             continue
-        if any(value.kind == "boxed" for value in inside):
-            yield [value for value in inside if value.kind == "boxed"][-1]
-        elif not inside[0].formula.isalpha() and _is_formula(text[start:end].strip("* ")):
-            yield replace(inside[0], formula=text[start:end].strip("* "), end=end)
-        elif regex.search(r"\p{L}{2}", text[start : inside[0].start]):
-            yield _most_prominent(text, inside)
-        else:
+        sentence = text[start:end].strip("* ").rstrip("!")
+        if not inside[0].formula.isalpha() and _is_formula(sentence):
+            yield replace(inside[0], formula=sentence, end=end)
+        elif not regex.search(r"\p{L}{2}", _COMMAND.sub("", text[start : inside[0].start])):
             yield inside[0]
+        elif in_prose:
+            yield _most_prominent(text, inside)
 
 
 def _unmarked(text: str, values: list[_Value], is_choice: bool) -> _Value | None:
@@ -166,10 +178,14 @@ def _unmarked(text: str, values: list[_Value], is_choice: bool) -> _Value | None
 
 
 def _most_prominent(text: str, values: list[_Value]) -> _Value:
-    """The last one in bold, or else the last. A bold label, such as `**Step 2:**`, is no answer."""
-    spans = [found.span() for found in _BOLD.finditer(text) if not regex.match(r".*:\*\*|\*\*Step", found[0])]
-    bold = [value for value in values if any(start <= value.start < end for start, end in spans)]
-    return (bold or values)[-1]
+    """The last one in bold, or else the last outside brackets. A bold label, such as `**Step 2:**`, is no answer."""
+    bold = [found.span() for found in _BOLD.finditer(text) if not regex.match(r".*:\*\*|\*\*Step", found[0])]
+    asides = [found.span() for found in _ASIDE.finditer(text)]
+
+    def is_within(value: _Value, spans: list[tuple[int, int]]) -> bool:
+        return any(start < value.start < end for start, end in spans)
+
+    return max(values, key=lambda value: (is_within(value, bold), not is_within(value, asides), value.start))
 
 
 def _with_neighbours(text: str, values: list[_Value], chosen: _Value) -> list[_Value]:

@@ -23,7 +23,8 @@ _SYMBOLS = {
     **{"π": "\\pi{}", "∞": "\\infty{}", "\u222a": "\\cup ", "≈": "\\approx ", "°": "", "\u2044": "/"},
 }
 _TEXT = r"\\(?:text\w*|mathrm|mbox)\s*"
-_UNIT_WORD = rf"(?!(?:{FUNCTIONS}|or|and|not|percent|pct)\b)[A-Za-z]{{2,}}"
+_UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|in|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th)"  # other short words may be variables
+_UNIT_WORD = rf"(?:{_UNIT}|a|(?!(?:{FUNCTIONS}|and|not|pct)\b)[A-Za-z]{{3,}})"
 # In order, each a pattern and its replacement.
 _REWRITES = (
     (r"\\?\$|\\[()\[\]](?<!\\\\.)|\\displaystyle|(?<=\\pi)\{\}|(?<=\\infty)\{\}|\^\s*\{?\\circ\}?", ""),
@@ -32,13 +33,15 @@ _REWRITES = (
     (r"^[\s*]+|[\s.*]+$", ""),
     (r"\\(?:mathbf|boldsymbol|textbf)\{([^{}]*\d[^{}]*)\}", r"\1"),
     (rf"^{_TEXT}\{{([^{{}}]*\d[^{{}}]*)\}}$", r"\1"),
+    (r"^\\begin\{align[^}]*\}.*=([^=]*?)[\s\\.]*\\end\{align[^}]*\}$", r"\1"),
+    (rf"^{_TEXT}\{{[^{{}}\d]*(?:\bis|:)\s*\}}", ""),
     (r"\\mathrm\{([ei])\}", r"\1"),
     (rf"{_TEXT}\{{\s*(percent|{'|'.join(SCALES)})\b[^{{}}\d]*\}}", r" \1"),
     *((rf"\s*\b{word}\b", rf" \\times 10^{{{power}}}") for word, power in SCALES.items()),
     (r"\s*(?:\\?%|\bpercent\b)", r"\\%"),
-    (rf"(?<=[^\s=,])(?:\s*/?{_TEXT}\{{(?![^{{}}]*\b(?:or|not)\b)[^{{}}\d]*\}}(?:\^\{{?\d\}}?)?)+$", ""),
-    (rf"(?<=[\d}}])(?:(?: +{_UNIT_WORD})+| +[mgL]|[ck]m|kg|mm|ml|st|nd|rd|th)(?:/[a-z]+)?(?:\^\d)?$", ""),
-    (r"\\approx\s*-?[\d.]+$", lambda found: "" if found.start() else found[0].removeprefix("\\approx")),
+    (rf"(?<=[^\s=,])(?:\s*(?:/|\\cdot\s*)?{_TEXT}\{{(?![^{{}}]*\b(?:or|not)\b)[^{{}}\d]*\}}(?:\^\{{?\d\}}?)?)+$", ""),
+    (rf"(?<=[\d}}])(?:(?! a$)(?: +{_UNIT_WORD})+| +[mgL]|{_UNIT})(?:/[a-z]+)?(?:\^\d)?$", ""),
+    (r"^[A-Za-z]?\s*\\approx|\\approx\s*-?[\d.]+$", ""),
     (r"^(-?\d{1,3}(?:[ ,]\d{3})+)(?=(?:\.\d+)?$)", lambda found: re.sub("[ ,]", "", found[1])),
     (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
