@@ -252,6 +252,7 @@ def test_math_reads_the_answer_that_a_reply_gives(answer, reply, is_right):
     assert score(answer, reply) == is_right
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("filler", ["1, ", "(", "$", "\\boxed{1} ", "\\(", "The answer is 3. ", "**a ", "{", "1 + "])
 def test_a_long_degenerate_reply_still_gets_its_verdict(filler):
     assert score("12", filler * 3000 + "\n\nSo the result is \\boxed{12}") == 1

@@ -32,7 +32,12 @@ STYLES = {
         "<|end|><|start|>assistant<|channel|>final<|message|>",
     ),
 }
-every_style = pytest.mark.parametrize("style", STYLES)
+
+
+def every_style(*quick):
+    """All the styles, of which only these are tried outside the slow tests."""
+    styles = [pytest.param(style, marks=() if style in quick else pytest.mark.slow) for style in STYLES]
+    return pytest.mark.parametrize("style", styles)
 
 
 def reply(style, reasoning, answer=None):
@@ -95,7 +100,7 @@ def test_reasoning_that_max_tokens_cuts_off_is_not_paid(run):
     ] * 2
 
 
-@every_style
+@every_style("prefilled", "channels")
 def test_answer_checks_read_only_the_final_text(run, style):
     box, trl = r"\boxed{12}", "covey.compat.trl"
     swift = {"use": "covey.compat.swift.runtime.reward.Reward", "key": "accuracy"}
@@ -126,7 +131,7 @@ def test_answer_checks_read_only_the_final_text(run, style):
     assert found == {name: [1, 0, 0] for name in found}
 
 
-@every_style
+@every_style("prefilled", "channels")
 def test_format_and_patterns_with_tags_read_the_whole_reply(run, style):
     block, opening = "<answer>8</answer>", STYLES[style][2]
     replies = [reply(style, "so", block), reply(style, "so", "8"), reply(style, block), reply(style, "so", block + "!")]
@@ -173,7 +178,7 @@ def test_functions_ask_for_the_parts_by_name(run):
     }
 
 
-@pytest.mark.parametrize("column", ["final_text", "Final Text"])
+@pytest.mark.parametrize("column", [pytest.param("final_text", marks=pytest.mark.slow), "Final Text"])
 def test_a_column_wins_over_a_part_even_in_rows_that_lack_it(run, column):
     seen = set()
 
@@ -195,8 +200,8 @@ def in_two_turns(style):
     return lambda text, _: reply(style, "secret b", "yes") if "sure?" in text else reply(style, "secret a", "8")
 
 
-@pytest.mark.parametrize("style", ["plain", "channels"])
-@pytest.mark.parametrize("include_reasoning", [False, True])
+@pytest.mark.parametrize("style", ["special", pytest.param("channels", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("include_reasoning", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_judge_is_shown_no_turns_reasoning_unless_asked(run, tmp_path, style, include_reasoning):
     asked = []
 
@@ -213,7 +218,7 @@ def test_a_judge_is_shown_no_turns_reasoning_unless_asked(run, tmp_path, style, 
     assert include_reasoning or "user: how many?\nassistant: 8\nuser: sure?\nassistant: yes\n" in asked[0]
 
 
-@pytest.mark.parametrize("style", ["special", "prefilled", "channels"])
+@every_style("special")
 def test_a_judge_gives_no_verdict_inside_its_own_reasoning_nor_pays_a_reply_without_an_answer(run, tmp_path, style):
     replies = [reply(style, "hm", "good"), reply(style, "hm", "unsure"), reply(style, "good")]
 
@@ -227,7 +232,7 @@ def test_a_judge_gives_no_verdict_inside_its_own_reasoning_nor_pays_a_reply_with
     assert ["failures" in line for line in lines] == [False, True, False]
 
 
-@pytest.mark.parametrize("weight", [1, -1])
+@pytest.mark.parametrize("weight", [1, pytest.param(-1, marks=pytest.mark.slow)])
 def test_a_reward_model_reads_the_answer_and_ranks_a_reply_without_one_last(run, tmp_path, weight):
     model = AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).eval()
     model.save_pretrained(tmp_path / "rm")
@@ -244,6 +249,21 @@ def test_a_reward_model_reads_the_answer_and_ranks_a_reply_without_one_last(run,
     worst = min(0, *answered) if weight > 0 else max(0, *answered)
     assert found["reward_model"] == pytest.approx([*answered, worst], abs=1e-5)
     assert found["whole"] == pytest.approx(list(map(logit, ["hmsix", "hmten", "er"])), abs=1e-5)
+
+
+@pytest.mark.parametrize("include_reasoning", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_reward_model_is_shown_no_turns_reasoning_unless_asked(run, tmp_path, include_reasoning):
+    AutoModelForSequenceClassification.from_config(tiny.model().config).save_pretrained(tmp_path / "rm")
+    tiny.tokenizer().save_pretrained(tmp_path / "rm")
+    seen = []
+
+    def plugin(model, tokenizer):
+        return lambda rows: [seen.append(row["messages"]) for row in rows]
+
+    spec = {"use": "reward_model", "model": str(tmp_path / "rm"), "include_reasoning": include_reasoning}
+    run("special", [None] * 2, [spec | {"plugin": plugin}], say=in_two_turns("special"), episode=two_turns)
+    first, last = ("secret a8", "secret byes") if include_reasoning else ("8", "yes")
+    assert seen[0][1::2] == [{"role": "assistant", "content": first}, {"role": "assistant", "content": last}]
 
 
 def members(out):

@@ -101,7 +101,8 @@ class Judge(Builtin):
         turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         if not self.include_reasoning:
             turns = final_messages[len(final_messages) - len(turns) :]
-        conversation = "\n".join(f"{turn['role']}: {_escaped(_whole_text(turn))}" for turn in (*prompt, *turns))
+        said = [(turn["role"], turn.get("content") or "") for turn in (*prompt, *turns)]
+        conversation = "\n".join(f"{role}: {_escaped(str(content))}" for role, content in said)
         sections = [_TASK, f"Rubric: {self.rubric}", f"<conversation>\n{conversation}\n</conversation>"]
         if self.column is not None:
             sections.append(f"Reference answer: {row[self.column]}")
@@ -130,11 +131,6 @@ def _check_url(url: str) -> None:
         raise InputError("url must be an http or https address, such as http://localhost:8000/v1.")
     if "@" in address.netloc or address.query or address.fragment:
         raise InputError("url is saved with the run, so it cannot hold a password or a query. Use api_key_env.")
-
-
-def _whole_text(message: Message) -> str:
-    content, reasoning = str(message.get("content") or ""), message.get("reasoning_content")
-    return f"<think>{reasoning}</think>{content}" if reasoning else content
 
 
 def _escaped(content: str) -> str:

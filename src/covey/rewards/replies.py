@@ -71,8 +71,8 @@ def without_reasoning(messages: list[Message]) -> list[Message]:
 
 
 def messages_carrying_replies(trajectory: Trajectory) -> list[Message]:
-    """A copy of the conversation, in which `parse_text` gives the reply for each of the model's texts."""
-    messages = copy.deepcopy(trajectory.messages)
+    """A copy of the conversation, in which each of the model's texts is whole and carries its reply."""
+    messages = copy.deepcopy(trajectory.undivided_messages or trajectory.messages)
     for at, reply in _replies_by_message(trajectory):
         messages[at]["content"] = carrying(messages[at]["content"], reply)
     return messages

@@ -54,7 +54,9 @@ class RewardModel(Builtin):
             _reply: list[Reply],
             _final_messages: list[list[Message]],
         ) -> Any:
-            if not self.include_reasoning:
+            if self.include_reasoning:
+                messages = list(map(_undivided, messages, completions))
+            else:
                 completion, messages = [reply.text for reply in _reply], _final_messages
             return score_rows(
                 [
@@ -113,6 +115,14 @@ def _template_text(setting: str) -> str:
     if "{{" not in setting:
         raise InputError(f"reward_model: chat_template {setting!r} is neither a file nor a Jinja template.")
     return setting
+
+
+def _undivided(messages: list[Message], turns: str | list[Message]) -> list[Message]:
+    """The conversation with its reasoning within `content`, since most templates ignore `reasoning_content`."""
+    if isinstance(turns, str):
+        return messages
+    whole = [{key: value for key, value in turn.items() if key != "reasoning_content"} for turn in turns]
+    return messages[: len(messages) - len(turns)] + whole
 
 
 def _conversation(prompt: Any, completion: str, messages: list[Message]) -> list[Message]:
