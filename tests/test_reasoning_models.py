@@ -153,8 +153,9 @@ def test_text_before_a_call_is_content_and_still_joins(family, trainer, monkeypa
     assert len(sequences_of(policy, family)) == (1 if family.keeps_reasoning else 2)
 
 
-def test_a_later_question_is_read_as_the_template_writes_it(family, trainer, monkeypatch):
-    speak(monkeypatch, family, lambda *_: said(family, "closed", family.answer.format("40")))  # also in the reasoning
+@pytest.mark.parametrize("kind", ["closed", "without"])
+def test_a_later_question_is_read_as_the_template_writes_it(family, trainer, monkeypatch, kind):
+    speak(monkeypatch, family, lambda *_: said(family, kind, family.answer.format("40")))  # also in the reasoning
     (policy,) = trainer.group(1)
     chat, keys = client_of(policy), {"model": "any", "extra_body": {"return_token_ids": True}}
     first = chat.create(messages=QUESTION, **keys).choices[0].message

@@ -69,7 +69,13 @@ def test_reasoning_between_tags(name, prompt_end, text, want):
 
 
 @pytest.mark.parametrize(
-    "answer", ["Open with <think> and go on.", "Close with `</think>` at last.", "So:\n```\n<think>\nhm\n```"]
+    "answer",
+    [
+        "Open with <think> and go on.",
+        "Use `<think></think>` first.",
+        'End on "</think>".',
+        "So:\n```\n<think>\nhm\n```",
+    ],
 )
 def test_a_quoted_tag_is_text(answer):
     assert gist(parsed("plain-tags", answer)) == (None, answer, True, [])

@@ -7,7 +7,7 @@ from covey.data.calls import CallFormat
 from covey.data.reasoning import TAG, ReasoningFormat
 
 _FENCE = "```"
-_QUOTES = ("`", '"', "'")
+_LOOK_AROUND = 64  # characters on each side of a tag, which tell whether it is only quoted
 _RECIPIENT = "to="  # in the header of a message to a tool
 
 
@@ -49,13 +49,16 @@ def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFo
         if (found := marks.search(text, at)) is None:
             parts.answer = "".join(outside) + text[start:]
             return parts
-        at, before = found.end(), text[max(start, found.start() - 64) : found.start()]
+        at, before = found.end(), text[max(start, found.start() - _LOOK_AROUND) : found.start()]
         if found[0] == _FENCE:
             is_code = not is_code
         elif found[0] not in (opening, closing):
             end_of_call = calls.end_of_call(text, found.start()) if calls else None
-            at, calls = end_of_call or at, calls if end_of_call else None  # one unreadable call voids the others
-        elif is_code or (before.endswith(_QUOTES) and text.startswith(before[-1], at)):
+            if end_of_call:
+                at = end_of_call
+            else:
+                calls = None  # one unreadable call voids the others, so none need be read again
+        elif is_code or _is_quoted(before, text[at : at + _LOOK_AROUND]):
             continue
         elif found[0] == opening and _ends_a_sentence(before):
             outside.append(text[start : found.start()])
@@ -103,6 +106,12 @@ def split_channels(text: str, form: ReasoningFormat, start: str, calls: CallForm
 
 def _is_header(text: str) -> bool:
     return text.startswith(_RECIPIENT) or _RECIPIENT.startswith(text) or TAG.match(text) is not None
+
+
+def _is_quoted(before: str, after: str) -> bool:
+    """Whether what stands between these is in inline code, or alone in quotation marks."""
+    left, right = before.rpartition("\n")[2].replace(_FENCE, ""), after.partition("\n")[0]
+    return (left.count("`") % 2 == 1 and "`" in right) or (left.endswith(('"', "'")) and right.startswith(left[-1]))
 
 
 def _ends_a_sentence(text: str) -> bool:

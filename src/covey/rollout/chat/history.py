@@ -112,6 +112,9 @@ class History:
         if self._template.embedded and max(ids, default=0) >= self._template.embedded:
             return None  # so that `encode` refuses it
         is_closed = ids[:1] == [known.tokens[-1]] and ids[0] in self._vocabulary.end_tokens
+        has_other_end = known.tokens[-1] in self._vocabulary.end_tokens and not is_closed
+        if has_other_end and self._template.replies.format.has_channels and not self._appends:
+            return None  # gpt-oss ends an answer with <|return|>, which its template never shows it again
         return (*known.tokens, *ids[is_closed:])
 
     def _after(self, row: Row, at: int, has_reasoning: bool) -> tuple[str | None, bool]:
