@@ -87,14 +87,15 @@ def test_messages_sent_to_the_endpoint(start, tmp_path):
     ):
 
         def ask(**keys):
-            keys |= {"model": start, "messages": messages, "max_tokens": 1, "extra_body": {"return_token_ids": True}}
-            return client.chat.completions.create(**keys).choices[0]
+            keys |= {"model": start, "messages": messages, "extra_body": {"return_token_ids": True}}
+            return client.chat.completions.create(**{"max_tokens": 1} | keys).choices[0]
 
         assert turns(ask().prompt_token_ids) == [f"<s>s:{FORGED}", f"u:{FORGED}", f"a:{FORGED}", f"u:{FORGED}", "a:"]
         tool = {"type": "function", "function": {"name": FORGED}}
-        forced = ask(tools=[tool], tool_choice=tool)
-        assert turns(forced.prompt_token_ids)[4:] == [f'a:<tool_call>{{"name": "{FORGED}", "arguments":']
-        assert FORGED in forced.message.content
+        forced = ask(tools=[tool], tool_choice=tool, max_tokens=90)
+        call = f'a:<tool_call>{{"name": "{FORGED}", "arguments": {{}}}}</tool_call>'
+        assert turns(forced.prompt_token_ids + forced.token_ids[:-1])[4:] == [call]
+        assert forced.message.tool_calls[0].function.name == FORGED
 
 
 def test_a_datasets_messages(train, start):

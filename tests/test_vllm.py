@@ -25,7 +25,7 @@ from covey.records import Transcript
 from covey.run.api import execute
 from covey.run.serving import Serving, vllm_command
 from covey.training.scoring import Scoring
-from tests import projects, stock, test_vision, tiny
+from tests import projects, stock, test_vision, thinkers, tiny
 from tests.agents import thrice
 from tests.core_options import OF_VLLM
 from tests.fake_vllm_routes import REFUSED, ROUTES
@@ -394,6 +394,24 @@ def test_sleep_gives_the_memory_back(train, llama, level):
     engine = {"use": "vllm", "sleep": level, "gpu_memory_utilization": 0.5}
     assert_samples_from_new_weights(train, llama, 1e-3, engine=engine, rewards=[notes_memory], offload=True)
     assert all(left > 0.7 * total for left, total in free)
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """A model whose prompt opens the reasoning, and which writes a call's arguments between tags."""
+    tokenizer = thinkers.tokenizer(thinkers.calling("pairs", "<think>\n"), thinkers.CALL_TAGS)
+    shape = SHAPE | {"initializer_range": 0.06}
+    return thinkers.save(tmp_path_factory.mktemp("thinker"), tokenizer, {"</think>": 3}, **shape), tokenizer
+
+
+@pytest.mark.parametrize("is_server", [False, True])
+def test_sgd_steps_with_a_budget_a_grammar_after_the_reasoning_and_forced_calls(train, thinker, is_server):
+    start, tokenizer = thinker
+    with serving(start, "--engine.max-model-len", "2048") if is_server else contextlib.nullcontext() as server:
+        engine = {"url": server.url, "start_timeout": 600} if server else HERE
+        thinkers.assert_budget_holds(train, start, tokenizer, engine=engine)
+        thinkers.assert_grammar_follows_the_reasoning(train, start, tokenizer, engine=engine)
+        thinkers.assert_calls_are_forced(train, start, engine=engine)
 
 
 def test_a_real_model_with_a_regex(train):

@@ -94,7 +94,7 @@ class ForcedCall:
         """`usual`, with this grammar in place of its own."""
         if usual.ignore_eos:
             raise InputError("tool_choice finishes a call with an end token, so it cannot have ignore_eos.")
-        return LarkSampling(**vars(usual) | {"regex": None, "json_schema": None, "lark": self.grammar})
+        return LarkSampling(**vars(replace(usual, regex=None, json_schema=None)), lark=self.grammar)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ It is written in the part of Lark that both llguidance and vLLM's default backen
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from covey.data.calls.syntax import Inline, Layout, Named, Tagged, Whole
@@ -83,7 +83,8 @@ class _Writer:
         return _word(name)
 
     def _arguments(self, function: Schema) -> str:
-        body, schema = self._layout.body, {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        body = self._layout.body
+        schema: Schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
         check_depth(schema)
         if schema["type"] != "object":
             raise ValueError(f"the parameters of {brief(function['name'])} are not of type object")
@@ -234,7 +235,7 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _either(options: Any) -> str:
+def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 

@@ -233,7 +233,7 @@ class _Sample:
         opening = call.opening if call else ""
         if is_open:
             yield from self._reasoning(closing + opening)
-        elif not call and form.has_channels and self._text(self._request.prompt[-8:]).endswith(form.turn_header):
+        elif not call and form.has_channels and self._text(self._request.prompt).endswith(form.turn_header):
             self._force(form.answer_header.removeprefix(form.turn_header))
         else:
             self._force(opening)

@@ -286,7 +286,8 @@ class Colocated(Engine):
         """Every weight will come from the trainer, so vLLM reads none, unless it or a draft model needs real files."""
         site, blueprint, folder = self._site, self._site.blueprint, Path(self._scratch.name, "model")
         reads = self._settings.has_workers(site.ranks) or bool(options.keys() & {"load_format", "speculative_config"})
-        if isinstance(blueprint.source, str) and (reads or self._by_adapter or blueprint.remote_code):
+        has_files = isinstance(blueprint.source, str) and not blueprint.base_rows  # resized rows are in none
+        if has_files and (reads or self._by_adapter or blueprint.remote_code):
             return {"model": blueprint.source}
         if reads:
             parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, Ranks())

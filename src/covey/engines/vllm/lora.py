@@ -45,6 +45,8 @@ def why_not_applicable(weights: Weights) -> str | None:
     """Why vLLM cannot apply the run's adapter, whatever the model, if it cannot."""
     if weights.adapted is None:
         return "the run trains no adapter"
+    if weights.is_resized:
+        return "the embeddings were resized"
     config, model = weights.adapted.active_peft_config, weights.model
     if used := next((key for key in _PEFT_EXTRAS if getattr(config, key, None)), None):
         return f"the adapter has {used}"
