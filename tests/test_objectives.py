@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import covey
 from covey import InputError, UserCodeError
+from covey.engines.draft import Draft
 from covey.objectives.advantages import ADVANTAGES
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import RECIPES
@@ -353,9 +354,11 @@ def test_a_recipe_given_over_a_run_folders_file_replaces_its_recipe(train):
     assert objective == load(recipe="gspo", objective={"kl": 0.5}).objective
 
 
-def test_the_sampler_is_still_checked_when_its_log_probs_are_the_old_ones(train):
-    result = train(objective={"old_logprobs": "sampler", "kl": 0.1, "kl_in": "reward"}, passes=2, dtype="bfloat16")
-    assert 0 < result.metrics[0]["sampler_gap"] < 0.05
+def test_the_sampler_is_still_checked_when_its_log_probs_are_the_old_ones(train, monkeypatch):
+    add = Draft.add
+    monkeypatch.setattr(Draft, "add", lambda self, token, logprob, *rest: add(self, token, logprob - 0.02, *rest))
+    result = train(objective={"old_logprobs": "sampler", "kl": 0.1, "kl_in": "reward"}, passes=2)
+    assert result.metrics[0]["sampler_gap"] == pytest.approx(0.02, abs=1e-5)
 
 
 @pytest.mark.parametrize(

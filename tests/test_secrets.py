@@ -24,7 +24,7 @@ KEYS = {
     "API_KEY_PROD": "Zebra-14",
     "db_password": 71230012,
 }
-PLAIN = {"required_keys": ["name", "age"], "think_token": "<think>", "target_key": "reference"}
+PLAIN = {"required_keys": ["name", "age"], "think_token": "<think>", "target_key": "reference", "max_tokens": "4096"}
 PLAIN |= {"answer_key": "want", "eos_token": "</s>", "most_tokens": 5, "site": "https://grader.test/v1/models"}
 GRADER = f"""
 def grader(completion, step, {", ".join(KEYS | PLAIN)}):

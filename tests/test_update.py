@@ -149,9 +149,10 @@ def test_pitfall_6_small_updates_survive_in_bfloat16():
     assert (start - layer.weight.float()).mean().item() == pytest.approx(1e-3, rel=0.1)
 
 
-def test_a_bfloat16_run_saves_updates_below_its_spacing(train, llama):
-    result = train(dtype="bfloat16", optimizer={"lr": 1e-6})
-    moved = stock.flat(stock.load(result.out / "model").parameters()) - stock.flat(stock.load(llama).parameters())
+def test_a_bfloat16_run_keeps_updates_below_its_spacing_in_its_master_weights(train, covey, llama):
+    result = train(dtype="bfloat16", optimizer={"lr": 1e-6}, keep_checkpoints=1)
+    covey("export", result.out, "--master-weights", "--out", "masters")
+    moved = stock.flat(stock.load("masters").parameters()) - stock.flat(stock.load(llama).parameters())
     assert moved.abs().median().item() == pytest.approx(1e-6, rel=0.1)
     assert result.metrics[0]["sampler_gap"] < 0.05
 
@@ -177,7 +178,7 @@ def test_pitfall_24_the_saved_model_is_the_trained_one(train, llama, dtype):
     result = train(steps=25, optimizer={"lr": 1e-2}, dtype=dtype)
     assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.3
     script = (
-        "import sys, torch, transformers as t; m = t.AutoModelForCausalLM.from_pretrained(sys.argv[1]);"
+        "import sys, torch, transformers as t; m = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype='float32');"
         "assert m.lm_head.weight is m.model.embed_tokens.weight;"
         "ids = t.AutoTokenizer.from_pretrained(sys.argv[1])('fig', return_tensors='pt').input_ids;"
         "torch.save(m(ids).logits[0, :-1].log_softmax(-1), sys.argv[2])"

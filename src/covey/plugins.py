@@ -93,7 +93,8 @@ def reference_to(thing: Any) -> str:
     module = sys.modules.get(getattr(thing, "__module__", ""))
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
         return f"<Python {getattr(thing, '__name__', type(thing).__name__)}>"
-    return f"{module.__name__}.{name}" if module.__package__ else f"{module.__file__}:{name}"
+    file = getattr(module, "__file__", None)
+    return f"{module.__name__}.{name}" if module.__package__ or not file else f"{file}:{name}"
 
 
 class Recalled(importlib.abc.MetaPathFinder, importlib.abc.Loader):

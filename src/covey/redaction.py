@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
 )
 # These also name columns and a tokenizer's tokens, so it depends on the value.
 _DOUBTFUL_NAME = re.compile(r"\b(key|token)s?\b|\b(auth|headers|pass|pat)$")
-_PLAIN_VALUE = re.compile(r"[A-Za-z][a-z_ ]{0,23}|[a-z]+/[a-z-]+|.{0,3}|.*[<>\[\]].*", re.DOTALL)
+_PLAIN_VALUE = re.compile(r"[A-Za-z][a-z_ ]{0,23}|[a-z]+/[a-z-]+|.{0,3}|\d{1,7}|.*[<>\[\]].*", re.DOTALL)
 _POINTER = re.compile(r"\b(env|file|path|name|column)$")  # says where a secret is
 _NUMERIC_SECRET = re.compile(r"password|passwd|api ?key")
 _OF_THE_DATA = ("columns", "when", "properties")  # their keys name columns, or the fields of a JSON schema
