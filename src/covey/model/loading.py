@@ -275,9 +275,9 @@ def generation_config_of(model: Any, stops: Stops) -> GenerationConfig:
     return stops.added_to(generation)
 
 
-def save(model: Any, stops: Stops, folder: Path) -> None:
-    """Writes a whole model, whose `generate` ends at the `stops`."""
-    model.generation_config = generation_config_of(model, stops)
+def save(model: Any, folder: Path, stops: Stops | None = None) -> None:
+    """Writes a whole model, whose `generate` also ends at any `stops`."""
+    model.generation_config = generation_config_of(model, stops or Stops(frozenset()))
     with quietly():
         model.save_pretrained(folder)
     open_like(folder / "config.json", "model*.safetensors")

@@ -144,7 +144,7 @@ class Weights:
         """Writes the model or the adapter in the run's dtype, so that it scores as the model that was evaluated."""
         with swapped(dict(self._rounded(trained_only=self.adapted is not None))):
             if self.adapted is None:
-                save(self.model, self._stops, folder)
+                save(self.model, folder, self._stops)
             else:
                 active = [self.adapted.active_adapter]
                 base = self._source if isinstance(self._source, str) else self.model.name_or_path

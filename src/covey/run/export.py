@@ -97,7 +97,7 @@ def _write(
     draft = out.with_name(f"{out.name}.partial")
     try:
         shutil.rmtree(draft, ignore_errors=True)
-        save(model, blueprint.stops, draft)
+        save(model, draft, blueprint.stops)
         (processor_of(blueprint, None, {}) if blueprint.sees_images else blueprint.tokenizer).save_pretrained(draft)
         draft.replace(out)
     except OSError as error:

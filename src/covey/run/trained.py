@@ -88,7 +88,7 @@ class Trained:
             )
         vision = build(Vision, stored["vision"])
         lora = stored["lora"] and build(Lora, stored["lora"])
-        blueprint = self._blueprint(checkpoint, model, stored["tokenizer"], lora and lora.start, remote_code)
+        blueprint = self._blueprint(checkpoint, model, stored["tokenizer"], lora.start if lora else None, remote_code)
         weights = Weights(blueprint, Setup(torch.device("cpu"), torch.float32, lora, stored["quantize"], vision))
         has_new_rows = weights.trains_embeddings or blueprint.adapter or (lora and lora.start)
         if blueprint.base_rows and not has_new_rows:
