@@ -105,7 +105,7 @@ class Restorer:
 
     def _mapping(self, value: dict[str, Any], kind: Any, place: str) -> dict[str, Any]:
         kinds = {each.name: each.type for each in getattr(kind, "fields", ())}
-        restored = {}
+        restored: dict[str, Any] = {}
         for key, item in value.items():
             if item is None:
                 if _is_real_null(key, value, kinds.get(key), place):
