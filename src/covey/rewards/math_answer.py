@@ -104,24 +104,24 @@ def _formulas(text: str) -> list[_Value]:
     for box in _BOX.finditer(text):
         body = _unboxed(box[0])
         if body.strip(" .{}"):  # an empty one only quotes the instructions
-            values.append(_Value(body, *box.span(), "boxed"))
+            values.append(_Value(body, box.start(), box.end(), "boxed"))
     rest = _BOX.sub(lambda box: "\0" * len(box[0]), text)
 
     def take_delimited(found: regex.Match[str]) -> str:
         if "\0" not in found[0]:
             if _PROSE.search(_COMMAND.sub("+", found["body"])) and "\\" not in found["body"]:
-                return found[0]
-            values.append(_Value(found["body"], *found.span(), "delimited"))
+                return str(found[0])
+            values.append(_Value(found["body"], found.start(), found.end(), "delimited"))
         return "\0" * len(found[0])
 
     for found in _UNDELIMITED.finditer(_DELIMITED.sub(take_delimited, rest)):
         if regex.search(r"\d|\\[A-Za-z]", found["body"]):
-            values.append(_Value(found["body"], *found.span(), "plain"))
+            values.append(_Value(found["body"], found.start(), found.end(), "plain"))
     return sorted(values, key=lambda value: value.start)
 
 
 def _unboxed(text: str) -> str:
-    return _BOX.sub(lambda box: _unboxed(box.captures("body")[-1]), text)
+    return str(_BOX.sub(lambda box: _unboxed(box.captures("body")[-1]), text))
 
 
 def _letters(text: str) -> list[_Value]:
@@ -131,10 +131,10 @@ def _letters(text: str) -> list[_Value]:
         body = regex.sub(r"\\[A-Za-z]+|\\ |[{}(*]|(?i:answer:|option)", " ", _unboxed(box[0])).strip()
         listed = regex.match(r"(?:([A-Ja-j])\b\)?(?:\s*(?:,|/|or\b|and\b)\s*)*)+(?=$|[\s:.)])", body)
         if listed:
-            values += [_Value(letter.upper(), *box.span(), "boxed") for letter in listed.captures(1)]
+            values += [_Value(letter.upper(), box.start(), box.end(), "boxed") for letter in listed.captures(1)]
     rest = _BOX.sub(lambda box: "\0" * len(box[0]), text)
     rest = rest.upper() if len(rest.strip("(). ")) == 1 else rest
-    values += [_Value(found["body"], *found.span(), "plain") for found in _LETTER.finditer(rest)]
+    values += [_Value(found["body"], found.start(), found.end(), "plain") for found in _LETTER.finditer(rest)]
     return sorted(values, key=lambda value: value.start)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +27,7 @@ _TEXT = r"\\(?:text\w*|mathrm|mbox)\s*"
 _UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|in|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th)"  # other short words may be variables
 _UNIT_WORD = rf"(?:{_UNIT}|a|(?!(?:{FUNCTIONS}|and|not|pct)\b)[A-Za-z]{{3,}})"
 # In order, each a pattern and its replacement.
-_REWRITES = (
+_REWRITES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
     (r"\\?\$|\\[()\[\]](?<!\\\\.)|\\displaystyle|(?<=\\pi)\{\}|(?<=\\infty)\{\}|\^\s*\{?\\circ\}?", ""),
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
