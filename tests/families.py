@@ -82,7 +82,7 @@ def _tagged(special=(), added=()):
     return Family(TAGS, ("<turn>", *special), added, *THINK, "", "{}<end>", call, ())
 
 
-def _harmony(template):
+def _harmony(template, ends):
     return Family(
         template,
         special=tuple(f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "call", "return")),
@@ -92,7 +92,7 @@ def _harmony(template):
         skipping="",
         answer="<|channel|>final<|message|>{}<|return|>",
         call='<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":2}<|call|>',
-        ends=("<|return|>", "<|call|>"),
+        ends=ends,
     )
 
 
@@ -106,8 +106,8 @@ FAMILIES = {
     "plain-tags": _tagged(),
     "added-tags": _tagged(added=THINK),
     "special-tags": _tagged(special=THINK),
-    "channels": _harmony(CHANNELS),
-    "gpt-oss": _harmony("gptoss"),
+    "channels": _harmony(CHANNELS, ends=("<|return|>",)),  # as gpt-oss's first generation config
+    "gpt-oss": _harmony("gptoss", ends=("<|return|>", "<|call|>")),
     "qwen3": Family(
         "qwen3",
         special=_CHATML,

@@ -25,7 +25,7 @@ class ReasoningFormat:
     opening: str = "<think>\n"
     closing: str = "\n</think>\n\n"  # all between the reasoning and the answer, which closes it when it is forced
     turn_header: str = ""  # what opens an assistant's turn, before either
-    has_message_key: bool = False  # whether the template reads a message's reasoning from one of `REASONING_KEYS`
+    is_inline: bool = True  # whether the template shows a message's reasoning only if that is within its content
     switch: str | None = None  # the template's variable that turns thinking off when it is false
 
     @classmethod
@@ -39,12 +39,15 @@ class ReasoningFormat:
             header = header.partition(tag)[0] if header.partition(tag)[0].strip() else header
         start = max((tag.start() for tag in TAG.finditer(header)), default=0)  # past the end of the user's turn
         call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": {}}}
+        has_key = _REASONING in written + render([reply | {"content": "", "tool_calls": [call]}])
+        inline = render([{"role": "assistant", "content": f"{opening}{_REASONING}{closing}{_ANSWER}"}])
+        is_dropped = _ANSWER in inline and _REASONING not in inline
         switches = (name for name in _SWITCHES if render([], **{name: True}) != render([], **{name: False}))
         return cls(
             opening,
             closing,
             turn_header=header[start:].strip(),
-            has_message_key=_REASONING in written + render([reply | {"content": "", "tool_calls": [call]}]),
+            is_inline=not (has_key or is_dropped),
             switch=next(switches, None),
         )
 

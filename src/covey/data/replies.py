@@ -45,6 +45,12 @@ class ReplyParser:
         self._prompt_end = lru_cache(_PROMPTS_CACHED)(self._decode_prompt_end)
         self._token_text = cache(lambda token: tokenizer.decode([token]))
 
+    @property
+    def call_end(self) -> str | None:
+        """The tag with which a call ends the turn, as gpt-oss's `<|call|>`. Generation configs may not list it."""
+        end = self._calls.layout.end if self._calls and self.format.has_channels else ""
+        return end if end not in ("", self.format.closing_tag) else None
+
     def prompt_state(self, prompt: tuple[int, ...]) -> PromptState:
         """Whether the prompt has opened the reply's reasoning, has closed it already, or leaves that to the model."""
         text, form = self._prompt_end(prompt), self.format

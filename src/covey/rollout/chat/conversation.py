@@ -65,8 +65,8 @@ class Conversation:
         """Cancelling the future withdraws the question."""
         desk, question = self.desk, replace(question, template_args=self.template_args | question.template_args)
         question = replace(question, messages=self._history.with_omitted_reasoning(question.row)["prompt"])
-        if desk.template.end_strings and not question.sampling.ignore_eos:
-            stop = tuple(dict.fromkeys((*question.sampling.stop, *desk.template.end_strings)))
+        if (ends := self._end_strings(question)) and not question.sampling.ignore_eos:
+            stop = tuple(dict.fromkeys((*question.sampling.stop, *ends)))
             question = replace(question, sampling=replace(question.sampling, stop=stop))
         call = forced_call(desk.template, question.tools, question.tool_choice, question.one_call)
         desk.vocabulary.guide(call.sampling(question.sampling) if call else question.sampling)
@@ -119,6 +119,13 @@ class Conversation:
         if len(text) > MOST_CHARACTERS * self.desk.context:
             raise self._too_long()
         return self._history.context(row, text, self._pictured(question))
+
+    def _end_strings(self, question: Question) -> tuple[str, ...]:
+        """What ends a turn although it is no end token."""
+        template, end = self.desk.template, self.desk.template.replies.call_end
+        if end and question.reads_calls and template.ids(end)[-1] not in self.desk.vocabulary.end_tokens:
+            return (*template.end_strings, end)
+        return template.end_strings
 
     def _pictured(self, question: Question) -> tuple[int, ...] | None:
         """The ids of the opening, if the question has images."""

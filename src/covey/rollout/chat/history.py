@@ -50,6 +50,7 @@ class History:
 
     def __init__(self, template: Template, vocabulary: Vocabulary, appends: bool) -> None:
         self._template, self._vocabulary, self._appends = template, vocabulary, appends
+        self._ends = vocabulary.end_tokens | set(template.ids(end)[:1] if (end := template.replies.call_end) else ())
         self._known: OrderedDict[bytes, _Known] = OrderedDict()  # by the messages up to a reply
         self._reasoned: dict[bytes, set[bytes]] = {}  # the keys of the replies that have reasoning, by `said`
         self._held, self._lock = 0, threading.Lock()
@@ -111,7 +112,7 @@ class History:
         ids = self._template.ids(self._template.after_end_string(known.tokens, rest))
         if self._template.embedded and max(ids, default=0) >= self._template.embedded:
             return None  # so that `encode` refuses it
-        is_closed = ids[:1] == [known.tokens[-1]] and ids[0] in self._vocabulary.end_tokens
+        is_closed = ids[:1] == [known.tokens[-1]] and ids[0] in self._ends
         has_other_end = known.tokens[-1] in self._vocabulary.end_tokens and not is_closed
         if has_other_end and self._template.replies.format.has_channels and not self._appends:
             return None  # gpt-oss ends an answer with <|return|>, which its template never shows it again
@@ -136,14 +137,14 @@ class History:
             return None, False
         if not (found and has_calls):
             return rest if found else None, _REASONING_MARK in before
-        ends = [rest.find(self._vocabulary.text([end], special=True)) for end in self._vocabulary.end_tokens]
+        ends = [rest.find(self._vocabulary.text([end], special=True)) for end in self._ends]
         end = min((end for end in ends if end >= 0), default=None)
         return None if end is None else rest[end:], _REASONING_MARK in before
 
     def _for_template(self, row: Row) -> Row:
         """A template with no key for reasoning expects it within the content of earlier turns."""
         form = self._template.replies.format
-        if form.has_message_key:
+        if not form.is_inline:
             return row
         messages = list(row["prompt"])
         for at, message in enumerate(messages[:-1]):

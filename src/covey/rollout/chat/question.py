@@ -6,12 +6,15 @@ from typing import Any
 
 from covey import parts
 from covey.data.messages import standard_messages, standard_tool
+from covey.data.reasoning import REASONING_KEYS
 from covey.engines.base import Completion, Sampling
 from covey.errors import InputError, brief
 from covey.records import Message, Reply, Row
 from covey.rollout.chat.signatures import described
 
 Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
+
+_BLANK = " "
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,14 @@ def messages_of(given: Any) -> list[Message]:
         raise InputError(f"messages must be a list with at least one message, not {brief(given)}.")
     if isinstance(given[0], str):
         raise InputError("messages holds text. If that is a row's prompt, `data.chat: true` makes it a message.")
-    return standard_messages(given, strict=True)
+    messages = standard_messages(map(_with_empty_reasoning_kept, given), strict=True)
+    return [each | {"reasoning_content": ""} if each.get("reasoning_content") == _BLANK else each for each in messages]
+
+
+def _with_empty_reasoning_kept(message: Any) -> Any:
+    """An empty reasoning asks for none, unlike an omitted one, but `standard_messages` would drop it."""
+    given = [message.get(key) for key in REASONING_KEYS] if isinstance(message, Mapping) else []
+    return {**message, "reasoning_content": _BLANK} if "" in given and not any(given) else message
 
 
 def _schema(tool: Callable[..., Any] | Mapping[str, Any]) -> dict[str, Any]:
