@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from covey.data.feed import Feed, Place
@@ -121,4 +121,4 @@ def _trajectory(plain: dict[str, Any]) -> Trajectory:
     ]
     reply = Reply(**plain["reply"]) if plain.get("reply") else None  # format 1 has none
     replies = [Reply(**each) for each in plain.get("replies", ())]
-    return Trajectory(**plain | {"transcripts": transcripts, "reply": reply, "replies": replies})
+    return replace(Trajectory(**plain), transcripts=transcripts, reply=reply, replies=replies)
