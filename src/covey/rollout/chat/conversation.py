@@ -100,7 +100,7 @@ class Conversation:
             orders.clear()  # they refer to the future, and the cycle would keep the messages until a full collection
 
         orders = [
-            Order(request, done=partial(done, at), drew=stream and partial(stream.drew, at), failed=failed)
+            Order(request, done=partial(done, at), drew=partial(stream.drew, at) if stream else None, failed=failed)
             for at, request in enumerate(requests)
         ]
         desk.pending.add(future)
