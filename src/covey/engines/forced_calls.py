@@ -57,10 +57,7 @@ class _Writer:
         """The text with which every such reply begins, and the grammar of the rest."""
         layout, body = self._layout, self._layout.body
         header = (body.before_name if isinstance(body, Whole) else "") + NAME + body.after_name
-        lead = layout.lead
-        if tag := re.match(rf"\s*{re.escape(self._template.replies.format.closing_tag)}\s*", lead):
-            lead = lead[tag.end() :]
-        first = lead + layout.marker + layout.begin + header
+        first = layout.lead + layout.marker + layout.begin + header
         opening = first if is_named else first.partition(NAME)[0]
         # A tagged call's last argument is followed by the white space that the closing begins with.
         padding = _trailing_space(body.after_name) if isinstance(body, Tagged) else ""
