@@ -66,12 +66,12 @@ def train(train):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env=None, log=None):
+def serving(model, *flags, env=None, log=None, context=512):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", "covey", "serve", "--model", model, "--port", str(port), "--dtype", "float32"]
-    command += ["--engine", "vllm", "--engine.enforce-eager", "--engine.max-model-len", "512", *flags]
+    command += ["--engine", "vllm", "--engine.enforce-eager", "--engine.max-model-len", str(context), *flags]
     inherited = {name: value for name, value in os.environ.items() if name != "VLLM_ENABLE_V1_MULTIPROCESSING"}
     process = subprocess.Popen(command, env=inherited | (env or {}), start_new_session=True, stdout=log, stderr=log)
     process.url = f"http://127.0.0.1:{port}"
@@ -407,7 +407,7 @@ def thinker(tmp_path_factory):
 @pytest.mark.parametrize("is_server", [False, True])
 def test_sgd_steps_with_a_budget_a_grammar_after_the_reasoning_and_forced_calls(train, thinker, is_server):
     start, tokenizer = thinker
-    with serving(start, "--engine.max-model-len", "2048") if is_server else contextlib.nullcontext() as server:
+    with serving(start, context=2048) if is_server else contextlib.nullcontext() as server:
         engine = {"url": server.url, "start_timeout": 600} if server else HERE
         thinkers.assert_budget_holds(train, start, tokenizer, engine=engine)
         thinkers.assert_grammar_follows_the_reasoning(train, start, tokenizer, engine=engine)

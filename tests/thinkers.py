@@ -48,7 +48,7 @@ def calling(style, generation=""):
     """A chat template that writes tool calls in one of the `STYLES`."""
     before, each, after = STYLES[style]
     return (
-        "{{ tools | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.tool_calls %}"
+        "{{ (tools or []) | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.tool_calls %}"
         f"{before}{{% for c in m.tool_calls %}}{{% set f = c.function %}}{each}{{% endfor %}}{after}"
         "{% endif %}<end>{% endfor %}{% if add_generation_prompt %}<assistant>"
         f"{{{{ {generation!r} }}}}{{% endif %}}"
