@@ -165,9 +165,9 @@ def test_a_stream_is_read_lazily_and_starts_again_when_it_ends(plan):
     endless = plan(data=({"prompt": "ab"[n % 2]} for n in numbers), steps=40, shuffle=False)
     assert (endless.prompts.size, bool(endless.prompts), drawn(endless, 40)) == (None, True, "ab" * 80)
     assert next(numbers) == 160
-    text = "abcde" * 30
+    text = "xy" + "abcde" * 30
     for stream in (iter(letters(text)), datasets.Dataset.from_list(letters(text)).to_iterable_dataset()):
-        assert drawn(plan(data={"path": stream, "holdout": 2}, steps=1, shuffle=False), 74) == text[2:] * 2
+        assert drawn(plan(data={"path": stream, "holdout": 2}, steps=1, shuffle=False), 75) == text[2:] * 2
     shuffled = drawn(plan(data=iter(letters("abcdefgh")), steps=2), 2)
     assert "".join(sorted(shuffled)) == "abcdefgh" != shuffled
 

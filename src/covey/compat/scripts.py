@@ -84,7 +84,11 @@ def loaded(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords
             keywords.setdefault("device_map", {"": place})
         with loading.reading("model", source), loading.quietly():
             model = kind.from_pretrained(blueprint.source, **{"trust_remote_code": remote_code, **keywords})
-        source = loaded_onto(model, blueprint.adapter, "model") if blueprint.adapter else model
+        source = (
+            loaded_onto(blueprint.with_resized_embeddings(model), blueprint.adapter, "model")
+            if blueprint.adapter
+            else model
+        )
     for module in source.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference, for good
             module.support_avx512bf16_for_cpu = False

@@ -185,7 +185,7 @@ class Blueprint:
     ) -> Any:
         """The model without its adapter. With `exact`, in no less precision than it was stored in. Dropout is off."""
         if not isinstance(self.source, str):
-            return self._resize(_without_peft(self.source)).to(device).eval()
+            return self.with_resized_embeddings(_without_peft(self.source)).to(device).eval()
         options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": self.remote_code}
         options["use_kernels"] = False  # those from the hub are chosen for inference, and may have no backward pass
         options["dtype"] = torch.float32 if exact and self.config.dtype in (torch.float32, torch.float16) else dtype
@@ -202,10 +202,11 @@ class Blueprint:
         for module in model.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference, for good
                 module.support_avx512bf16_for_cpu = False
-        model = self._resize(model)
+        model = self.with_resized_embeddings(model)
         return (model if "device_map" in options else model.to(device)).eval()
 
-    def _resize(self, model: Any) -> Any:
+    def with_resized_embeddings(self, model: Any) -> Any:
+        """Gives a model that was loaded from the source's files as many embeddings as its adapter has."""
         if self.base_rows:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 model.resize_token_embeddings(self.embedded, mean_resizing=False)
