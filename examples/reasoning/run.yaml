@@ -3,11 +3,11 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   path: sums.csv
   holdout: 32
-  system: Work it out, then give only the number.
+  system: Work it out, then give the answer.
   response_prefix: "<think>\n"  # a reasoning model opens its reasoning itself, and needs no such line
 rewards: [math]
 steps: 12
 eval_every: 4
-sampling: {max_tokens: 36, thinking_budget: 20, regex: "[0-9]{1,3}"}
+sampling: {max_tokens: 48, thinking_budget: 20, regex: "The answer is [0-9]{2}"}
 eval_sampling: {temperature: 0}
-optimizer: {lr: 1e-5}
+optimizer: {lr: 2e-5}
