@@ -138,6 +138,11 @@ def test_an_evaluation_in_which_everything_failed_has_no_mean_and_no_pass(train)
     assert not line.keys() & {"eval_reward", "eval_rewards/graded/mean"}
 
 
+def test_a_penalty_that_fails_wherever_it_would_bite_gives_no_perfect_mean(train):
+    line = evaluated(train, [[0, 0, -1, -1]], failing={2, 3})
+    assert not line.keys() & {"eval_reward", "eval_rewards/graded/mean"}
+
+
 def test_errors_that_persist_stop_the_run_with_the_traceback(train, tmp_path):
     def broken(step):
         return 1 / (step == 1)

@@ -178,7 +178,8 @@ def test_pitfall_24_the_saved_model_is_the_trained_one(train, llama, dtype):
     result = train(steps=25, optimizer={"lr": 1e-2}, dtype=dtype)
     assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.3
     script = (
-        "import sys, torch, transformers as t; m = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype='float32');"
+        "import sys, torch, transformers as t;"
+        "m = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype='float32');"
         "assert m.lm_head.weight is m.model.embed_tokens.weight;"
         "ids = t.AutoTokenizer.from_pretrained(sys.argv[1])('fig', return_tensors='pt').input_ids;"
         "torch.save(m(ids).logits[0, :-1].log_softmax(-1), sys.argv[2])"

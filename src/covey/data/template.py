@@ -93,7 +93,7 @@ class Template:
             start = start.rstrip() if is_trimmed else start
         context = self.ids(before_reply(self.render(row | {"prompt": row["prompt"][:-1]}), form))
         whole = self.replies.parse(tuple(context), self.controls.encode_continuation(start + text), (), tools)
-        return replace(whole, reasoning_tokens=sampled.reasoning_tokens)
+        return replace(whole, reasoning_tokens=sampled.reasoning_tokens, answer_tokens=sampled.answer_tokens)
 
     def after_end_string(self, sampled: Sequence[int], rest: str) -> str:
         """`rest` is what the template writes after a reply. Gives the part that the model has not written itself."""

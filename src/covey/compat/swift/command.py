@@ -63,7 +63,7 @@ def _only_command(outcome: Outcome, verb: str) -> tuple[Command, list[str]]:
                 f"{each.where} starts with a flag, but bash has ended the command of {before.where} by then. Look "
                 "above it for a comment, a blank line, a missing `\\` or a space after a `\\`."
             )
-    found = [(each, words) for each in commands if (words := _after(verb, each.words)) is not None]
+    found = [(each, rest) for each in commands if (rest := _after(verb, each.words)) is not None]
     if not found:
         reason = f", since it stops at {outcome.stop}" if outcome.stop else ""
         raise InputError(f"it runs no `swift {verb}` command{reason}.")
