@@ -226,6 +226,11 @@ CASES = {
         ("3x - y + 13 = 0", ["\\boxed{3x - y = -13}"], ["The line is 3x + 4y + 14 = 0."]),
         ("x^2 + 1", ["The answer is x^2 + 1.", "It is x² + 1.", "x**2 + 1"], ["It is x^3 + 1."]),
     ],
+    "products of variables, and MATH's dollars": [
+        ("xyz+1", [r"\boxed{xyz+1}", r"\boxed{1 + xyz}"], [r"\boxed{1}"]),
+        ("a^2 + b^2 - abc", [r"\boxed{a^2+b^2-abc}"], [r"\boxed{a^2+b^2}"]),
+        (r"\$32,\!348", [r"\boxed{32348}"], [r"\boxed{32}", r"\boxed{348}"]),
+    ],
     "tags": [
         ("8", ["<answer>8", "<answer> 8 </answer> of 9"], ["<think>So <answer>8</answer>", "<think>8</think>"]),
         ("8", [], ["<think><answer>8</answer></think>9", "<think>It could be \\boxed{8}, but"]),

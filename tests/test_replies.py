@@ -48,6 +48,9 @@ def gist(reply):
         ("", "<think></think>12", ("", "12", True, [])),
         ("", "<think>is it 18, but", ("is it 18, but", "", False, [])),
         ("", "Okay. <think>is it 18", ("is it 18", "", False, [])),
+        ("", "Sure, <think>Maybe 40, but", ("Maybe 40, but", "", False, [])),
+        ("", "<think>a</think>Again: <think> or 40? No</think> 22", ("a\n\nor 40? No", "Again:  22", True, [])),
+        ("", "<think>a</think>or 40? No</think> 22", ("a\n\nor 40? No", "22", True, [])),
         ("", "hm</think>12", ("hm", "12", True, [])),
         ("", "<think>a</think><think>b</think>12", ("a\n\nb", "12", True, [])),
         ("", "<think>a</think>11\n<think>or 18", ("a\n\nor 18", "", False, [])),
@@ -71,7 +74,6 @@ def test_reasoning_between_tags(name, prompt_end, text, want):
 @pytest.mark.parametrize(
     "answer",
     [
-        "Open with <think> and go on.",
         "Use `<think></think>` first.",
         'End on "</think>".',
         "So:\n```\n<think>\nhm\n```",
@@ -80,6 +82,25 @@ def test_reasoning_between_tags(name, prompt_end, text, want):
 def test_a_quoted_tag_is_text(answer):
     assert gist(parsed("plain-tags", answer)) == (None, answer, True, [])
     assert gist(parsed("added-tags", f"<think>a</think>{answer}")) == ("a", answer, True, [])
+
+
+def test_an_opening_tag_that_is_used_as_a_word_is_text_unless_it_is_a_token():
+    assert parsed("plain-tags", "Open with <think> and go on.").is_closed
+    assert not parsed("added-tags", "Open with <think> and go on.").is_closed
+
+
+@pytest.mark.parametrize(
+    ("prompt", "state"),
+    [
+        ("Assistant: <think>Okay,", "open"),
+        ("Let me solve this.\n<think>", "open"),
+        ("Think inside <think> tags. What is 2 + 2?", "absent"),
+        ("Begin with `<think>`. What is 2 + 2?", "absent"),
+    ],
+)
+def test_a_text_prompt_opens_the_reasoning_unless_it_only_mentions_the_tag(prompt, state):
+    template = template_of("added-tags")
+    assert template.replies.prompt_state(template.encode({"prompt": prompt})) == state
 
 
 def test_a_tag_in_a_call_is_an_argument():

@@ -55,6 +55,14 @@ def reply_to(template, row, text):
     return reply.reasoning, reply.text
 
 
+@pytest.mark.parametrize("start", ["Let me solve this step by step.\n<think>", "Let me think: <think>"])
+def test_a_preamble_before_started_reasoning_is_no_answer(family, start):
+    template, _, _, closing = family
+    assert "</think>" not in template.render(started(start))
+    assert reply_to(template, started(start), " maybe 40")[1] == ""
+    assert reply_to(template, started(start), f" maybe 40{closing}22")[1] == "22"
+
+
 def test_started_reasoning_stays_open(family):
     template, header, opening, closing = family
     tagged = "<think>\n" if "<think>" in opening else opening

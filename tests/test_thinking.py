@@ -52,10 +52,10 @@ class Speaker:
         prompt = self.template.encode({"prompt": [{"role": "user", "content": text}], "chat_template_kwargs": switches})
         return [Request(prompt, Sampling(**{"max_tokens": 90} | sampling), (0, at)) for at in range(count)]
 
-    def says(self, text, **sampling):
+    def says(self, text, may_call=False, **sampling):
         """The greedy reply, with its forced tokens in brackets."""
         streamed, done = [], []
-        (request,) = self.requests(text, temperature=0, **sampling)
+        request = replace(self.requests(text, temperature=0, **sampling)[0], may_call=may_call)
         self.engine.serve(Orders([Order(request, done.append, streamed.append)], is_open=False), lambda _: None)
         assert streamed == done[0].tokens
         pieces = zip(map(self.tokenizer.decode, done[0].tokens), done[0].mask, strict=True)
@@ -90,6 +90,18 @@ def test_reasoning_that_the_model_opens_is_closed_at_the_budget(name):
     assert speaker.says("x", thinking_budget=0).startswith(f"{opening}[{closing}]")
     assert speaker.says("x", thinking_budget=30) == speaker.says("x")
     assert speaker.says("y", thinking_budget=1) == "NO<end>"
+
+
+def test_a_spent_budget_leaves_the_channel_to_a_model_that_may_call_a_tool():
+    said = fitted("channels").says("x", may_call=True, thinking_budget=4)
+    assert said.startswith(f"{ANALYSIS}{THOUGHT[:4]}[<|end|><|start|>assistant]")
+
+
+def test_length_rewards_count_forced_tokens(train, tmp_path):
+    start = thinkers.save(tmp_path / "start", thinkers.tokenizer(OPENED, TAGS), {})
+    sampling = {"max_tokens": 20, "thinking_budget": 4, "ignore_eos": True}
+    line = train(model=start, sampling=sampling, rewards=[{"use": "soft_overlong", "cache_len": 4}]).metrics[0]
+    assert (line["reward"], line["completions/min_length"]) == (-1, 20)
 
 
 @pytest.mark.parametrize("name", ["text", "special"])

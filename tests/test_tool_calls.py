@@ -12,28 +12,11 @@ from hypothesis import strategies as st
 
 from covey.data.calls import Call, CallFormat, Parsed, spelt_out
 from covey.data.template import Template
+from tests import thinkers
 from tests.tiny import byte_tokenizer
 
-EACH = "{% for k, v in f.arguments.items() %}"
-BARE = "{{ v if v is string else v | tojson }}"
-COMMA = "{{ '' if loop.last else ', ' }}"
 OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
-# What comes before the calls, each call, and what comes after them.
-STYLES = {
-    "object": ("", "<call>\n" + OBJECT + "\n</call>", ""),
-    "list": ("[CALLS][", OBJECT + COMMA, "]"),
-    "unmarked": ("", OBJECT, ""),
-    "named": ("<calls>", "<call>{{ f.name }}<args>{{ f.arguments | tojson }}</call>", "</calls>"),
-    "xml": ("", "<call><fn={{ f.name }}>\n" + EACH + "<p={{ k }}>\n" + BARE + "\n</p>\n{% endfor %}</fn></call>", ""),
-    "pairs": ("", "<call>{{ f.name }}" + EACH + "<k>{{ k }}</k><v>" + BARE + "</v>{% endfor %}</call>", ""),
-    "python": ("<call>[", "{{ f.name }}(" + EACH + "{{ k }}={{ v | tojson }}" + COMMA + "{% endfor %})" + COMMA, "]"),
-    "braces": (
-        "",
-        "<call>{{ f.name }}{{ '{' }}" + EACH + "{{ k }}:{{ '<q>' ~ v ~ '<q>' if v is string else v | tojson }}"
-        f"{COMMA}{{% endfor %}}}}</call>",
-        "",
-    ),
-}
+STYLES = thinkers.STYLES | {"list": ("[CALLS][", OBJECT + thinkers.COMMA, "]"), "unmarked": ("", OBJECT, "")}
 KINDS = {"text": "string", "code": "string", "n": "integer", "x": "number", "on": "boolean", "items": "array"}
 PARAMETERS = {"type": "object", "properties": {k: {"type": v, "description": "It."} for k, v in KINDS.items()}}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": PARAMETERS}}]

@@ -161,6 +161,7 @@ class Trajectory:
     notes: dict[str, Any] = field(default_factory=dict)  # from an episode to the rewards; neither logged nor stored
     failures: dict[str, str] = field(default_factory=dict)  # by reward, or `EPISODE_KEY`: why it has no score
     reward_notes: dict[str, str] = field(default_factory=dict)  # by the same keys: a judge's reasons, or a traceback
+    forced: int = 0  # tokens that covey wrote for the model, such as the tags that close its reasoning
     reply: Reply | None = None  # the last one; None where nothing was parsed, as for a response from the data
     replies: list[Reply] = field(default_factory=list)  # of an episode: one for each turn
     undivided_messages: list[Message] | None = None  # of an episode: with the reasoning within `content`; not stored
@@ -173,6 +174,11 @@ class Trajectory:
     @property
     def tokens(self) -> list[int]:
         return [transcript.tokens[at] for transcript in self.transcripts for at in transcript.sampled]
+
+    @property
+    def length(self) -> int:
+        """The tokens that count against `max_tokens`: those sampled, and those forced."""
+        return len(self.tokens) + self.forced
 
     @property
     def truncated(self) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from covey.control_tokens import ControlTokens, cut_at, unescape
 from covey.data.calls import CallFormat, Parsed
 from covey.data.reasoning import REASONING_KEYS, ReasoningFormat
-from covey.data.splitting import Parts, split_at_tags, split_channels
+from covey.data.splitting import Parts, is_a_word, split_at_tags, split_channels
 from covey.records import Reply
 
 PromptState = Literal["open", "closed", "absent"]  # of the reasoning, where the prompt ends
@@ -59,9 +59,10 @@ class ReplyParser:
             if opened > closed:
                 return "open"
             return "closed" if (form.answer_header in text if form.has_channels else closed >= 0) else "absent"
-        # Without a turn to go by, the tags may only be mentioned, as in "Think inside <think> tags."
-        line, after = text[:opened].rpartition("\n")[2], text[opened + len(form.opening_tag) :]
-        if opened > closed and not (line.strip() and after.strip()):
+        # Without a turn to go by, the tags may only be mentioned.
+        before, after = text[:opened], text[opened + len(form.opening_tag) :]
+        is_quoted = bool(before and after) and before[-1] == after[0] and after[0] in "`'\""
+        if opened > closed and not (is_quoted or is_a_word(before, after)):
             return "open"
         return "closed" if text.rstrip().endswith(form.closing_tag) else "absent"
 
@@ -138,7 +139,7 @@ class ReplyParser:
         if form.has_channels:
             header = {"open": form.opening_tag, "closed": form.answer_header, "absent": ""}[state]
             return split_channels(text, form, header, calls)
-        return split_at_tags(text, form, state == "open", calls)
+        return split_at_tags(text, form, state == "open", calls, is_token=self._closing_token is not None)
 
     def _parse_calls(self, parts: Parts, tools: Sequence[dict[str, Any]]) -> Parsed:
         """The calls outside the reasoning, and the text around them."""

@@ -23,10 +23,11 @@ class Parts:
     calls: list[str] = field(default_factory=list)  # of a model with channels: its messages to tools
 
 
-def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFormat | None) -> Parts:
+def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFormat | None, is_token: bool) -> Parts:
     """For reasoning between two tags. `is_open` says that the prompt wrote the first.
 
-    Outside the reasoning, a tag in a tool call, in code or in mid-sentence is only quoted.
+    Outside the reasoning, a tag in a tool call, in code or in quotation marks is text. So is an opening tag that is
+    used as a word and never closed, unless the tokenizer has it as a token (`is_token`).
     """
     opening, closing = form.opening_tag, form.closing_tag
     if not (is_open or opening in text or closing in text):
@@ -34,7 +35,7 @@ def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFo
     marks = re.compile("|".join(re.escape(each) for each in (opening, closing, _FENCE, calls and calls.marker) if each))
     parts, outside = Parts(), list[str]()
     start = at = 0  # where the present stretch of text starts, and how far it has been read
-    is_code = False
+    is_code, last_closing = False, text.rfind(closing)
     while True:
         if is_open:
             end = text.find(closing, start)
@@ -60,10 +61,10 @@ def split_at_tags(text: str, form: ReasoningFormat, is_open: bool, calls: CallFo
                 calls = None  # one unreadable call voids the others, so none need be read again
         elif is_code or _is_quoted(before, text[at : at + _LOOK_AROUND]):
             continue
-        elif found[0] == opening and _ends_a_sentence(before):
+        elif found[0] == opening and (is_token or last_closing >= at or not is_a_word(before, text[at : at + 2])):
             outside.append(text[start : found.start()])
             start, is_open = at, True
-        elif found[0] == closing and (not parts.reasoning or _ends_a_sentence(before) or text.startswith("\n", at)):
+        elif found[0] == closing:
             parts.reasoning.append(text[start : found.start()])  # models leave the opening tag out, or close twice
             start = parts.reasoning_end = at
 
@@ -114,6 +115,6 @@ def _is_quoted(before: str, after: str) -> bool:
     return (left.count("`") % 2 == 1 and "`" in right) or (left.endswith(('"', "'")) and right.startswith(left[-1]))
 
 
-def _ends_a_sentence(text: str) -> bool:
-    line = text.rpartition("\n")[2].rstrip()
-    return not line or line.endswith((".", "!", "?", ">", "。"))
+def is_a_word(before: str, after: str) -> bool:
+    """Whether a tag between these is only mentioned, as in "Think inside <think> tags." """
+    return bool(re.search(r"\w,? $", before[-3:]) and re.match(r" [a-z]|[.,;:]", after))

@@ -4,6 +4,7 @@ import re
 
 from covey.data.messages import text_of
 from covey.data.reasoning import REASONING_KEYS, ReasoningFormat
+from covey.data.splitting import is_a_word
 from covey.errors import InputError
 from covey.records import Message, Row
 
@@ -37,10 +38,20 @@ def started_reasoning(message: Message, form: ReasoningFormat) -> str | None:
         reasoning, closing, answer = text.lstrip().removeprefix(tags.opening_tag).partition(tags.closing_tag)
         if is_opened and tags.opening_tag == form.opening_tag:
             return text.lstrip()
+        if not (is_opened or closing) and (at := opening_in(text, tags)) is not None:  # after a preamble
+            if tags.opening_tag == form.opening_tag:
+                return text.lstrip()
+            return form.opening.lstrip() + (text[:at] + text[at + len(tags.opening_tag) :]).lstrip()
         if is_opened or closing:
             rest = reasoning.strip() + form.closing + answer.lstrip() if closing else reasoning.lstrip()
             return form.opening.lstrip() + rest
     return None
+
+
+def opening_in(text: str, form: ReasoningFormat) -> int | None:
+    """Where a started turn opens its reasoning, if it does."""
+    before, tag, after = text.partition(form.opening_tag)
+    return len(before) if tag and not is_a_word(before, after) else None
 
 
 def before_reply(generation_prompt: str, form: ReasoningFormat) -> str:

@@ -13,7 +13,7 @@ from covey.control_tokens import ControlTokens, cut_at, unescape
 from covey.data.calls import CallFormat, spelt_out
 from covey.data.messages import text_of
 from covey.data.replies import ReplyParser
-from covey.data.started import CONTINUE, before_reply, started_reasoning, started_turn
+from covey.data.started import CONTINUE, before_reply, opening_in, started_reasoning, started_turn
 from covey.data.template_inputs import TemplateInputs
 from covey.data.text import read_text
 from covey.errors import InputError, brief, first_line
@@ -91,6 +91,7 @@ class Template:
             start = text_of(escaped["content"])
             is_trimmed = not self.render(row).endswith(start)
             start = start.rstrip() if is_trimmed else start
+        start = start[opening_in(start, form) or 0 :]  # a preamble before the reasoning is no part of the answer
         context = self.ids(before_reply(self.render(row | {"prompt": row["prompt"][:-1]}), form))
         whole = self.replies.parse(tuple(context), self.controls.encode_continuation(start + text), (), tools)
         return replace(whole, reasoning_tokens=sampled.reasoning_tokens, answer_tokens=sampled.answer_tokens)

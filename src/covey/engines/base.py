@@ -106,6 +106,7 @@ class Request:
     alternatives: int = 0  # how many of the likeliest tokens to report at each place
     kin: tuple[int, ...] = ()  # the same for requests that share a prefix; by default, the key of the group
     call: ForcedCall | None = None  # like `thinking_budget`, this needs a `ThinkingEngine`
+    may_call: bool = False  # whether the reply is read for tool calls
     later_tokens: int | None = None  # if another request may continue this one: how far past its `max_tokens`
 
     @property

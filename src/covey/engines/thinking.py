@@ -218,6 +218,8 @@ class _Sample:
             elif left:
                 yield from self._part(self._free, until=self._format.closing_tag, most=left)
                 left -= len(self._tokens) - start
+            elif self._request.may_call and self._format.has_channels and not self._forced:
+                self._force(self._format.closing_tag + self._format.turn_header)  # the answer's header bars a call
             else:
                 self._force(self._format.closing)
             # A forced closing ends the block whatever the parser makes of it, or this would not end.

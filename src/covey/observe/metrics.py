@@ -21,9 +21,9 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
     metrics |= _of_rewards(groups, trajectories, weights)
     lengths = [len(trajectory.tokens) for trajectory in trajectories]
     metrics |= {
-        "completions/mean_length": fmean(lengths),
-        "completions/min_length": min(lengths),
-        "completions/max_length": max(lengths),
+        "completions/mean_length": fmean(trajectory.length for trajectory in trajectories),
+        "completions/min_length": min(trajectory.length for trajectory in trajectories),
+        "completions/max_length": max(trajectory.length for trajectory in trajectories),
         "completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories),
     }
     metrics |= _of_reasoning([trajectory for trajectory in trajectories if trajectory.reply or trajectory.replies])

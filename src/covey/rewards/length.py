@@ -1,4 +1,4 @@
-"""Rewards that depend on how many tokens were sampled."""
+"""Rewards that depend on a completion's length."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ class Cosine(Builtin):
         def on_curve(value: float, trajectory: Trajectory) -> float:
             correct = decider.adjust(value, trajectory) >= 1
             short, long = (self.correct_short, self.correct_long) if correct else (self.wrong_short, self.wrong_long)
-            return long + (short - long) * (1 + math.cos(math.pi * min(len(trajectory.tokens) / max_len, 1))) / 2
+            return long + (short - long) * (1 + math.cos(math.pi * min(trajectory.length / max_len, 1))) / 2
 
         # The decider is called like any other reward, so it can be a batch or an async function.
         return replace(decider, adjust=on_curve)
@@ -52,7 +52,7 @@ class SoftOverlong(Builtin):
             limit = "max_len" if self.max_len else "sampling.max_tokens"
             raise InputError(f"soft_overlong: cache_len is {self.cache_len}, but must be below {limit}, {max_len}.")
 
-        def score(tokens: list[int]) -> float:
-            return max(-1.0, min(0.0, (max_len - self.cache_len - len(tokens)) / self.cache_len))
+        def penalty(_: float, trajectory: Trajectory) -> float:
+            return max(-1.0, min(0.0, (max_len - self.cache_len - trajectory.length) / self.cache_len))
 
-        return self._calling(score)
+        return replace(self._calling(lambda: 0), adjust=penalty, in_process=True)

@@ -93,9 +93,11 @@ def _last_box_start(text: str) -> int:
 
 def _is_formula(text: str) -> bool:
     """Whether the whole text is one formula without delimiters, such as `2\\sqrt{3}`."""
-    has_markup = regex.search(r"\$|\\boxed|\\fbox|\\\(|\\\[|[\n#`。]|^[*_]|\*\*$|\. ", text)
+    has_markup = regex.search(r"(?<!\\)\$|\\boxed|\\fbox|\\\(|\\\[|[\n#`。]|^[*_]|\*\*$|\. ", text)
     has_markup = has_markup or text.count("{") != text.count("}")
-    return bool(text) and not has_markup and not _PROSE.search(_COMMAND.sub("+", text))
+    compact = regex.sub(r" ?([-+*/^=]) ?", r"\1", text)
+    is_algebra = " " not in compact and regex.search(r"\w[+^=]|[+^]\w", compact)  # `xyz` in it is a product, no word
+    return bool(text) and not has_markup and bool(is_algebra or not _PROSE.search(_COMMAND.sub("+", text)))
 
 
 def _formulas(text: str) -> list[_Value]:

@@ -129,6 +129,7 @@ class Collector:
             completion.finish,
             completion.entropy,
             completion.version,
+            forced=len(completion.forced),
             reply=parse_sampled(
                 self.template, self.vocabulary, prompt.tokens, completion.tokens, self.sampling, row=prompt.row
             ),

@@ -72,7 +72,9 @@ class Conversation:
         desk.vocabulary.guide(call.sampling(question.sampling) if call else question.sampling)
         context = self.context(question)
         tokens = (*context.tokens, *question.begun)
-        requests = [replace(request, call=call) for request in self._requests(question, tokens)]
+        requests = [
+            replace(each, call=call, may_call=question.reads_calls) for each in self._requests(question, tokens)
+        ]
         if stream:
             stream.begin(question, context.tokens)
         future, completions = Future[list[Turn]](), dict[int, Completion]()

@@ -99,6 +99,7 @@ class Recording(Conversation):
             counts={"turns": len(turns), "sequences": len(transcripts), **self.counts},
             opening=len(turns[0].question.messages) if turns else len(messages),
             notes=self.notes,
+            forced=sum(len(each.forced) for each in completions),
             reply=last.reply if last and completion == sampled else None,
             replies=[turn.reply for turn in turns],
             undivided_messages=_undivided(messages, turns),
