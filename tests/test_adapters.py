@@ -36,6 +36,7 @@ def kl_between(policy, reference, rollouts):
     return (y.exp() - y - 1).clamp(max=10).mean().item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_a_lora_step_is_the_peft_step_on_each_architecture(train, tmp_path, capsys, architecture):
     base = tiny.save(tmp_path / "base", architecture)
@@ -119,6 +120,7 @@ def test_the_reference_of_an_adapter_copies_no_weight_of_the_base(train, monkeyp
     assert result.metrics[0]["kl"] < 1e-10 < result.metrics[1]["kl"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "stays_tied"),
     [({}, True), ({"modules_to_save": ["embed_tokens"]}, True), ({"targets": ["all-linear", "lm_head"]}, False)],

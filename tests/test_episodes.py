@@ -331,6 +331,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, lag):
     assert stock.relative_error(*(stock.flat(each.model.parameters()) for each in (resumed, unbroken))) < 1e-5
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path, llama):
     keys = {"episode": "tests.agents.thrice_over_http", "steps": 1, "optimizer": PLAIN_SGD, "reward_workers": 0}
     projects.succeed(projects.train(projects.project(tmp_path, llama, **keys, parallel="fsdp"), ranks=2))

@@ -120,6 +120,7 @@ def test_bursts_draw_the_same_tokens_on_each_architecture(architecture):
 SAMPLINGS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9, "min_p": 0.05}, {"stop": ("a", "bc")}, {"ignore_eos": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_a_bursts_step_can_be_replayed_as_a_graph(monkeypatch, no_kernels, architecture, sampling):

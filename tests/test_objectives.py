@@ -78,6 +78,7 @@ def test_on_a_model_the_cut_changes_no_recipes_step(train, llama, recipe):
     assert stock.relative_error(one, whole) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", REWARDED)
 def test_every_recipe_learns(train, recipe):
     keys = {"steps": 15, "updates_per_step": 2, "group_size": 8, "prompts_per_step": 2, "optimizer": {"lr": 5e-3}}

@@ -56,6 +56,7 @@ def assert_same_update(out, single, llama):
         assert projects.untimed(got) == pytest.approx(projects.untimed(want), rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_pitfall_1_15_28_29_any_number_of_ranks_gives_the_same_run(alone, llama, tmp_path, ranks):
     jobs = [
@@ -79,6 +80,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(alone, llama, tmp_path)
     assert_same_update(out, file.parent / "out", llama)
 
 
+@pytest.mark.slow
 def test_pitfall_31_under_torchrun_a_metric_of_one_rank_is_logged(tmp_path, llama):
     rewards = ["rewards.py:vowels", "rewards.py:logs_on_one_rank"]
     file = projects.project(tmp_path, llama, rewards=rewards, out=None, dtype="bfloat16", parallel="fsdp")

@@ -33,6 +33,7 @@ def server(llama):
         each.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 @pytest.mark.parametrize(("lora", "sync"), [(None, "auto"), (4, "auto"), (4, "files")])
 def test_pitfalls_11_and_12_a_server_samples_from_the_new_weights(train, llama, server, lora, sync, lag):
@@ -208,6 +209,7 @@ def test_two_ranks_share_a_server(tmp_path, llama, server, parallel):
     assert stock.relative_error(two - start, one - start) < 1e-3
 
 
+@pytest.mark.slow
 def test_pitfall_34_another_release_of_vllm_matters_only_to_runs_that_ask_for_it(tmp_path, llama):
     (tmp_path / "vllm.py").write_text("raise RuntimeError('built for another torch')")
     (tmp_path / "vllm-0.9.1.dist-info").mkdir()

@@ -207,6 +207,7 @@ def test_images(train, tmp_path):
         train(teacher={"prompt": "question"}, **keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"lag": 1}, gkd(beta=1) | {"passes": 2}])
 def test_the_student_comes_to_agree_on_held_out_rows(train, wise, keys):
     held_out = {"data": tiny.ROWS[:4], "eval_data": tiny.ROWS[4:], "eval_group_size": 16}

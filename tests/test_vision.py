@@ -137,6 +137,7 @@ def test_an_sgd_step_with_images_is_the_stock_step(train, start, keys):
     assert result.metrics[0]["sampler_gap"] < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", [False, True])
 def test_a_lora_step_with_images_is_the_peft_step(train, start, covey, trained):
     first = train(model=start, lora=2, vision={"train": trained}, **KEYS).out / "model"
@@ -147,6 +148,7 @@ def test_a_lora_step_with_images_is_the_peft_step(train, start, covey, trained):
     assert train(model=covey.folder / "merged", **KEYS).metrics[0]["sampler_gap"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_sees_each_prompts_images_once(train, start):
     model, seen = stock.load(start), []
     next(model.get_encoder(modality="image").children()).register_forward_hook(lambda *_: seen.append(1))

@@ -37,11 +37,11 @@ def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str,
 def _of_rewards(
     groups: Sequence[Group], trajectories: Sequence[Trajectory], weights: Mapping[str, float]
 ) -> dict[str, float]:
-    """Failures count at the worst value. If nothing scored better than that, it may flatter, so no mean is given."""
+    """Failures count at the worst value. A mean of failures alone is left out, since even 0 might flatter it."""
     metrics: dict[str, float] = {}
     totals = [math.fsum(terms) for row in counted_rewards(groups, weights) if (terms := weighted(row, weights))]
     failed = sum(each.has_failed(weights) for each in trajectories)
-    if totals and not (failed and min(totals) == max(totals)):
+    if len(totals) > failed:
         metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
     if failed:
         metrics["completions/failed"] = failed
@@ -49,10 +49,9 @@ def _of_rewards(
         metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
     for name, weight in weights.items():
         scored = [value for t in trajectories if (value := t.rewards[name]) is not None and not t.failed_on(name)]
-        worst = worst_reward(trajectories, name, weight)
-        stand_ins = [worst for each in trajectories if each.failed_on(name)]
-        if scored and not (stand_ins and set(scored) == {worst}):
-            values = scored + stand_ins
+        if scored:
+            worst = worst_reward(trajectories, name, weight)
+            values = scored + [worst for each in trajectories if each.failed_on(name)]
             metrics |= {f"rewards/{name}/mean": fmean(values), f"rewards/{name}/std": _std(values)}
         metrics[f"rewards/{name}/missing"] = len(trajectories) - len(scored)
     return metrics

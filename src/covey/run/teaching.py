@@ -51,6 +51,7 @@ class Teaching:
     ) -> "Teaching":
         """`longest` is the most tokens in a prompt and all that follows it."""
         cautions, found = list[str](), dict[str, Any]()
+        evaluated = held_out.rows if held_out else None
         held_out = None if run.has_rewards else held_out  # it is then scored by what the run learns from
 
         def reading(max_tokens: int | None) -> Responses:
@@ -58,7 +59,7 @@ class Teaching:
             return Responses(prompts.template, ends, run.sampling.temperature, student.context, max_tokens)
 
         if run.demonstrations:
-            shown = _demonstrations(run, student, prompts, held_out)
+            shown = _demonstrations(run, student, prompts, evaluated)
             responses = reading(run.demonstrations.max_tokens)
             tried = responses.tried(shown)
             cautions += _cut(tried, "demonstrations.max_tokens, or the model's context")
@@ -87,7 +88,7 @@ class Teaching:
         return cls(posts, cautions=cautions, **found)
 
 
-def _demonstrations(run: Run, student: Blueprint, prompts: Prompts, held_out: Prompts | None) -> Prompts:
+def _demonstrations(run: Run, student: Blueprint, prompts: Prompts, held_out: Rows | None) -> Prompts:
     assert run.demonstrations is not None
     data = run.demonstrations.data.styled_as(prompts.rows.data)
     if data.continue_final_message:
@@ -99,7 +100,7 @@ def _demonstrations(run: Run, student: Blueprint, prompts: Prompts, held_out: Pr
     elif data.holdout is not None:
         raise InputError("demonstrations.data.holdout has no effect. Hold rows out of `data`, or name `eval_data`.")
     else:
-        rows = Rows(data, run.seed).without(held_out.rows) if held_out else Rows(data, run.seed)
+        rows = Rows(data, run.seed).without(held_out) if held_out else Rows(data, run.seed)
     if rows.is_stream and run.only_imitates and run.steps is None:
         raise InputError("The demonstrations are a stream, which has no length and so no epochs. Set `steps`.")
     if rows.has_images and run.parallel == "fsdp":

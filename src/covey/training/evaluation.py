@@ -1,7 +1,7 @@
 """Scoring the model on held-out rows."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
@@ -56,7 +56,16 @@ class Evaluation:
             losses = self.losses(groups) if self.losses else {}
         watch.evaluated(step, groups)
         weights = self.collector.panel.weights
-        metrics = tally.metrics | losses | describe(groups, weights)
+        metrics = tally.metrics | losses | _without_flattered_means(describe(groups, weights), weights)
         if weights:
             metrics |= self.passing.rates(groups, weights)
         return {f"eval_{name}": value for name, value in metrics.items()}
+
+
+def _without_flattered_means(metrics: dict[str, float], names: Iterable[str]) -> dict[str, float]:
+    """A failure counts at the worst value seen. If every value is that one, it may well be the best too."""
+    if not metrics.get("completions/failed"):
+        return metrics
+    spreads = {"reward": "reward_std"} | {f"rewards/{name}/mean": f"rewards/{name}/std" for name in names}
+    flattered = {mean for mean, spread in spreads.items() if metrics.get(spread) == 0}
+    return {key: value for key, value in metrics.items() if key not in flattered}
