@@ -251,7 +251,8 @@ def test_math_works_without_alarm_signals_as_on_windows(tmp_path):
         "import json; from covey.rewards.maths import Math; from covey.compat.trl.rewards import accuracy_reward\n"
         "from covey.records import Reply\n"
         "score, texts = Math().scorer(None).function, ['The answer is $0.5$', 'The answer is $3$']\n"
-        "print(json.dumps([[score(Reply(t), {'answer': '1/2'}) for t in texts], accuracy_reward(texts, ['$1/2$'] * 2)]))"
+        "print(json.dumps([[score(Reply(t), {'answer': '1/2'}) for t in texts],"
+        "accuracy_reward(texts, ['$1/2$'] * 2)]))"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, sys.path)])}
     output = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stdout
