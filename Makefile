@@ -23,7 +23,7 @@ test-slow: $(VENV)/.dev
 
 # Other test files import what this environment lacks.
 test-vllm: $(VLLM_VENV)/.covey
-	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(VLLM_VENV)/bin/pytest -q -m vllm $$(grep -l mark.vllm tests/test_*.py) $(ARGS)
+	VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(VLLM_VENV)/bin/pytest -q -m vllm $$(grep -rl --include="test_*.py" mark.vllm tests) $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.measure import measure, processor, wait
 from benchmarks.workloads import GSM8K, WORKLOADS
+from covey.kernels.linear import matmul
 from covey.model.hardware import choose_device, choose_dtype
-from covey.model.linear import product
 
 ON_CPU = ["math", "fewshot", "ragged", "lora"]
 AGAINST_VLLM = ["math", "fewshot"]
@@ -43,7 +43,7 @@ def matrix_rate(device: torch.device, dtype: str) -> float:
     """Operations a second in large products, under the faster of torch's routine and covey's."""
     size, best = 8192 if device.type == "cuda" else 1536, float("inf")
     left, right = torch.randn(2, size, size, device=device).to(getattr(torch, dtype))
-    for multiply in [torch.mm, product] * 12:
+    for multiply in [torch.mm, matmul] * 12:
         started = time.perf_counter()
         multiply(left, right)
         wait()

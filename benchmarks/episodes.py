@@ -10,8 +10,8 @@ import torch
 
 import covey
 from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, hashed
-from covey.engines.batching import ContinuousBatch
-from covey.model.paths import Packed
+from covey.engines.builtin.scheduler import Scheduler
+from covey.model.forward import PackedForward
 
 REPLY = {"role": "user", "content": "Look again at each step, and then go on with the sum."}
 
@@ -25,7 +25,7 @@ async def play(row: dict, policy: covey.Policy, turns: int) -> float:
 
 def count(model: str, turns: int) -> Counter:
     """Tokens per episode that pass through the model, counted where they enter it."""
-    counts, prefill, forward, is_on = Counter(), ContinuousBatch._prefill, Packed._forward, []
+    counts, prefill, forward, is_on = Counter(), Scheduler._prefill, PackedForward._forward, []
 
     def prefilling(batch, fresh):
         is_on.append(True)  # the checks at load time are over
@@ -38,8 +38,8 @@ def count(model: str, turns: int) -> Counter:
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(ContinuousBatch, "_prefill", prefilling),
-        patch.object(Packed, "_forward", passing),
+        patch.object(Scheduler, "_prefill", prefilling),
+        patch.object(PackedForward, "_forward", passing),
     ):
         result = covey.train(
             model=model,

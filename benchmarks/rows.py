@@ -27,10 +27,10 @@ def peak_mib() -> float:
 def measure(model: str, path: str) -> None:
     from transformers import AutoTokenizer
 
+    from covey.chat.template import Template
     from covey.data.prompts import Prompts
     from covey.data.rows import Rows
     from covey.data.source import Data
-    from covey.data.template import Template
 
     template = Template(AutoTokenizer.from_pretrained(model))
     template.encode({"prompt": [{"role": "user", "content": "warm up"}]})
@@ -38,7 +38,7 @@ def measure(model: str, path: str) -> None:
     rows = Rows(Data(path))
     read = time.process_time()
     prompts = Prompts(rows, template, LIMIT)
-    next(prompts.endless(seed=0, shuffle=True))
+    next(prompts.cycle(seed=0, shuffle=True))
     print(
         f"| {len(prompts):,} | {Path(path).stat().st_size / 2**20:.0f} MiB | {read - start:.1f} s "
         f"| {time.process_time() - read:.1f} s | {before:.0f} MiB | {peak_mib():.0f} MiB |"

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from covey.api.evaluate import evaluate
 from covey.cli import orders
 from covey.cli.orders import rewards
-from covey.run import api, settings
+from covey.config import settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,7 +59,8 @@ def main() -> None:
             seconds = {"seconds": time.perf_counter() - started[0], "cpu_seconds": time.process_time() - started[1]}
             run = settings.for_evaluation(orders.write(Path(folder)), {"model": f"{folder}/out/final"})
             print(
-                json.dumps({"seed": seed, "exact": api.evaluate(run)["eval_rewards/exact/mean"], **seconds}), flush=True
+                json.dumps({"seed": seed, "exact": evaluate(run)["eval_rewards/exact/mean"], **seconds}),
+                flush=True,
             )
 
 

@@ -7,7 +7,7 @@ import tempfile
 import covey
 from benchmarks.measure import report
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
-from covey.model.layout import distinct_prefixes
+from covey.kernels.spans import count_tree_tokens
 
 
 def main(name: str, dtype: str, steps: str) -> None:
@@ -34,7 +34,7 @@ def main(name: str, dtype: str, steps: str) -> None:
     size = sum(parameter.numel() for name, parameter in result.model.named_parameters() if "lora_" not in name)
     # Two operations per parameter and token to sample, and six to train; with LoRA four, and two for the reference.
     operations = [
-        8 * size * distinct_prefixes(tuple(r["sequences"][0]["tokens"][:-1]) for r in rollouts if r["step"] == step)
+        8 * size * count_tree_tokens(tuple(r["sequences"][0]["tokens"][:-1]) for r in rollouts if r["step"] == step)
         for step in range(1, int(steps) + 1)
     ]
     keys = {"step": "time/step", "sample": "time/sample", "update": "time/update", "length": "completions/mean_length"}

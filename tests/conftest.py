@@ -1,5 +1,6 @@
 import itertools
 import json
+import logging
 import os
 import sys
 from importlib.util import find_spec
@@ -7,15 +8,16 @@ from importlib.util import find_spec
 import pytest
 import torch
 from hypothesis import settings
-from transformers.utils import logging
+from transformers.utils.logging import disable_progress_bar
 
 from covey import train as covey_train
 from covey.cli.main import main
-from tests import tiny
+from tests.helpers import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
-logging.disable_progress_bar()
+disable_progress_bar()
+logging.getLogger("covey").propagate = True  # to caplog
 # Peers' configs turn wandb on, and whoever runs the tests may be logged in.
 os.environ |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
 os.environ.pop("WANDB_API_KEY", None)
@@ -67,7 +69,7 @@ def train(llama, tmp_path):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if a model's weights are loaded."""
-    monkeypatch.setattr("covey.model.loading.Blueprint.load", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr("covey.model.loading.ModelSpec.load_model", lambda *_: pytest.fail("the weights were loaded"))
 
 
 REWARDS = """

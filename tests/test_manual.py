@@ -2,17 +2,15 @@
 
 import json
 import re
-from pathlib import Path
 
 import jsonschema
 import pytest
 
 import covey as library
 from covey import parts
-from covey.run import runfile, schema, settings
-from tests import tiny
+from covey.config import runfile, schema, settings
+from tests.helpers import ROOT, tiny
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
 
@@ -38,7 +36,7 @@ def test_yaml_is_a_run_s_settings(folder, monkeypatch, text):
     monkeypatch.setenv("WANDB_MODE", "offline")
     keys = runfile.parse(text, folder, repeats=True)
     VALIDATOR.validate(keys)
-    settings.of({"model": "a/b", "data": "a/b", "rewards": "exact"} | keys, {})
+    settings.from_mapping({"model": "a/b", "data": "a/b", "rewards": "exact"} | keys, {})
 
 
 @pytest.mark.parametrize("text", snippets("python"))

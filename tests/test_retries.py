@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from covey.retries import TransientError, retry, retry_async
-from tests.clock import Clock
+from tests.helpers.clock import Clock
 
 
 @pytest.fixture

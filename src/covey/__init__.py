@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from covey.errors import InputError, LimitReached, UserCodeError
+from covey.notices import install_handler
 
 if TYPE_CHECKING:
+    from covey.api.train import Result, train
+    from covey.api.trainer import Trainer
     from covey.objectives.advantages import Advantage
     from covey.objectives.terms import Term
     from covey.rollout.policy import Policy
-    from covey.run.api import Result, train
-    from covey.run.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = ["Advantage", "InputError", "LimitReached", "Policy", "Result", "Term", "Trainer", "UserCodeError", "train"]
@@ -20,10 +21,12 @@ _HOMES = {
     "Advantage": "covey.objectives.advantages",
     "Term": "covey.objectives.terms",
     "Policy": "covey.rollout.policy",
-    "Trainer": "covey.run.trainer",
-    "Result": "covey.run.api",
-    "train": "covey.run.api",
+    "Trainer": "covey.api.trainer",
+    "Result": "covey.api.train",
+    "train": "covey.api.train",
 }
+
+install_handler()
 
 
 def __getattr__(name: str) -> Any:

@@ -63,7 +63,7 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-class Sideline:
+class CallThread:
     """Calls the user's functions from async code. Plain ones share a thread, which a hang cannot keep alive."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Sideline:
             self._jobs = SimpleQueue()
             start_thread(partial(_work, self._jobs), "covey-sideline")
         future = Future[Any]()
-        self._jobs.put(partial(fulfil, future, partial(function, *args, **keywords)))
+        self._jobs.put(partial(run_into_future, future, partial(function, *args, **keywords)))
         try:
             result = await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -90,7 +90,7 @@ class Sideline:
             self._jobs = None
 
 
-async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """As asyncio.gather, but an error also stops the others."""
     tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
@@ -101,7 +101,7 @@ async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def fulfil(future: Future[T], work: Callable[[], T]) -> None:
+def run_into_future(future: Future[T], work: Callable[[], T]) -> None:
     """Unless it has been cancelled."""
     if future.set_running_or_notify_cancel():
         try:

@@ -36,7 +36,7 @@ class LimitReached(Exception):
     """The policy will answer no more in this episode: it has used its turns, tokens or time."""
 
 
-class Abandoned(Exception):
+class Aborted(Exception):
     """Sampling or scoring was cut short on request. The weights are those of the last whole step."""
 
 
@@ -65,12 +65,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}." if known else "There is nothing to choose from."
 
 
-def brief(value: object, limit: int = 80) -> str:
+def short_repr(value: object, limit: int = 80) -> str:
     text: str = scrubbed(repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def inert(text: str) -> str:
+def printable(text: str) -> str:
     """The text without control characters or the run's secrets, and so safe to show in a terminal."""
     return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 

@@ -17,12 +17,12 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from annotated_types import Ge, Gt, Le, Lt
 
 from covey import plugins
-from covey.errors import InputError, brief, suggest
+from covey.errors import InputError, short_repr, suggest
 
 T = TypeVar("T")
 
 Count = Annotated[int, Ge(1)]
-Whole = Annotated[int, Ge(0)]
+CountOrZero = Annotated[int, Ge(0)]
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Share = Annotated[float, Ge(0), Le(1)]
@@ -38,7 +38,7 @@ class FileText(str):
 
 
 @dataclasses.dataclass(frozen=True)
-class Located:
+class PathField:
     """Marks a field that holds a path, or with `or_name` perhaps a hub id, a built-in's name or an object."""
 
     or_name: bool = True
@@ -46,7 +46,7 @@ class Located:
     or_plain: bool = False  # what is not a path is plain data, which `dump` writes out
 
     def resolve(self, value: Any) -> Any:
-        if self.or_plain and is_keyed(value) and "use" in value:
+        if self.or_plain and is_mapping(value) and "use" in value:
             return {**value, "use": self.resolve(value["use"])}
         if not isinstance(value, str | os.PathLike) or value in self.words:
             return value
@@ -58,10 +58,10 @@ class Located:
 
 
 _SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".jinja", ".gz", ".xlsx"}
-Source = Annotated[Any, Located()]
+PathOrName = Annotated[Any, PathField()]
 
 
-class Custom(ABC):
+class CustomField(ABC):
     """Marks a field that builds and dumps its own value."""
 
     @abstractmethod
@@ -81,16 +81,16 @@ class Choice:
     def build(self, base: type, value: Any, where: str) -> Any:
         if isinstance(value, base):
             return value
-        arguments = keyed(value, self.key)
+        arguments = as_mapping(value, self.key)
         kind = arguments.pop(self.key, next(iter(self.builtin)))
         if isinstance(kind, base):
             kind, arguments = type(kind), vars(kind) | arguments
         if isinstance(kind, str):
             if kind not in self.builtin and not plugins.is_reference(kind):
                 raise InputError(f"{where}: there is no '{kind}'. {suggest(kind, self.builtin)}")
-            kind = self.builtin.get(kind) or plugins.load(Located().resolve(kind))
+            kind = self.builtin.get(kind) or plugins.load(PathField().resolve(kind))
         if not (isinstance(kind, type) and issubclass(kind, base)):
-            raise InputError(f"{where}: {brief(kind)} is not a subclass of {base.__name__}.")
+            raise InputError(f"{where}: {short_repr(kind)} is not a subclass of {base.__name__}.")
         return _build(kind, arguments, where)
 
     def name(self, part: Any) -> str:
@@ -106,9 +106,9 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
     if isinstance(value, bool) and allows_none(kind) and dataclasses.is_dataclass(hint):
         value = {} if value else None  # a part that can be left out is switched on and off
         return build(kind, value, where)
-    if custom := mark(marks, Custom):  # type: ignore[type-abstract]
+    if custom := find_mark(marks, CustomField):  # type: ignore[type-abstract]
         return custom.build(value, where)  # type: ignore[no-any-return]
-    if choice := mark(marks, Choice):
+    if choice := find_mark(marks, Choice):
         return choice.build(hint, value, where)  # type: ignore[no-any-return]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return _build(hint, value, where)  # type: ignore[no-any-return]
@@ -116,7 +116,7 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         keys = [f"{where}[{index}]" for index in range(len(items))] if len(items) > 1 else [where] * len(items)
         return tuple(build(get_args(hint)[0], item, key) for item, key in zip(items, keys, strict=True))  # type: ignore[return-value]
-    if located := mark(marks, Located):
+    if located := find_mark(marks, PathField):
         value = located.resolve(value)
     return _leaf(kind, value, where)  # type: ignore[no-any-return]
 
@@ -124,14 +124,14 @@ def build(kind: type[T], value: Any, where: str = "") -> T:
 def dump(value: Any, hint: Any = Any) -> Any:
     """Plain data from which `build` makes `value` again. Python objects become descriptions."""
     hint, marks = unwrap(hint)
-    if custom := mark(marks, Custom):  # type: ignore[type-abstract]
+    if custom := find_mark(marks, CustomField):  # type: ignore[type-abstract]
         return custom.dump(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and hint is not Any:
-        choice, hints = mark(marks, Choice), hints_of(type(value))
+        choice, hints = find_mark(marks, Choice), field_types(type(value))
         plain = {name: dump(getattr(value, name), hints[name]) for name in hints}
         plain |= plain.pop(getattr(value, "other_keys", ""), {})
         return {choice.key: choice.name(value), **plain} if choice else plain
-    if (located := mark(marks, Located)) and not located.or_plain and not isinstance(value, str | None):
+    if (located := find_mark(marks, PathField)) and not located.or_plain and not isinstance(value, str | None):
         return plugins.reference_to(value)
     if isinstance(value, list | tuple):
         return [dump(item, (get_args(hint) or [Any])[0]) for item in value]
@@ -142,18 +142,18 @@ def dump(value: Any, hint: Any = Any) -> Any:
     return value if isinstance(value, int | float | None) else plugins.reference_to(value)
 
 
-def count_of(amount: float, whole: int) -> int:
+def resolve_count(amount: float, whole: int) -> int:
     """`amount` is a count, or below 1 a share of `whole`."""
     return math.ceil(round(amount * whole, 6)) if amount < 1 else int(amount)
 
 
 def overlay(base: Any, extra: Any) -> Any:
     """`extra` over `base`, key by key. Naming another part with `use` drops the settings of the one it replaces."""
-    if extra is True and is_keyed(base):
+    if extra is True and is_mapping(base):
         return base
-    if base is None or isinstance(extra, bool | None) or not (is_keyed(base) or is_keyed(extra)):
+    if base is None or isinstance(extra, bool | None) or not (is_mapping(base) or is_mapping(extra)):
         return extra
-    old, new = (dict(value) if is_keyed(value) else {_BARE: value} for value in (base, extra))
+    old, new = (dict(value) if is_mapping(value) else {_BARE: value} for value in (base, extra))
     if "use" in old and new.get("use", new.get(_BARE, old["use"])) != old["use"]:
         return extra
     # The newer keys go last, where they win over a bare value and a bare value over them.
@@ -161,7 +161,7 @@ def overlay(base: Any, extra: Any) -> Any:
     return old | merged
 
 
-def is_keyed(value: Any) -> bool:
+def is_mapping(value: Any) -> bool:
     """Whether it is a mapping of settings. The splits of a `datasets` object are a mapping too, but one value."""
     return isinstance(value, Mapping) and not type(value).__module__.startswith("datasets.")
 
@@ -170,27 +170,27 @@ def names_path(value: Mapping[str, Any]) -> bool:
     return "path" in value or _BARE in value
 
 
-def keyed(value: Any, key: str) -> dict[str, Any]:
+def as_mapping(value: Any, key: str) -> dict[str, Any]:
     """`value` as a mapping, with a bare value under `key`."""
-    items = value.items() if is_keyed(value) else () if value is None else [(_BARE, value)]
+    items = value.items() if is_mapping(value) else () if value is None else [(_BARE, value)]
     return {key if name == _BARE else name: item for name, item in items}
 
 
 def type_at(kind: Any, keys: list[str]) -> Any:
     """The bare type of the setting at `keys`, or None if that depends on other settings."""
     for key in keys:
-        kind = hints_of(unwrap(kind)[0]).get(key)
+        kind = field_types(unwrap(kind)[0]).get(key)
     return unwrap(kind)[0]
 
 
 def _build(kind: Any, value: Any, where: str) -> Any:
     if isinstance(value, kind):
         return value
-    given = keyed(value, getattr(kind, "shorthand", _BARE))
+    given = as_mapping(value, getattr(kind, "shorthand", _BARE))
     if _BARE in given:
-        example = next(iter(hints_of(kind)))
-        raise InputError(f"{where} takes a mapping with keys such as '{example}', not {brief(given[_BARE])}.")
-    hints, prefix = hints_of(kind), f"{where}." if where else ""
+        example = next(iter(field_types(kind)))
+        raise InputError(f"{where} takes a mapping with keys such as '{example}', not {short_repr(given[_BARE])}.")
+    hints, prefix = field_types(kind), f"{where}." if where else ""
     if other_keys := getattr(kind, "other_keys", None):
         given[other_keys] = {key: given.pop(key) for key in list(given) if key not in hints or key == other_keys}
     for key in given:
@@ -217,10 +217,10 @@ def _suggest_key(key: str, kind: type, prefix: str) -> str:
     aliases = getattr(kind, "aliases", {})
     if key in aliases:
         return f"Did you mean '{prefix}{aliases[key]}'?"
-    for name, hint in hints_of(kind).items():
-        if key in hints_of(unwrap(hint)[0]):
+    for name, hint in field_types(kind).items():
+        if key in field_types(unwrap(hint)[0]):
             return f"Did you mean '{prefix}{name}.{key}'?"
-    return suggest(prefix + key, [prefix + name for name in hints_of(kind)])
+    return suggest(prefix + key, [prefix + name for name in field_types(kind)])
 
 
 def _leaf(hint: Any, value: Any, where: str) -> Any:
@@ -238,13 +238,13 @@ def _leaf(hint: Any, value: Any, where: str) -> Any:
     except ValidationError as error:
         if get_origin(bare) is Literal:
             raise InputError(
-                f"{where} cannot be {brief(value)}. {suggest(str(value), map(str, get_args(bare)))}"
+                f"{where} cannot be {short_repr(value)}. {suggest(str(value), map(str, get_args(bare)))}"
             ) from None
         reasons = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
-        raise InputError(f"{where} cannot be {brief(value)}: it {', or it '.join(reasons)}.") from None
+        raise InputError(f"{where} cannot be {short_repr(value)}: it {', or it '.join(reasons)}.") from None
 
 
-def hints_of(kind: Any) -> dict[str, Any]:
+def field_types(kind: Any) -> dict[str, Any]:
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return {}
     hints = get_type_hints(kind, include_extras=True)
@@ -266,5 +266,5 @@ def allows_none(hint: Any) -> bool:
     return allows_none(get_args(hint)[0]) if get_origin(hint) is Annotated else type(None) in get_args(hint)
 
 
-def mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
+def find_mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
     return next((each for each in marks if isinstance(each, kind)), None)

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from covey.errors import InputError, brief, suggest, user_code
-from covey.redaction import remember
+from covey.errors import InputError, short_repr, suggest, user_code
+from covey.redaction import register_secrets
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
@@ -43,11 +43,11 @@ def load(reference: str) -> Any:
     return found
 
 
-def function(given: Any, key: str) -> Callable[..., Any]:
+def load_callable(given: Any, key: str) -> Callable[..., Any]:
     """What the setting `key` names, or holds. In a mapping, other keys than `use` are a class's or a function's own."""
     if isinstance(given, Mapping):
         arguments = dict(given)
-        found = function(arguments.pop("use", None), key)
+        found = load_callable(arguments.pop("use", None), key)
         try:
             signature = inspect.signature(found)
             (signature.bind if isinstance(found, type) else signature.bind_partial)(**arguments)
@@ -55,13 +55,13 @@ def function(given: Any, key: str) -> Callable[..., Any]:
             raise InputError(f"{key}: {getattr(found, '__name__', found)} cannot take these keys: {error}.") from None
         with user_code(f"Making the {key}"):
             if isinstance(found, type):
-                return function(found(**arguments), key)
+                return load_callable(found(**arguments), key)
         return partial(found, **arguments) if arguments else found
     found = load(given) if isinstance(given, str) else given
     if not callable(found):
-        raise InputError(f"{key}: {brief(given)} is not a function.")
-    bound = {**getattr(unbound(found), "__dict__", {}), **(found.keywords if isinstance(found, partial) else {})}
-    remember({name: value for name, value in bound.items() if _is_setting(value)})  # its errors may quote them
+        raise InputError(f"{key}: {short_repr(given)} is not a function.")
+    bound = {**getattr(unwrap_partial(found), "__dict__", {}), **(found.keywords if isinstance(found, partial) else {})}
+    register_secrets({name: value for name, value in bound.items() if _is_setting(value)})  # its errors may quote them
     return found  # type: ignore[no-any-return]
 
 
@@ -72,19 +72,19 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def unbound(function: Any) -> Any:
+def unwrap_partial(function: Any) -> Any:
     """Without the arguments that `partial` has fixed."""
-    return unbound(function.func) if isinstance(function, partial) else function
+    return unwrap_partial(function.func) if isinstance(function, partial) else function
 
 
-def name_of(function: Any) -> str:
+def callable_name(function: Any) -> str:
     """A `partial` goes by its function's name, unless it was given one."""
-    named = function if hasattr(function, "__name__") else unbound(function)
+    named = function if hasattr(function, "__name__") else unwrap_partial(function)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
 def is_async(function: Any) -> bool:
-    return any(map(inspect.iscoroutinefunction, (inner := unbound(function), type(inner).__call__)))
+    return any(map(inspect.iscoroutinefunction, (inner := unwrap_partial(function), type(inner).__call__)))
 
 
 def reference_to(thing: Any) -> str:
@@ -97,7 +97,7 @@ def reference_to(thing: Any) -> str:
     return f"{module.__name__}.{name}" if module.__package__ or not file else f"{file}:{name}"
 
 
-class Recalled(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Lets another process import those modules, if it needs them, whatever has since become of their files."""
 
     def __init__(self, sources: dict[str, tuple[Path, bytes]]) -> None:

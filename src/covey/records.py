@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,17 +18,17 @@ Row = dict[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float]
 Finish = Literal["stop", "length", "turns", "tokens", "time"]
-LIMITS = ("turns", "tokens", "time")  # of an episode
+EPISODE_LIMITS = ("turns", "tokens", "time")  # of an episode
 # After an error in a reward or an episode: end the run, record a failure, or record one unless it has never worked.
 OnError = Literal["stop", "missing", "auto"]
 EPISODE_KEY = "(episode)"  # stands where a reward's name would, when the episode itself failed
 
-RESIDUE = 1e-13  # a difference this small a share of its operands is rounding, not signal
+ROUNDING_TOLERANCE = 1e-13  # a difference this small a share of its operands is rounding, not signal
 _LARGEST_REWARD = 1e100  # its square must still be finite
 
 
 @dataclass(frozen=True)
-class Unprocessed:
+class RawImagePrompt:
     """A prompt with images, for an engine that has a processor of its own."""
 
     messages: list[Message]  # each content a list of parts
@@ -43,7 +43,7 @@ class Media:
 
     inputs: Callable[[], dict[str, Any]]
     length: int  # of the prompt, in tokens
-    source: Callable[[], Unprocessed]
+    source: Callable[[], RawImagePrompt]
     serial: int = field(default_factory=count(1).__next__)
 
 
@@ -63,7 +63,7 @@ class Prompt:
         opening = self.row["prompt"]
         return [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
 
-    def media_of(self, tokens: tuple[int, ...]) -> Media | None:
+    def media_for(self, tokens: tuple[int, ...]) -> Media | None:
         """An episode may also hold conversations that lack the prompt's images."""
         return self.media if self.media and tokens[: len(self.tokens)] == self.tokens else None
 
@@ -79,7 +79,7 @@ class Transcript:
     temperatures: tuple[float, ...] = ()  # of each sampled token, if any was not the run's
 
     @classmethod
-    def of(
+    def from_completion(
         cls, prompt: Sequence[int], sampled: Sequence[int], logprobs: Sequence[float], media: Media | None = None
     ) -> Transcript:
         mask = (False,) * len(prompt) + (True,) * len(sampled)
@@ -167,7 +167,7 @@ class Trajectory:
     undivided_messages: list[Message] | None = None  # of an episode: with the reasoning within `content`; not stored
 
     @classmethod
-    def of(cls, transcript: Transcript) -> Trajectory:
+    def from_transcript(cls, transcript: Transcript) -> Trajectory:
         """Just enough to be scored."""
         return cls([transcript], [], "", "length")
 
@@ -200,21 +200,21 @@ class Group:
     prompt: Prompt
     trajectories: list[Trajectory]
 
-    def totals(self, weights: Mapping[str, float]) -> list[float]:
+    def total_rewards(self, weights: Mapping[str, float]) -> list[float]:
         """The weighted sum of rewards of each trajectory that has any."""
         return [math.fsum(terms) for terms in self._terms(weights)]
 
     def has_signal(self, weights: Mapping[str, float]) -> bool:
         """Whether the totals differ by more than rounding."""
-        totals, sizes = self.totals(weights), [sum(map(abs, terms)) for terms in self._terms(weights)]
-        return bool(totals) and max(totals) - min(totals) > RESIDUE * max(sizes)
+        totals, sizes = self.total_rewards(weights), [sum(map(abs, terms)) for terms in self._terms(weights)]
+        return bool(totals) and max(totals) - min(totals) > ROUNDING_TOLERANCE * max(sizes)
 
     def _terms(self, weights: Mapping[str, float]) -> list[list[float]]:
-        rows = [weighted(rewards, weights) for rewards in counted_rewards([self], weights)]
+        rows = [weighted_rewards(rewards, weights) for rewards in counted_rewards([self], weights)]
         return [terms for terms in rows if terms]
 
 
-def weighted(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> list[float]:
+def weighted_rewards(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> list[float]:
     """Each reward that has a value, times its weight."""
     return [weight * value for name, weight in weights.items() if (value := rewards[name]) is not None]
 
@@ -260,6 +260,7 @@ class Batch:
     entropy: Tensor
     teacher: Tensor
     prompts: Sequence[Prompt] = ()  # by group
+    groups: Sequence[Group] = ()  # all of the step's
 
     @property
     def row(self) -> Tensor:
@@ -267,7 +268,7 @@ class Batch:
         return self.spread(self.lengths.new_ones(len(self.lengths)).cumsum(0) - 1)
 
     @property
-    def is_given(self) -> Tensor:
+    def from_data(self) -> Tensor:
         """For each token, whether it comes from the data."""
         return self.spread(self.lengths.new_tensor([each.is_given for each in self.trajectories]).bool())
 
@@ -301,19 +302,23 @@ class Batch:
         return replace(self._keep_tokens(self.spread(~rows)), lengths=self.lengths * ~rows)
 
     def _keep_tokens(self, index: Tensor) -> Batch:
-        columns = [column.name for column in fields(self) if column.name not in ("trajectories", "prompts", *_PER_ROW)]
+        columns = [
+            column.name
+            for column in fields(self)
+            if column.name not in ("trajectories", "prompts", "groups", *_PER_ROW)
+        ]
         return replace(self, **{name: getattr(self, name)[index] for name in columns})
 
 
 _PER_ROW = ("lengths", "group", "row_advantage")
 
 
-def reward_of(value: Any) -> float | None:
+def parse_reward(value: Any) -> float | None:
     """What the user's code returned, as a number, or None if it does not apply."""
     try:
         number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.inf
     if abs(number) > _LARGEST_REWARD:
-        raise InputError(f"a reward must be a finite number or None, not {brief(value)}.")
+        raise InputError(f"a reward must be a finite number or None, not {short_repr(value)}.")
     return None if math.isnan(number) else number

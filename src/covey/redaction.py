@@ -66,7 +66,7 @@ def secret_settings(settings: Any) -> list[tuple[KeyPath, Any]]:
     return [(path, value) for path, value in leaves(settings) if _redact(path, value)[1]]
 
 
-def remember(settings: Any) -> None:
+def register_secrets(settings: Any) -> None:
     """Has `scrubbed` hide the secrets of these settings from now on."""
     found = {part for path, value in leaves(settings) for part in _redact(path, value)[1]}
     found |= set(map(unquote, found))

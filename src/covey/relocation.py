@@ -11,7 +11,7 @@ MARKER = "covey.json"  # marks a folder as a run's
 _CODE = re.compile(r"(.+\.py)(:[\w.]+)")
 
 
-def marker_of(folder: Path) -> dict[str, Any]:
+def read_marker(folder: Path) -> dict[str, Any]:
     """What a run folder's `covey.json` holds; nothing if it is absent or damaged."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / MARKER).read_bytes()))
@@ -20,7 +20,7 @@ def marker_of(folder: Path) -> dict[str, Any]:
 
 def run_origin(folder: Path) -> str | None:
     """Where a run's folder was when its settings were stored."""
-    origin: str | None = marker_of(folder).get("identity", {}).get("settings", {}).get("out")
+    origin: str | None = read_marker(folder).get("identity", {}).get("settings", {}).get("out")
     return origin
 
 

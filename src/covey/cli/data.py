@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey import parts
-from covey.compat import foreign
-from covey.data.preparing import check_renames, prepared
-from covey.data.rows import TRAINING, Rows
+from covey.compat import commands
+from covey.config import flags, runfile
+from covey.data.normalize import check_renames, load_rows
+from covey.data.rows import TRAIN_SPLITS, Rows
 from covey.data.source import Data, Mix
 from covey.errors import InputError
-from covey.parts import Whole
+from covey.parts import CountOrZero
 from covey.records import Row
-from covey.run import flags, runfile
 
 # What JSON leaves as it is, but a terminal acts on or cannot show.
 _ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,7 +27,7 @@ class _Settings:
     """The part of a run that decides its rows. The whole of it cannot be built without torch."""
 
     data: Data
-    seed: Whole = 0
+    seed: CountOrZero = 0
 
 
 def show(words: Sequence[str]) -> None:
@@ -46,7 +46,7 @@ def _settings(words: Sequence[str]) -> _Settings:
     file, overrides = flags.parse(words, _Settings)
     given: dict[str, Any] = {}
     if file and file.suffix.lower() in (".yaml", ".yml"):
-        foreign.refuse(file, "data")
+        commands.require_run_file(file, "data")
         given = {
             key: value
             for key, value in runfile.with_implied_data(runfile.read(file)).items()
@@ -68,7 +68,7 @@ def _rows(settings: _Settings) -> Iterator[Row]:
         yield from (row for _, row in rows)
         return
     stored: set[str] = set()  # with nothing to choose among them, rows can be shown as they are read
-    yield from (row for _, row in prepared(data, TRAINING, stored))
+    yield from (row for _, row in load_rows(data, TRAIN_SPLITS, stored))
     if not stored:
         raise InputError(f"There are no rows in {data.name}.")
     check_renames(data, stored)

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from covey.api.train import run_training
 from covey.cli import orders
+from covey.config import flags, settings
+from covey.config.plan import new_folder
 from covey.errors import InputError
 from covey.observe.console import Console
 from covey.observe.folder import RunFolder
-from covey.observe.terminal import one_line
-from covey.observe.watch import Observer
+from covey.observe.observers import Observer
+from covey.observe.text import one_line
 from covey.records import Group
-from covey.run import flags, settings
-from covey.run.api import execute
-from covey.run.plan import new_folder
 
 _EXAMPLES = 3
 
@@ -26,7 +26,7 @@ class _Exams(Observer):
     def __init__(self) -> None:
         self.taken: list[Sequence[Group]] = []
 
-    def evaluated(self, step: int, groups: Sequence[Group]) -> None:
+    def on_eval(self, step: int, groups: Sequence[Group]) -> None:
         self.taken.append(groups)
 
 
@@ -44,7 +44,7 @@ def run_demo(words: Sequence[str]) -> None:
         raise InputError(f"--out: {folder} already holds a run. Name another folder.")
     file, console, exams = orders.write(folder), Console(), _Exams()
     console.say("A small model learns to turn a one-line order into JSON. After one example, it gets only scores.\n")
-    execute(settings.load(file, {"keep_checkpoints": 0, **overrides, "out": folder}), [exams])
+    run_training(settings.load(file, {"keep_checkpoints": 0, **overrides, "out": folder}), [exams])
 
     before, after = exams.taken[0], exams.taken[-1]
     missed = [pair for pair in zip(before, after, strict=True) if _accuracy(pair[:1]) < 1]

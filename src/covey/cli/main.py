@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import covey
-from covey.errors import InputError, Interrupted, UserCodeError, inert
+from covey.errors import InputError, Interrupted, UserCodeError, printable
 
 if TYPE_CHECKING:
-    from covey.run.settings import Run
+    from covey.config.settings import Run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _OPEN_FLAGS = {"ignore_unknown_options": True, "allow_extra_args": True}
@@ -56,15 +56,15 @@ def train(context: typer.Context) -> None:
       covey train run.yaml --optimizer.lr 2e-5 --prompts-per-step 8
       covey train --model ID --data train.jsonl --rewards rewards.py:exact
     """
-    from covey.run.api import execute
+    from covey.api.train import run_training
 
-    execute(_settings(context, launches=True))
+    run_training(_settings(context, launches=True))
 
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def check(context: typer.Context) -> None:
     """Validate a run and try a few groups: is there signal, and how long is a step? Trains nothing."""
-    from covey.run import api
+    from covey.api import check as api
 
     api.check(_settings(context))
 
@@ -75,10 +75,11 @@ def evaluate(context: typer.Context) -> None:
 
     Given a run's folder, it scores the run's newest weights on the rows that it held out.
     """
-    from covey.compat import foreign
-    from covey.run import api, flags, settings
+    from covey.api import evaluate as api
+    from covey.compat import commands
+    from covey.config import flags, settings
 
-    foreign.refuse(flags.split(context.args)[0], "eval")
+    commands.require_run_file(flags.split(context.args)[0], "eval")
     with _trained(*flags.parse(context.args, settings.Run)) as (file, overrides):
         metrics = api.evaluate(settings.for_evaluation(file, overrides), file.parent if file else None)
     if metrics:
@@ -95,7 +96,7 @@ def report(
     """Write a run's HTML report, or compare several runs."""
     from covey.observe.report import report
 
-    print(inert(f"Wrote {report(folders, out)}"))
+    print(printable(f"Wrote {report(folders, out)}"))
 
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--data.KEY VALUE ...]")
@@ -117,20 +118,23 @@ def serve(context: typer.Context) -> None:
       covey serve runs/first
       covey serve run.yaml --engine vllm --engine.tensor-parallel-size 2
     """
-    from covey.compat import foreign
+    from covey.api import serve as serving
+    from covey.compat import commands
+    from covey.config import flags
     from covey.observe.console import Console
-    from covey.run import flags, serving
 
     console = Console(stderr=True)
-    if found := foreign.translation(context.args, serving.Serving, "rollout", is_swift=context.info_name == "rollout"):
+    if found := commands.translate_args(
+        context.args, serving.ServeSettings, "rollout", is_swift=context.info_name == "rollout"
+    ):
         found.accept()
-        found.tell(console)
-        serving.serve(serving.Serving.of(found.keys, found.overrides), console)
+        found.print_summary(console)
+        serving.serve(serving.ServeSettings.from_mapping(found.keys, found.overrides), console)
         return
-    file, overrides = flags.parse(context.args, serving.Serving)
+    file, overrides = flags.parse(context.args, serving.ServeSettings)
     # vLLM's server replaces this process, which could then not remove an unpacked checkpoint.
     with _trained(file, overrides, unpacks=overrides.get("engine") in (None, "builtin")) as (file, overrides):
-        serving.serve(serving.Serving.load(file, overrides), console)
+        serving.serve(serving.ServeSettings.load(file, overrides), console)
 
 
 swift = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an ms-swift command line as it stands.")
@@ -142,10 +146,10 @@ swift.command("rollout", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, h
 @app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--OPTION VALUE ...]")
 def convert(context: typer.Context) -> None:
     """Print another tool's config as a run file. No model, data or plugin is loaded."""
-    from covey.compat import foreign
-    from covey.run.settings import Run
+    from covey.compat import commands
+    from covey.config.settings import Run
 
-    print(foreign.converted(context.args, Run), end="")
+    print(commands.convert(context.args, Run), end="")
 
 
 @app.command()
@@ -154,14 +158,14 @@ def options(
     markdown: Annotated[bool, typer.Option("--markdown", help="As a page of the manual.")] = False,
 ) -> None:
     """List other tools' options, and what becomes of each."""
-    from covey.compat import listing
+    from covey.compat import commands
 
     if as_json and markdown:
         raise InputError("Give --json or --markdown, not both.")
     if as_json or markdown:
-        print(json.dumps(listing.rows(), indent=1) if as_json else listing.page().rstrip())
+        print(json.dumps(commands.option_records(), indent=1) if as_json else commands.options_markdown().rstrip())
         return
-    for row in listing.rows():
+    for row in commands.option_records():
         outcome = "; ".join(filter(None, [row["maps_to"], row["note"]]))
         print(f"{row['dialect']:8} {row['option']:42} {row['status']:10} {outcome}")
 
@@ -169,7 +173,7 @@ def options(
 @app.command()
 def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page of the manual.")] = False) -> None:
     """Print the JSON schema of a run file, for editors."""
-    from covey.run import schema
+    from covey.config import schema
 
     print(schema.reference().rstrip() if markdown else json.dumps(schema.schema(), indent=1))
 
@@ -179,10 +183,10 @@ def _trained(
     file: Path | None, overrides: dict[str, Any], unpacks: bool = True
 ) -> Iterator[tuple[Path | None, dict[str, Any]]]:
     """A run's folder stands for its settings with its newest weights, and a checkpoint's for those with its own."""
+    from covey.config.trained import TrainedWeights
     from covey.observe.console import Console
     from covey.relocation import MARKER
-    from covey.run.trained import Trained
-    from covey.training.signals import exiting_on_signals
+    from covey.training.signals import exit_on_signals
 
     if not (file and file.is_dir()):
         yield file, overrides
@@ -195,12 +199,12 @@ def _trained(
         yield run / "run.yaml", replaced | overrides
         return
     console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
-    if (trained := Trained.at(file, console.warned)) is None:
+    if (trained := TrainedWeights.find(file)) is None:
         raise InputError(f"{file} is neither a run's folder nor a checkpoint's. Did you mean {run}?")
     if trained.checkpoint and not unpacks:
         raise InputError(f"vLLM cannot load {trained}. Run `covey export {file} --out DIR`, and serve that.")
     console.say(f"Using {trained}.")
-    with exiting_on_signals(), trained.as_model(remote_code=overrides.get("trust_remote_code") is True) as model:
+    with exit_on_signals(), trained.as_model(remote_code=overrides.get("trust_remote_code") is True) as model:
         yield run / "run.yaml", replaced | {"model": model} | overrides
 
 
@@ -222,21 +226,21 @@ def export(
     ] = False,
 ) -> None:
     """Write a plain model: merge an adapter into its base, or convert the dtype."""
+    from covey.api.export import export
     from covey.observe.console import Console
-    from covey.run.export import export
 
     export(source, out, dtype.value, Console(), remote_code=trust_remote_code, base=base, masters=master_weights)
 
 
 def _settings(context: typer.Context, launches: bool = False) -> "Run":
-    from covey.compat import foreign
+    from covey.compat import commands
+    from covey.config import flags, settings
     from covey.relocation import MARKER
-    from covey.run import flags, settings
 
-    if found := foreign.translation(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
+    if found := commands.translate_args(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
         if launches:
-            foreign.launch(found)
-        return foreign.run_of(found)
+            commands.relaunch_with_torchrun(found)
+        return commands.load_run(found)
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():  # a run's folder stands for going on with it
         if not (file / MARKER).exists():
@@ -252,12 +256,12 @@ def main() -> None:
     try:
         app(prog_name="covey")
     except (InputError, FloatingPointError) as error:
-        print(inert(f"error: {error}"), file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         sys.exit(2)
     except UserCodeError as error:
-        from covey.rewards.worker import users_traceback
+        from covey.rewards.worker import user_traceback
 
-        print(inert(f"{error.trace or users_traceback(error.__cause__ or error)}error: {error}"), file=sys.stderr)
+        print(printable(f"{error.trace or user_traceback(error.__cause__ or error)}error: {error}"), file=sys.stderr)
         sys.exit(1)
     except Interrupted as stop:
         sys.exit(128 + stop.signal)

@@ -1,6 +1,6 @@
 """ART's options, for the listing. `compat/art` applies them, and cannot be imported without its extra."""
 
-from covey.compat.option import Option, idle, refused, table
+from covey.compat.options import Option, idle, refused, table
 
 _KEYS = {
     "learning_rate": "optimizer.lr",

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from covey.compat import fast_llm
 from covey.compat.axolotl.translate import AXOLOTL
-from covey.compat.dialect import Dialect
 from covey.compat.easydel.translate import EASYDEL
-from covey.compat.sheet import Exports, changed_variables
+from covey.compat.reader import Exports, changed_variables
 from covey.compat.swift import command
 from covey.compat.swift.translate import SWIFT
+from covey.compat.translation import Dialect
 from covey.compat.trl.translate import TRL
-from covey.data.text import read_text
+from covey.config import runfile
 from covey.errors import InputError
-from covey.run import runfile
+from covey.text_files import read_text
 
 DIALECTS = {"swift": SWIFT, "trl": TRL, "axolotl": AXOLOTL, "easydel": EASYDEL, "fastllm": fast_llm.FAST_LLM}
 _SCRIPT = re.compile(r"\A\s*(#!|--\w)|^[^#\n]*\b(swift|megatron|swift\.cli\.main) +(rlhf|rollout)\b", re.MULTILINE)

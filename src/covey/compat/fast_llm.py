@@ -1,9 +1,9 @@
 """Fast-LLM's `grpo` section, and the little of its other sections that means the same here."""
 
-from covey.compat.dialect import Dialect, Keys
-from covey.compat.option import honoured, idle, refused, spelt, table
-from covey.compat.shared.optimizer import optimizer
-from covey.compat.sheet import Sheet, present
+from covey.compat.options import honoured, idle, refused, spelt, table
+from covey.compat.reader import OptionReader, present
+from covey.compat.shared.training import optimizer
+from covey.compat.translation import Dialect, Keys
 
 SECTIONS = ("model.base_model.grpo.", "grpo.")
 
@@ -33,7 +33,7 @@ OPTIONS = table(
 )
 
 
-def _training(sheet: Sheet) -> Keys:
+def _training(sheet: OptionReader) -> Keys:
     objective = {
         "advantage": {"use": "group" if sheet["use_advantages"] else "raw"},
         "term": {"use": "clipped", "epsilon": sheet["epsilon"]},

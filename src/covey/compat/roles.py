@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from covey.parts import Count, Whole
+from covey.parts import Count, CountOrZero
 
 
 class Role(NamedTuple):
@@ -96,7 +96,7 @@ ROLES: dict[str, Role] = {
     "num_iterations": Role(Count, "passes"),
     "max_steps": Role(int, "steps", _OR_SHARE),
     "num_train_epochs": Role(float, "epochs", "A short last batch is trained on, not dropped."),
-    "seed": Role(Whole, "seed"),
+    "seed": Role(CountOrZero, "seed"),
     # Sampling
     "max_completion_length": Role(Count, "sampling.max_tokens"),
     "max_length": Role(Count, "sampling.max_tokens", "Less max_prompt_length, unless max_completion_length is given."),
@@ -185,7 +185,7 @@ ROLES: dict[str, Role] = {
     "vllm_server_pass_dataset": Role(bool, "episode", "For a scheduler that `swift rollout` names."),
     "loss_scale": Role(str, "episode", "default or last_round."),
     "max_turns": Role(Count, "limits.turns"),
-    "max_tool_calling_iterations": Role(Whole, "limits.turns"),
+    "max_tool_calling_iterations": Role(CountOrZero, "limits.turns"),
     "completion_length_limit_scope": Role(str, "limits.tokens"),
     # The optimiser
     "optim": Role(str, "optimizer.name", "AdamW, 8-bit AdamW or SGD."),
@@ -232,10 +232,10 @@ ROLES: dict[str, Role] = {
     "eval_strategy": Role(bool | str, "eval_every"),
     "eval_steps": Role(float, "eval_every", _OR_SHARE),
     "logging_steps": Role(float, "eval_every", "Where eval_steps is unset. Every step is logged."),
-    "evals_per_epoch": Role(Whole, "eval_every"),
+    "evals_per_epoch": Role(CountOrZero, "eval_every"),
     "save_strategy": Role(bool | str, "save_every, keep_checkpoints"),
     "save_steps": Role(float, "save_every", _OR_SHARE),
-    "saves_per_epoch": Role(Whole, "save_every"),
+    "saves_per_epoch": Role(CountOrZero, "save_every"),
     "save_total_limit": Role(int, "keep_checkpoints"),
     "output_dir": Role(str, "out"),
     "model_name": Role(str, "out"),
@@ -244,7 +244,7 @@ ROLES: dict[str, Role] = {
     "label": Role(str, "label"),
     "log_rollouts": Role(bool, "log_rollouts, track.completions"),
     "log_completions": Role(bool, "print_completions, track.completions"),
-    "num_completions_to_print": Role(Whole, "print_completions"),
+    "num_completions_to_print": Role(CountOrZero, "print_completions"),
     # Trackers
     "report_to": Role(Texts, "track", f"tensorboard and wandb. {_IF_IT_CAN}"),
     "use_tensorboard": Role(bool, "track", _IF_IT_CAN),

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 import transformers
 
-from covey.control_tokens import ControlTokens
-from covey.errors import InputError, brief, suggest
+from covey.chat.control_tokens import ControlTokens
+from covey.errors import InputError, short_repr, suggest
 from covey.model import loading
 from covey.model.hardware import choose_device
-from covey.plugins import name_of
+from covey.plugins import callable_name
 from covey.rewards.classifier import Classifier
 from covey.rewards.replies import parse_text, without_reasoning
 
 _SCORED_AT_ONCE = 8
 
 
-def named_rewards(functions: Any, tokenizers: Any) -> list[tuple[str, Callable[..., Any]]]:
+def load_rewards(functions: Any, tokenizers: Any) -> list[tuple[str, Callable[..., Any]]]:
     """Each reward's logged name, and a function of `prompts` and `completions` where it was a model."""
     functions = _listed(functions)
     tokenizers = _listed(tokenizers) or [None] * len(functions)
@@ -31,13 +31,13 @@ def named_rewards(functions: Any, tokenizers: Any) -> list[tuple[str, Callable[.
         if isinstance(given, str | os.PathLike | transformers.PreTrainedModel) or hasattr(given, "get_base_model"):
             found.append(_reward_model(given, tokenizer))
         elif callable(given):
-            found.append((name_of(given).strip("<>"), given))
+            found.append((callable_name(given).strip("<>"), given))
         else:
-            raise InputError(f"reward_funcs: {brief(given)} is not a function, a classifier or a classifier's id.")
+            raise InputError(f"reward_funcs: {short_repr(given)} is not a function, a classifier or a classifier's id.")
     return found
 
 
-def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+def accepted_keywords(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the keywords that the function takes, and that a `partial` has not fixed."""
     parameters, fixed = inspect.signature(function).parameters, getattr(function, "keywords", ())
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -64,7 +64,7 @@ def _reward_model(given: Any, tokenizer: Any) -> tuple[str, Callable[..., Any]]:
         model, tokenizer, moves = stored.model, tokenizer or stored.tokenizer, True
     else:
         model, moves = given.eval(), False
-        with loading.reading("reward_processing_classes", model.name_or_path):
+        with loading.explain_load_errors("reward_processing_classes", model.name_or_path):
             tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token

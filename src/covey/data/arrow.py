@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from covey.data.messages import plain, standard_tool
+from covey.chat.messages import normalize_tool, plain
 
 _MAY_BE_NULL = ("default", "const")  # the keywords of a JSON Schema whose value can be a real null
 _OF_THE_OWN_TYPE = (*_MAY_BE_NULL, "enum", "examples")
@@ -78,7 +78,7 @@ class Restorer:
         """Call this first: the schemas tell which arguments of the messages' calls are real."""
         tools = self._cell(cell, column, "schema")
         for tool in tools if isinstance(tools, list) else [tools]:
-            if isinstance(tool, dict) and isinstance(function := standard_tool(tool).get("function"), dict):
+            if isinstance(tool, dict) and isinstance(function := normalize_tool(tool).get("function"), dict):
                 self._parameters[str(function.get("name"))] = function.get("parameters")
         return tools
 

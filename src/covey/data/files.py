@@ -8,9 +8,9 @@ from typing import Any
 
 from covey.data import json_rows, splits, table_rows
 from covey.data.arrow import ArrowRow, types_of
-from covey.data.notices import notify_unread
-from covey.data.text import open_text
 from covey.errors import InputError, first_line, suggest
+from covey.notices import warn_unread
+from covey.text_files import open_text
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -54,7 +54,7 @@ def in_folder(folder: Path, subset: str | None, split: str, usual: Sequence[str]
             raise InputError(f"subset: {folder} has no folder '{subset}'. {suggest(subset, offered)}")
         folder /= subset
     listed = _listed(folder)
-    notify_unread(folder, [path for path in listed if not _holds_rows(path)], f"a folder is read for {_FORMATS} files.")
+    warn_unread(folder, [path for path in listed if not _holds_rows(path)], f"a folder is read for {_FORMATS} files.")
     if not (every := list(filter(_holds_rows, listed))):
         raise InputError(f"There is no {_FORMATS} file in {folder}.")
     found = splits.select(every, split, usual, str(folder))
@@ -65,7 +65,7 @@ def in_folder(folder: Path, subset: str | None, split: str, usual: Sequence[str]
     for path in sorted(found, key=is_workbook):
         other = stems.setdefault(path.with_name(path.name.removesuffix(".gz")).with_suffix(""), path)
         if is_workbook(path) and not is_workbook(other):
-            notify_unread(folder, [path], f"{other} has the same name, and is taken to be its export.")
+            warn_unread(folder, [path], f"{other} has the same name, and is taken to be its export.")
             found.remove(path)
         elif other != path:
             raise InputError(f"{folder} has {other} and {path}, which may hold the same rows. Name the files to read.")
@@ -76,7 +76,7 @@ def notify_beside_saved_dataset(folder: Path) -> None:
     """Reports the data files that were put in a folder of `save_to_disk`."""
     own = ("state.json", "dataset_dict.json")
     unread = [path for path in _listed(folder) if _holds_rows(path) and path.name not in own]
-    notify_unread(folder, unread, "the folder is a saved dataset, and only that is read.")
+    warn_unread(folder, unread, "the folder is a saved dataset, and only that is read.")
 
 
 def _listed(folder: Path) -> list[Path]:

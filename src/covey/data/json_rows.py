@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
-from covey.data import text as texts
+from covey import text_files as texts
 from covey.data.columns import folded
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 _CHUNK = 1 << 18
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -119,7 +119,7 @@ class _Scanner:
     def _explained(self, error: json.JSONDecodeError) -> InputError:
         line = self._line + self._buffer.count("\n", self._at, error.pos)
         found = self._buffer[error.pos : error.pos + 30].partition("\n")[0]
-        place = f"{brief(found)} on line {line}" if found else "the end of the line"
+        place = f"{short_repr(found)} on line {line}" if found else "the end of the line"
         return InputError(
             f"{self.where}: not valid JSON: {error.msg.removesuffix(' at')} at {place}. Mend or remove the row."
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.data.arrow import ArrowRow, types_of
-from covey.errors import InputError, brief, first_line, user_code
+from covey.errors import InputError, first_line, short_repr, user_code
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -15,7 +15,7 @@ def from_hub(name: str, subset: str | None, stream: bool) -> Any:
     if name.startswith("<Python"):
         raise InputError(f"The rows were given in Python, as {name}, and are not saved. Pass them again as `data`.")
     if not _HUB_ID.fullmatch(name):
-        raise InputError(f'{brief(name)} is no file, folder or hub id. A row is written as {{"prompt": "..."}}.')
+        raise InputError(f'{short_repr(name)} is no file, folder or hub id. A row is written as {{"prompt": "..."}}.')
     import datasets
 
     try:
@@ -45,7 +45,7 @@ def from_disk(folder: Path) -> Any:
 def read(rows: Any, name: str | None) -> Iterator[tuple[str, Any]]:
     prefix = f"{name}, " if name else ""
     if not (isinstance(rows, Iterable) or (isinstance(rows, Sized) and hasattr(rows, "__getitem__"))):
-        raise InputError(f"Data must be a file, a folder, a hub id or rows, not {brief(rows)}.")
+        raise InputError(f"Data must be a file, a folder, a hub id or rows, not {short_repr(rows)}.")
     with user_code(f"Reading {name or 'the rows given'}"):
         for number, row in enumerate(_each(rows), 1):
             yield f"{prefix}row {number}", row

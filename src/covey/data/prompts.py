@@ -7,14 +7,14 @@ from array import array
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 
-from covey.data import long_texts
-from covey.data.bounds import Bounds
+from covey.chat import long_texts
+from covey.chat.bounds import Bounds
+from covey.chat.template import Template
 from covey.data.rows import Rows
-from covey.data.template import Template
 from covey.errors import InputError
 from covey.records import Prompt, Row
 
-WINDOW = 1000  # a stream is shuffled this many rows at a time
+SHUFFLE_WINDOW = 1000  # a stream is shuffled this many rows at a time
 _ALWAYS_ENCODED = 1000  # the first rows, which show what only a real try can
 _PICTURED_ENCODED = 32  # processing images is slow, so later rows with them are measured when drawn
 _LONGEST_ENCODED = 64
@@ -41,7 +41,7 @@ class Prompts:
         return list(self._skipped)
 
     @property
-    def expected(self) -> int:
+    def max_length(self) -> int:
         """The most tokens to allow for. Not every row of a stream, or with images, has been measured."""
         is_open = self.rows.is_stream or self.rows.has_images
         return (self.limit or 0) if is_open and self.rows.data.max_prompt_tokens else self.longest
@@ -60,13 +60,13 @@ class Prompts:
         return self.size
 
     def __iter__(self) -> Iterator[Prompt]:
-        return self.encoded(self._epoch(None), count())
+        return self.encode(self._epoch(None), count())
 
-    def first_pictured(self) -> Prompt | None:
+    def first_with_images(self) -> Prompt | None:
         entries = (self.rows[index] for index in (self._kept if self.rows.has_images else ()))
-        return next(self.encoded((entry for entry in entries if entry[1].get("images")), count()), None)
+        return next(self.encode((entry for entry in entries if entry[1].get("images")), count()), None)
 
-    def endless(self, seed: int, shuffle: bool) -> Iterator[tuple[str, Row]]:
+    def cycle(self, seed: int, shuffle: bool) -> Iterator[tuple[str, Row]]:
         """Epoch after epoch, each with every row once."""
         for epoch in count():
             yield from self._epoch(random.Random(f"{seed}/{epoch}") if shuffle else None)
@@ -83,12 +83,12 @@ class Prompts:
             yield from map(self.rows.__getitem__, order)
             return
         entries = iter(self.rows)
-        while window := list(islice(entries, WINDOW if shuffler else 1)):
+        while window := list(islice(entries, SHUFFLE_WINDOW if shuffler else 1)):
             if shuffler:
                 shuffler.shuffle(window)
             yield from window
 
-    def encoded(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
+    def encode(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
         for where, row in entries:
             if (tokens := self._fitting(where, row)) is not None:
                 if row["prompt"] == "":  # ready ids: rewards and logs still want text

@@ -9,7 +9,7 @@ from covey.data import files, objects, splits, workbook_rows
 from covey.data.arrow import ArrowRow
 from covey.data.columns import PROMPTS, folded
 from covey.data.source import Data
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.records import Row
 
 
@@ -24,7 +24,9 @@ def read(data: Data, usual: Sequence[str]) -> Iterator[tuple[str, Row, Path]]:
         size = sum(1 for _ in _split(data, piece.split, usual)) if piece.needs_size else 0
         for where, row, folder in islice(_split(data, piece.split, usual), *piece.bounds(size)):
             if not isinstance(row, Mapping):
-                raise InputError(f'{where}: a row must be an object such as {{"prompt": "..."}}, not {brief(row)}.')
+                raise InputError(
+                    f'{where}: a row must be an object such as {{"prompt": "..."}}, not {short_repr(row)}.'
+                )
             yield where, row if isinstance(row, ArrowRow) else dict(row), folder
 
 
@@ -45,7 +47,7 @@ def _split(data: Data, split: str, usual: Sequence[str]) -> Iterator[tuple[str, 
             raise InputError(f"{key} has no effect on {data.name}. Leave it out.")
     if isinstance(rows, Mapping):
         if not all(isinstance(each, Sized) or hasattr(each, "__iter__") for each in rows.values()):
-            raise InputError(f"Data must be rows, or splits of rows by name, not {brief(rows)}.")
+            raise InputError(f"Data must be rows, or splits of rows by name, not {short_repr(rows)}.")
         split = splits.choose(split, rows, usual, data.name)
         rows, name = rows[split], f"{name} {split}" if name else split
     else:

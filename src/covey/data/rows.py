@@ -6,15 +6,15 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from covey.data.preparing import check_renames, prepared
+from covey.data.normalize import check_renames, load_rows
 from covey.data.source import Data, Mix
 from covey.data.store import Store
 from covey.data.tasks import prompt_key, row_key
 from covey.errors import InputError
 from covey.records import Row
 
-TRAINING = ("train",)
-EVALUATION = ("test", "validation", "valid", "val", "dev", "eval")
+TRAIN_SPLITS = ("train",)
+EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 LOOKAHEAD = 100  # how many of a stream's rows are checked before the model loads
 _MOST_COPIES_IN_A_ROW = 100_000  # of held-out rows, in a stream that may never give another
 
@@ -28,7 +28,7 @@ class Rows:
     """
 
     def __init__(
-        self, data: Data, seed: int = 0, usual: Sequence[str] = TRAINING, holdout: HoldoutRecord | None = None
+        self, data: Data, seed: int = 0, usual: Sequence[str] = TRAIN_SPLITS, holdout: HoldoutRecord | None = None
     ) -> None:
         self.data, self.name, self.is_stream = data, data.name, data.is_stream
         self.columns: set[str] = set()
@@ -125,7 +125,7 @@ class Rows:
         chosen = array("q")
         for number, (member, written) in enumerate(zip(data.members, data.path if is_mix else [data], strict=True)):
             start, own = len(self._store), set[str]()
-            for where, row in islice(prepared(member, self._usual, own), member.rows if member.lacks_length else None):
+            for where, row in islice(load_rows(member, self._usual, own), member.rows if member.lacks_length else None):
                 if is_mix:
                     row.setdefault("dataset", member.path if isinstance(member.path, str) else f"source {number + 1}")
                     where = where if isinstance(member.path, str) else f"source {number + 1}, {where}"
@@ -185,7 +185,7 @@ class Rows:
 
     def _read_ahead(self) -> None:
         stored, held = set[str](), int(self.data.holdout or 0)
-        self._unread = prepared(self.data, self._usual, stored)
+        self._unread = load_rows(self.data, self._usual, stored)
         for where, row in islice(self._unread, held + LOOKAHEAD):
             self._keep(where, row)
         if len(self._store) <= held:
@@ -211,7 +211,7 @@ class Rows:
 
     def _again(self, held: int) -> Iterator[tuple[str, Row]]:
         """A new pass, without the rows that were read ahead."""
-        entries = prepared(self.data, self._usual, set())
+        entries = load_rows(self.data, self._usual, set())
         if not list(islice(entries, held)):
             raise InputError("The stream has ended, and gives no rows when started again. Pass iter(stream) instead.")
         yield from entries

@@ -10,7 +10,7 @@ from covey import parts
 from covey.data import splits
 from covey.data.columns import PROMPTS
 from covey.errors import InputError
-from covey.parts import Count, CountOrShare, Located, Positive, Source, Whole
+from covey.parts import Count, CountOrShare, CountOrZero, PathField, PathOrName, Positive
 
 MOST_IMAGES = 64
 
@@ -26,19 +26,19 @@ class Mix(tuple["Data", ...]):
     """Several sources, as opposed to a sequence of rows."""
 
 
-class _PathOrMix(parts.Custom):
+class _PathOrMix(parts.CustomField):
     def build(self, value: Any, where: str) -> Any:
         if not (isinstance(value, list | tuple) and value and self._is_source(value[0])):
-            return Located().resolve(value)
+            return PathField().resolve(value)
         where = where.removesuffix(".path")
         return Mix(parts.build(Data, item, f"{where}[{index}]") for index, item in enumerate(value))
 
     def dump(self, value: Any) -> Any:
-        return [parts.dump(data, Data) for data in value] if isinstance(value, Mix) else parts.dump(value, Source)
+        return [parts.dump(data, Data) for data in value] if isinstance(value, Mix) else parts.dump(value, PathOrName)
 
     @staticmethod
     def _is_source(item: Any) -> bool:
-        if not parts.is_keyed(item):
+        if not parts.is_mapping(item):
             return isinstance(item, str | os.PathLike | Data | Iterable) and not isinstance(item, tuple)
         # Rows too can have a column named `path`.
         is_written = isinstance(item.get("path"), parts.FileText) and not PROMPTS & item.keys()
@@ -57,16 +57,16 @@ class Data:
     weight: Positive = 1.0  # how often each row comes in an epoch
     holdout: CountOrShare | None = None
     columns: dict[str, str] = field(default_factory=dict)  # old name: new name
-    transform: Annotated[Any, Located(or_plain=True)] = None
+    transform: Annotated[Any, PathField(or_plain=True)] = None
     system: str | None = None  # for rows that have no system message
     chat: bool | None = None  # whether a text `prompt` is a user's message; None: only if something needs a template
-    chat_template: Annotated[str | None, Located()] = None  # Jinja text, or a file of it
+    chat_template: Annotated[str | None, PathField()] = None  # Jinja text, or a file of it
     template_args: dict[str, Any] = field(default_factory=dict)
-    tools: Annotated[Any, Located(or_plain=True)] = None  # schemas, or a JSON file of them
+    tools: Annotated[Any, PathField(or_plain=True)] = None  # schemas, or a JSON file of them
     continue_final_message: bool | None = None  # whether the model continues a last assistant turn; None: it does not
     response_prefix: str | None = None  # a started assistant turn for every prompt, which the model continues
     needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
-    max_images: Whole = MOST_IMAGES
+    max_images: CountOrZero = MOST_IMAGES
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
     overlong: Literal["skip", "refuse", "cut"] = "skip"
 
@@ -119,11 +119,11 @@ class Data:
     def is_stream(self) -> bool:
         return self.lacks_length and self.rows is None and not isinstance(self.path, Mix)
 
-    def like(self, training: "Data") -> "Data":
+    def with_row_settings(self, training: "Data") -> "Data":
         """Held-out prompts are built like the training ones, unless they say otherwise."""
         return self._filled_from(training, (*_SHAPING, "chat_template"))
 
-    def styled_as(self, training: "Data") -> "Data":
+    def with_chat_settings(self, training: "Data") -> "Data":
         """Rows of another shape, to be put to the model as the training prompts are."""
         return self._filled_from(training, ("system", "chat", "template_args", "tools", "chat_template"))
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from covey.data.notices import notify_unread
 from covey.errors import InputError, suggest
+from covey.notices import warn_unread
 
 _SLICE = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval", "holdout", "heldout")
@@ -80,8 +80,8 @@ def select(paths: Sequence[Path], asked: str, usual: Sequence[str], source: str)
     split = choose(asked, by_split, usual, source)
     chosen = by_split.pop(split)
     for other, unread in by_split.items():
-        notify_unread(source, unread, f"the name says '{other}', and the split to read is '{split}'.")
-    notify_unread(source, unmarked, f"the name gives no split. To have it read, put '{split}' in the name.")
+        warn_unread(source, unread, f"the name says '{other}', and the split to read is '{split}'.")
+    warn_unread(source, unmarked, f"the name gives no split. To have it read, put '{split}' in the name.")
     return chosen
 
 

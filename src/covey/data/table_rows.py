@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TextIO
 
+from covey import text_files as texts
 from covey.data import tables
-from covey.data import text as texts
 from covey.errors import InputError
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)

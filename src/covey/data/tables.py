@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from statistics import median_low
 
 from covey.data.columns import ANSWERS, KNOWN, RESPONSES, folded
-from covey.data.notices import notify
 from covey.data.totals import Totals, is_labelled_total
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
+from covey.notices import warn_once
 
 Record = tuple[int, list[str]]  # the number of a line or row, and its cells, of which at least one holds something
 
@@ -77,7 +77,7 @@ def rows(
     """
     if header.rival:
         raise InputError(
-            f"{place} {header.number}: the header could be {brief(header.cells)}, or {brief(header.rival[1])} below "
+            f"{place} {header.number}: the header could be {short_repr(header.cells)}, or {short_repr(header.rival[1])} below "
             "it. If the first is a title, remove it. If the second is a prompt, move it to the end."
         )
     columns = column_names(header, place)
@@ -89,14 +89,14 @@ def rows(
             continue
         if cells == header.cells:  # files joined end to end repeat their header
             if width == 1:
-                notify(f"{where}: leaving out {brief(cells[0])}, which repeats the header.")
+                warn_once(f"{where}: leaving out {short_repr(cells[0])}, which repeats the header.")
             continue
         if _is_rule(cells):
             if number > header.number + 1:
-                notify(f"{where}: leaving out the rule {brief(' '.join(cells))}.")
+                warn_once(f"{where}: leaving out the rule {short_repr(' '.join(cells))}.")
             continue
         if totals.take(cells):
-            notify(f"{where}: leaving out the row of totals {brief(cells)}.")
+            warn_once(f"{where}: leaving out the row of totals {short_repr(cells)}.")
             last = None
             continue
         if len(cells) < width or reach(cells) > width:
@@ -107,13 +107,15 @@ def rows(
         row = dict(zip(columns, cells, strict=False))
         if "" in row:
             if stray := [cell for column, cell in zip(columns, cells, strict=False) if not column and cell.strip()]:
-                raise InputError(f"{where}: {brief(stray[0])} is in a column without a name. Name it in the header.")
+                raise InputError(
+                    f"{where}: {short_repr(stray[0])} is in a column without a name. Name it in the header."
+                )
             del row[""]
         last = number, cells
         yield where, row
     if last and is_labelled_total(last[1]):
         raise InputError(
-            f"{place} {last[0]}: the last row, {brief(last[1])}, looks like totals, but they are not those of the "
+            f"{place} {last[0]}: the last row, {short_repr(last[1])}, looks like totals, but they are not those of the "
             "rows above. Remove it, or if it is a prompt, move it up."
         )
 

@@ -11,8 +11,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from covey.data import splits, tables
 from covey.data.columns import PROMPTS, folded
-from covey.data.notices import notify_unread
 from covey.errors import InputError, first_line, suggest
+from covey.notices import warn_unread
 
 
 def read(
@@ -42,7 +42,7 @@ def _sheet_names(workbook: CalamineWorkbook, path: Path, asked: str | None) -> l
         return [asked]
     sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
     hidden = [sheet.name for sheet in sheets if sheet.visible != SheetVisibleEnum.Visible]
-    notify_unread(path, hidden, "the sheet is hidden.")
+    warn_unread(path, hidden, "the sheet is hidden.")
     return [sheet.name for sheet in sheets if sheet.name not in hidden]
 
 
@@ -50,7 +50,7 @@ def _chosen(headers: dict[str, tables.Header], path: Path, split: str, usual: Se
     columns = {name: {folded(cell) for cell in header.cells} - {""} for name, header in headers.items()}
     prompted = [name for name, header in headers.items() if header.names_prompt or columns[name] & PROMPTS]
     if prompted:
-        notify_unread(path, [name for name in headers if name not in prompted], "the sheet has no prompt column.")
+        warn_unread(path, [name for name in headers if name not in prompted], "the sheet has no prompt column.")
     by_path = {Path(name): name for name in prompted or headers}
     chosen = [by_path[each] for each in splits.select(list(by_path), split, usual, str(path))]
     for name in chosen:

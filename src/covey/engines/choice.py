@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from covey import parts
-from covey.engines.builtin import Builtin
-from covey.engines.setup import EngineSettings
+from covey.engines.builtin.engine import Builtin
+from covey.engines.settings import EngineSettings
 from covey.engines.vllm.colocated import Vllm
 from covey.engines.vllm.connection import is_address
 from covey.engines.vllm.server import Server
@@ -17,7 +17,7 @@ class _Choice(parts.Choice):
 
     def build(self, base: type, value: Any, where: str) -> Any:
         if not isinstance(value, base):
-            value = parts.keyed(value, self.key)
+            value = parts.as_mapping(value, self.key)
             named = value.get(self.key)
             if isinstance(named, list | tuple) or (isinstance(named, str) and is_address(named)):
                 value = value | {self.key: "server", "url": named}

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from covey.data.calls.syntax import Inline, Layout, Named, Tagged, Whole
-from covey.data.calls.values import NAME
-from covey.data.template import Template
+from covey.chat.calls.syntax import Inline, Layout, Named, Tagged, Whole
+from covey.chat.calls.values import NAME
+from covey.chat.template import Template
 from covey.engines.base import ForcedCall
 from covey.engines.grammar import SPACING, check_depth
-from covey.errors import InputError, brief, first_line
+from covey.errors import InputError, first_line, short_repr
 
 Schema = dict[str, Any]
 
@@ -25,13 +25,13 @@ _OF_A_STRING = {"type", "minLength", "maxLength", "pattern", "format", "nullable
 _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
-def forced_call(template: Template, tools: Sequence[Schema], choice: str, one_call: bool) -> ForcedCall | None:
+def build_forced_call(template: Template, tools: Sequence[Schema], choice: str, one_call: bool) -> ForcedCall | None:
     """What `choice` demands: None for `auto` and `none`, calls of any tool for `required`, and one call for `=name`."""
-    if template.calls is None or choice in ("auto", "none"):
+    if template.call_format is None or choice in ("auto", "none"):
         return None
     name = choice.partition("=")[2] or None
     functions = [tool["function"] for tool in tools if name in (None, tool["function"]["name"])]
-    writer = _Writer(template, template.calls.layout)
+    writer = _Writer(template, template.call_format.layout)
     try:
         opening, grammar = writer.write(functions, is_named=bool(name), is_single=one_call or bool(name))
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:  # a client wrote the schemas
@@ -84,7 +84,7 @@ class _Writer:
         schema: Schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
         check_depth(schema)
         if schema["type"] != "object":
-            raise ValueError(f"the parameters of {brief(function['name'])} are not of type object")
+            raise ValueError(f"the parameters of {short_repr(function['name'])} are not of type object")
         if "properties" in schema and set(schema.get("required", ())) <= schema["properties"].keys():
             schema = {"additionalProperties": False} | schema  # as OpenAI's strict mode has it
         if isinstance(body, Named):
@@ -148,7 +148,9 @@ class _Writer:
         if "const" in schema:
             text = _escaped(schema["const"])
         elif unknown := schema.keys() - _OF_A_STRING or (is_bounded and schema.keys() & {"pattern"}):
-            raise ValueError(f"this model writes strings unquoted, so {brief(key)} cannot have `{min(unknown)}` here")
+            raise ValueError(
+                f"this model writes strings unquoted, so {short_repr(key)} cannot have `{min(unknown)}` here"
+            )
         elif "pattern" in schema:
             text = _searching(schema["pattern"], _without(tag))
         elif is_bounded:
@@ -238,7 +240,7 @@ def _either(options: Iterable[str]) -> str:
 
 def _word(name: str) -> str:
     if not _WORD.fullmatch(name):
-        raise ValueError(f"this model writes names unquoted, so {brief(name)} could not be read back")
+        raise ValueError(f"this model writes names unquoted, so {short_repr(name)} could not be read back")
     return name
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from covey import parts
-from covey.data.text import read_text
-from covey.errors import InputError, brief, first_line
+from covey.errors import InputError, first_line, short_repr
+from covey.text_files import read_text
 
 # Unbounded white space would let a completion run on for ever.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -19,12 +19,12 @@ _MOST_DEPTH = 1000
 _MOST_COMPILED = 16  # grammars kept for reuse; each grows to megabytes as it is used
 
 
-class SchemaText(parts.Custom):
+class SchemaText(parts.CustomField):
     """A schema, given as a mapping, JSON text or a file, and kept as text."""
 
     def build(self, value: Any, where: str) -> str:
         if isinstance(value, Path) or (isinstance(value, str) and not value.lstrip().startswith("{")):
-            value = read_text(Path(parts.Located(or_name=False).resolve(value)))
+            value = read_text(Path(parts.PathField(or_name=False).resolve(value)))
         try:
             schema = json.loads(value) if isinstance(value, str) else value
             if isinstance(schema, Mapping):
@@ -32,7 +32,7 @@ class SchemaText(parts.Custom):
                 return json.dumps(schema["schema"] if is_wrapped else schema)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"{where} is not valid JSON: {first_line(error)}") from None
-        raise InputError(f"{where} takes a JSON schema or a file of one, not {brief(value)}.")
+        raise InputError(f"{where} takes a JSON schema or a file of one, not {short_repr(value)}.")
 
     def dump(self, value: str | None) -> Any:
         return value and json.loads(value)

@@ -9,10 +9,10 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from covey.data.template import Template
+from covey.chat.template import Template
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
-from covey.engines.draft import Vocabulary
-from covey.engines.orders import Order, Orders
+from covey.engines.request_queue import PendingRequest, RequestQueue
+from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError
 from covey.records import Finish
 
@@ -24,11 +24,11 @@ _ANY_TOOL = ({"name": ""},)  # makes the parser take a tag inside a tool call fo
 Steps = Generator[Request, Completion, None]  # yields the request for each part, and is sent its completion
 
 
-class Thinking:
+class ThinkingRules:
     """Decides how a model's reasoning, a thinking budget and a grammar go together."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
-        self.template, self.vocabulary, self.format = template, vocabulary, template.replies.format
+        self.template, self.vocabulary, self.format = template, vocabulary, template.parser.format
         self._has_reasoning = self.format.closing_tag in str(template.chat_template or template.tokenizer.chat_template)
 
     def check_budget(self, sampling: Sampling, key: str) -> None:
@@ -65,12 +65,12 @@ class Thinking:
 
     def is_open(self, prompt: tuple[int, ...]) -> bool:
         """Whether the prompt ends inside the reasoning."""
-        return self.template.replies.prompt_state(prompt) == "open"
+        return self.template.parser.prompt_state(prompt) == "open"
 
     def may_open(self, request: Request) -> bool:
         """Whether a model that reasons is left to open its reasoning itself. A budget says that it is such a model."""
         reasons = self._has_reasoning or request.sampling.thinking_budget is not None
-        return reasons and self.template.replies.prompt_state(request.prompt) == "absent"
+        return reasons and self.template.parser.prompt_state(request.prompt) == "absent"
 
     def ids(self, text: str) -> list[int]:
         """The ids of escaped text in the middle of a reply."""
@@ -80,32 +80,32 @@ class Thinking:
 class ThinkingEngine(Engine):
     """An engine that also takes a `thinking_budget` and a forced call, and keeps a grammar off the reasoning."""
 
-    def __init__(self, engine: Engine, thinking: Thinking) -> None:
-        self._engine, self._thinking, self._version = engine, thinking, 0
+    def __init__(self, engine: Engine, thinking: ThinkingRules) -> None:
+        self._engine, self._thinking = engine, thinking
         self.is_remote, self.replicas = engine.is_remote, engine.replicas
         self.context, self.max_gap = engine.context, engine.max_gap
 
-    def serve(self, orders: Orders, progress: Progress) -> None:
-        self._engine.serve(_Queue(orders, self._thinking, self._version), progress)
+    def serve(self, orders: RequestQueue, progress: Progress) -> None:
+        self._engine.serve(_Queue(orders, self._thinking, self._engine.version), progress)
 
-    def load(self, version: int) -> None:
-        self._engine.load(version)
-        self._version = version
+    def update_weights(self, version: int) -> None:
+        self._engine.update_weights(version)
+        self._engine.version = version
 
     def describe(self) -> str:
         return self._engine.describe()
 
-    def rest(self) -> None:
-        self._engine.rest()
+    def sleep(self) -> None:
+        self._engine.sleep()
 
     def close(self) -> None:
         self._engine.close()
 
 
-class _Queue(Orders):
+class _Queue(RequestQueue):
     """The callers' orders as the engine sees them. A part's successor is queued on the engine's thread, as it ends."""
 
-    def __init__(self, source: Orders, thinking: Thinking, version: int) -> None:
+    def __init__(self, source: RequestQueue, thinking: ThinkingRules, version: int) -> None:
         self._source, self._thinking, self._version = source, thinking, version
         self._waiting = []
 
@@ -120,7 +120,7 @@ class _Queue(Orders):
         if not self._waiting:
             self._source.wait()
 
-    def take(self) -> list[Order]:
+    def take(self) -> list[PendingRequest]:
         for order in self._source.take():
             if self._thinking.needs_parts(order.request):
                 sample = _Sample(order, self._thinking, self._version)
@@ -134,7 +134,7 @@ class _Queue(Orders):
     def are_over(self) -> bool:
         return self._source.are_over and not self._waiting
 
-    def _advance(self, order: Order, sample: "_Sample", steps: Steps, last: Completion | None) -> None:
+    def _advance(self, order: PendingRequest, sample: "_Sample", steps: Steps, last: Completion | None) -> None:
         try:
             request = steps.send(last) if last else next(steps)
         except StopIteration:
@@ -147,10 +147,10 @@ class _Queue(Orders):
             self._waiting.append(part)
 
 
-class _Part(Order):
+class _Part(PendingRequest):
     """The order for one part of another. They fail, and are withdrawn, together."""
 
-    def __init__(self, whole: Order, request: Request, done: Callable[[Completion], None]) -> None:
+    def __init__(self, whole: PendingRequest, request: Request, done: Callable[[Completion], None]) -> None:
         self._whole, self.request, self.done = whole, request, done
         self.failed, self.isolated, self.caller = whole.failed, whole.isolated, whole.caller
 
@@ -166,7 +166,7 @@ class _Part(Order):
 class _Sample:
     """One completion that is put together from parts and forced tokens."""
 
-    def __init__(self, order: Order, thinking: Thinking, version: int) -> None:
+    def __init__(self, order: PendingRequest, thinking: ThinkingRules, version: int) -> None:
         self._request, self._stream, self._thinking, self._version = order.request, order.drew, thinking, version
         self._sampling, self._format, self._vocabulary = order.request.sampling, thinking.format, thinking.vocabulary
         self._free = replace(self._sampling, regex=None, json_schema=None, thinking_budget=None)
@@ -200,11 +200,11 @@ class _Sample:
         return Completion(
             tokens=self._tokens,
             logprobs=logprobs,
-            text=self._vocabulary.completion(self._tokens, self._sampling),
+            text=self._vocabulary.decode_completion(self._tokens, self._sampling),
             finish=self._finish() or "length",
             entropy=fmean(entropies) if entropies else None,
             version=self._version,
-            alternatives=self._alternatives if self._request.alternatives else [],
+            top_logprobs=self._alternatives if self._request.top_logprobs else [],
             forced=frozenset(self._forced),
         )
 
@@ -262,7 +262,7 @@ class _Sample:
         end = len(self._tokens) + (self._sampling.max_tokens if budget is None else budget)
         while len(self._tokens) < end and not self._finish() and self._is_reasoning():
             yield from self._part(self._free, until=tag, most=end - len(self._tokens))
-        if self._tokens and self._tokens[-1] in self._vocabulary.ends(self._sampling):
+        if self._tokens and self._tokens[-1] in self._vocabulary.stop_tokens(self._sampling):
             self._cut(len(self._tokens) - 1)  # it ended its turn, but an answer is owed
         if self._finish():
             return
@@ -299,7 +299,7 @@ class _Sample:
             later_tokens=None if is_last else room - sampling.max_tokens,
         )
         self._parts, self._version = self._parts + 1, part.version
-        self._add(part.tokens, part.logprobs, part.entropy, part.alternatives)
+        self._add(part.tokens, part.logprobs, part.entropy, part.top_logprobs)
 
     def _force(self, text: str) -> None:
         start = len(self._tokens)
@@ -331,13 +331,13 @@ class _Sample:
     def _finish(self) -> Finish | None:
         """Why the whole completion has ended, if it has."""
         tokens, sampling = self._tokens, self._sampling
-        has_end_token = bool(tokens) and tokens[-1] in self._vocabulary.ends(sampling)
+        has_end_token = bool(tokens) and tokens[-1] in self._vocabulary.stop_tokens(sampling)
         if has_end_token or self._vocabulary.end_of_stop(tokens, sampling.stop):
             return "stop"
         return "length" if len(tokens) >= sampling.max_tokens else None
 
     def _is_reasoning(self) -> bool:
-        return not self._thinking.template.replies.parse(self._request.prompt, self._tokens, tools=_ANY_TOOL).is_closed
+        return not self._thinking.template.parser.parse(self._request.prompt, self._tokens, tools=_ANY_TOOL).is_closed
 
     def _text(self, tokens: Sequence[int]) -> str:
-        return self._vocabulary.text(list(tokens), special=True)
+        return self._vocabulary.decode(list(tokens), special=True)

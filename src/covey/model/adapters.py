@@ -11,10 +11,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from covey.errors import InputError, first_line, suggest
-from covey.model.loading import Blueprint, adapter_settings, embedding_layers, reading
-from covey.parts import Count, Located, Positive
+from covey.model.loading import ModelSpec, adapter_settings, embedding_layers, explain_load_errors
+from covey.parts import Count, PathField, Positive
 
-TRAINED, REFERENCE = "default", "reference"
+TRAINED, REFERENCE_ADAPTER = "default", "reference"
 _RANK = 16
 
 
@@ -25,47 +25,47 @@ class Lora:
     targets: tuple[str, ...] = ()  # none: every linear layer but the output layer
     modules_to_save: tuple[str, ...] = ()
     rslora: bool = False
-    start: Annotated[str | None, Located()] = None  # an adapter to go on training
-    reference: Annotated[str, Located(words=("start", "base"))] = "start"  # or another adapter
+    start: Annotated[str | None, PathField()] = None  # an adapter to go on training
+    reference: Annotated[str, PathField(words=("start", "base"))] = "start"  # or another adapter
 
     shorthand: ClassVar = "rank"
     aliases: ClassVar = {"r": "rank", "lora_alpha": "alpha", "target_modules": "targets", "use_rslora": "rslora"}
 
-    def check(self, blueprint: Blueprint) -> None:
+    def check(self, spec: ModelSpec) -> None:
         """All that can be known before the weights load."""
-        if self.start and blueprint.is_adapted:
+        if self.start and spec.has_adapter:
             raise InputError("lora.start: `model` is an adapter already. Name its base as `model`, or drop lora.start.")
         if self.start:
             adapter_settings(self.start, "lora.start")
         if self.reference not in ("start", "base"):
             adapter_settings(self.reference, "lora.reference")
         shape = [key for key in ("rank", "alpha", "targets", "modules_to_save", "rslora") if getattr(self, key)]
-        if shape and (self.start or blueprint.is_adapted):
+        if shape and (self.start or spec.has_adapter):
             raise InputError(
                 f"lora.{shape[0]} is fixed by the adapter that training starts from. Leave it out, or merge that "
                 "adapter with `covey export` and start a new one."
             )
 
-    def planned_rank(self, blueprint: Blueprint) -> int:
-        start = self.start or blueprint.adapter
+    def planned_rank(self, spec: ModelSpec) -> int:
+        start = self.start or spec.adapter
         return int(adapter_settings(start, "lora.start")["r"]) if start else self.rank or _RANK
 
-    def attach(self, model: Any, blueprint: Blueprint, frozen: nn.Module | None, seed: int) -> Any:
+    def attach(self, model: Any, spec: ModelSpec, frozen: nn.Module | None, seed: int) -> Any:
         """The peft model. Its layers go into `model` itself. Nothing inside `frozen` gets a new adapter."""
         import peft
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            if isinstance(blueprint.source, peft.PeftModel):
-                adapted = blueprint.source
+            if isinstance(spec.source, peft.PeftModel):
+                adapted = spec.source
                 adapted.set_adapter(adapted.active_adapter)  # one loaded for inference is frozen
-            elif start := self.start or blueprint.adapter:
-                adapted = loaded_onto(model, start, "lora.start" if self.start else "model")
+            elif start := self.start or spec.adapter:
+                adapted = load_adapter(model, start, "lora.start" if self.start else "model")
             else:
                 with _through_peft("lora"):
                     adapted = peft.get_peft_model(model, self._config(model, frozen))
             if self.reference not in ("start", "base"):
-                _load_weights(adapted, self.reference, REFERENCE, "lora.reference")
+                _load_weights(adapted, self.reference, REFERENCE_ADAPTER, "lora.reference")
         return adapted.eval()
 
     def _config(self, model: Any, frozen: nn.Module | None) -> Any:
@@ -109,10 +109,10 @@ class Lora:
         )
 
 
-def loaded_onto(model: Any, adapter: str, key: str) -> Any:
+def load_adapter(model: Any, adapter: str, key: str) -> Any:
     import peft
 
-    with reading(key, adapter), warnings.catch_warnings(action="ignore"):
+    with explain_load_errors(key, adapter), warnings.catch_warnings(action="ignore"):
         adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     _load_weights(adapted, adapter, TRAINED, key)
     return adapted
@@ -120,7 +120,7 @@ def loaded_onto(model: Any, adapter: str, key: str) -> Any:
 
 def _load_weights(adapted: Any, adapter: str, name: str, key: str) -> None:
     """At most, peft warns of weights that do not fit the model."""
-    with reading(key, adapter), warnings.catch_warnings(action="ignore"):
+    with explain_load_errors(key, adapter), warnings.catch_warnings(action="ignore"):
         report = adapted.load_adapter(adapter, name, is_trainable=name == TRAINED)
     # Beside a resized embedding that was trained whole, peft saves second copies of it.
     unexpected = [each for each in report.unexpected_keys if ".modules_to_save." not in each]

@@ -13,7 +13,7 @@ _NEVER = -1
 
 
 @contextmanager
-def reusing_memory() -> Iterator[None]:
+def keep_freed_memory() -> Iterator[None]:
     """By default glibc hands each micro-batch's activations back to the system, and maps them in small pages."""
     if platform.libc_ver()[0] != "glibc":
         yield
@@ -40,7 +40,7 @@ class _Statistics(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in "arena a b c mapped d e used free top".split())
 
 
-def held_for_reuse() -> int:
+def reusable_bytes() -> int:
     """Resident bytes that the system counts as taken, though new tensors can have them."""
     if platform.libc_ver()[0] != "glibc" or not hasattr(libc := ctypes.CDLL(None), "mallinfo2"):
         return 0

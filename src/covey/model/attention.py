@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from covey.model.blocks import MaskedSpans
-from covey.model.cuda import paged
-from covey.model.cuda.flash import FlashSpans
-from covey.model.layout import Span, Style
-from covey.model.native.attention import NativeSpans
+from covey.kernels.blocks import TorchAttention
+from covey.kernels.cpu.attention import NativeSpans
+from covey.kernels.cuda import paged
+from covey.kernels.cuda.flash import FlashSpans
+from covey.kernels.spans import AttentionParams, Span
 
 NAME = "covey"
 
@@ -25,7 +25,7 @@ class Unsupported(Exception):
     """The model asks for attention that spans cannot express. The message completes "because ..."."""
 
 
-class KeyValueStore:
+class KVCache:
     """Keys and values by slot, for every layer. A layer's tensors are made when it first writes."""
 
     def __init__(self, capacity: int) -> None:
@@ -64,7 +64,7 @@ class Layout(ABC):
         self.positions, self._keeper = positions, keeper
         self.calls = 0
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionParams) -> Tensor:
         """All three are [tokens, heads, width], and so is the result."""
         if self._keeper:
             key, value = self._keeper(self.calls, key, value)
@@ -72,7 +72,7 @@ class Layout(ABC):
         return self._attend(query, key, value, style)
 
     @abstractmethod
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor: ...
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionParams) -> Tensor: ...
 
 
 class SpanLayout(Layout):
@@ -80,22 +80,22 @@ class SpanLayout(Layout):
 
     def __init__(self, spans: Sequence[Span], device: torch.device, keeper: Keeper | None, kernels: bool) -> None:
         super().__init__(torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device), keeper)
-        self._plain = MaskedSpans(spans, device)
+        self._plain = TorchAttention(spans, device)
         self._kernel = _KERNELS[device.type](spans, device) if kernels and device.type in _KERNELS else None
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionParams) -> Tensor:
         out = self._kernel.attend(query, key, value, style) if self._kernel else None
         return self._plain.attend(query, key, value, style) if out is None else out
 
 
-class TableLayout(Layout):
+class PagedLayout(Layout):
     """One token for each row of `table`, which lists that sequence's slots. No shape depends on a length."""
 
-    def __init__(self, table: Tensor, positions: Tensor, store: KeyValueStore) -> None:
+    def __init__(self, table: Tensor, positions: Tensor, store: KVCache) -> None:
         super().__init__(positions, partial(store.write, table.gather(1, positions[:, None])[:, 0]))
         self._table = table
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: Style) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, style: AttentionParams) -> Tensor:
         return paged.attend(query, key, value, self._table, self.positions, style)
 
 
@@ -140,7 +140,7 @@ def _attention(
     # Sparse attention and position biases may only differ from plain attention on sequences longer than any probe.
     if extra := [name for name, given in options.items() if isinstance(given, Tensor) and name not in _UNDERSTOOD]:
         raise Unsupported(f"its attention takes {extra[0]}")
-    style = Style(
+    style = AttentionParams(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
         window=attention_mask.size if attention_mask else None,
         cap=options.get("softcap"),

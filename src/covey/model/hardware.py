@@ -55,7 +55,7 @@ def _room_in_control_groups(
                 yield int((folder / "memory.max").read_text()) - int(used)
 
 
-def wait_for(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     """Let queued work finish, so that a timing is charged to the right phase."""
     if device.type == "cuda":  # not the whole device, on which another thread may be capturing a graph
         torch.cuda.current_stream(device).synchronize()
@@ -64,7 +64,7 @@ def wait_for(device: torch.device) -> None:
 
 
 @contextmanager
-def light_host(device: torch.device) -> Iterator[None]:
+def limit_host_threads(device: torch.device) -> Iterator[None]:
     """Beside an accelerator the host's tensors are small, and waking many threads for them costs more than the work."""
     before = torch.get_num_threads()
     if device.type != "cpu":

@@ -9,39 +9,39 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from covey.kernels.patching import ForwardPatches, patch_forwards
+from covey.kernels.softmax import pick
+from covey.kernels.spans import Indices
 from covey.model.hardware import bfloat16_is_fast
-from covey.model.layout import Indices
-from covey.model.patching import Forwards, replaced
-from covey.model.softmax import pick
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
 KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
 _VOCABULARY_BLOCK = 2048  # rows of the weight that are multiplied at a time, so that temporaries stay in the cache
 
 
-class Scores(NamedTuple):
+class LogprobOutput(NamedTuple):
     logprobs: Tensor  # per sampled token
     entropies: Tensor | None = None
-    imbalance: Tensor | None = None  # of the routers, per transcript
-    states: Tensor | None = None  # the output layer's inputs
+    router_loss: Tensor | None = None  # of the routers, per transcript
+    hidden: Tensor | None = None  # the output layer's inputs
     divergence: Tensor | None = None  # from a teacher
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """A model's output layer. Its logits are float32, and are never rounded to bfloat16 on the way.
 
     They are `cap * tanh(scale * layer(hidden) / cap)`. Without a layer, the model's whole logits stand in.
     """
 
     layer: nn.Module | None
-    vocabulary: int
+    vocab_size: int
     scale: float = 1.0
     cap: float | None = None
-    height: int | None = None  # positions whose logits are held at once; None suits the device
+    chunk_size: int | None = None  # positions whose logits are held at once; None suits the device
 
     @classmethod
-    def of(cls, model: Any, device: torch.device) -> "Head":
+    def from_model(cls, model: Any, device: torch.device) -> "LMHead":
         """Finds what the model does after its output layer, by putting known values in that layer's place."""
         inputs = {"input_ids": torch.zeros(1, 1, dtype=torch.long, device=device), "use_cache": False}
         with torch.no_grad():
@@ -52,7 +52,7 @@ class Head:
             tiny, huge = 2.0**-12, 2.0**24
             known = torch.linspace(-200, 200, vocabulary, device=device)
             known[:2] = known.new_tensor([tiny, huge])
-            with replaced({layer: lambda _: known.clone().view(1, 1, -1)}):
+            with patch_forwards({layer: lambda _: known.clone().view(1, 1, -1)}):
                 seen = model(**inputs).logits.flatten().float()
         scale, top = seen[0].item() / tiny, seen[1].item()
         head = cls(layer, vocabulary, scale, top if top < scale * huge / 2 else None)
@@ -62,7 +62,7 @@ class Head:
     def run_up_to(self, model: Any, **inputs: Any) -> tuple[Tensor, Any]:
         """Runs the model without its output layer. Gives that layer's input, and the model's other outputs."""
         if self.layer is None:
-            with replaced(self._float32_forwards(model.get_output_embeddings())):
+            with patch_forwards(self._float32_forwards(model.get_output_embeddings())):
                 outputs = model(**inputs)
             return outputs.logits, outputs
         taken: list[Tensor] = []
@@ -71,36 +71,38 @@ class Head:
             taken.append(hidden)
             return hidden.detach()[..., :1].clone()
 
-        with replaced({self.layer: take}):
+        with patch_forwards({self.layer: take}):
             outputs = model(**inputs)
         return taken[0], outputs
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.layer is None:
             return hidden.float()
-        with replaced(self._float32_forwards(self.layer)):
+        with patch_forwards(self._float32_forwards(self.layer)):
             return self._after_layer(self.layer(hidden).float())
 
     def score_mixed(
         self, hidden: Tensor, sources: Indices, targets: Indices, each: np.ndarray, entropy: bool
-    ) -> Scores:
+    ) -> LogprobOutput:
         """As `score`, with a temperature for each target."""
         places = {float(temperature): np.flatnonzero(each == temperature) for temperature in np.unique(each)}
-        parts = [self.score(hidden, sources[at], targets[at], heat, entropy) for heat, at in places.items()]
+        parts = [self.compute_logprobs(hidden, sources[at], targets[at], heat, entropy) for heat, at in places.items()]
         order = _on(hidden, np.concatenate(list(places.values())).argsort())
         logprobs, entropies, *_ = zip(*parts, strict=True)
-        return Scores(torch.cat(logprobs)[order], torch.cat(entropies)[order] if entropy else None)
+        return LogprobOutput(torch.cat(logprobs)[order], torch.cat(entropies)[order] if entropy else None)
 
-    def score(self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool) -> Scores:
+    def compute_logprobs(
+        self, hidden: Tensor, sources: Indices, targets: Indices, temperature: float, entropy: bool
+    ) -> LogprobOutput:
         """The log-prob of each target token, as predicted from its source row of `hidden`."""
-        pairs, pair = np.unique(sources * self.vocabulary + targets, return_inverse=True)
-        rows, source = np.unique(pairs // self.vocabulary, return_inverse=True)
-        height, kept = self.chunk_height(hidden.device), 0 if self.height else KEPT_CHUNKS
+        pairs, pair = np.unique(sources * self.vocab_size + targets, return_inverse=True)
+        rows, source = np.unique(pairs // self.vocab_size, return_inverse=True)
+        height, kept = self.chunk_size_on(hidden.device), 0 if self.chunk_size else KEPT_CHUNKS
         counts = np.bincount(source // height).tolist()
         chunks = zip(
             hidden.index_select(0, _on(hidden, rows)).split(height),
             _on(hidden, source % height).split(counts),
-            _on(hidden, pairs % self.vocabulary).split(counts),
+            _on(hidden, pairs % self.vocab_size).split(counts),
             strict=True,
         )
         back = _on(hidden, pair)  # before the work is queued: a copy to the device waits for all that went before
@@ -111,29 +113,31 @@ class Head:
             for index, chunk in enumerate(chunks)
         ]
         logprobs, entropies, *_ = zip(*scores, strict=True)
-        return Scores(torch.cat(logprobs).index_select(0, back), torch.cat(entropies)[back] if entropy else None)
+        return LogprobOutput(torch.cat(logprobs).index_select(0, back), torch.cat(entropies)[back] if entropy else None)
 
-    def chunk_height(self, device: torch.device) -> int:
-        return self.height or max(1, _LOGITS_PER_CHUNK[device.type] // self.vocabulary)
+    def chunk_size_on(self, device: torch.device) -> int:
+        return self.chunk_size or max(1, _LOGITS_PER_CHUNK[device.type] // self.vocab_size)
 
     def working_bytes(self, device: torch.device, positions: int) -> int:
         """The most that `score` and its backward pass hold at once."""
-        logits = positions * self.vocabulary
+        logits = positions * self.vocab_size
         chunked = min(logits, _LOGITS_PER_CHUNK[device.type] * (KEPT_CHUNKS + 1))
         rounded_gradient = 2 * min(logits, _LOGITS_PER_CHUNK[device.type])  # of one chunk, for a bfloat16 model
         return 4 * (chunked + 2 * logits * (self.layer is None)) + rounded_gradient
 
-    def _score_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Scores:
+    def _score_chunk(
+        self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool
+    ) -> LogprobOutput:
         logits = self.logits(hidden)
         is_ours = type(self.layer) is nn.Linear and not self.layer._forward_hooks  # or something else may keep them
-        return Scores(*pick(logits if is_ours else logits.clone(), rows, targets, temperature, entropy))
+        return LogprobOutput(*pick(logits if is_ours else logits.clone(), rows, targets, temperature, entropy))
 
     def _after_layer(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return torch.tanh(logits * (self.scale / self.cap)) * self.cap
         return logits if self.scale == 1 else logits * self.scale
 
-    def _float32_forwards(self, layer: nn.Module | None) -> Forwards:
+    def _float32_forwards(self, layer: nn.Module | None) -> ForwardPatches:
         """Forward functions that make `layer` give float32. peft may have wrapped it, or put an adapter beside it."""
         if layer is None:
             return {}
@@ -141,7 +145,7 @@ class Head:
             module: partial(_float32_linear, module)
             for module in layer.modules()
             if type(module) is nn.Linear
-            and module.out_features >= self.vocabulary
+            and module.out_features >= self.vocab_size
             and module.weight.dtype == torch.bfloat16
         }
         if forwards and layer not in forwards:  # a fused LoRA layer would bypass the linear layers inside it

@@ -19,16 +19,16 @@ from transformers.utils.hub import cached_file
 from transformers.utils.import_utils import is_bitsandbytes_available
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from covey.errors import InputError, brief, first_line
-from covey.model.turn_end import Stops, with_template
+from covey.chat.turn_end import Stops, with_template
+from covey.errors import InputError, first_line, short_repr
 from covey.relocation import relocated, run_origin
 
 Quantize = Literal["nf4", "fp4"]
-BASE_NOTES = "covey_base.json"
+BASE_INFO_FILE = "covey_base.json"
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """A model's configuration and tokenizer, which load quickly."""
 
     source: Any  # a name, a folder or a loaded model; for an adapter's folder, its base
@@ -38,10 +38,10 @@ class Blueprint:
     adapter: str | None = None
     remote_code: bool = False
     has_new_template: bool = False  # the tokenizer is a copy that was given another chat template
-    base_rows: int | None = None  # of the embedding in the source's files, if loading resizes it
+    base_vocab_size: int | None = None  # of the embedding in the source's files, if loading resizes it
 
     @classmethod
-    def of(
+    def resolve(
         cls,
         source: Any,
         tokenizer: Any = None,
@@ -50,7 +50,7 @@ class Blueprint:
         *,
         chat_template: str | None = None,
         start: str | None = None,
-    ) -> "Blueprint":
+    ) -> "ModelSpec":
         """`base` replaces the one that an adapter names, and `chat_template` the tokenizer's.
 
         `start` is an adapter that will be put on `source`. Like one that is the source, it brings its tokenizer, its
@@ -76,27 +76,29 @@ class Blueprint:
                 )
             config, generation = inner.config, getattr(inner, "generation_config", None)
         else:
-            raise InputError(f"model: expected a hub id, a folder or a transformers model, not {brief(source)}.")
+            raise InputError(f"model: expected a hub id, a folder or a transformers model, not {short_repr(source)}.")
         start = adapter or start
         if tokenizer is None and start and _file_in(start, "tokenizer_config.json"):
             tokenizer = start
         if start and _file_in(start, "generation_config.json"):
-            with reading("model", start):
+            with explain_load_errors("model", start):
                 generation = GenerationConfig.from_pretrained(start)
         if tokenizer is None:
             tokenizer = source if isinstance(source, str) else config.name_or_path
         own = _tokenizer(tokenizer, remote_code)
         tokenizer = with_template(own, chat_template)
-        stops = Stops.of(tokenizer, generation or config.get_text_config(), is_new_template=chat_template is not None)
+        stops = Stops.detect(
+            tokenizer, generation or config.get_text_config(), is_new_template=chat_template is not None
+        )
         stops = replace(stops, tokens=stops.tokens | ({own.eos_token_id} - {None}))
-        blueprint = cls(source, config, tokenizer, stops, adapter, remote_code, has_new_template=tokenizer is not own)
+        spec = cls(source, config, tokenizer, stops, adapter, remote_code, has_new_template=tokenizer is not own)
         if start and (file := _file_in(start, "adapter_model.safetensors")):
-            with reading("model", start), safe_open(file, "pt") as tensors:
+            with explain_load_errors("model", start), safe_open(file, "pt") as tensors:
                 shapes = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
-            return blueprint.resized(blueprint.embedding_rows_in(shapes))
-        return blueprint
+            return spec.resized(spec.find_vocab_size(shapes))
+        return spec
 
-    def embedding_rows_in(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
+    def find_vocab_size(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
         """The rows of the embedding or the output layer among these tensors of an adapter, if they hold either."""
         whole = {f".{name}": shape for name, shape in shapes.items() if "lora_" not in name and len(shape) == 2}
         if not whole or (model := self._without_weights()) is None:
@@ -104,22 +106,22 @@ class Blueprint:
         layers = [f".{name}." for name in embedding_layers(model)]
         return next((shape[0] for name, shape in whole.items() if any(layer in name for layer in layers)), None)
 
-    def resized(self, rows: int | None) -> "Blueprint":
+    def resized(self, rows: int | None) -> "ModelSpec":
         """The model with that many rows in its embedding and output layer, for an adapter that will fill them."""
-        if rows in (None, self.embedded):
+        if rows in (None, self.vocab_size):
             return self
         config = copy.deepcopy(self.config)
         config.get_text_config().vocab_size = rows
-        return replace(self, config=config, base_rows=self.base_rows or self.embedded)
+        return replace(self, config=config, base_vocab_size=self.base_vocab_size or self.vocab_size)
 
     @cached_property
     def is_resized(self) -> bool:
         """Whether its embedding has another size than the one in its files."""
-        if self.base_rows or isinstance(self.source, str) or not self.config.name_or_path:
-            return self.base_rows is not None
+        if self.base_vocab_size or isinstance(self.source, str) or not self.config.name_or_path:
+            return self.base_vocab_size is not None
         with suppress(InputError):  # the files may be gone
             return bool(
-                _config(self.config.name_or_path, self.remote_code).get_text_config().vocab_size != self.embedded
+                _config(self.config.name_or_path, self.remote_code).get_text_config().vocab_size != self.vocab_size
             )
         return False
 
@@ -132,11 +134,11 @@ class Blueprint:
         return self.adapter or (self.source if isinstance(self.source, str) else type(self.source).__name__)
 
     @property
-    def notes(self) -> dict[str, Any]:
+    def base_info(self) -> dict[str, Any]:
         return notes_on(self.adapter)
 
     @property
-    def is_adapted(self) -> bool:
+    def has_adapter(self) -> bool:
         return self.adapter is not None or _without_peft(self.source) is not self.source
 
     @property
@@ -144,7 +146,7 @@ class Blueprint:
         return getattr(self.config, "quantization_config", None) is not None
 
     @property
-    def sees_images(self) -> bool:
+    def has_vision(self) -> bool:
         return _sees_images(self.config)
 
     @property
@@ -154,12 +156,12 @@ class Blueprint:
         return frozenset(token for token in ids if isinstance(token, int))
 
     @property
-    def embedded(self) -> int | None:
+    def vocab_size(self) -> int | None:
         """How many ids the model has embeddings for."""
         return getattr(self.config.get_text_config(), "vocab_size", None)
 
     @property
-    def context(self) -> int | None:
+    def max_model_len(self) -> int | None:
         """The longest sequence whose positions are encoded the same way from its first token to its last."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
@@ -178,9 +180,9 @@ class Blueprint:
 
     @property
     def _loader(self) -> Any:
-        return transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
+        return transformers.AutoModelForImageTextToText if self.has_vision else transformers.AutoModelForCausalLM
 
-    def load(
+    def load_model(
         self, device: torch.device, dtype: torch.dtype, exact: bool = True, quantize: Quantize | None = None
     ) -> Any:
         """The model without its adapter. With `exact`, in no less precision than it was stored in. Dropout is off."""
@@ -195,7 +197,7 @@ class Blueprint:
             )
         if quantize or self.is_quantized:
             options["device_map"] = {"": device}
-        with reading("model", self.source), quietly():
+        with explain_load_errors("model", self.source), no_progress_bars():
             model, report = self._loader.from_pretrained(self.source, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
@@ -207,11 +209,11 @@ class Blueprint:
 
     def with_resized_embeddings(self, model: Any) -> Any:
         """Gives a model that was loaded from the source's files as many embeddings as its adapter has."""
-        if self.base_rows:
+        if self.base_vocab_size:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
-                model.resize_token_embeddings(self.embedded, mean_resizing=False)
+                model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
                 for layer in embedding_layers(model).values():  # the same on every rank, and when the run resumes
-                    layer.weight[self.base_rows :] = layer.weight[: self.base_rows].mean(0)
+                    layer.weight[self.base_vocab_size :] = layer.weight[: self.base_vocab_size].mean(0)
         return model
 
 
@@ -229,7 +231,7 @@ def _file_in(source: str, name: str) -> str | None:
 
 
 def adapter_settings(source: str, key: str) -> dict[str, Any]:
-    with reading(key, source):
+    with explain_load_errors(key, source):
         file = find_adapter_config_file(source) if os.path.isdir(source) or not os.path.isabs(source) else None
         settings: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
     if not settings:
@@ -252,13 +254,13 @@ def _base_of(adapter: str) -> str | None:
 
 def notes_on(adapter: str | None) -> dict[str, Any]:
     """What covey noted beside an adapter about the base that it was trained on."""
-    if adapter is None or not (file := Path(adapter, BASE_NOTES)).is_file():
+    if adapter is None or not (file := Path(adapter, BASE_INFO_FILE)).is_file():
         return {}
-    with reading("model", str(file)):
+    with explain_load_errors("model", str(file)):
         return dict(json.loads(file.read_text(encoding="utf-8")))
 
 
-def need_bitsandbytes(key: str) -> None:
+def require_bitsandbytes(key: str) -> None:
     if not is_bitsandbytes_available():
         raise InputError(
             f"{key} needs bitsandbytes. Install covey's `quantize` extra, or run: pip install bitsandbytes"
@@ -276,10 +278,10 @@ def generation_config_of(model: Any, stops: Stops) -> GenerationConfig:
     return stops.added_to(generation)
 
 
-def save(model: Any, folder: Path, stops: Stops | None = None) -> None:
+def save_model(model: Any, folder: Path, stops: Stops | None = None) -> None:
     """Writes a whole model, whose `generate` also ends at any `stops`."""
     model.generation_config = generation_config_of(model, stops or Stops(frozenset()))
-    with quietly():
+    with no_progress_bars():
         model.save_pretrained(folder)
     open_like(folder / "config.json", "model*.safetensors")
 
@@ -292,7 +294,7 @@ def open_like(neighbour: Path, weights: str) -> None:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def no_progress_bars() -> Iterator[None]:
     """Without transformers' progress bars, which would tear the console."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -304,7 +306,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def reading(key: str, source: str) -> Iterator[None]:
+def explain_load_errors(key: str, source: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
@@ -335,7 +337,7 @@ def _config(source: str, remote_code: bool) -> Any:
     if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
         hint = f" Did you mean {source}/model?" if os.path.isdir(os.path.join(source, "model")) else ""
         raise InputError(f"model: {source} is not a folder with a config.json in it.{hint}")
-    with reading("model", source):
+    with explain_load_errors("model", source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=remote_code)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)
     if not (is_causal or "AutoModelForCausalLM" in getattr(config, "auto_map", ())) or config.is_encoder_decoder:
@@ -352,11 +354,11 @@ def _tokenizer(source: Any, remote_code: bool) -> Any:
     if isinstance(source, str):
         if not source:
             raise InputError("This model was not loaded from anywhere, so pass `tokenizer` as well.")
-        with reading("tokenizer", source):
+        with explain_load_errors("tokenizer", source):
             source = AutoTokenizer.from_pretrained(source, trust_remote_code=remote_code)
     tokenizer: Any = getattr(source, "tokenizer", source) if isinstance(source, transformers.ProcessorMixin) else source
     if not hasattr(tokenizer, "apply_chat_template"):
-        raise InputError(f"tokenizer: expected a hub id, a folder or a tokenizer, not {brief(tokenizer)}.")
+        raise InputError(f"tokenizer: expected a hub id, a folder or a tokenizer, not {short_repr(tokenizer)}.")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder without one
         raise InputError(f"{tokenizer.name_or_path} has no tokenizer files. Name them with `tokenizer`.")
     return tokenizer

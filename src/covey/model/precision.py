@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Masters:
+class MasterWeights:
     """The float32 tensors that the optimiser updates. A float32 parameter is its own master.
 
     Making them also casts the model to `dtype`, so that weights stored in float32 keep their low bits.
@@ -23,7 +23,7 @@ class Masters:
         frozen = [p for p in model.parameters() if p.is_floating_point() and not p.requires_grad and p.dtype != dtype]
         self._frozen_dtypes = {parameter: parameter.dtype for parameter in frozen}
         self._unrounded = {parameter: parameter.detach().cpu() for parameter in frozen if dtype != torch.float32}
-        cast(model, dtype)
+        cast_parameters(model, dtype)
         self._pairs = {parameter: master for parameter, master in trained.items() if parameter.dtype != torch.float32}
         self.tensors: list[Tensor] = [self._pairs.get(parameter, parameter) for parameter in trained]
         self._hooks = [
@@ -32,7 +32,7 @@ class Masters:
         ]
 
     @torch.no_grad()
-    def publish(self) -> None:
+    def copy_to_model(self) -> None:
         """Round the masters into the weights that the model computes with."""
         for parameter, master in self._pairs.items():
             parameter.copy_(master)
@@ -46,11 +46,11 @@ class Masters:
         for parameter, dtype in self._frozen_dtypes.items():
             parameter.data = parameter.data.to(dtype)
         if widen_frozen and self.tensors:
-            cast(self._model, torch.float32)
+            cast_parameters(self._model, torch.float32)
         self._pairs, self._unrounded, self._frozen_dtypes, self._hooks = {}, {}, {}, []
 
 
-def cast(model: Any, dtype: torch.dtype) -> None:
+def cast_parameters(model: Any, dtype: torch.dtype) -> None:
     """Parameters only: `model.to` would also round buffers such as the rotary frequencies."""
     for parameter, wanted in dtypes_of(model, dtype):
         parameter.data = parameter.data.to(wanted)
@@ -66,7 +66,7 @@ def dtypes_of(model: Any, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, to
 
 
 @contextmanager
-def swapped(values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+def swap_parameters(values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
     before = {parameter: parameter.data for parameter in values}
     try:
         for parameter, value in values.items():

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from covey.model.adapters import REFERENCE
-from covey.model.precision import swapped
+from covey.model.adapters import REFERENCE_ADAPTER
+from covey.model.precision import swap_parameters
 
 Swap = Callable[[Mapping[nn.Parameter, Tensor]], AbstractContextManager[None]]
 
 
-class Snapshot:
+class ReferenceSnapshot:
     """Earlier values of the trained parameters. Those that are frozen need no second copy."""
 
-    def __init__(self, trained: list[nn.Parameter], swap: Swap = swapped) -> None:
+    def __init__(self, trained: list[nn.Parameter], swap: Swap = swap_parameters) -> None:
         self._swap = swap
         self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
 
@@ -32,7 +32,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class OtherAdapter:
+class ReferenceAdapter:
     adapted: Any
     trained: list[nn.Parameter]
     bare: bool  # no adapter at all
@@ -45,7 +45,7 @@ class OtherAdapter:
                 with self.adapted.disable_adapter():
                     yield
             else:
-                self.adapted.set_adapter(REFERENCE)
+                self.adapted.set_adapter(REFERENCE_ADAPTER)
                 yield
         finally:
             self.adapted.set_adapter(active)
@@ -54,4 +54,4 @@ class OtherAdapter:
                 parameter.requires_grad_()
 
 
-Reference = Snapshot | OtherAdapter
+Reference = ReferenceSnapshot | ReferenceAdapter

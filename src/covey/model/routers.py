@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.model.layout import Indices
+from covey.kernels.spans import Indices
 
 
 def request(routing: bool) -> dict[str, bool]:

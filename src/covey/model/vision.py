@@ -18,8 +18,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils.hub import cached_file
 
 from covey.errors import InputError, suggest
-from covey.model.loading import Blueprint, reading
-from covey.model.patching import replaced
+from covey.kernels.patching import patch_forwards
+from covey.model.loading import ModelSpec, explain_load_errors
 from covey.records import Media
 
 _VIDEO_FILE = "video_preprocessor_config.json"
@@ -31,42 +31,42 @@ class Vision:
     processor: dict[str, Any] = field(default_factory=dict, hash=False)  # settings of the image processor
 
 
-def processor_of(blueprint: Blueprint, given: Any, settings: Mapping[str, Any], adapter: str | None = None) -> Any:
+def load_processor(spec: ModelSpec, given: Any, settings: Mapping[str, Any], adapter: str | None = None) -> Any:
     """`given` is the run's `tokenizer`, which for these models may be a whole processor."""
     if isinstance(given, transformers.ProcessorMixin):
         processor = copy.deepcopy(given)
     else:
-        source = blueprint.source if isinstance(blueprint.source, str) else blueprint.config.name_or_path
-        adapter = adapter or blueprint.adapter
+        source = spec.source if isinstance(spec.source, str) else spec.config.name_or_path
+        adapter = adapter or spec.adapter
         if adapter and os.path.isfile(os.path.join(adapter, "processor_config.json")):
             source = adapter
         if not source:
             raise InputError("This model was not loaded from anywhere, so pass its processor as `tokenizer`.")
-        with reading("model", source):
-            processor = _load(source, blueprint)
-    if blueprint.has_new_template:
-        processor.chat_template = blueprint.tokenizer.chat_template
-    if blueprint.has_new_template or len(blueprint.tokenizer) > len(processor.tokenizer):
-        processor.tokenizer = blueprint.tokenizer
+        with explain_load_errors("model", source):
+            processor = _load(source, spec)
+    if spec.has_new_template:
+        processor.chat_template = spec.tokenizer.chat_template
+    if spec.has_new_template or len(spec.tokenizer) > len(processor.tokenizer):
+        processor.tokenizer = spec.tokenizer
     known = processor.image_processor.to_dict()
     if "size" in known and "max_pixels" in getattr(processor.image_processor.valid_kwargs, "__annotations__", ()):
         known |= dict.fromkeys(("min_pixels", "max_pixels"))
     for key in settings.keys() - known.keys():
         raise InputError(f"vision.processor: the image processor has no setting '{key}'. {suggest(key, known)}")
     if settings:
-        with reading("vision.processor", "these settings"):
+        with explain_load_errors("vision.processor", "these settings"):
             processor.image_processor = type(processor.image_processor)(**known | dict(settings))
     return processor
 
 
-def _load(source: str, blueprint: Blueprint) -> Any:
+def _load(source: str, spec: ModelSpec) -> Any:
     try:
-        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=blueprint.remote_code)
+        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=spec.remote_code)
     except (ImportError, OSError, ValueError, TypeError):
-        kind: Any = transformers.PROCESSOR_MAPPING.get(type(blueprint.config), None)
+        kind: Any = transformers.PROCESSOR_MAPPING.get(type(spec.config), None)
         if kind is None or "video_processor" not in kind.get_attributes():
             raise
-    return _without_video(kind, source, blueprint.tokenizer)
+    return _without_video(kind, source, spec.tokenizer)
 
 
 def _without_video(kind: Any, source: str, tokenizer: Any) -> Any:
@@ -103,14 +103,14 @@ def is_multimodal(model: Any) -> bool:
     return getattr(model.config, "vision_config", None) is not None
 
 
-def tower_of(model: Any) -> nn.Module:
+def find_vision_tower(model: Any) -> nn.Module:
     tower: nn.Module = model.get_encoder(modality="image")
     if tower is model or tower is model.base_model:
         raise InputError(f"Cannot tell which part of {type(model).__name__} is its vision tower. Set vision.train.")
     return tower
 
 
-class Eyes:
+class VisionCache:
     """Feeds a prompt's images to the model, and remembers what the tower made of the last few."""
 
     def __init__(self, model: Any, remembered: int = 1) -> None:
@@ -148,7 +148,7 @@ class Eyes:
 
         # Some inputs have a value for each token, which is zero for text.
         padding = (0, length - media.length)
-        with replaced({self._tower: once}):
+        with patch_forwards({self._tower: once}):
             yield {k: nn.functional.pad(v, padding) if k.endswith("type_ids") else v for k, v in inputs.items()}
 
     def _on_device(self, media: Media) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from annotated_types import Ge, Le
 from torch import Tensor
 
 from covey.parts import Choice
-from covey.records import RESIDUE
+from covey.records import ROUNDING_TOLERANCE
 
 Scale = Literal["group", "batch", "none"]
 
@@ -94,7 +94,7 @@ class Gdpo(Advantage):
         columns = [_standardised(column, rewards.group, column.abs(), epsilon) for column in rewards.columns.T]
         terms = torch.stack(columns, 1).nan_to_num(0) * rewards.weights
         summed, magnitude = terms.sum(1), terms.abs().sum(1)
-        summed = summed.masked_fill(summed.abs() <= RESIDUE * magnitude, 0)
+        summed = summed.masked_fill(summed.abs() <= ROUNDING_TOLERANCE * magnitude, 0)
         return summed.masked_fill(rewards.total.isnan(), torch.nan), magnitude
 
 
@@ -140,7 +140,7 @@ def _centred(values: Tensor, group: Tensor, magnitude: Tensor) -> Tensor:
     """`magnitude` is the size of what was added up to make each value, against which rounding is judged."""
     count = _count(values, group)
     difference = values - _sum(values, group) / count
-    return difference.masked_fill(difference.abs() <= RESIDUE * _sum(magnitude, group) / count, 0)
+    return difference.masked_fill(difference.abs() <= ROUNDING_TOLERANCE * _sum(magnitude, group) / count, 0)
 
 
 def _std(values: Tensor, group: Tensor, correction: int = 1) -> Tensor:

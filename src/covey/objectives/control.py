@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, linear_regression, pstdev
 from typing import ClassVar
 
-from covey.parts import Count, Share, Whole
+from covey.parts import Count, CountOrZero, Share
 from covey.records import Group
 
 
@@ -48,12 +48,12 @@ class ReferenceSync:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mixing:
+class SFTMixing:
     """CHORD: the loss is `(1 - weight) * the objective + weight * cross-entropy on demonstrations`."""
 
     weight: Share = 0.5  # at its peak
-    warmup: Whole = 0  # updates over which it rises from 0
-    decay: Whole = 0  # updates over which it then falls, by a cosine
+    warmup: CountOrZero = 0  # updates over which it rises from 0
+    decay: CountOrZero = 0  # updates over which it then falls, by a cosine
     final_weight: Share | None = None  # None: 0 after a decay, and otherwise `weight`
     token_weights: bool = False  # p (1 - p), which spares tokens that are far too unlikely or already learnt
 
@@ -62,7 +62,7 @@ class Mixing:
         return self.weight * (not self.decay) if self.final_weight is None else self.final_weight
 
     @property
-    def is_all(self) -> bool:
+    def is_sft_only(self) -> bool:
         """Whether the objective never counts, which leaves plain fine-tuning."""
         return not self.warmup and self._final == 1 and (self.weight == 1 or not self.decay)
 
@@ -76,7 +76,7 @@ class Mixing:
 
 
 @dataclass
-class SpreadTrend:
+class RewardStdTrend:
     """A factor for the rate that follows a line fitted to the spread of rewards within groups, step by step."""
 
     records: list[tuple[int, float]] = field(default_factory=list)

@@ -8,7 +8,7 @@ import torch
 from annotated_types import Gt, Le
 from torch import Tensor
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
 from covey.objectives.control import ReferenceSync, Resample
 from covey.objectives.correction import Correction, diagnostics
@@ -21,7 +21,7 @@ Reduction = Literal["token_mean", "row_mean", "row_sum", "constant"]
 
 
 @dataclass(frozen=True)
-class Totals:
+class Normalizers:
     """What a micro-batch must know of its whole update, so that the cut changes nothing."""
 
     rows: int
@@ -32,7 +32,7 @@ class Totals:
     mean_kl: float | None = None
 
 
-_REDUCTIONS: dict[Reduction, Callable[[Tensor, Batch, Totals], Tensor]] = {
+_REDUCTIONS: dict[Reduction, Callable[[Tensor, Batch, Normalizers], Tensor]] = {
     "token_mean": lambda values, batch, totals: values.sum() / totals.tokens,
     "row_mean": lambda values, batch, totals: batch.row_mean(values).sum() / totals.rows,
     "row_sum": lambda values, batch, totals: values.sum() / totals.rows,
@@ -75,7 +75,7 @@ class Objective:
     def __post_init__(self) -> None:
         if self.reference_sync and not self.kl:
             raise InputError("reference_sync moves the reference model, but without `kl` there is none.")
-        if self.kl_times_ratio and not self.weight_of_kl_in("loss"):
+        if self.kl_times_ratio and not self.kl_coef_in("loss"):
             raise InputError("kl_times_ratio has no effect without a `kl` in the loss.")
         if self.correction and self.old_logprobs == "sampler":
             raise InputError(
@@ -83,11 +83,11 @@ class Objective:
             )
         if self.ratio_stop is not None and self.ratio_stop <= 1:
             raise InputError("the ratio starts at 1, so a ratio_stop of 1 or less would skip every update.")
-        if isinstance(self.advantage, Gdpo) and self.weight_of_kl_in("reward"):
+        if isinstance(self.advantage, Gdpo) and self.kl_coef_in("reward"):
             raise InputError(
                 "gdpo standardises each reward apart, so there is no sum to take KL from. Use `kl_in: loss`."
             )
-        if self.distillation:
+        if self.gkd:
             plain = Objective()
             idle = ("advantage", "ratio", "kimi_tau", "teacher_weight", "off_policy_mask", "resample")
             for key in (key for key in idle if getattr(self, key) != getattr(plain, key)):
@@ -101,7 +101,7 @@ class Objective:
                 "top_entropy": self.top_entropy < 1,
                 "correction": self.correction,
                 "kimi_tau": self.kimi_tau,
-                "kl_in": self.weight_of_kl_in("advantage"),
+                "kl_in": self.kl_coef_in("advantage"),
                 "advantage": self.advantage.drops_ties
                 or not self.advantage.compares
                 or isinstance(self.advantage, Gdpo),
@@ -113,7 +113,7 @@ class Objective:
                     "`recipe: real` has the settings that go with it."
                 )
 
-    def weight_of_kl_in(self, place: str) -> float:
+    def kl_coef_in(self, place: str) -> float:
         return self.kl if self.kl_in == place else 0.0
 
     @property
@@ -121,21 +121,21 @@ class Objective:
         return isinstance(self.term, GroupTerm)
 
     @property
-    def distillation(self) -> Gkd | None:
+    def gkd(self) -> Gkd | None:
         """The term, if it reads the teacher's whole distributions."""
         return self.term if isinstance(self.term, Gkd) else None
 
     @property
     def needs_preview(self) -> bool:
         """Whether `totals` reads the current log-probs or entropies, which takes a pass before the first gradient."""
-        return self.top_entropy < 1 or self.weight_of_kl_in("advantage") > 0
+        return self.top_entropy < 1 or self.kl_coef_in("advantage") > 0
 
     @property
     def reads_every_row(self) -> bool:
         """Whether `metrics` needs the log-probs of rows that have no gradient."""
         return self.log_mismatch or self.correction is not None or self.ratio_stop is not None
 
-    def advantages(
+    def compute_advantages(
         self, batch: Batch, rewards: Tensor, weights: Tensor, failed: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Each row's advantage, and whether the row stays in the batch.
@@ -144,7 +144,7 @@ class Objective:
         """
         failed = torch.zeros_like(batch.group, dtype=torch.bool) if failed is None else failed
         penalty = torch.zeros_like(batch.row_advantage)
-        if weight := self.weight_of_kl_in("reward"):
+        if weight := self.kl_coef_in("reward"):
             penalty = weight * batch.row_sum((batch.old - batch.reference).nan_to_num(0))
             penalty = torch.where(failed, _reduced(penalty, batch.group, "amax"), penalty)
         scored = Rewards(rewards, weights, batch.group, penalty)
@@ -162,15 +162,15 @@ class Objective:
             signal |= ~batch.row_sum(batch.teacher).isnan()
         return present & (torch.isin(batch.group, batch.group[signal]) if self.whole_groups else signal)
 
-    def totals(self, batch: Batch, current: Tensor, max_tokens: int) -> Totals:
-        totals = Totals(len(batch.lengths), max(len(current), 1), len(batch.group.unique()), max_tokens)
+    def normalizers(self, batch: Batch, current: Tensor, max_tokens: int) -> Normalizers:
+        totals = Normalizers(len(batch.lengths), max(len(current), 1), len(batch.group.unique()), max_tokens)
         if self.top_entropy < 1 and len(current):
             totals = replace(totals, entropy_threshold=_quantile(batch.entropy, 1 - self.top_entropy))
-        if self.weight_of_kl_in("advantage"):
+        if self.kl_coef_in("advantage"):
             totals = replace(totals, mean_kl=(current - batch.reference).sum().item() / totals.tokens)
         return totals
 
-    def loss(self, logprobs: Tensor, batch: Batch, totals: Totals, divergence: Tensor | None = None) -> Tensor:
+    def loss(self, logprobs: Tensor, batch: Batch, totals: Normalizers, divergence: Tensor | None = None) -> Tensor:
         """This micro-batch's share of the update's loss."""
         tokens = replace(self._tokens(logprobs, batch, totals), divergence=divergence)
         weight, reduce = tokens.kept.double(), _REDUCTIONS[self.reduction]
@@ -185,19 +185,19 @@ class Objective:
         else:
             uncertain = True if totals.entropy_threshold is None else batch.entropy >= totals.entropy_threshold
             loss = reduce(term * weight * uncertain, batch, totals)
-        if kl := self.weight_of_kl_in("loss"):
+        if kl := self.kl_coef_in("loss"):
             weight = weight * bounded_exp(tokens.log_ratio) if self.kl_times_ratio else weight
             loss = loss + kl * reduce(weight * k3(batch.reference - logprobs), batch, totals)
         return loss
 
-    def metrics(self, current: Tensor, batch: Batch, totals: Totals) -> dict[str, float]:
+    def metrics(self, current: Tensor, batch: Batch, totals: Normalizers) -> dict[str, float]:
         """For a whole update. `current` is NaN in rows that were skipped, which then count as not having moved."""
         if not len(current):
             return {}
         logprobs = _known(current, _known(batch.old, batch.sampler.nan_to_num(0)))
         tokens, old = self._tokens(logprobs, batch, totals), _known(batch.old, logprobs)
         values = {name: torch.as_tensor(value) for name, value in self.term.metrics(tokens).items()}
-        if self.weight_of_kl_in("reward"):
+        if self.kl_coef_in("reward"):
             sampled = batch.sampler if self.old_logprobs == "sampler" else old
             values["kl"] = batch.row_sum(sampled - batch.reference)[batch.lengths > 0]
         elif self.kl:
@@ -218,7 +218,7 @@ class Objective:
     def stops(self, metrics: dict[str, float]) -> bool:
         return self.ratio_stop is not None and metrics.get("ratio_mean", 1) > self.ratio_stop
 
-    def _tokens(self, logprobs: Tensor, batch: Batch, totals: Totals) -> Tokens:
+    def _tokens(self, logprobs: Tensor, batch: Batch, totals: Normalizers) -> Tokens:
         now = logprobs.detach()
         old = _known(batch.sampler if self.old_logprobs == "sampler" else batch.old, now)
         log_ratio = logprobs - old
@@ -237,7 +237,7 @@ class Objective:
 
 def teacher_kl(batch: Batch, old: Tensor) -> dict[str, Tensor]:
     """Per token, an estimate of KL(student, teacher). It holds only for tokens that the student sampled."""
-    gaps = (batch.teacher - old)[~batch.teacher.isnan() & ~batch.is_given]
+    gaps = (batch.teacher - old)[~batch.teacher.isnan() & ~batch.from_data]
     return {"teacher_kl": bounded_exp(gaps) - gaps - 1} if len(gaps) else {}
 
 
@@ -245,7 +245,7 @@ def _checked(part: object, method: str, values: object, count: int, unit: str) -
     """A user's part that returned one number would otherwise be broadcast in silence."""
     if isinstance(values, Tensor) and values.shape == (count,):
         return values.double()
-    found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else brief(values)
+    found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else short_repr(values)
     raise InputError(
         f"{type(part).__name__}.{method} must return a tensor of one value per {unit} ({count}), not {found}."
     )

@@ -229,11 +229,11 @@ class Gkd(Term):
         assert tokens.divergence is not None
         if not self.sft_weight:
             return tokens.divergence
-        return tokens.divergence - self.sft_weight * tokens.logprobs * tokens.batch.is_given
+        return tokens.divergence - self.sft_weight * tokens.logprobs * tokens.batch.from_data
 
 
 @dataclass(frozen=True)
-class Imitation(Term):
+class SFTLoss(Term):
     """Cross-entropy, for demonstrations."""
 
     token_weights: bool = False

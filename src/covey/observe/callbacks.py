@@ -9,7 +9,7 @@ from typing import Any
 
 from covey import plugins
 from covey.errors import InputError, suggest, user_code
-from covey.observe.watch import Observer
+from covey.observe.observers import Observer
 from covey.records import Group, Metrics
 
 _NAMES = ("step", "metrics", "rollouts", "out", "stop")
@@ -18,16 +18,16 @@ Lines = Callable[[int, Sequence[Group]], Iterable[dict[str, Any]]]
 
 class Callback(Observer):
     def __init__(self, given: Any, out: Path, lines: Lines, stop: Callable[[], None]) -> None:
-        self._function = plugins.function(given, "callbacks")
-        self._name = f"Callback '{plugins.name_of(self._function)}'"
-        if isinstance(plugins.unbound(self._function), type):
+        self._function = plugins.load_callable(given, "callbacks")
+        self._name = f"Callback '{plugins.callable_name(self._function)}'"
+        if isinstance(plugins.unwrap_partial(self._function), type):
             raise InputError(f"{self._name} is a class. Name a function, or an object of that class.")
         if plugins.is_async(self._function):
             raise InputError(f"{self._name} is async, but training waits for it. Write it with a plain `def`.")
         self._wanted = self._parameters()
         self._out, self._lines, self._stop = out, lines, stop
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         if not step:  # the evaluation before training
             return
         # Copies, since the run goes on to read the originals.

@@ -14,10 +14,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from covey.errors import inert
+from covey.errors import printable
+from covey.notices import HANDLER
 from covey.observe.notebook import Display, Row, is_notebook
-from covey.observe.terminal import duration, labelled, one_line
-from covey.observe.watch import Observer
+from covey.observe.observers import Observer
+from covey.observe.text import duration, labelled, one_line
 from covey.records import Group, Metrics
 
 _PHASES = {"sample": "sampling", "reward": "scoring", "update": "updating", "eval": "evaluating"}
@@ -53,10 +54,10 @@ class Console(Observer):
 
     def _printable(self, text: str) -> str:
         """A model's text must not end a run whose output has a narrow encoding."""
-        return inert(text).encode(self._out.encoding, "backslashreplace").decode(self._out.encoding)
+        return printable(text).encode(self._out.encoding, "backslashreplace").decode(self._out.encoding)
 
     @contextmanager
-    def following(self, steps: int, done: int = 0) -> Iterator[None]:
+    def live_panel(self, steps: int, done: int = 0) -> Iterator[None]:
         self._steps, self._step = steps, done
         if is_notebook():
             with self._displaying():
@@ -67,16 +68,25 @@ class Console(Observer):
             with Live(console=self._out, get_renderable=self._panel, refresh_per_second=2, transient=True):
                 yield
 
-    def progressed(self, phase: str, share: float) -> None:
+    def on_progress(self, phase: str, share: float) -> None:
         if phase in _PHASES:
             self._phase, self._share = phase, share
         if self._display:
             self._display.refresh()
 
+    @contextmanager
+    def showing_warnings(self) -> Iterator[None]:
+        """Shows covey's logged warnings on this console, in place of standard error."""
+        former, HANDLER.show = HANDLER.show, self.warned
+        try:
+            yield
+        finally:
+            HANDLER.show = former
+
     def warned(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._step, self._last_step_at = step, time.monotonic()
         if groups:
             best = max((t for group in groups for t in group.trajectories), key=lambda t: t.advantage)
@@ -95,7 +105,7 @@ class Console(Observer):
 
     def _log(self, kind: str, text: str, style: str = "") -> None:
         if self._display:
-            self._latest[kind] = inert(text)
+            self._latest[kind] = printable(text)
         else:
             self.say(text, style)
 

@@ -17,12 +17,12 @@ from safetensors import SafetensorError
 import covey
 from covey.errors import InputError
 from covey.observe import logs
-from covey.observe.findings.finding import Finding
-from covey.observe.rollouts import Detail, json_number, rollout_lines
-from covey.observe.watch import Observer
+from covey.observe.findings.base import Finding
+from covey.observe.logs import Detail, json_number, rollout_lines
+from covey.observe.observers import Observer
 from covey.records import Group, Metrics
 from covey.redaction import scrubbed
-from covey.relocation import MARKER, marker_of
+from covey.relocation import MARKER, read_marker
 
 FORMAT = 2
 
@@ -48,7 +48,7 @@ class RunFolder(Observer):
         taken = [name for name in ("run.yaml", *_LOGS, "model", "checkpoints", REPORT) if (self.path / name).exists()]
         if taken and not (self.path / MARKER).exists():
             raise InputError(f"out: the run would overwrite {self.path / taken[0]}. Name another folder.")
-        if marker_of(self.path).get("format", FORMAT) > FORMAT:
+        if read_marker(self.path).get("format", FORMAT) > FORMAT:
             raise InputError(f"out: {self.path} was written by a newer covey. Upgrade covey.")
 
     def nearest_existing(self) -> Path:
@@ -70,7 +70,7 @@ class RunFolder(Observer):
 
     def identity(self) -> dict[str, Any]:
         """What a restart of the run is compared with."""
-        return dict(marker_of(self.path).get("identity") or {})
+        return dict(read_marker(self.path).get("identity") or {})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -95,7 +95,7 @@ class RunFolder(Observer):
                         folder.rmdir()
             lock.release()
 
-    def describe_run(self, settings: str, facts: Mapping[str, Any]) -> None:
+    def write_settings(self, settings: str, facts: Mapping[str, Any]) -> None:
         """Writes `run.yaml`, and `covey.json` with these facts."""
         marker = {"format": FORMAT, "covey": covey.__version__, **facts}
         with self._writing():
@@ -127,10 +127,10 @@ class RunFolder(Observer):
             with self._writing(), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
-    def evaluated(self, step: int, groups: Sequence[Group]) -> None:
+    def on_eval(self, step: int, groups: Sequence[Group]) -> None:
         self._append("eval_rollouts.jsonl", rollout_lines(step, groups, self._detail))
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         self._append("rollouts.jsonl", rollout_lines(step, groups, self._detail))
         if step == self._last_step:  # the new line has all that the old one has
             with self._writing(), (self.path / "metrics.jsonl").open("r+b") as file:
@@ -138,10 +138,10 @@ class RunFolder(Observer):
         self._append("metrics.jsonl", [{name: json_number(value) for name, value in metrics.items()}])
         self._last_step = step
 
-    def found(self, step: int, finding: Finding) -> None:
+    def on_finding(self, step: int, finding: Finding) -> None:
         self._append("findings.jsonl", [{"step": step, **vars(finding)}])
 
-    def kinds_found(self) -> list[str]:
+    def finding_kinds(self) -> list[str]:
         with suppress(OSError, ValueError, KeyError), (self.path / "findings.jsonl").open(encoding="utf-8") as file:
             return [json.loads(line)["kind"] for line in file]
         return []

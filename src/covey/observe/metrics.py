@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from covey.records import LIMITS, Group, Trajectory, counted_rewards, weighted, worst_reward
-from covey.rewards.replies import replies_of
+from covey.records import EPISODE_LIMITS, Group, Trajectory, counted_rewards, weighted_rewards, worst_reward
+from covey.rewards.replies import all_replies
 
 UNCLOSED = "completions/unclosed_reasoning_ratio"
 _COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", "errors_after_limit")
 
 
-def describe(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
+def group_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     if not trajectories:
         return {}
@@ -39,7 +39,7 @@ def _of_rewards(
 ) -> dict[str, float]:
     """Failures count at the worst value. A mean of failures alone is left out, since even 0 might flatter it."""
     metrics: dict[str, float] = {}
-    totals = [math.fsum(terms) for row in counted_rewards(groups, weights) if (terms := weighted(row, weights))]
+    totals = [math.fsum(terms) for row in counted_rewards(groups, weights) if (terms := weighted_rewards(row, weights))]
     failed = sum(each.has_failed(weights) for each in trajectories)
     if len(totals) > failed:
         metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
@@ -59,7 +59,7 @@ def _of_rewards(
 
 def _of_reasoning(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """Nothing for a model that does not reason. An episode's lengths are summed over its turns."""
-    rows = list(map(replies_of, trajectories))
+    rows = list(map(all_replies, trajectories))
     if all(reply.reasoning is None for replies in rows for reply in replies):
         return {}
     return {
@@ -74,7 +74,7 @@ def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:
         return {}
     total = {name: sum(t.counts.get(name, 0) for t in episodes) for name in _COUNTS}
     metrics = {"num_turns": total["turns"] / len(episodes), "episodes/sequences": total["sequences"] / len(episodes)}
-    for limit in LIMITS:
+    for limit in EPISODE_LIMITS:
         metrics[f"episodes/out_of_{limit}"] = fmean(episode.finish == limit for episode in episodes)
     if any("tool_calls" in episode.counts for episode in episodes):
         metrics["tools/call_frequency"] = total["tool_calls"] / len(episodes)
@@ -86,7 +86,7 @@ def _std(values: list[float]) -> float:
     return stdev(values) if len(values) > 1 else 0.0
 
 
-def mean_of(reports: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def average_metrics(reports: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Each metric's mean over the reports that have it."""
     names = dict.fromkeys(name for report in reports for name in report)
     return {name: fmean(report[name] for report in reports if name in report) for name in names}

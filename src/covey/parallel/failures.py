@@ -2,23 +2,23 @@
 
 from traceback import format_exception
 
-from covey.errors import Abandoned, InputError, UserCodeError, first_line
+from covey.errors import Aborted, InputError, UserCodeError, first_line
 from covey.parallel.ranks import Ranks
 
 
 def raise_on_all(ranks: Ranks, error: BaseException | None) -> None:
     """Every rank calls this with its own error or None. If any has one, they all raise."""
-    errors = [each for each in ranks.gather(_picklable(error)) if each is not None]
+    errors = [each for each in ranks.all_gather(_picklable(error)) if each is not None]
     # A real error outranks a request to stop, so that all ranks end the same way.
-    failures = [each for each in errors if not isinstance(each, Abandoned)]
-    if error is not None and not isinstance(error, Abandoned):
+    failures = [each for each in errors if not isinstance(each, Aborted)]
+    if error is not None and not isinstance(error, Aborted):
         raise error
     if errors:
         raise (failures or errors)[0]
 
 
 def _picklable(error: BaseException | None) -> BaseException | None:
-    if error is None or isinstance(error, Abandoned | InputError):
+    if error is None or isinstance(error, Aborted | InputError):
         return error
     if isinstance(error, UserCodeError):
         return UserCodeError(str(error), error.trace or "".join(format_exception(error.__cause__ or error)))

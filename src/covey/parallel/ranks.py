@@ -25,13 +25,13 @@ _BUCKET = 1 << 25  # values sent at once
 class Ranks:
     rank: int = 0
     size: int = 1
-    on_this_host: int = 1
+    local_size: int = 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
@@ -39,21 +39,21 @@ class Ranks:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def together(self, work: Callable[[], T]) -> list[T]:
+    def on_all_ranks(self, work: Callable[[], T]) -> list[T]:
         """As `gather`, of what `work` gives. A mistake of the user's that any rank finds is raised on all."""
         try:
             result: Any = work()
         except InputError as error:
             result = error
-        for each in (results := self.gather(result)):
+        for each in (results := self.all_gather(result)):
             if isinstance(each, InputError):
                 raise each
         return results
 
-    def first_does(self, work: Callable[[], T]) -> T:
-        return self.together(lambda: work() if self.is_first else None)[0]  # type: ignore[return-value]
+    def on_rank0(self, work: Callable[[], T]) -> T:
+        return self.on_all_ranks(lambda: work() if self.is_rank0 else None)[0]  # type: ignore[return-value]
 
-    def merged(self, column: Tensor) -> Tensor:
+    def merge_column(self, column: Tensor) -> Tensor:
         """A column of which each rank has filled in its own part, leaving NaN elsewhere."""
         if self.size == 1:
             return column
@@ -61,13 +61,13 @@ class Ranks:
         dist.all_reduce(lowest, dist.ReduceOp.MIN, group=self.host_group)
         return lowest.masked_fill(lowest == torch.inf, torch.nan)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         self._in_buckets(tensors, dist.all_reduce)
 
-    def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         self._in_buckets(tensors, lambda flat: dist.broadcast(flat, 0))
 
-    def mine(self, costs: Sequence[int]) -> list[int]:
+    def partition(self, costs: Sequence[int]) -> list[int]:
         """This rank's share of some pieces of work: each, from the largest down, goes to the least loaded rank."""
         loads, chosen = [0] * self.size, []
         for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
@@ -96,7 +96,7 @@ _host_groups: list[Any] = []  # over gloo, whatever the devices use
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Ranks]:
+def init_distributed(device: str) -> Iterator[Ranks]:
     """Joins the other processes, if torchrun started any. If one of them fails, all end."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks()
@@ -118,4 +118,4 @@ def joined(device: str) -> Iterator[Ranks]:
     with Watchdog(ranks.rank, ranks.size).watching():
         yield ranks
         sys.stdout.flush()
-        ranks.gather(None)
+        ranks.all_gather(None)

@@ -47,14 +47,14 @@ class Sharding:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         with torch.no_grad():
-            self.through(lambda: None)  # FSDP sets itself up in its first pass
-        self.settle()
+            self.run_forward(lambda: None)  # FSDP sets itself up in its first pass
+        self.reshard()
 
-    def through(self, work: Callable[[], T]) -> T:
+    def run_forward(self, work: Callable[[], T]) -> T:
         """Runs a forward pass. Every rank must make as many, forward and backward."""
         return self._root(work)  # type: ignore[no-any-return]
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         """Lets go of whatever is still gathered, which would otherwise outlive a change to the shards."""
         for unit in self._units:
             unit.reshard()
@@ -68,7 +68,7 @@ class Sharding:
             yield
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
+    def gathered_by_layer(self) -> Iterator[None]:
         """The model can be called directly, by all ranks alike. Each layer is gathered for the length of its call."""
         with self._by_hand():
             self._units[-1].unshard()
@@ -88,7 +88,7 @@ class Sharding:
 
     @contextmanager
     def _by_hand(self) -> Iterator[None]:
-        self.settle()
+        self.reshard()
         hooks = [
             (table, dict(table)) for unit in self._units for table in (unit._forward_pre_hooks, unit._forward_hooks)
         ]
@@ -101,19 +101,19 @@ class Sharding:
                 table.clear()
                 table.update(entries)
             self._model.zero_grad()
-            self.settle()
+            self.reshard()
 
     @contextmanager
-    def exchanged(self, values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+    def swap_shards(self, values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
         """For a while, the shards hold these values."""
 
         @torch.no_grad()
         def exchange() -> None:
-            self.settle()
+            self.reshard()
             for parameter, value in values.items():
-                held = local(parameter).clone()
-                local(parameter).copy_(local(value))
-                local(value).copy_(held)
+                held = local_shard(parameter).clone()
+                local_shard(parameter).copy_(local_shard(value))
+                local_shard(value).copy_(held)
 
         exchange()
         try:
@@ -123,7 +123,7 @@ class Sharding:
 
     def undo(self) -> None:
         """Leaves a plain model on the host. Only the first rank's has the weights."""
-        self.settle()
+        self.reshard()
         whole: dict[Tensor, nn.Parameter] = {}
         for module in self._model.modules():
             for name, shard in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -142,6 +142,6 @@ class Sharding:
             module._load_state_dict_post_hooks.clear()
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's part of it, sharing its memory."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -12,7 +12,7 @@ from itertools import count
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from covey.errors import Interrupted, first_line, inert
+from covey.errors import Interrupted, first_line, printable
 
 _BEAT = 1.0  # seconds
 _SILENCE = 40.0  # without a beat, after which a rank counts as dead
@@ -75,7 +75,7 @@ class Watchdog:
 
     def _end(self, cause: str) -> None:
         if not self._done.is_set():
-            print(inert(f"error: rank {self._rank} is stopping, because {cause}"), file=sys.stderr, flush=True)
+            print(printable(f"error: rank {self._rank} is stopping, because {cause}"), file=sys.stderr, flush=True)
             os._exit(1)  # the main thread may be waiting in a collective, which nothing else interrupts
 
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from covey import parts
 from covey.errors import InputError, suggest
 from covey.records import OnError, Row
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer, scorer_of
 
 # Module and class, by name, so that a run imports only the libraries of the rewards that it uses.
@@ -45,10 +45,10 @@ class Builtin(ABC):
         return parts.build(cls, settings, where)
 
     @abstractmethod
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         """Checks what can be checked without loading weights."""
 
-    def ready(self, context: Context) -> Scorer:
+    def ready(self, context: RewardContext) -> Scorer:
         made = self.scorer(context)
         return replace(made, in_process=made.in_process or self.holds_state)
 

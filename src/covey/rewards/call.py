@@ -7,10 +7,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from covey.data.cells import columns_for
-from covey.errors import InputError, brief
-from covey.records import FailedZero, Prompt, RewardResult, Trajectory, reward_of
-from covey.rewards.replies import carrying, final_messages, messages_carrying_replies, reply_of
+from covey.data.arguments import matching_columns
+from covey.errors import InputError, short_repr
+from covey.records import FailedZero, Prompt, RewardResult, Trajectory, parse_reward
+from covey.rewards.replies import attach_reply, final_messages, last_reply, messages_carrying_replies
 from covey.rewards.scorer import Scorer
 from covey.rewards.worker import LOGGER
 
@@ -26,14 +26,14 @@ class Call:
         places = list(dict.fromkeys(prompt.where for prompt, _ in self.attempts))
         if len(places) > 1:
             return f"Reward '{self.scorer.name}', on a batch of {len(places)} rows that starts with {places[0]},"
-        return f"Reward '{self.scorer.name}', on {places[0]} {brief(self.attempts[0][0].row, 300)},"
+        return f"Reward '{self.scorer.name}', on {places[0]} {short_repr(self.attempts[0][0].row, 300)},"
 
     def arguments(self, step: int, steps: int) -> dict[str, Any]:
         scorer, attempts = self.scorer, self.attempts
         if scorer.gather:
             return scorer.gather(attempts, step, steps)
         columns = dict.fromkeys(name for prompt, _ in attempts for name in prompt.row)
-        filled = [*columns, *(name for name in scorer.adapted if columns_for(name, columns))]
+        filled = [*columns, *(name for name in scorer.adapted if matching_columns(name, columns))]
         getters = {name: partial(self._cell, name) for name in filled} | _GETTERS
         # These go only to a function that names them, since one with **kwargs may take every keyword for a column.
         for name in scorer.wanted:
@@ -62,7 +62,7 @@ class Call:
             return [_result(self, result)]
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple):
-            raise InputError(f"{self} returned {brief(values)}. It takes `completions`, so it must return a list.")
+            raise InputError(f"{self} returned {short_repr(values)}. It takes `completions`, so it must return a list.")
         if len(values) != len(self.attempts):
             raise InputError(f"{self} returned {len(values)} values for {len(self.attempts)} completions.")
         return [_result(self, value) for value in values]
@@ -76,7 +76,7 @@ def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
     if trajectory.opening is not None:
         return messages_carrying_replies(trajectory)[trajectory.opening :]
     if isinstance(opening, str):
-        return carrying(trajectory.completion, reply_of(trajectory))
+        return attach_reply(trajectory.completion, last_reply(trajectory))
     return messages_carrying_replies(trajectory)[len(opening) :]
 
 
@@ -89,11 +89,11 @@ _GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
     "row": lambda prompt, _: copy.deepcopy(prompt.row),
 }
 _REPLY_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
-    "reasoning": lambda _, trajectory: reply_of(trajectory).reasoning or "",
-    "final_text": lambda _, trajectory: reply_of(trajectory).text,
+    "reasoning": lambda _, trajectory: last_reply(trajectory).reasoning or "",
+    "final_text": lambda _, trajectory: last_reply(trajectory).text,
 }
 _BUILTIN_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
-    "_reply": lambda _, trajectory: reply_of(trajectory),
+    "_reply": lambda _, trajectory: last_reply(trajectory),
     "_final_messages": lambda _, trajectory: final_messages(trajectory),
 }
 _BATCH_GETTERS = {
@@ -109,9 +109,9 @@ def _result(call: Call, value: Any) -> RewardResult:
     if isinstance(value, FailedZero):
         return RewardResult(failure=value.failure)
     try:
-        return RewardResult(reward_of(value))
+        return RewardResult(parse_reward(value))
     except InputError:
-        given = "the text " * isinstance(value, str) + brief(value)
+        given = "the text " * isinstance(value, str) + short_repr(value)
         raise InputError(
             f"{call} returned {given}. A reward is a finite number, or None if it does not apply."
         ) from None

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from covey.errors import InputError, first_line
-from covey.model.loading import quietly
-from covey.model.patching import TURN
+from covey.kernels.patching import MODEL_LOCK
+from covey.model.loading import no_progress_bars
 
 Tokens = tuple[int, ...]
 _UNLIMITED = 10**9  # tokenizers state "no limit" as a huge number
@@ -43,7 +43,7 @@ class Classifier:
     @cached_property
     def model(self) -> Any:
         loader: Any = AutoModelForSequenceClassification
-        with self._reading(), quietly():
+        with self._reading(), no_progress_bars():
             model, report = loader.from_pretrained(
                 self._name,
                 dtype=self._dtype,
@@ -61,7 +61,7 @@ class Classifier:
         found: dict[Tokens, float] = {}
         for start in range(0, len(distinct), batch_size):
             batch = distinct[start : start + batch_size]
-            with TURN:
+            with MODEL_LOCK:
                 found.update(zip(batch, self._forward(batch), strict=True))
         return [found.get(tokens) for tokens in inputs]
 

@@ -23,7 +23,7 @@ Chat = Callable[[Sequence[list[Message]]], list[ChatReply]]
 
 
 @dataclass(frozen=True)
-class Context:
+class RewardContext:
     max_tokens: int  # the run's longest completion
     device: "torch.device"
     dtype: "torch.dtype"

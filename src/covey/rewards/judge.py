@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
 from covey.errors import InputError
-from covey.parts import Count, Located, Positive, Whole
+from covey.parts import Count, CountOrZero, PathField, Positive
 from covey.records import Message, OnError, Reply, RewardResult, Row
 from covey.rewards.builtin import Builtin, answer_in
-from covey.rewards.context import ChatReply, Context
+from covey.rewards.context import ChatReply, RewardContext
 from covey.rewards.replies import parse_text
 from covey.rewards.scorer import Scorer
 
@@ -29,7 +29,7 @@ _CONNECTION = ("timeout", "retries", "concurrency")
 
 @dataclass(frozen=True)
 class Judge(Builtin):
-    model: Annotated[str, Located()]
+    model: Annotated[str, PathField()]
     rubric: str = "The reply is correct, and does what the user asked."
     column: str | None = None  # a reference answer to show the judge
     max_tokens: Count | None = None  # None: 1024 for a local model, and a server's own limit
@@ -38,7 +38,7 @@ class Judge(Builtin):
     # Only with `url`. None: the defaults of `RemoteChat`.
     api_key_env: str | None = None
     timeout: Positive | None = None
-    retries: Whole | None = None
+    retries: CountOrZero | None = None
     concurrency: Count | None = None
 
     holds_state: ClassVar[bool] = True
@@ -61,7 +61,7 @@ class Judge(Builtin):
         if self.api_key_env is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise InputError("api_key_env is the upper-case name of an environment variable, not the key itself.")
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         columns = () if self.column is None else (self.column,)
         if self.url is None:
             local = context.local_chat(self.model, self.max_tokens or _LOCAL_MAX_TOKENS)

@@ -7,9 +7,9 @@ from covey.errors import InputError
 from covey.parts import Count
 from covey.records import OnError, Trajectory
 from covey.rewards.builtin import Builtin
-from covey.rewards.context import Context
-from covey.rewards.reward import Reward
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
+from covey.rewards.settings import Reward
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Cosine(Builtin):
     def default_on_error(self) -> OnError:
         return self.accuracy.on_error or "stop"
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         decider, max_len = self.accuracy.scorer(context), self.max_len or context.max_tokens
 
         def on_curve(value: float, trajectory: Trajectory) -> float:
@@ -46,7 +46,7 @@ class SoftOverlong(Builtin):
     cache_len: Count
     max_len: Count | None = None  # None: sampling.max_tokens
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         max_len = self.max_len or context.max_tokens
         if self.cache_len >= max_len:
             limit = "max_len" if self.max_len else "sampling.max_tokens"

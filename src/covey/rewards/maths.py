@@ -6,7 +6,7 @@ from decimal import Decimal
 from covey.records import Reply, RewardResult, Row
 from covey.rewards import math_process
 from covey.rewards.builtin import Builtin, answer_in
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.replies import parse_text
 from covey.rewards.scorer import Scorer
 
@@ -15,7 +15,7 @@ from covey.rewards.scorer import Scorer
 class Math(Builtin):
     column: str | None = None
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         columns = ("answer", "solution") if self.column is None else (self.column,)
 
         def score(_reply: Reply, row: Row) -> bool | RewardResult | None:

@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from covey.background import together
-from covey.errors import brief, first_line
+from covey.background import gather_or_cancel
+from covey.errors import first_line, short_repr
 from covey.records import Message
 from covey.retries import TransientError, is_transient, retry_async
 from covey.rewards.context import ChatReply
@@ -61,7 +61,7 @@ class RemoteChat:
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=self.concurrency),
         ) as client:
-            return await together(map(ask, conversations))
+            return await gather_or_cancel(map(ask, conversations))
 
     async def _ask(self, client: httpx.AsyncClient, messages: list[Message]) -> ChatReply:
         body = self.body
@@ -115,4 +115,4 @@ class RemoteChat:
 
     def _describe(self, response: httpx.Response) -> str:
         text = response.text.replace(self.key, "***") if self.key else response.text  # some servers echo the key
-        return f"HTTP {response.status_code} {brief(text, 300)}"
+        return f"HTTP {response.status_code} {short_repr(text, 300)}"

@@ -15,7 +15,7 @@ class CompletionText(str):
     reply: Reply
 
 
-def carrying(text: str, reply: Reply) -> str:
+def attach_reply(text: str, reply: Reply) -> str:
     """The text, such that `parse_text` gives this reply. It stays a plain `str` where it is all final text."""
     if reply.reasoning is None and reply.text == reply.raw == text:
         return text
@@ -36,14 +36,14 @@ def parse_text(text: str) -> Reply:
     return Reply(text, raw=text)
 
 
-def reply_of(trajectory: Trajectory) -> Reply:
+def last_reply(trajectory: Trajectory) -> Reply:
     """The trajectory's last reply."""
     return trajectory.reply or parse_text(trajectory.completion)
 
 
-def replies_of(trajectory: Trajectory) -> list[Reply]:
+def all_replies(trajectory: Trajectory) -> list[Reply]:
     """The reply of each of its turns."""
-    return trajectory.replies or [reply_of(trajectory)]
+    return trajectory.replies or [last_reply(trajectory)]
 
 
 def split_messages(trajectory: Trajectory) -> list[Message]:
@@ -74,7 +74,7 @@ def messages_carrying_replies(trajectory: Trajectory) -> list[Message]:
     """A copy of the conversation, in which each of the model's texts is whole and carries its reply."""
     messages = copy.deepcopy(trajectory.undivided_messages or trajectory.messages)
     for at, reply in _replies_by_message(trajectory):
-        messages[at]["content"] = carrying(messages[at]["content"], reply)
+        messages[at]["content"] = attach_reply(messages[at]["content"], reply)
     return messages
 
 
@@ -90,10 +90,10 @@ def _replies_by_message(trajectory: Trajectory) -> Iterator[tuple[int, Reply]]:
         if message.get("role") != "assistant" or not isinstance(content, str):
             continue
         if at == len(trajectory.messages) - 1 and content == trajectory.completion:
-            yield at, reply_of(trajectory)
+            yield at, last_reply(trajectory)
             continue
         written = f"{message.get('reasoning_content') or ''}\n{content}"
-        held = [reply for reply in replies_of(trajectory) if all(part in written for part in _parts(reply))]
+        held = [reply for reply in all_replies(trajectory) if all(part in written for part in _parts(reply))]
         longest = max(held, key=lambda reply: sum(map(len, _parts(reply))), default=None)
         yield at, longest if longest and longest.reasoning is not None else parse_text(content)
 

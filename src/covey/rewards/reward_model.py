@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from covey import plugins
-from covey.control_tokens import ControlTokens
-from covey.data.template import added_around
-from covey.data.text import read_text
-from covey.errors import InputError, brief, first_line
-from covey.parts import Count, Located, Source
+from covey.chat.control_tokens import ControlTokens
+from covey.chat.template import added_special_ids
+from covey.errors import InputError, first_line, short_repr
+from covey.parts import Count, PathField, PathOrName
 from covey.records import Message, Reply, RewardResult, Row
 from covey.rewards.builtin import Builtin
 from covey.rewards.classifier import Classifier, Tokens
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
+from covey.text_files import read_text
 
 _BATCH_SIZE = 8
 _ScoreRows = Callable[[list[Row]], Any]
@@ -26,11 +26,11 @@ _ScoreRows = Callable[[list[Row]], Any]
 
 @dataclass(frozen=True)
 class RewardModel(Builtin):
-    model: Annotated[str, Located()]
-    chat_template: Annotated[str | None, Located()] = None  # Jinja text or a file of it
+    model: Annotated[str, PathField()]
+    chat_template: Annotated[str | None, PathField()] = None  # Jinja text or a file of it
     max_len: Count | None = None  # longer inputs lose their start; if None, one over the model's context fails
     batch_size: Count | None = None
-    plugin: Source = None
+    plugin: PathOrName = None
     include_reasoning: bool = False  # show the model the policy's reasoning too
 
     holds_state: ClassVar[bool] = True
@@ -39,7 +39,7 @@ class RewardModel(Builtin):
         if self.plugin is not None and (self.max_len or self.batch_size):
             raise InputError("a plugin does its own cutting and batching. Remove max_len and batch_size.")
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         classifier = Classifier(self.model, context.device, context.dtype)
         if self.chat_template is not None:
             classifier.tokenizer.chat_template = _template_text(self.chat_template)
@@ -71,7 +71,7 @@ class RewardModel(Builtin):
         tokenizer, limit = classifier.tokenizer, self.max_len or classifier.context
         if self.max_len and classifier.context and self.max_len > classifier.context:
             raise InputError(f"reward_model: max_len is {limit}, but the model reads at most {classifier.context}.")
-        controls, around = ControlTokens(tokenizer), added_around(tokenizer)
+        controls, around = ControlTokens(tokenizer), added_special_ids(tokenizer)
 
         def encode(row: Row) -> Tokens:
             is_text = isinstance(row["prompt"], str)
@@ -98,7 +98,9 @@ class RewardModel(Builtin):
     def _plugged_in(self, classifier: Classifier) -> _ScoreRows:
         kind = plugins.load(self.plugin) if isinstance(self.plugin, str) else self.plugin
         if not callable(kind):
-            raise InputError(f"reward_model: plugin {brief(self.plugin)} is not a class that takes (model, tokenizer).")
+            raise InputError(
+                f"reward_model: plugin {short_repr(self.plugin)} is not a class that takes (model, tokenizer)."
+            )
         built = cache(lambda: kind(classifier.model, classifier.tokenizer))
         return lambda rows: built()(rows)
 

@@ -10,20 +10,20 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from covey.data.text import read_text
-from covey.errors import InputError, brief
-from covey.parts import Source
+from covey.errors import InputError, short_repr
+from covey.parts import PathOrName
 from covey.records import Reply
 from covey.rewards.builtin import Builtin
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
+from covey.text_files import read_text
 
 
 @dataclass(frozen=True)
 class JsonSchema(Builtin):
-    schema: Source  # a mapping, or a JSON file
+    schema: PathOrName  # a mapping, or a JSON file
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         validator = _validator(_read(self.schema) if isinstance(self.schema, str) else self.schema)
 
         def score(_reply: Reply) -> bool:
@@ -46,7 +46,7 @@ def _read(file: str) -> Any:
 
 def _validator(schema: Any) -> Any:
     if not isinstance(schema, dict):
-        raise InputError(f"json_schema: a schema is a mapping such as {{type: object}}, not {brief(schema)}.")
+        raise InputError(f"json_schema: a schema is a mapping such as {{type: object}}, not {short_repr(schema)}.")
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)

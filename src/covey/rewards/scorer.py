@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey import plugins
-from covey.data.cells import cell_for, columns_for, kind_of
+from covey.data.arguments import annotated_type, matching_columns, read_argument
 from covey.data.rows import Rows
 from covey.errors import InputError, suggest
 from covey.records import OnError, Prompt, Row, Trajectory
@@ -44,11 +44,11 @@ class Scorer:
     def batched(self) -> bool:
         return "completions" in self.wanted
 
-    def fitted_to(self, sources: Sequence[Rows]) -> "Scorer":
+    def for_data(self, sources: Sequence[Rows]) -> "Scorer":
         """Refuses rows that it could not be called on. Keeps as `adapted` only the parameters that need it."""
         columns = set[str]().union(*(rows.columns for rows in sources))
-        respelt = {name for name in self.adapted if name not in columns and columns_for(name, columns)}
-        adapted = {n: p for n, p in self.adapted.items() if n in respelt or kind_of(p)}
+        respelt = {name for name in self.adapted if name not in columns and matching_columns(name, columns)}
+        adapted = {n: p for n, p in self.adapted.items() if n in respelt or annotated_type(p)}
         fitted = replace(self, adapted=adapted, shadowed=frozenset(REPLY_NAMES) & (columns | respelt))
         for rows in sources:
             fitted._check_columns(rows.columns, rows.name)
@@ -59,14 +59,14 @@ class Scorer:
 
     def cell(self, name: str, row: Row, where: str) -> Any:
         try:
-            return cell_for(self.adapted[name], row) if name in self.adapted else row.get(name)
+            return read_argument(self.adapted[name], row) if name in self.adapted else row.get(name)
         except InputError as error:
             raise InputError(f"Reward '{self.name}', on {where}: {error}") from None
 
     def _check_columns(self, columns: set[str], source: str) -> None:
         offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
         offered += [name for name in REPLY_NAMES if name not in self.shadowed]
-        offered += [name for name in self.adapted if columns_for(name, columns)]
+        offered += [name for name in self.adapted if matching_columns(name, columns)]
         for name in self.wanted:
             if name not in (*offered, *self.optional, *BUILTIN_NAMES):
                 raise InputError(

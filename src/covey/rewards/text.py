@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 import regex
 from annotated_types import Le
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.parts import Count
 from covey.records import Reply, RewardResult, Row
 from covey.rewards.builtin import Builtin, answer_in
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
 
 _MATCH_SECONDS = 5.0
@@ -30,11 +30,13 @@ class Format(Builtin):
     def __post_init__(self) -> None:
         for tag in (self.think_tag, self.answer_tag):
             if not re.fullmatch(r"[^<>/\s]+", tag):
-                raise InputError(f"{brief(tag)} is no tag name. Write it without brackets, as in `think_tag: think`.")
+                raise InputError(
+                    f"{short_repr(tag)} is no tag name. Write it without brackets, as in `think_tag: think`."
+                )
         if self.think_tag == self.answer_tag:
             raise InputError("think_tag and answer_tag must differ.")
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         return self._calling(self.score)
 
     def score(self, _reply: Reply) -> bool:
@@ -61,13 +63,13 @@ class Exact(Builtin):
     column: str | None = None
     ignore_case: bool = False
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         columns = ("want", "answer", "solution") if self.column is None else (self.column,)
 
         def score(_reply: Reply, row: Row) -> bool | None:
             want = answer_in(row, columns)
             if isinstance(want, list | dict):
-                raise InputError(f"exact compares with text or a number, not {brief(want)}. Set another `column`.")
+                raise InputError(f"exact compares with text or a number, not {short_repr(want)}. Set another `column`.")
             return None if want is None else self._normal(_reply.text) in map(self._normal, _spellings(want))
 
         return self._calling(score, columns)
@@ -96,9 +98,9 @@ class Regex(Builtin):
         try:
             regex.compile(self.pattern)
         except regex.error as error:
-            raise InputError(f"pattern {brief(self.pattern)} is not a regular expression: {error}.") from None
+            raise InputError(f"pattern {short_repr(self.pattern)} is not a regular expression: {error}.") from None
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         compiled = regex.compile(self.pattern)
         find = compiled.search if self.match == "search" else compiled.fullmatch
         is_whole = self.include_reasoning
@@ -113,7 +115,7 @@ class Regex(Builtin):
             try:
                 return any(find(text, timeout=_MATCH_SECONDS) for text in texts)
             except TimeoutError:
-                slow = f"{brief(self.pattern)} took over {_MATCH_SECONDS:g} s"
+                slow = f"{short_repr(self.pattern)} took over {_MATCH_SECONDS:g} s"
                 return RewardResult(failure=f"{slow}. Rewrite it without nested or overlapping repeats")
 
         return self._calling(score)
@@ -124,7 +126,7 @@ class Repetition(Builtin):
     n: Count = 3
     max_penalty: Annotated[float, Le(0)] = -1.0
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         return self._calling(self.score)
 
     def score(self, completion: str) -> float:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from covey import plugins
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.records import FailedZero
 
 Fault = Literal["timeouts", "crashes", "errors"]
@@ -56,7 +56,7 @@ def main() -> None:
         replies.flush()
 
     sys.path[:], sources, packed = pickle.load(requests)
-    sys.meta_path.append(plugins.Recalled(sources))
+    sys.meta_path.append(plugins.SourceImporter(sources))
     functions, faults = {}, {}
     for name, function in packed.items():
         try:
@@ -90,7 +90,7 @@ def _start(
     def answer(value: Any = None, error: BaseException | None = None) -> None:
         outcome.value = _portable(value)
         if error is not None:
-            outcome.fault, outcome.error, outcome.trace = "errors", _portable_error(error), users_traceback(error)
+            outcome.fault, outcome.error, outcome.trace = "errors", _portable_error(error), user_traceback(error)
         outcome.extras = {column: [_portable(item) for item in values] for column, values in outcome.extras.items()}
         sys.stdout.flush()
         send((index, outcome))
@@ -122,7 +122,7 @@ def _seed(seed: int) -> None:
         numpy.random.seed(seed)
 
 
-def users_traceback(error: BaseException) -> str:
+def user_traceback(error: BaseException) -> str:
     report, ours = traceback.TracebackException.from_exception(error), os.path.dirname(plugins.__file__) + os.sep
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     return "".join(report.format())
@@ -141,7 +141,7 @@ def _portable(value: Any) -> Any:
     try:
         return pickle.loads(pickle.dumps(value)) if value is None or not _is_number(value) else float(value)
     except Exception:
-        return _Shown(brief(value))
+        return _Shown(short_repr(value))
 
 
 def _is_number(value: Any) -> bool:

@@ -1,134 +1,118 @@
 """Sampling and scoring a group of trajectories for each prompt."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from covey.data.started import with_reply
-from covey.data.template import Template
+from covey.chat.started import append_reply
+from covey.chat.template import Template
 from covey.engines.base import Completion, Engine, Progress, Request, Sampling
-from covey.engines.draft import Vocabulary
+from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError
 from covey.parallel.failures import raise_on_all
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Prompt, Trajectory
-from covey.rewards.calling import Panel, Round, Tally
-from covey.rollout.audit import Audit, Drawn
-from covey.rollout.episodes.stage import Stage
-from covey.rollout.lanes import Lanes
+from covey.rewards.manager import RewardBatch, RewardManager, RewardStats
+from covey.rollout.episodes.runner import EpisodeRunner
+from covey.rollout.executors import Executors
 from covey.rollout.parsing import parse_sampled
+from covey.rollout.weight_sync import Phases, WeightSync, untimed
 
-Phases = Callable[[str], AbstractContextManager[Progress]]
-Scored = tuple[list[Group], Tally]
+ScoredGroups = tuple[list[Group], RewardStats]
 
 
 @dataclass(frozen=True)
-class Pending:
-    """A batch on its way. Each rank works on its share of the prompts."""
+class PendingGroups:
+    """A batch that is being sampled or scored. Each rank works on its share of the prompts."""
 
     prompts: Sequence[Prompt]
-    mine: list[int]
-    lanes: Lanes
+    share: list[int]  # the indices of this rank's prompts
+    executors: Executors
     sampled: Future[list[Group]]
-    scored: Future[Tally]
+    scored: Future[RewardStats]
 
 
-def _untimed(name: str) -> AbstractContextManager[Progress]:
-    return nullcontext(lambda _: None)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Collector:
+    """Turns prompts into scored groups. A completion is handed to the rewards as soon as it ends."""
+
     engine: Engine
-    panel: Panel
+    weight_sync: WeightSync
+    reward_manager: RewardManager
+    episode_runner: EpisodeRunner | None  # None: each trajectory is a single turn
     sampling: Sampling
     group_size: int
     seed: tuple[int, ...]
     template: Template
     vocabulary: Vocabulary
-    ranks: Ranks = field(default_factory=Ranks)
-    ready: Callable[[], AbstractContextManager[None]] = nullcontext  # makes room for sampling, and gathers the weights
-    audit: Audit | None = None
-    stage: Stage | None = None  # None: each attempt is a single turn
+    ranks: Ranks
 
-    def collect(self, prompts: Sequence[Prompt], step: int, version: int, phase: Phases = _untimed) -> Scored:
-        return self.finish(self.begin(prompts, step, version, phase, Lanes()), phase)
+    def collect(self, prompts: Sequence[Prompt], step: int, phase: Phases = untimed) -> ScoredGroups:
+        """Samples and scores a group for each prompt, on this thread."""
+        return self.finish(self.start(prompts, step, phase, Executors()), phase)
 
-    def begin(self, prompts: Sequence[Prompt], step: int, version: int, phase: Phases, lanes: Lanes) -> Pending:
-        """Samples from the trainer's present weights, which have been through `version` steps."""
-        mine = self.ranks.mine([len(prompt.tokens) + self.group_size * self.sampling.max_tokens for prompt in prompts])
-        scoring = Round(self.panel, step)
+    def start(self, prompts: Sequence[Prompt], step: int, phase: Phases, executors: Executors) -> PendingGroups:
+        """Starts to sample from the present weights, and to score, the batch that `step` will train on."""
+        max_tokens = self.sampling.max_tokens
+        share = self.ranks.partition([len(prompt.tokens) + self.group_size * max_tokens for prompt in prompts])
+        rewards = RewardBatch(self.reward_manager, step)
         with phase("sample") as progress:
-            lanes.sampling.wait(progress)
-            with self.ready():
-                with phase("sync") if self.audit else nullcontext():
-                    drawn = self.load(prompts[0], version)
-                sampled = lanes.sampling.start(partial(self._sample, [prompts[i] for i in mine], scoring), progress)
-                self.ranks.together(self.engine.rest)
-            if self.audit:
-                with phase("sync"):
-                    self.audit.check(prompts[0], version, drawn)
+            executors.sampling.wait(progress)  # the weights must not change under an earlier batch
+            with self.weight_sync.engine_awake(prompts[0], max_tokens, phase):
+                sample = partial(self._sample, [prompts[index] for index in share], rewards)
+                sampled = executors.sampling.submit(sample, progress)
         with phase("reward") as progress:
-            scored = lanes.scoring.start(lambda waiting: scoring.finish(sampled.result(), waiting), progress)
-        return Pending(prompts, mine, lanes, sampled, scored)
+            scored = executors.scoring.submit(lambda report: rewards.finish(sampled.result(), report), progress)
+        return PendingGroups(prompts, share, executors, sampled, scored)
 
-    def finish(self, pending: Pending, phase: Phases = _untimed) -> Scored:
-        """All ranks end up with every group."""
+    def finish(self, pending: PendingGroups, phase: Phases = untimed) -> ScoredGroups:
+        """Waits for the batch, and gathers it, so that every rank has every group."""
         with phase("sample") as progress:
-            pending.lanes.sampling.wait(progress, pending.sampled)
+            pending.executors.sampling.wait(progress, pending.sampled)
         with phase("reward") as progress:
-            pending.lanes.scoring.wait(progress, pending.scored)
+            pending.executors.scoring.wait(progress, pending.scored)
         raise_on_all(self.ranks, pending.scored.exception())
-        prompts, groups = pending.prompts, zip(pending.mine, pending.sampled.result(), strict=True)
-        done = {index: with_media(group.trajectories, None) for index, group in groups}
+        prompts, groups = pending.prompts, zip(pending.share, pending.sampled.result(), strict=True)
+        own = {index: with_media(group.trajectories, None) for index, group in groups}
         checksum = zlib.crc32(repr([prompt.tokens for prompt in prompts]).encode()) if self.ranks.size > 1 else 0
-        shares, tallies, checksums = zip(*self.ranks.gather((done, pending.scored.result(), checksum)), strict=True)
+        shares, stats, checksums = zip(*self.ranks.all_gather((own, pending.scored.result(), checksum)), strict=True)
         if len(set(checksums)) > 1:
             raise InputError("The processes drew different prompts. `data` must give each the same rows, in one order.")
-        done = {index: trajectories for share in shares for index, trajectories in share.items()}
-        return [Group(p, with_media(done[index], p)) for index, p in enumerate(prompts)], Tally.sum(tallies)
+        every = {index: trajectories for share in shares for index, trajectories in share.items()}
+        return [Group(p, with_media(every[index], p)) for index, p in enumerate(prompts)], RewardStats.merge(stats)
 
-    def load(self, prompt: Prompt, version: int) -> Drawn:
-        self.ranks.together(lambda: self.engine.load(version))
-        if (audit := self.audit) is None:
-            return []
-        drawn = self.ranks.together(lambda: audit.draw(prompt, version, self.sampling.max_tokens))
-        return [replica for of_rank in drawn for replica in of_rank]
-
-    def _sample(self, prompts: Sequence[Prompt], scoring: Round, progress: Progress) -> list[Group]:
+    def _sample(self, prompts: Sequence[Prompt], rewards: RewardBatch, progress: Progress) -> list[Group]:
         size, trajectories = self.group_size, dict[int, Trajectory]()
         attempts = [(prompt, (*self.seed, prompt.serial, member)) for prompt in prompts for member in range(size)]
 
-        def finished(index: int, trajectory: Trajectory) -> None:
+        def on_trajectory(index: int, trajectory: Trajectory) -> None:
             trajectories[index] = trajectory
-            scoring.offer([(prompts[index // size], trajectory)])
+            rewards.submit([(prompts[index // size], trajectory)])
 
-        if self.stage:
-            self.stage.play(self.engine, self.sampling, attempts, progress, finished)
+        def on_completion(index: int, completion: Completion) -> None:
+            on_trajectory(index, self._to_trajectory(prompts[index // size], completion))
+
+        if self.episode_runner:
+            self.episode_runner.run(self.engine, self.sampling, attempts, progress, on_trajectory)
         else:
             requests = [Request(prompt.tokens, self.sampling, key, prompt.media) for prompt, key in attempts]
-            self.engine.sample(
-                requests, progress, lambda at, done: finished(at, self._single_turn(attempts[at][0], done))
-            )
-        groups = [
-            Group(p, [trajectories[at * size + member] for member in range(size)]) for at, p in enumerate(prompts)
-        ]
-        for group in groups:
-            if self.stage:
-                self.stage.script.settle(group.trajectories)
+            self.engine.generate(requests, progress, on_completion)
+        groups = [Group(p, [trajectories[at * size + i] for i in range(size)]) for at, p in enumerate(prompts)]
+        if self.episode_runner:
+            for group in groups:
+                self.episode_runner.episode_fn.fill_group_rewards(group.trajectories)
         return groups
 
-    def _single_turn(self, prompt: Prompt, completion: Completion) -> Trajectory:
+    def _to_trajectory(self, prompt: Prompt, completion: Completion) -> Trajectory:
         return Trajectory(
-            [completion.transcript(prompt.tokens, prompt.media)],
-            with_reply(prompt.row, prompt.messages, {"role": "assistant", "content": completion.text}),
-            completion.text,
-            completion.finish,
-            completion.entropy,
-            completion.version,
+            transcripts=[completion.transcript(prompt.tokens, prompt.media)],
+            messages=append_reply(prompt.row, prompt.messages, {"role": "assistant", "content": completion.text}),
+            completion=completion.text,
+            finish=completion.finish,
+            entropy=completion.entropy,
+            version=completion.version,
             forced=len(completion.forced),
             reply=parse_sampled(
                 self.template, self.vocabulary, prompt.tokens, completion.tokens, self.sampling, row=prompt.row
@@ -137,9 +121,9 @@ class Collector:
 
 
 def with_media(trajectories: list[Trajectory], prompt: Prompt | None) -> list[Trajectory]:
-    """Images stay behind when trajectories travel: every rank has its own copy of the prompt."""
-    media = prompt.media_of if prompt else lambda _: None
+    """The trajectories with the prompt's images, or given None without any, as they are sent to other ranks."""
+    media_for = prompt.media_for if prompt else lambda _: None
     return [
-        replace(t, transcripts=[replace(each, media=media(each.tokens)) for each in t.transcripts])
+        replace(t, transcripts=[replace(each, media=media_for(each.tokens)) for each in t.transcripts])
         for t in trajectories
     ]

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from covey.data.template import Template
+from covey.chat.template import Template
 from covey.engines.base import Sampling
-from covey.engines.draft import Vocabulary
+from covey.engines.vocabulary import Vocabulary
 from covey.records import Reply, Row
 
 
@@ -23,8 +23,8 @@ def parse_sampled(
 
     A single turn gives its `row`, whose started turn, if it has one, is part of the reply.
     """
-    if ids and ids[-1] in vocabulary.ends(sampling):
+    if ids and ids[-1] in vocabulary.stop_tokens(sampling):
         ids = ids[:-1]
     if row is not None:
         return template.parse_reply(row, prompt, ids, sampling.stop, tools)
-    return template.replies.parse(prompt, ids, sampling.stop, tools, begun)
+    return template.parser.parse(prompt, ids, sampling.stop, tools, begun)

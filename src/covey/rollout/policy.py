@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from covey.records import Message
-from covey.rollout.chat.question import Tools, Turn, question_of
-from covey.rollout.chat.recording import Recording
+from covey.rollout.conversation.recording import Recording
+from covey.rollout.conversation.request import Tools, Turn, build_chat_request
 from covey.rollout.endpoint.server import Endpoint
 
 
@@ -31,15 +31,15 @@ class Policy:
     def messages(self) -> list[Message]:
         """The latest request's messages, and the reply."""
         turns = self._recording.turns
-        return copy.deepcopy([*turns[-1].question.messages, turns[-1].message]) if turns else []
+        return copy.deepcopy([*turns[-1].request.messages, turns[-1].message]) if turns else []
 
     @property
     def model(self) -> str:
-        return self._recording.desk.name
+        return self._recording.chat_context.model_name
 
     @cached_property
     def api_key(self) -> str:
-        return self._endpoint.admit(self._recording)
+        return self._endpoint.register(self._recording)
 
     @property
     def base_url(self) -> str:
@@ -56,11 +56,11 @@ class Policy:
         return zlib.crc32(repr(self._recording.key[:-1]).encode())
 
 
-def recording_of(policy: Policy) -> Recording:
+def get_recording(policy: Policy) -> Recording:
     return policy._recording
 
 
 async def answer(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:
     await asyncio.sleep(0)  # or an agent that retries after a refusal would stop all the others
-    question = question_of(recording.desk.sampling, messages, tools, sampling)
-    return (await asyncio.wrap_future(recording.ask(question)))[0]
+    question = build_chat_request(recording.chat_context.sampling, messages, tools, sampling)
+    return (await asyncio.wrap_future(recording.submit(question)))[0]

@@ -1,1 +1,1 @@
-"""The loop, the update and the optimiser."""
+"""The training loop, the learner, the optimiser, distillation, evaluation and checkpoints."""

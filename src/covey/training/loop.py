@@ -1,123 +1,149 @@
-"""The training loop."""
+"""The training loop. `TrainLoop.step` is one whole step, for `covey.train`, `covey.Trainer` and ART alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-from covey.errors import Abandoned, Interrupted
-from covey.observe.metrics import describe
-from covey.observe.watch import Watch
+from covey.errors import Aborted, Interrupted
+from covey.observe.metrics import group_metrics
+from covey.observe.observers import Observers
 from covey.parallel.failures import raise_on_all
+from covey.parallel.ranks import Ranks
 from covey.parallel.watchdog import have_all_failed
 from covey.records import Group, Metrics
-from covey.rewards.calling import Tally
-from covey.rollout.audit import age, check_logprobs
-from covey.rollout.supply import Supply
-from covey.training.evaluation import Evaluation
+from covey.rewards.manager import RewardStats
+from covey.rollout.buffer import RolloutBuffer
+from covey.rollout.weight_sync import WeightSync, require_sampler_logprobs, staleness
+from covey.training.checkpoints.manager import CheckpointManager
+from covey.training.evaluation import Evaluator
+from covey.training.learner import Learner
 from covey.training.signals import StopRequest
-from covey.training.state import generators
-from covey.training.update import Learner
 
 
-@dataclass
-class Loop:
-    """Samples, updates and evaluates until `steps` are done, and saves however that ends."""
+@dataclass(kw_only=True)
+class TrainLoop:
+    """Makes training steps, of which `done` out of `steps` have been made."""
 
-    steps: int
-    supply: Supply
+    buffer: RolloutBuffer
     learner: Learner
-    evaluation: Evaluation | None
-    done: int = 0
-    # As of the last whole step, since one that is abandoned may have drawn from them.
-    generators: dict[str, Any] = field(default_factory=generators)
+    weight_sync: WeightSync
+    evaluator: Evaluator | None
+    observers: Observers
+    checkpoints: CheckpointManager
+    stop: StopRequest
+    ranks: Ranks
+    steps: int
+    done: int
 
-    def run(self, watch: Watch, stop: StopRequest, save: Callable[[bool], None]) -> None:
-        """`save` is called after each step, with whether the run is about to end."""
-        ranks, is_abandoned = self.supply.collector.ranks, False
-        with self.supply.running(stop.check):
+    def step(
+        self, groups: list[Group] | None = None, learner: Learner | None = None, needs_logprobs: bool = True
+    ) -> Metrics:
+        """Makes one step, and returns its metrics.
+
+        A user's own loop passes scored `groups`, and a `learner` with this step's settings. ART, which may train on
+        tokens without the sampler's log-probs, turns off `needs_logprobs`.
+        """
+        learner, metrics = learner or self.learner, Metrics()
+        with self.observers.phase("step"):
+            # 1. Sample and 2. score: a group of completions for each prompt, each with its rewards.
+            if groups is None:
+                groups, metrics = self._sample_and_score()
+            lag = staleness(groups, self.done)
+            if needs_logprobs:
+                require_sampler_logprobs(groups, learner.objective)
+
+            with self.observers.phase("update") as progress:
+                # 3. Advantages: each completion's reward against the others of its group.
+                batch = learner.compute_advantages(groups)
+                # 4. Update: forward pass, loss, backward pass and optimiser step.
+                metrics |= learner.update(batch, progress, max_gap=None if lag else self.weight_sync.max_gap)
+        self.done += 1
+        self.buffer.commit()
+        self.checkpoints.mark_step_complete()
+
+        # 5. Sync: the engine takes the new weights when it next wakes.
+        self.weight_sync.version = self.done
+
+        # 6. Log, even if the evaluation fails.
+        try:
+            metrics |= group_metrics(groups, learner.reward_weights) | {"lag": lag} | self.weight_sync.metrics()
+            if self.evaluator and self.evaluator.is_due(self.done, self.steps):
+                metrics |= self._evaluate(self.evaluator)
+        finally:
+            self._log(metrics, groups)
+
+        # 7. Save a checkpoint, if one is due.
+        self.save()
+        return dict(self.observers.history[-1])
+
+    def run(self) -> None:
+        """Makes the remaining steps, and saves a checkpoint however that ends. Raises `Interrupted` after a signal."""
+        stop, is_aborted = self.stop, False
+        with self.buffer.running(stop.check):
             try:
-                self._evaluate_start(watch, stop)
-                save(False)
-                while self.done < self.steps and not any(ranks.gather(stop.signal or stop.is_finished)):
-                    self._step(self.done + 1, watch, stop)
-                    save(False)
-            except Abandoned:
-                is_abandoned = True
+                self._evaluate_at_start()
+                self.save()
+                while self.done < self.steps and not any(self.ranks.all_gather(stop.signal or stop.is_finished)):
+                    self.step()
+            except Aborted:
+                is_aborted = True
             except BaseException:
-                if have_all_failed(ranks.size):  # saving takes every rank
-                    save(True)
+                if have_all_failed(self.ranks.size):  # saving needs every rank
+                    self.save(is_last=True)
                 raise
-            save(True)
-        if self.done < self.steps or is_abandoned:
-            signal = max(ranks.gather(stop.signal))
-            if signal or not any(ranks.gather(stop.is_finished)):
+            self.save(is_last=True)
+        if self.done < self.steps or is_aborted:
+            signal = max(self.ranks.all_gather(stop.signal))
+            if signal or not any(self.ranks.all_gather(stop.is_finished)):
                 raise Interrupted(signal)
 
-    def count_step(self) -> None:
-        """Marks the weights as those of a whole step, which a checkpoint may hold."""
-        self.done += 1
-        self.generators = generators()
-        self.learner.stepper.end_step()
+    def save(self, is_last: bool = False) -> None:
+        """Writes a checkpoint if one is due, as it is when the run is about to end."""
+        self.checkpoints.save(self.done, self.observers.history, is_last=is_last)
 
-    def _step(self, step: int, watch: Watch, stop: StopRequest) -> None:
-        collector = self.supply.collector
-        with watch.phase("step"):
-            groups, metrics = self._collect(step, watch, stop)
-            lag = age(groups, step - 1)
-            check_logprobs(groups, self.learner.objective)
-            with watch.phase("update") as progress:
-                metrics |= self.learner.learn(groups, progress, None if lag else collector.engine.max_gap)
-        self.supply.commit()
-        self.count_step()
-        try:
-            metrics |= describe(groups, self.learner.weights) | {"lag": lag}
-            if collector.audit and collector.audit.gap is not None:
-                metrics["sync_gap"] = collector.audit.gap
-            if self.evaluation and self.evaluation.is_due(step, self.steps):
-                metrics |= self._evaluate(self.evaluation, watch, stop)
-        finally:
-            self._record(metrics, groups, watch)
-
-    def _evaluate_start(self, watch: Watch, stop: StopRequest) -> None:
-        """Evaluates the untrained model, or makes up the evaluation in which a resumed run had ended."""
-        if self.evaluation is None:
-            return
-        logged = watch.history[-1] if watch.history and watch.history[-1]["step"] == self.done else {}
-        is_due = self.done == 0 or self.evaluation.is_due(self.done, self.steps)
-        if is_due and "time/eval" not in logged:
-            self._record(logged | self._evaluate(self.evaluation, watch, stop), [], watch)
-
-    def _evaluate(self, evaluation: Evaluation, watch: Watch, stop: StopRequest) -> Metrics:
-        self.supply.settle()
-        metrics = evaluation.run(self.done, watch, stop)
-        self.generators = generators()
-        return metrics
-
-    def _record(self, metrics: Metrics, groups: list[Group], watch: Watch) -> None:
-        """Only the first rank has logs and callbacks, so the others must hear if those fail."""
-        error = None
-        try:
-            watch.record(self.done, metrics, groups)
-        except Exception as raised:
-            error = raised
-        raise_on_all(self.supply.collector.ranks, error)
-
-    def _collect(self, step: int, watch: Watch, stop: StopRequest) -> tuple[list[Group], dict[str, float]]:
+    def _sample_and_score(self) -> tuple[list[Group], Metrics]:
+        """Takes the step's groups from the buffer: one batch, or under `resample` as many as it takes to fill one."""
         sampled: list[Group] = []
-        tallies: list[Tally] = []
+        rounds: list[RewardStats] = []
 
-        def sample() -> list[Group]:
-            groups, tally = self.supply.take(step, self.steps, lambda name: watch.phase(name, stop.check))
+        def take() -> list[Group]:
+            groups, stats = self.buffer.take(
+                self.done + 1, self.steps, phase=lambda name: self.observers.phase(name, self.stop.check)
+            )
             sampled.extend(groups)
-            tallies.append(tally)
+            rounds.append(stats)
             return groups
 
-        resample, weights = self.learner.objective.resample, self.learner.weights
-        groups = resample.fill(sample, weights) if resample else sample()
-        self.supply.collector.panel.check_timeouts(tally := Tally.sum(tallies))
+        resample, reward_weights = self.learner.objective.resample, self.learner.reward_weights
+        groups = resample.fill(take, reward_weights) if resample else take()
+        stats = RewardStats.merge(rounds)
+        self.buffer.collector.reward_manager.check_failures(stats)
         if resample is None:
-            return groups, tally.metrics
+            return groups, stats.metrics
         # The groups that are kept leave out what the model always solves, so their reward understates it.
-        everything = describe(sampled, weights)
+        everything = group_metrics(sampled, reward_weights)
         before = {f"resample/{key}": everything[key] for key in ("reward", "frac_reward_zero_std") if key in everything}
-        return groups, tally.metrics | before | {"resample/rounds": len(tallies)}
+        return groups, stats.metrics | before | {"resample/rounds": len(rounds)}
+
+    def _evaluate_at_start(self) -> None:
+        """Evaluates the untrained model, or repeats an evaluation during which a resumed run had ended."""
+        if self.evaluator is None:
+            return
+        history = self.observers.history
+        logged = history[-1] if history and history[-1]["step"] == self.done else {}
+        is_due = self.done == 0 or self.evaluator.is_due(self.done, self.steps)
+        if is_due and "time/eval" not in logged:
+            self._log(logged | self._evaluate(self.evaluator), [])
+
+    def _evaluate(self, evaluator: Evaluator) -> Metrics:
+        self.buffer.wait_until_idle()
+        metrics = evaluator.run(self.done, self.observers, self.stop)
+        self.checkpoints.mark_step_complete()  # its rewards may have drawn random numbers
+        return metrics
+
+    def _log(self, metrics: Metrics, groups: list[Group]) -> None:
+        """Logs the step. Only rank 0 has logs and callbacks, so an error in those is raised on every rank."""
+        error = None
+        try:
+            self.observers.log_step(self.done, metrics, groups)
+        except Exception as raised:
+            error = raised
+        raise_on_all(self.ranks, error)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from covey.model.layout import distinct_prefixes
-from covey.model.paths import Packed, Path
-from covey.model.trunk import stem
+from covey.kernels.spans import count_tree_tokens
+from covey.model.forward import Forward, PackedForward
+from covey.model.shared_prefix import shared_prefix
 from covey.records import Trajectory, Transcript
 
 Cost = Callable[[Sequence[Transcript]], int]
@@ -16,9 +16,9 @@ class _Unit(NamedTuple):
     transcripts: list[Transcript]
 
 
-def cut(
-    trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Path, budget: int, trunks: bool = False
-) -> Iterator[tuple[list[int], Path]]:
+def split_micro_batches(
+    trajectories: Sequence[Trajectory], units: Sequence[list[int]], path: Forward, budget: int, trunks: bool = False
+) -> Iterator[tuple[list[int], Forward]]:
     """Lists of rows of at most `budget` tokens, unless one unit alone has more, and the path to run each on.
 
     Units stay whole. With `trunks`, prompts are computed apart and held, within the same budget, while their
@@ -27,22 +27,22 @@ def cut(
     ordered = [_Unit(rows, [t for row in rows for t in trajectories[row].transcripts]) for rows in units]
     ordered.sort(key=lambda unit: min(map(_order, unit.transcripts)))  # brings shared prefixes together
     is_split = any(len(unit.transcripts) > len(unit.rows) for unit in ordered)  # one's prompt holds another's answer
-    if is_split or not (trunks and isinstance(path, Packed)):
-        yield from ((_rows(part), path) for part in _runs(ordered, path.cost, budget))
+    if is_split or not (trunks and isinstance(path, PackedForward)):
+        yield from ((_rows(part), path) for part in _runs(ordered, path.count_tokens, budget))
         return
 
     def excess(transcripts: Sequence[Transcript]) -> int:
         """Prompts may take a third of the budget, or more if that spares computing a long common opening again."""
-        return _stems(transcripts) - max(budget // 3, min(len(stem(transcripts[0])) * 3 // 2, budget * 3 // 4))
+        return _stems(transcripts) - max(budget // 3, min(len(shared_prefix(transcripts[0])) * 3 // 2, budget * 3 // 4))
 
-    for section in _runs(ordered, excess, 0, same=lambda unit: stem(unit.transcripts[0])):
+    for section in _runs(ordered, excess, 0, same=lambda unit: shared_prefix(unit.transcripts[0])):
         transcripts = _transcripts(section)
-        if len(section) == 1 or path.cost(transcripts) <= budget or not _stems(transcripts):
-            yield from ((_rows(part), path) for part in _runs(section, path.cost, budget))
+        if len(section) == 1 or path.count_tokens(transcripts) <= budget or not _stems(transcripts):
+            yield from ((_rows(part), path) for part in _runs(section, path.count_tokens, budget))
             continue
-        with path.on_trunk(transcripts) as grafted:
+        with path.share_prefixes(transcripts) as grafted:
             left = budget - _stems(transcripts)
-            yield from ((_rows(part), grafted) for part in _runs(section, grafted.cost, left))
+            yield from ((_rows(part), grafted) for part in _runs(section, grafted.count_tokens, left))
 
 
 def _runs(units: list[_Unit], cost: Cost, budget: int, same: Callable[[_Unit], object] = id) -> Iterator[list[_Unit]]:
@@ -62,7 +62,7 @@ def _runs(units: list[_Unit], cost: Cost, budget: int, same: Callable[[_Unit], o
 
 
 def _stems(transcripts: Sequence[Transcript]) -> int:
-    return distinct_prefixes(set(map(stem, transcripts)))
+    return count_tree_tokens(set(map(shared_prefix, transcripts)))
 
 
 def _rows(units: list[_Unit]) -> list[int]:

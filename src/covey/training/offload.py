@@ -5,18 +5,20 @@ from contextlib import contextmanager
 
 from torch import Tensor, nn
 
-from covey.model.references import Snapshot
+from covey.model.references import ReferenceSnapshot
 from covey.model.weights import Weights
-from covey.training.update import Learner
+from covey.training.learner import Learner
 
 
 @contextmanager
-def on_host(weights: Weights, learner: Learner | None, with_model: bool) -> Iterator[None]:
+def offload_to_host(weights: Weights, learner: Learner | None, with_model: bool) -> Iterator[None]:
     """Keeps the master weights, and any learner's optimiser state and reference, in host memory for a while."""
     held = list(weights.masters.tensors)
     if learner:
-        held += [value for tensor in weights.masters.tensors for value in learner.stepper.state_of(tensor).values()]
-        if isinstance(learner.reference, Snapshot):
+        held += [
+            value for tensor in weights.masters.tensors for value in learner.optimizer.param_state(tensor).values()
+        ]
+        if isinstance(learner.reference, ReferenceSnapshot):
             held += learner.reference.values.values()
     moved = [t for t in held if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
     # A quantised base stays: its scales are held apart from it.

@@ -11,12 +11,12 @@ from annotated_types import Ge, Lt
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.model.loading import need_bitsandbytes
-from covey.model.precision import Masters
-from covey.objectives.control import SpreadTrend
+from covey.model.loading import require_bitsandbytes
+from covey.model.precision import MasterWeights
+from covey.objectives.control import RewardStdTrend
 from covey.parallel.ranks import Ranks
-from covey.parallel.sharding import local
-from covey.parts import Choice, Count, NonNegative, Positive, Share, Whole, count_of
+from covey.parallel.sharding import local_shard
+from covey.parts import Choice, Count, CountOrZero, NonNegative, Positive, Share, resolve_count
 
 Beta = Annotated[float, Ge(0), Lt(1)]
 
@@ -32,7 +32,7 @@ class Optimizer(ABC):
     lr: NonNegative = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: NonNegative = 0  # updates, or below 1 their share of the run
-    hold: Whole | None = None  # updates at the full rate after that. None: those that `decay` leaves
+    hold: CountOrZero | None = None  # updates at the full rate after that. None: those that `decay` leaves
     decay: Count | None = None  # updates that the fall takes. None: all the rest
     min_lr_ratio: Share = 0.0  # where the schedule ends, as a share of `lr`
     weight_decay: NonNegative = 0.0  # matrices only
@@ -50,9 +50,9 @@ class Optimizer(ABC):
             if self.schedule == "constant":
                 raise InputError(f"{key} has no effect on a constant rate. Set `schedule` to linear or cosine.")
 
-    def rate(self, done: int, total: int) -> float:
+    def learning_rate_at(self, done: int, total: int) -> float:
         """The rate of the next update, when `done` of `total` are made. No update has a rate of zero."""
-        warmup = count_of(self.warmup, total)
+        warmup = resolve_count(self.warmup, total)
         if done < warmup:
             return self.lr * (done + 1) / warmup
         start = max(total - (self.decay or total), warmup) if self.hold is None else warmup + self.hold
@@ -80,7 +80,7 @@ class AdamW8bit(AdamW):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        need_bitsandbytes("adamw_8bit")
+        require_bitsandbytes("adamw_8bit")
 
     def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
         from bitsandbytes.optim import adamw
@@ -97,14 +97,14 @@ class SGD(Optimizer):
 AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "adamw_8bit": AdamW8bit, "sgd": SGD}, key="name")]
 
 
-class Stepper:
+class ScheduledOptimizer:
     """Turns the accumulated gradient into a change of the weights."""
 
-    def __init__(self, settings: Optimizer, masters: Masters, total: int, ranks: Ranks | None = None) -> None:
+    def __init__(self, settings: Optimizer, masters: MasterWeights, total: int, ranks: Ranks | None = None) -> None:
         self.settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
-        self.done = 0
+        self.updates_done = 0
         self.is_mid_step = False  # the weights may have had only some of a step's updates
-        self._steps, self._trend = 0, SpreadTrend()
+        self._steps, self._trend = 0, RewardStdTrend()
         matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
         vectors = [tensor for tensor in masters.tensors if tensor.ndim <= 1]
         groups: list[dict[str, object]] = [
@@ -114,23 +114,27 @@ class Stepper:
         self._optimizer = settings.make([group for group in groups if group["params"]])
 
     @property
-    def position(self) -> dict[str, Any]:
+    def schedule_state(self) -> dict[str, Any]:
         """In the schedule."""
-        return {"updates": self.done, "steps": self._steps, "spreads": self._trend.records}
+        return {"updates": self.updates_done, "steps": self._steps, "spreads": self._trend.records}
 
-    @position.setter
-    def position(self, stored: dict[str, Any]) -> None:
-        self.done, self._steps, self._trend = stored["updates"], stored["steps"], SpreadTrend(stored["spreads"])
+    @schedule_state.setter
+    def schedule_state(self, stored: dict[str, Any]) -> None:
+        self.updates_done, self._steps, self._trend = (
+            stored["updates"],
+            stored["steps"],
+            RewardStdTrend(stored["spreads"]),
+        )
 
-    def state_of(self, tensor: Tensor) -> dict[str, Any]:
+    def param_state(self, tensor: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = self._optimizer.state[tensor]
         return state
 
     def add_up_gradients(self) -> None:
         """Once per update. torch's DDP wrapper would need every rank to make the same passes, through autograd."""
-        self._ranks.add_up([tensor.grad for tensor in self._masters.tensors if tensor.grad is not None])
+        self._ranks.all_reduce([tensor.grad for tensor in self._masters.tensors if tensor.grad is not None])
 
-    def note_rewards(self, groups: Sequence[Sequence[float]]) -> None:
+    def begin_step(self, groups: Sequence[Sequence[float]]) -> None:
         """Call once per step, before its updates."""
         self._trend.record(self._steps, groups)
         self._steps += 1
@@ -139,10 +143,10 @@ class Stepper:
     def end_step(self) -> None:
         self.is_mid_step = False
 
-    def rate(self, rows: int) -> float:
+    def learning_rate(self, rows: int) -> float:
         trend = self._trend.factor if self.settings.follow_reward_std else 1
         factor = trend * float(max(rows, 1) ** self.settings.rows_power)
-        return self.settings.rate(self.done, self._total) * factor
+        return self.settings.learning_rate_at(self.updates_done, self._total) * factor
 
     def begin(self) -> None:
         """Gives every tensor a gradient. Made ahead of the activations, they do not break up the memory."""
@@ -153,23 +157,23 @@ class Stepper:
         """A skipped update leaves weights and momentum alone, but still counts in the schedule."""
         tensors = self._masters.tensors
         self.begin()  # skipped rows add zero, so momentum and decay must act as if they had been computed
-        gradients = [local(tensor.grad) for tensor in tensors if tensor.grad is not None]
+        gradients = [local_shard(tensor.grad) for tensor in tensors if tensor.grad is not None]
         norm = _norm(gradients)
-        if local(tensors[0]) is not tensors[0]:
-            norm = math.hypot(*self._ranks.gather(norm))
-        rate, limit = self.rate(rows), self.settings.max_grad_norm
+        if local_shard(tensors[0]) is not tensors[0]:
+            norm = math.hypot(*self._ranks.all_gather(norm))
+        rate, limit = self.learning_rate(rows), self.settings.max_grad_norm
         if math.isfinite(norm) and not skip:
             if limit is not None and norm > limit:
                 torch._foreach_mul_(gradients, limit / (norm + 1e-6))
             for group in self._optimizer.param_groups:
                 group["lr"] = rate
             self._optimizer.step()
-            self._masters.publish()
-        self.discard()
-        self.done += 1
+            self._masters.copy_to_model()
+        self.zero_grad()
+        self.updates_done += 1
         return {"grad_norm": norm, "learning_rate": rate}
 
-    def discard(self) -> None:
+    def zero_grad(self) -> None:
         """Forgets the accumulated gradient."""
         self._optimizer.zero_grad()
 

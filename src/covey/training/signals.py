@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from queue import SimpleQueue
 from typing import Any
 
-from covey.errors import Abandoned
+from covey.errors import Aborted
 
 # Besides SIGTERM: a closed terminal, and the warnings that job schedulers send before a time limit.
 _FATAL = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
@@ -21,7 +21,7 @@ def fatal_signals() -> list[int]:
 
 
 @contextmanager
-def handling(kinds: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
+def handle_signals(kinds: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
     """Sends those signals to `handle`. Python lets only the main thread do that, so elsewhere it does nothing."""
     process = os.getpid()
 
@@ -40,13 +40,13 @@ def handling(kinds: Iterable[int], handle: Callable[[int], None]) -> Iterator[No
                 signal.signal(kind, signal.SIG_DFL if former is None else former)
 
 
-def exiting_on_signals() -> AbstractContextManager[None]:
+def exit_on_signals() -> AbstractContextManager[None]:
     """Turns a fatal signal into `SystemExit`, so that `with` blocks and exit handlers run."""
 
     def leave(kind: int) -> None:
         raise SystemExit(128 + kind)
 
-    return handling(fatal_signals(), leave)
+    return handle_signals(fatal_signals(), leave)
 
 
 def _is_main_thread() -> bool:
@@ -59,7 +59,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         self.is_finished = False
-        self._heard = SimpleQueue[int]()  # a handler may put to it, but must not print
+        self._received = SimpleQueue[int]()  # a handler may put to it, but must not print
 
     def finish(self) -> None:
         """Makes the present step the run's last. Unlike a signal, that is a proper end."""
@@ -67,26 +67,27 @@ class StopRequest:
 
     @contextmanager
     def listening(self, acknowledge: Callable[[], None]) -> Iterator[None]:
-        """`acknowledge` is called at a first Ctrl-C, on another thread."""
+        """Turns signals into a request to stop. `acknowledge` is called at a first Ctrl-C, on another thread."""
         waiter = threading.Thread(target=self._await_ctrl_c, args=[acknowledge], daemon=True)
         waiter.start()
         try:
-            with handling({signal.SIGINT, signal.SIGTERM, *fatal_signals()}, self._note):
+            with handle_signals({signal.SIGINT, signal.SIGTERM, *fatal_signals()}, self._note):
                 yield
         finally:
-            self._heard.put(0)
+            self._received.put(0)
             waiter.join()
 
     def check(self) -> None:
+        """Raises `Aborted` if a signal has come."""
         if self.signal:
-            raise Abandoned
+            raise Aborted
 
     def _await_ctrl_c(self, acknowledge: Callable[[], None]) -> None:
-        if self._heard.get() == signal.SIGINT:
+        if self._received.get() == signal.SIGINT:
             acknowledge()
 
     def _note(self, kind: int) -> None:
         if kind == signal.SIGINT == self.signal:  # a second Ctrl-C does not wait
             raise KeyboardInterrupt
         self.signal = self.signal or kind
-        self._heard.put(kind)
+        self._received.put(kind)

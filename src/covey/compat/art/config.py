@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from covey import parts
 from covey.compat.art.options import no_effect, objective_of
-from covey.compat.shared.optimizer import OPTIMIZERS
+from covey.compat.shared.training import OPTIMIZERS
 from covey.errors import InputError, suggest
-from covey.parts import Count, NonNegative, Positive, Whole
+from covey.parts import Count, CountOrZero, NonNegative, Positive
 
 _LONGEST_REPLY = 4096  # tokens, for a request that sets no limit
 _OURS = ("model", "out", "objective", "recipe", "updates_per_step", "save_every", "keep_checkpoints")
@@ -30,7 +30,7 @@ class _Peft:
     lora_alpha: Positive | None = None
     target_modules: tuple[str, ...] = ()
     use_rslora: bool = False
-    random_state: Whole = 0
+    random_state: CountOrZero = 0
     use_gradient_checkpointing: bool | Literal["unsloth"] = False
 
 
@@ -83,12 +83,12 @@ class Config:
         return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
     def run_keys(self, base_model: str, out: Path) -> dict[str, Any]:
-        from covey.model.loading import Blueprint
+        from covey.model.loading import ModelSpec
 
         init, peft = self.init_args, self.peft_args
-        blueprint = Blueprint.of(base_model, self.covey.get("tokenizer"), init.trust_remote_code)
-        longest = min(self.context or _LONGEST_REPLY, (blueprint.context or 2**31) - 1)
-        rank, alpha = (None, None) if blueprint.is_adapted else (8, 16)  # an adapter has its own
+        spec = ModelSpec.resolve(base_model, self.covey.get("tokenizer"), init.trust_remote_code)
+        longest = min(self.context or _LONGEST_REPLY, (spec.max_model_len or 2**31) - 1)
+        rank, alpha = (None, None) if spec.has_adapter else (8, 16)  # an adapter has its own
         lora = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha}
         keys = {
             "model": base_model,

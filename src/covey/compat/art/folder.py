@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from covey.errors import InputError, brief, first_line
+from covey.errors import InputError, first_line, short_repr
 
 
 @dataclass(frozen=True)
@@ -77,4 +77,4 @@ class Folder:
 
 def check_name(name: object, key: str) -> None:
     if not isinstance(name, str) or not name or Path(name).is_absolute() or ".." in Path(name).parts:
-        raise InputError(f"{key} names a folder inside the output, which {brief(name)} cannot.")
+        raise InputError(f"{key} names a folder inside the output, which {short_repr(name)} cannot.")

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from covey import parts
-from covey.background import together
+from covey.background import gather_or_cancel
 from covey.compat.art.tally import Tally
 from covey.compat.art.trajectories import TrajectoryGroup, count_tokens, groups_of, outcome
 
@@ -42,7 +42,7 @@ async def gather_trajectory_groups(
         return [] if result is None else groups_of(result if isinstance(result, list) else [result])
 
     with tally.counting():
-        return [group for some in await together(map(finish, groups)) for group in some]
+        return [group for some in await gather_or_cancel(map(finish, groups)) for group in some]
 
 
 async def gather_trajectories(
@@ -56,7 +56,7 @@ async def gather_trajectories(
     tally, rollouts = Tally(pbar_desc, max_exceptions, max_metrics), list(trajectories)
     tally.expect(len(rollouts))
     with tally.counting():
-        return await together(outcome(rollout, tally) for rollout in rollouts)
+        return await gather_or_cancel(outcome(rollout, tally) for rollout in rollouts)
 
 
 async def trajectory_group_batches(
@@ -72,7 +72,7 @@ async def trajectory_group_batches(
     size = parts.build(parts.Count, batch_size, "batch_size")
     most = parts.build(parts.Count, max_concurrent_batches, "max_concurrent_batches")
     source, running = iter(groups), deque[asyncio.Task[list[TrajectoryGroup]]]()
-    for skipped in islice(source, size * parts.build(parts.Whole, skip_batches, "skip_batches")):
+    for skipped in islice(source, size * parts.build(parts.CountOrZero, skip_batches, "skip_batches")):
         if inspect.iscoroutine(skipped):
             skipped.close()
     try:

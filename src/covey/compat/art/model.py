@@ -121,7 +121,7 @@ class Model(Generic[C]):
     ) -> None:
         """Takes groups or trajectories."""
         check_name(split, "split")
-        step = await self.get_step() if step is None else parts.build(parts.Whole, step, "step")
+        step = await self.get_step() if step is None else parts.build(parts.CountOrZero, step, "step")
         groups = reports.grouped(() if trajectories is None else trajectories)
         line = reports.summary(groups, metrics or {}, split)
         line |= {"training_step": step, "time/wall_clock_sec": time.monotonic() - self._started}

@@ -10,7 +10,7 @@ from annotated_types import Ge, Le
 
 from covey import parts
 from covey.errors import InputError
-from covey.parts import Count, NonNegative, Share, Whole
+from covey.parts import Count, CountOrZero, NonNegative, Share
 
 _OF_THE_TERM = ("epsilon", "epsilon_high", "mask_prob_ratio")
 
@@ -38,7 +38,7 @@ class Options:
     kl_ref_adapter_path: str | None = None
     loss_fn: Literal["cispo", "ppo"] | None = None
     normalize_advantages: bool = True
-    kl_penalty_reference_step: Whole | None = None
+    kl_penalty_reference_step: CountOrZero | None = None
     packed_sequence_length: Count | None = None
     grad_accumulation_sequences: Count = 1
     save_checkpoint: bool = True

@@ -11,7 +11,7 @@ from typing import Any
 
 from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 _SECTIONS = ("reward/", "loss/", "offpolicy/", "pipeline/", "throughput/", "costs/", "time/", "data/")
 
@@ -41,7 +41,9 @@ def means(samples: Iterable[Mapping[str, Any]]) -> dict[str, float]:
     values: dict[str, list[float]] = {}
     for key, value in (pair for sample in samples for pair in sample.items()):
         if not hasattr(value, "__float__"):
-            raise InputError(f"The metric '{key}' must be a number, not {brief(value)}. Text belongs in `metadata`.")
+            raise InputError(
+                f"The metric '{key}' must be a number, not {short_repr(value)}. Text belongs in `metadata`."
+            )
         values.setdefault(key, []).append(float(value))
     return {key: fmean(each) for key, each in values.items()}
 
@@ -61,7 +63,7 @@ def rows(groups: Sequence[TrajectoryGroup]) -> list[dict[str, Any]]:
 
 def uses_wandb(trackers: Sequence[str] | None) -> bool:
     for name in (name for name in trackers or () if name != "wandb"):
-        raise InputError(f"report_metrics can only hold 'wandb', not {brief(name)}.")
+        raise InputError(f"report_metrics can only hold 'wandb', not {short_repr(name)}.")
     is_wanted = bool(os.environ.get("WANDB_API_KEY") if trackers is None else trackers)
     if is_wanted and find_spec("wandb") is None:
         if trackers:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import Messages
-from covey.errors import InputError, brief, first_line, inert
+from covey.errors import InputError, first_line, printable, short_repr
 from covey.rewards.remote_chat import RemoteChat
 
 __all__ = ["DEFAULT_RUBRIC", "TrajectoryScore", "ruler", "ruler_score_group"]
@@ -83,12 +83,12 @@ async def ruler(
     ]
     reply = await _ask(judge_model, asked, dict(extra_litellm_params or {}))
     if debug:
-        print(f"RULER, {judge_model}: {inert(reply)}")
+        print(f"RULER, {judge_model}: {printable(reply)}")
     said = reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
     try:
         scores = Response.model_validate_json(said[said.find("{") : said.rfind("}") + 1]).scores
     except ValidationError as error:
-        raise JudgeError(f"The judge's reply is not scores from 0 to 1: {brief(reply, 200)}") from error
+        raise JudgeError(f"The judge's reply is not scores from 0 to 1: {short_repr(reply, 200)}") from error
     if len(scores) != len(distinct):
         raise JudgeError(f"The judge gave {len(scores)} scores for {len(distinct)} trajectories.")
     by_text = dict(zip(distinct, scores, strict=True))

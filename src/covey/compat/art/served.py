@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from covey.api.trainer import Session
 from covey.compat.art import plot
 from covey.compat.art.config import Config
 from covey.compat.art.folder import Folder
@@ -15,11 +16,10 @@ from covey.compat.art.options import Options
 from covey.compat.art.tokens import Reader
 from covey.compat.art.training import GRADIENT_STEPS
 from covey.compat.art.trajectories import TrajectoryGroup
+from covey.config.without_data import REWARD
 from covey.errors import InputError, LimitReached
-from covey.records import RESIDUE, Trajectory
-from covey.rollout.chat.conversation import Conversation
-from covey.run.session import Session
-from covey.run.without_data import REWARD
+from covey.records import ROUNDING_TOLERANCE, Trajectory
+from covey.rollout.conversation.base import Conversation
 
 _PACK_UNIT = 2048
 _NAMES = {
@@ -43,8 +43,10 @@ class Served:
                     f"{folder.checkpoint(folder.newest)} has no training state beside it to resume from. To go on "
                     "from that adapter, give it as the base_model of a model with another name."
                 )
-            context = min(session.desk.context, config.context or session.desk.context)
-            session.endpoint.shared = self._conversation = Conversation(replace(session.desk, context=context))
+            context = min(session.chat_context.max_model_len, config.context or session.chat_context.max_model_len)
+            session.endpoint.shared = self._conversation = Conversation(
+                replace(session.chat_context, max_model_len=context)
+            )
             session.endpoint.defaults = {"logprobs": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
             session.endpoint.is_name = self._is_name
             self._export()
@@ -65,7 +67,7 @@ class Served:
             if not rows:  # nothing may move the weights, not even their decay, but the step still counts
                 changes["optimizer"]["lr"] = 0
                 groups = groups or [[Trajectory([], [], "", "stop", rewards={REWARD: 0.0})]]
-            found = self.session.learn(groups, changes).result()
+            found = self.session.learn(groups, changes, needs_logprobs=False).result()
             self._export()
             if options.plot_tensors:
                 plot.draw(rows, self._folder.path / "plots" / f"{self.session.done:04d}.png")
@@ -108,7 +110,7 @@ class Served:
                 "temperature 0. Append the choices themselves, or pass allow_training_without_logprobs=True.",
                 stacklevel=1,
             )
-        limit = min(options.packed_sequence_length or math.inf, self._conversation.desk.context)
+        limit = min(options.packed_sequence_length or math.inf, self._conversation.chat_context.max_model_len)
         if long := [t for t in every if any(len(each.tokens) > limit for each in t.transcripts)]:
             warnings.warn(f"{len(long)} trajectories are longer than {limit} tokens, and not trained on.", stacklevel=1)
         for dropped in long:
@@ -127,7 +129,7 @@ class Served:
 
 def _unlike_the_mean(group: list[Trajectory]) -> list[Trajectory]:
     rewards = [trajectory.rewards[REWARD] or 0.0 for trajectory in group]
-    mean, rounding = fmean(rewards), RESIDUE * max(map(abs, rewards))
+    mean, rounding = fmean(rewards), ROUNDING_TOLERANCE * max(map(abs, rewards))
     return [trajectory for trajectory, reward in zip(group, rewards, strict=True) if abs(reward - mean) > rounding]
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 _CURRENT = ContextVar["Tally | None"]("tally", default=None)
 
@@ -16,7 +16,7 @@ _CURRENT = ContextVar["Tally | None"]("tally", default=None)
 class Tally:
     def __init__(self, title: str | None = None, max_exceptions: float = 0, max_metrics: int | None = None) -> None:
         if not isinstance(max_exceptions, int | float) or not max_exceptions >= 0:
-            raise InputError(f"max_exceptions must be a count, or a share below 1, not {brief(max_exceptions)}.")
+            raise InputError(f"max_exceptions must be a count, or a share below 1, not {short_repr(max_exceptions)}.")
         self._allowed, self._shown, self._failed = max_exceptions, max_metrics, 0
         self._values = defaultdict[str, list[float]](list)
         self._total, self._bar = 0, tqdm(desc=title, total=0, disable=title is None)

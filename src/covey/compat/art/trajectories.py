@@ -12,10 +12,10 @@ from typing import Any, Self
 from openai.types.chat.chat_completion import Choice
 from pydantic import BaseModel, Field, field_validator
 
-from covey.background import together
+from covey.background import gather_or_cancel
 from covey.compat.art.tally import Tally
 from covey.compat.art.types import Message, Messages
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 __all__ = ["History", "Trajectory", "TrajectoryGroup", "get_messages"]
 
@@ -86,7 +86,9 @@ class TrajectoryGroup:
         logs: Iterable[str] | None = None,
     ) -> None:
         for item in (item for item in items if not isinstance(item, Trajectory | BaseException)):
-            raise InputError(f"A group holds trajectories, not {brief(item)}. Does the rollout return its Trajectory?")
+            raise InputError(
+                f"A group holds trajectories, not {short_repr(item)}. Does the rollout return its Trajectory?"
+            )
         self.trajectories = [item for item in items if isinstance(item, Trajectory)]
         errors = [*(item for item in items if isinstance(item, BaseException)), *(exceptions or ())]
         self.exceptions = [_stored(error) if isinstance(error, BaseException) else error for error in errors]
@@ -101,7 +103,7 @@ class TrajectoryGroup:
             done.append(await outcome(rollout, tally))
 
         tally.expect(len(waiting))
-        await together(map(add, waiting))
+        await gather_or_cancel(map(add, waiting))
         return cls(done, **keys)
 
     def log(self, message: str) -> None:
@@ -150,7 +152,7 @@ def groups_of(given: Iterable[Any]) -> list[TrajectoryGroup]:
         remedy = "Await gather_trajectory_groups first." if inspect.isawaitable(group) else "Put each task's in one."
         if group is None:
             remedy = "Leave out the groups for which ruler_score_group gave None."
-        raise InputError(f"Expected a TrajectoryGroup of trajectories, not {brief(group)}. {remedy}")
+        raise InputError(f"Expected a TrajectoryGroup of trajectories, not {short_repr(group)}. {remedy}")
     return groups
 
 
@@ -166,7 +168,9 @@ def _message(item: Any) -> Message:
         return said | {key: value for key, value in optional.items() if value}
     message = item.model_dump(exclude_none=True) if isinstance(item, BaseModel) else item
     if not isinstance(message, Mapping) or "role" not in message:
-        raise InputError(f"messages_and_choices holds messages with a role, and Choice objects, not {brief(item)}.")
+        raise InputError(
+            f"messages_and_choices holds messages with a role, and Choice objects, not {short_repr(item)}."
+        )
     return {**message, "content": message.get("content") or ""}
 
 

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from covey import parts
 from covey.compat.art.trajectories import TrajectoryGroup
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 __all__ = [
     "DatasetBatch",
@@ -44,8 +44,8 @@ def iterate_dataset(
 ) -> Iterator[DatasetBatch[T]]:
     """An epoch's order depends only on its number, so a resumed run sees the same batches."""
     size = parts.build(parts.Count, groups_per_step, "groups_per_step")
-    first, each_epoch = parts.build(parts.Whole, initial_step, "initial_step"), -(-len(dataset) // size)
-    total, order = each_epoch * parts.build(parts.Whole, num_epochs, "num_epochs"), list[int]()
+    first, each_epoch = parts.build(parts.CountOrZero, initial_step, "initial_step"), -(-len(dataset) // size)
+    total, order = each_epoch * parts.build(parts.CountOrZero, num_epochs, "num_epochs"), list[int]()
     for step in tqdm(range(first, total), "Iterating dataset", total, initial=first, disable=not use_tqdm):
         epoch, at = divmod(step, each_epoch)
         if not (at and order):
@@ -123,5 +123,5 @@ def convert_litellm_choice_to_openai(litellm_choice: Any) -> Choice:
     """Keeps the sampled ids and the temperature, which litellm moves to `provider_specific_fields`."""
     fields = litellm_choice.model_dump() if isinstance(litellm_choice, BaseModel) else {}
     if not fields.get("message"):
-        raise InputError(f"Expected a choice of a reply that is not streamed, not {brief(litellm_choice)}.")
+        raise InputError(f"Expected a choice of a reply that is not streamed, not {short_repr(litellm_choice)}.")
     return Choice.construct(**(fields.pop("provider_specific_fields", None) or {}) | fields)

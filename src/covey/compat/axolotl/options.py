@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from covey.compat.option import honoured, idle, refused, spelt, table
+from covey.compat.options import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 _OF_THE_SERVER = (

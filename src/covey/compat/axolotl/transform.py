@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 from covey import plugins
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 from covey.records import Row
 
 __all__ = ["Transform"]
@@ -30,17 +30,17 @@ def _wrapped(value: Any) -> Any:
 
 class Transform:
     def __init__(self, factory: str, config: dict[str, Any], index: int = 0) -> None:
-        made = plugins.function(factory, "datasets.type")(_Config(config), dataset_idx=index)
+        made = plugins.load_callable(factory, "datasets.type")(_Config(config), dataset_idx=index)
         self._function, options = made if isinstance(made, tuple) and len(made) == 2 else (made, {})
         if not callable(self._function):
-            raise InputError(f"{factory} must return a function, or that and its options, not {brief(made)}.")
+            raise InputError(f"{factory} must return a function, or that and its options, not {short_repr(made)}.")
         self._removed, self._is_batched = options.get("remove_columns") or (), bool(options.get("batched"))
         self._keywords = dict(options.get("fn_kwargs") or {})
         if "tokenizer" in inspect.signature(self._function).parameters:
-            from covey.model.loading import Blueprint
+            from covey.model.loading import ModelSpec
 
             found = config["base_model"], config.get("tokenizer_config"), bool(config.get("trust_remote_code"))
-            self._keywords["tokenizer"] = Blueprint.of(*found).tokenizer
+            self._keywords["tokenizer"] = ModelSpec.resolve(*found).tokenizer
 
     def __call__(self, row: Row) -> Row:
         removed = (

@@ -4,11 +4,11 @@ from typing import Any
 
 from covey import parts
 from covey.compat.axolotl.options import OPTIONS
-from covey.compat.dialect import Dialect, Keys
+from covey.compat.reader import OptionReader, present
 from covey.compat.shared import batches, model, rewards, sampling, saving, sources
-from covey.compat.shared.optimizer import optimizer
 from covey.compat.shared.tracking import tracking
-from covey.compat.sheet import Sheet, present
+from covey.compat.shared.training import optimizer
+from covey.compat.translation import Dialect, Keys
 from covey.compat.trl.translate import training_keys
 
 _METHODS = {"grpo": False, "gdpo": True}
@@ -20,12 +20,14 @@ _CHATML = (
 _WARMUP_SHARE, _MOST_WARMUP = 0.03, 100
 
 
-def _training(sheet: Sheet) -> Keys:
+def _training(sheet: OptionReader) -> Keys:
     if "rlhf_type" not in sheet:
         sheet.refuse("rlhf_type", "covey runs Axolotl's `rl: grpo` and `rl: gdpo`.")
     keys = model.model(sheet) | _adapter(sheet) | {"data": _data(sheet)}
     if not rewards.are_replaced(sheet):
-        keys |= rewards.keys_of(rewards.weighed(sheet, list(map(rewards.code_or_model, sheet["reward_funcs"] or ()))))
+        keys |= rewards.to_run_keys(
+            rewards.apply_weights(sheet, list(map(rewards.parse_reward, sheet["reward_funcs"] or ())))
+        )
     sized = batches.in_completions(sheet, sheet["num_generations"])
     keys |= sized.keys(sheet) | present(reward_workers=sheet.given("reward_num_workers"))
     keys |= training_keys(sheet, sized, "lora" in keys, "server", sheet.choice("rlhf_type", _METHODS, False))
@@ -39,12 +41,12 @@ def _training(sheet: Sheet) -> Keys:
     return keys | tracking(sheet, project_asks=True) | (saving.resumed(sheet) or {"out": sheet["output_dir"]})
 
 
-def _serving(sheet: Sheet) -> Keys:
+def _serving(sheet: OptionReader) -> Keys:
     """What `axolotl vllm-serve` would start."""
     return model.model(sheet) | _adapter(sheet) | sampling.server(sheet) | {"sampling": sampling.sampling(sheet)}
 
 
-def _adapter(sheet: Sheet) -> Keys:
+def _adapter(sheet: OptionReader) -> Keys:
     if sheet.choice("tuner_type", _ADAPTERS, False):
         return model.lora(sheet, ("usual",))
     if sheet["load_in_4bit"]:
@@ -52,10 +54,10 @@ def _adapter(sheet: Sheet) -> Keys:
     return {}
 
 
-def _data(sheet: Sheet) -> Keys:
+def _data(sheet: OptionReader) -> Keys:
     name = sheet.peek("chat_template")
     if name not in ("chatml", "jinja", "tokenizer_default"):
-        sheet.excuse("covey uses the template in the model's own files", "chat_template")
+        sheet.mark_no_effect("covey uses the template in the model's own files", "chat_template")
     else:
         sheet.given("chat_template")
     template = sheet["chat_template_jinja"] or (_CHATML if name == "chatml" else None)
@@ -65,16 +67,16 @@ def _data(sheet: Sheet) -> Keys:
     )
 
 
-def _check_special_tokens(sheet: Sheet, template: str | None) -> None:
+def _check_special_tokens(sheet: OptionReader, template: str | None) -> None:
     """Refuses a start or end token that would change the prompts, or where a completion stops."""
     tokens = sheet.peek("special_tokens") or {}
-    sheet.excuse("covey pads nothing, and takes the tokenizer's own start and end tokens", "special_tokens")
+    sheet.mark_no_effect("covey pads nothing, and takes the tokenizer's own start and end tokens", "special_tokens")
     if not (sheet.is_live and tokens.keys() & {"bos_token", "eos_token"}):
         return
-    from covey.model.loading import Blueprint
+    from covey.model.loading import ModelSpec
 
     source = sheet.overrides.get("tokenizer") or sheet.peek("tokenizer")
-    tokenizer = Blueprint.of(sheet.model, source, remote_code=bool(sheet.peek("trust_remote_code"))).tokenizer
+    tokenizer = ModelSpec.resolve(sheet.model, source, remote_code=bool(sheet.peek("trust_remote_code"))).tokenizer
     template = template or str(tokenizer.chat_template)
     for name in ("bos_token", "eos_token"):
         token = tokens.get(name)
@@ -85,7 +87,7 @@ def _check_special_tokens(sheet: Sheet, template: str | None) -> None:
             sheet.refuse("special_tokens", f"the tokenizer has another {name}. Change it in the tokenizer's own files.")
 
 
-def _listed(sheet: Sheet, role: str) -> Keys:
+def _listed(sheet: OptionReader, role: str) -> Keys:
     """A transform that all share stands beside the list, so that --data replaces the rows and keeps it."""
     entries = sheet[role] or []
     listed = [
@@ -100,7 +102,7 @@ def _listed(sheet: Sheet, role: str) -> Keys:
     return present(path=listed or None)
 
 
-def _transform(sheet: Sheet, factory: Any, index: int) -> Keys:
+def _transform(sheet: OptionReader, factory: Any, index: int) -> Keys:
     if factory is None:
         return {}
     if not isinstance(factory, str) or "." not in factory:
@@ -120,7 +122,7 @@ def _transform(sheet: Sheet, factory: Any, index: int) -> Keys:
     }
 
 
-def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+def _evaluation(sheet: OptionReader, keys: Keys, sized: batches.Batches) -> Keys:
     if not (sheet.peek("holdout") or sheet.peek("test_datasets") or "eval_data" in sheet.overrides):
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", "steps" if sheet.peek("eval_steps") else "epoch")) == "no":

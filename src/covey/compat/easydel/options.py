@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from covey.compat.option import honoured, idle, refused, spelt, table
+from covey.compat.options import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 _JAX = "it arranges JAX, and covey runs on torch"

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from covey.compat import script_rewards, scripts
-from covey.compat.dialect import Translation
-from covey.compat.easydel.calling import Tokenized, as_reward
+from covey.chat.template import Template
+from covey.compat import script_rewards, trainers
+from covey.compat.easydel.adapters import Tokenized, as_reward
 from covey.compat.easydel.translate import EASYDEL
+from covey.compat.translation import Translation
+from covey.config.settings import Run
 from covey.data.source import Data
-from covey.data.template import Template
 from covey.errors import InputError
 from covey.records import Metrics
-from covey.run.settings import Run
 
 
-class GRPOConfig(scripts.Options):
+class GRPOConfig(trainers.Options):
     """EasyDeL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
 
     _dialect = EASYDEL
@@ -54,18 +54,18 @@ class GRPOTrainer:
         if train_dataset is None and eval_dataset is None:
             raise InputError("There are no rows. Pass a train_dataset.")
         self.arguments, self.train_dataset, self.eval_dataset = arguments, train_dataset, eval_dataset
-        self._rewards = script_rewards.named_rewards(reward_funcs, reward_processing_classes)
+        self._rewards = script_rewards.load_rewards(reward_funcs, reward_processing_classes)
         self._tokenize, self.model, self.processing_class = data_tokenize_fn, model, processing_class
-        self._translated([function for _, function in self._rewards], False).run()  # before the model loads
-        self.model, self.processing_class = scripts.loaded(model, processing_class)
+        self._translated([function for _, function in self._rewards], False).to_run()  # before the model loads
+        self.model, self.processing_class = trainers.loaded(model, processing_class)
 
     def train(self) -> TrainerOutput:
         if self.train_dataset is None:
             raise InputError("There is nothing to train on. Pass a train_dataset.")
         run = self._run(self.eval_dataset is not None and bool(self.arguments.do_eval))
-        made, fresh = scripts.runs_in(Path(run.out or self.arguments.save_directory).absolute())
-        resumes = made and self.arguments.resume_if_possible and scripts.checkpoints_of(made[-1])
-        result = scripts.execute(replace(run, out=str(made[-1] if resumes else fresh)))
+        made, fresh = trainers.runs_in(Path(run.out or self.arguments.save_directory).absolute())
+        resumes = made and self.arguments.resume_if_possible and trainers.checkpoints_of(made[-1])
+        result = trainers.execute(replace(run, out=str(made[-1] if resumes else fresh)))
         assert result is not None
         self.model = result.model
         return TrainerOutput(str(result.out / "model"), result.model, result.metrics)
@@ -74,32 +74,32 @@ class GRPOTrainer:
         """EasyDeL gives the metrics of each batch. Here all the rows are one."""
         if self.eval_dataset is None:
             raise InputError("There is nothing to evaluate on. Pass an eval_dataset.")
-        return [scripts.evaluate(self._run(True))]
+        return [trainers.evaluate(self._run(True))]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        scripts.save(self.model, self.processing_class, save_directory)
+        trainers.save(self.model, self.processing_class, save_directory)
 
     def _translated(self, rewards: list[Any], evaluates: bool) -> Translation:
         options = self.arguments.to_dict() | {"model.name_or_path": self.model, "reward_funcs": rewards}
         options.pop("resume_if_possible", None)  # which `train` sees to
-        rows = scripts.held_out(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
+        rows = trainers.held_out(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
         overrides = {"data": rows, "tokenizer": self.processing_class, "reward_timeout": None}
         if evaluates:
-            options["do_eval"], overrides["eval_data"] = True, scripts.held_out(self.eval_dataset)
+            options["do_eval"], overrides["eval_data"] = True, trainers.held_out(self.eval_dataset)
         return EASYDEL.translate(options, overrides)
 
     def _run(self, evaluates: bool) -> Run:
         template = Template(getattr(self.processing_class, "tokenizer", self.processing_class))
-        bare = self._translated([function for _, function in self._rewards], evaluates).run()
+        bare = self._translated([function for _, function in self._rewards], evaluates).to_run()
         longest = (bare.data.max_prompt_tokens or 0) + bare.sampling.max_tokens
         translation = self._translated([as_reward(*each, template, longest) for each in self._rewards], evaluates)
-        run = translation.run()
-        translation.tell(scripts.console())
+        run = translation.to_run()
+        translation.print_summary(trainers.console())
         if (tokenize := self._tokenize) is None:
             return run
 
         def tokenized(data: Data) -> Data:
             return Tokenized(data, template, tokenize, self.processing_class, self.arguments.tools).as_data()
 
-        held_out = run.eval_data and tokenized(run.eval_data.like(run.data))
+        held_out = run.eval_data and tokenized(run.eval_data.with_row_settings(run.data))
         return replace(run, data=tokenized(run.data), eval_data=held_out)

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from covey.compat.reader import OptionReader, present
 from covey.compat.shared.processes import accelerate_settings
-from covey.compat.sheet import Sheet, present
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Batches:
     def steps(self, updates: float) -> int:
         return math.ceil(updates / (self.updates * self.passes))
 
-    def keys(self, sheet: Sheet) -> dict[str, Any]:
+    def keys(self, sheet: OptionReader) -> dict[str, Any]:
         """With the length of the run."""
         most = max(sheet["max_steps"] or 0, 0)
-        sheet.excuse(f"{sheet.name('max_steps')} decides", "num_train_epochs")
+        sheet.mark_no_effect(f"{sheet.name('max_steps')} decides", "num_train_epochs")
         return present(
             steps=self.steps(most) or None,
             epochs=None if most else sheet["num_train_epochs"],
@@ -36,7 +36,7 @@ class Batches:
         )
 
 
-def world_size(sheet: Sheet) -> int:
+def world_size(sheet: OptionReader) -> int:
     """How many processes the config was written for."""
     if each := sheet["num_processes"]:
         return int(each * (sheet["num_machines"] or 1))
@@ -44,7 +44,7 @@ def world_size(sheet: Sheet) -> int:
     return max(int(found), 1) if found.isdigit() else 1
 
 
-def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batches:
+def in_completions(sheet: OptionReader, group: int, takes_both: bool = False) -> Batches:
     """The arithmetic of ms-swift, TRL and Axolotl. `takes_both` allows two ways to size a round, if they agree."""
     world, passes = max(world_size(sheet) // (sheet["context_parallel_size"] or 1), 1), sheet["num_iterations"]
     if each_update := sheet["global_batch_size"]:
@@ -81,7 +81,7 @@ def in_completions(sheet: Sheet, group: int, takes_both: bool = False) -> Batche
     return Batches(batches.prompts, group, batches.updates, batches.passes, world * accumulated)
 
 
-def check_evaluation(sheet: Sheet, group: int) -> None:
+def check_evaluation(sheet: OptionReader, group: int) -> None:
     total = (sheet["per_device_eval_batch_size"] or sheet.peek("per_device_train_batch_size")) * world_size(sheet)
     if total % group and not sheet.overrides.keys() & {"prompts_per_step", "group_size", "eval_group_size"}:
         sizes = [size for size in range(1, 3 * group + 1) if size * world_size(sheet) % group == 0][:3]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from covey.compat.sheet import Sheet, present
+from covey.compat.reader import OptionReader, present
 
 _WIDE = {"float32": True, "fp32": True, "float": True}
 _DTYPES = _WIDE | dict.fromkeys(("auto", "bfloat16", "bf16", "float16", "fp16", "half"), False)
 
 
-def model(sheet: Sheet) -> dict[str, Any]:
+def model(sheet: OptionReader) -> dict[str, Any]:
     is_mixed = any([sheet["bf16"], sheet["fp16"]])
     is_wide = sheet.choice("torch_dtype", _DTYPES, sheet.peek("bf16") is False)
     recomputes = sheet["gradient_checkpointing"]
@@ -22,10 +22,12 @@ def model(sheet: Sheet) -> dict[str, Any]:
     )
 
 
-def lora(sheet: Sheet, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
+def lora(sheet: OptionReader, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
     keys = present(quantize=sheet["bnb_4bit_quant_type"] or "nf4") if sheet["load_in_4bit"] else {}
     if start := adapter(sheet, "adapters"):
-        sheet.excuse("the adapter that training starts from decides", "lora_rank", "lora_alpha", "target_modules")
+        sheet.mark_no_effect(
+            "the adapter that training starts from decides", "lora_rank", "lora_alpha", "target_modules"
+        )
         return keys | {"lora": {"start": start}}
     targets = ("all-linear",) * bool(sheet["target_linear"]) + tuple(sheet["target_modules"] or ())
     shape = present(
@@ -38,7 +40,7 @@ def lora(sheet: Sheet, usual_targets: tuple[str, ...] = ()) -> dict[str, Any]:
     return keys | {"lora": shape}
 
 
-def adapter(sheet: Sheet, role: str) -> str | None:
+def adapter(sheet: OptionReader, role: str) -> str | None:
     named: tuple[str, ...] = sheet[role] or ()
     if len(named) > 1:
         sheet.refuse(role, "covey puts one adapter on a model. Merge the others with `covey export`.")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from covey.compat.option import honoured, idle, refused
+from covey.compat.options import honoured, idle, refused
 
 LOADER = "covey reads rows as it needs them, without loader processes or a cache"
 TRACKER = "covey sends only its own metrics and completions, and only to TensorBoard and wandb"

@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from covey.compat.sheet import Sheet
+from covey.compat.reader import OptionReader
+from covey.config import runfile
 from covey.errors import InputError
-from covey.run import runfile
 
 
-def accelerate_settings(sheet: Sheet) -> dict[str, Any]:
+def accelerate_settings(sheet: OptionReader) -> dict[str, Any]:
     try:
         return runfile.read(Path(file), repeats=True) if (file := sheet["accelerate_config"]) else {}
     except InputError as error:
@@ -17,7 +17,7 @@ def accelerate_settings(sheet: Sheet) -> dict[str, Any]:
         return {}
 
 
-def parallel(sheet: Sheet) -> dict[str, Any]:
+def parallel(sheet: OptionReader) -> dict[str, Any]:
     launcher = accelerate_settings(sheet)
     nested = launcher.get("deepspeed_config") or {}
     if isinstance(named := sheet["deepspeed"], str) and _stage(named) is None:

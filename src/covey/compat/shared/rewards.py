@@ -3,16 +3,16 @@
 import os
 from typing import Any
 
-from covey.compat.sheet import Sheet
+from covey.compat.reader import OptionReader
 
 
-def are_replaced(sheet: Sheet) -> bool:
+def are_replaced(sheet: OptionReader) -> bool:
     if is_given := "rewards" in sheet.overrides:
-        sheet.excuse("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
+        sheet.mark_no_effect("--rewards replaces them", "reward_funcs", "reward_model", "reward_weights")
     return is_given
 
 
-def weighed(sheet: Sheet, rewards: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def apply_weights(sheet: OptionReader, rewards: list[dict[str, Any]]) -> list[dict[str, Any]]:
     weights = sheet["reward_weights"] or [1] * len(rewards)
     if len(weights) != len(rewards):
         sheet.refuse("reward_weights", f"it has {len(weights)} values, for {len(rewards)} rewards.")
@@ -20,7 +20,7 @@ def weighed(sheet: Sheet, rewards: list[dict[str, Any]]) -> list[dict[str, Any]]
     return [each if weight == 1 else each | {"weight": weight} for each, weight in zip(rewards, weights, strict=True)]
 
 
-def code_or_model(named: Any) -> dict[str, Any]:
+def parse_reward(named: Any) -> dict[str, Any]:
     """A function, a dotted path, a reward model's id or folder, or a reward in covey's own keys."""
     if isinstance(named, dict):
         return named
@@ -29,6 +29,6 @@ def code_or_model(named: Any) -> dict[str, Any]:
     return {"use": named}
 
 
-def keys_of(rewards: list[dict[str, Any]]) -> dict[str, Any]:
+def to_run_keys(rewards: list[dict[str, Any]]) -> dict[str, Any]:
     """The peers give a reward as long as it takes."""
     return {"rewards": rewards, "reward_timeout": None} if rewards else {}

@@ -3,8 +3,8 @@
 from typing import Any
 
 from covey import parts
+from covey.compat.reader import OptionReader, present
 from covey.compat.roles import OF_THE_ENGINE
-from covey.compat.sheet import Sheet, present
 
 _OFF = {"top_k": (-1, 0), "top_p": (1,), "min_p": (0,), "repetition_penalty": (1,)}
 _GENERATION_KEYS = {
@@ -17,7 +17,7 @@ _MODES = {"server": True, "colocate": False}
 _SHARE_BESIDE_A_TRAINER = 0.3
 
 
-def sampling(sheet: Sheet, max_tokens: int | None = None) -> dict[str, Any]:
+def sampling(sheet: OptionReader, max_tokens: int | None = None) -> dict[str, Any]:
     keys = {"max_tokens": max_tokens or sheet["max_completion_length"], "temperature": sheet["temperature"]}
     keys |= {name: sheet[name] for name in _OFF} | {"stop": sheet["stop_words"], "regex": sheet["regex"]}
     more = dict(sheet["generation_kwargs"] or {})
@@ -31,19 +31,19 @@ def sampling(sheet: Sheet, max_tokens: int | None = None) -> dict[str, Any]:
     return present(**{name: value for name, value in keys.items() if value not in _OFF.get(name, ())})
 
 
-def engine(sheet: Sheet, usual_mode: str = "colocate", is_sharded: bool = False) -> dict[str, Any]:
+def engine(sheet: OptionReader, usual_mode: str = "colocate", is_sharded: bool = False) -> dict[str, Any]:
     """With `lag` and `offload`."""
     lag = present(lag=(sheet["prefetch_depth"] or 1) if sheet["async_generate"] else None)
-    chosen = parts.keyed(sheet.overrides.get("engine"), "use")
+    chosen = parts.as_mapping(sheet.overrides.get("engine"), "use")
     if "url" in chosen or chosen.get("use", "vllm") != "vllm":
-        sheet.excuse("--engine names another engine", "use_vllm", "vllm_mode")
+        sheet.mark_no_effect("--engine names another engine", "use_vllm", "vllm_mode")
         return lag
     if not sheet["use_vllm"]:
         return lag
     is_named = "vllm_server_host" in sheet or "vllm_server_base_url" in sheet
     is_server = sheet.choice("vllm_mode", _MODES) if "vllm_mode" in sheet else is_named or _MODES[usual_mode]
     if is_server and "use" not in chosen:
-        sheet.excuse("the server's own flags decide", *(f"vllm_{name}" for name in OF_THE_ENGINE))
+        sheet.mark_no_effect("the server's own flags decide", *(f"vllm_{name}" for name in OF_THE_ENGINE))
         return lag | {"engine": _server(sheet)}
     sleep = sheet["sleep_level"] or (2 if sheet["vllm_enable_sleep_mode"] else None)
     sync = {True: "adapter", False: "whole", None: None}[_sends_adapter(sheet)]
@@ -55,18 +55,18 @@ def engine(sheet: Sheet, usual_mode: str = "colocate", is_sharded: bool = False)
             "of their memory. --engine.gpu-memory-utilization changes that."
         )
     if is_sharded:
-        sheet.excuse("FSDP keeps its shards on the devices", "offload_model", "offload_optimizer")
+        sheet.mark_no_effect("FSDP keeps its shards on the devices", "offload_model", "offload_optimizer")
         return keys
     return keys | present(offload=any([sheet["offload_model"], sheet["offload_optimizer"]]) or None)
 
 
-def _had_its_own_devices(sheet: Sheet) -> bool:
+def _had_its_own_devices(sheet: OptionReader) -> bool:
     """As before `vllm_mode` was invented, and under Ray with groups that are not colocated."""
     is_apart = "rollout.gpus" in sheet.idle and "colocate_groups" not in sheet.idle
     return "vllm_mode" not in sheet and (is_apart or "vllm_device" in sheet.idle)
 
 
-def vllm_options(sheet: Sheet) -> dict[str, Any]:
+def vllm_options(sheet: OptionReader) -> dict[str, Any]:
     """Only the share of memory has a default to pass on: vLLM's own would leave the trainer none."""
     given = {name: sheet.given(f"vllm_{name}") for name in OF_THE_ENGINE}
     given["gpu_memory_utilization"] = sheet["vllm_gpu_memory_utilization"]
@@ -74,12 +74,12 @@ def vllm_options(sheet: Sheet) -> dict[str, Any]:
     return present(**given) | (sheet["vllm_engine_kwargs"] or {})
 
 
-def server(sheet: Sheet) -> dict[str, Any]:
+def server(sheet: OptionReader) -> dict[str, Any]:
     """The keys of `covey serve`, but for the model's."""
     return present(engine={"use": "vllm", **vllm_options(sheet)}, host=sheet.given("host"), port=sheet["port"])
 
 
-def _server(sheet: Sheet) -> dict[str, Any]:
+def _server(sheet: OptionReader) -> dict[str, Any]:
     if not (urls := sheet["vllm_server_base_url"]):
         hosts, ports = sheet["vllm_server_host"] or (), sheet["vllm_server_port"]
         if not hosts:
@@ -100,6 +100,6 @@ def _server(sheet: Sheet) -> dict[str, Any]:
     )
 
 
-def _sends_adapter(sheet: Sheet) -> bool | None:
+def _sends_adapter(sheet: OptionReader) -> bool | None:
     """None leaves the choice to covey."""
     return sheet.given("vllm_enable_lora") if sheet.peek("tuner_type") not in (None, "full") else None

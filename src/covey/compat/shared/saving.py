@@ -3,32 +3,32 @@
 from pathlib import Path
 from typing import Any
 
+from covey.compat.reader import OptionReader, present
 from covey.compat.shared.batches import Batches
-from covey.compat.sheet import Sheet, present
 from covey.relocation import MARKER
 
 _ALL = 1_000_000
 _STRATEGIES = {"no": "no", "false": "no", "steps": "steps", "true": "steps", "epoch": "epoch", "best": "best"}
 
 
-def strategy(sheet: Sheet, role: str, otherwise: str) -> str:
+def strategy(sheet: OptionReader, role: str, otherwise: str) -> str:
     return str(sheet.choice(role, _STRATEGIES, otherwise))
 
 
-def saving(sheet: Sheet, batches: Batches, usual: str = "steps") -> dict[str, Any]:
+def saving(sheet: OptionReader, batches: Batches, usual: str = "steps") -> dict[str, Any]:
     if (when := strategy(sheet, "save_strategy", usual)) == "no":
         return {"keep_checkpoints": 0}
     every = _every(sheet, batches, when, "save_steps", "saves_per_epoch")
     return present(save_every=every, keep_checkpoints=max(sheet["save_total_limit"] or 0, 0) or _ALL)
 
 
-def evaluating(sheet: Sheet, batches: Batches, when: str, usual_steps: float | None = None) -> dict[str, Any]:
+def evaluating(sheet: OptionReader, batches: Batches, when: str, usual_steps: float | None = None) -> dict[str, Any]:
     every = _every(sheet, batches, when, "eval_steps", "evals_per_epoch", usual_steps)
     return present(eval_every=every, eval_group_size=sheet["num_generations_eval"] or batches.group)
 
 
 def _every(
-    sheet: Sheet, batches: Batches, when: str, steps: str, per_epoch: str, usual: float | None = None
+    sheet: OptionReader, batches: Batches, when: str, steps: str, per_epoch: str, usual: float | None = None
 ) -> float | str | None:
     if when == "steps" and (updates := sheet[steps] or usual):
         return updates if updates < 1 else batches.steps(updates)
@@ -37,7 +37,7 @@ def _every(
     return f"epoch/{times}" if (times := sheet[per_epoch] or 1) > 1 else "epoch"
 
 
-def resumed(sheet: Sheet) -> dict[str, Any]:
+def resumed(sheet: OptionReader) -> dict[str, Any]:
     """`out`, if a checkpoint is named."""
     if not isinstance(named := sheet["resume_from_checkpoint"], str):
         return {}
@@ -51,7 +51,7 @@ def resumed(sheet: Sheet) -> dict[str, Any]:
     return {}
 
 
-def printing(sheet: Sheet, batches: Batches) -> dict[str, Any]:
+def printing(sheet: OptionReader, batches: Batches) -> dict[str, Any]:
     if not sheet["log_completions"]:
         return {}
     count = sheet["num_completions_to_print"]

@@ -4,19 +4,19 @@ import glob
 import os
 from typing import Any
 
-from covey.compat.sheet import Sheet, present
+from covey.compat.reader import OptionReader, present
 
 _BUILDERS = ("json", "jsonl", "csv", "parquet", "text", "arrow")
 
 
-def entries(sheet: Sheet, role: str, given: Any) -> list[dict[str, Any]]:
+def entries(sheet: OptionReader, role: str, given: Any) -> list[dict[str, Any]]:
     if isinstance(given or [], list) and all(isinstance(each, dict) for each in given or ()):
         return [dict(each) for each in given or ()]
     sheet.refuse(role, "its datasets must be a list of mappings.")
     return []
 
 
-def sources(sheet: Sheet, role: str, entry: Any, others: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+def sources(sheet: OptionReader, role: str, entry: Any, others: tuple[str, ...] = ()) -> list[dict[str, Any]]:
     """For one `{path, name, split, data_files, data_dir}`. The caller reads the `others`."""
     entry = {key: value for key, value in entry.items() if value is not None} if isinstance(entry, dict) else {}
     if "path" not in entry:
@@ -46,5 +46,5 @@ def holdout(amount: float | None) -> float | None:
     return (amount if amount < 1 else int(amount)) if amount else None
 
 
-def used_columns(sheet: Sheet) -> dict[str, Any]:
+def used_columns(sheet: OptionReader) -> dict[str, Any]:
     return {"transform": "covey.compat.transforms.only_the_prompt"} if sheet["remove_unused_columns"] else {}

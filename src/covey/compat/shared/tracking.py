@@ -3,18 +3,18 @@
 import os
 from typing import Any
 
-from covey.compat.sheet import Sheet, changed_variables, present
+from covey.compat.reader import OptionReader, changed_variables, present
 
 _KNOWN = ("tensorboard", "wandb")
 _OF_WANDB = ("run_name", "wandb_project", "wandb_entity", "wandb_run_group", "wandb_kwargs", "log_unique_prompts")
 _ARGUMENTS = ("project", "entity", "name", "group", "tags", "mode")
 
 
-def tracking(sheet: Sheet, completions: str = "log_completions", project_asks: bool = False) -> dict[str, Any]:
+def tracking(sheet: OptionReader, completions: str = "log_completions", project_asks: bool = False) -> dict[str, Any]:
     """`completions` is the role that turns tables on. With `project_asks`, naming a project turns wandb on."""
     asked = _asked(sheet, project_asks)
     if "track" in sheet.overrides:
-        sheet.excuse("--track replaces them", *asked.values(), *_OF_WANDB, "wandb_mode")
+        sheet.mark_no_effect("--track replaces them", *asked.values(), *_OF_WANDB, "wandb_mode")
         return {}
     obstacles = {name: _obstacle(sheet, name) for name in asked}
     working = [name for name in asked if not obstacles[name]]
@@ -27,11 +27,11 @@ def tracking(sheet: Sheet, completions: str = "log_completions", project_asks: b
     if list(asked.values()).count("report_to") > 1:  # those without effect are then named one by one
         sheet.given("report_to")
     if "wandb" not in working:
-        sheet.excuse(obstacles.get("wandb") or "nothing is sent to wandb", *_OF_WANDB, "wandb_mode")
+        sheet.mark_no_effect(obstacles.get("wandb") or "nothing is sent to wandb", *_OF_WANDB, "wandb_mode")
     return present(track=[_wandb(sheet, completions) if name == "wandb" else name for name in working] or None)
 
 
-def _asked(sheet: Sheet, project_asks: bool) -> dict[str, str]:
+def _asked(sheet: OptionReader, project_asks: bool) -> dict[str, str]:
     """Each tracker's name, with the role that asks for it."""
     listed = sheet.peek("report_to") or ()
     names = [name.lower() for name in ([listed] if isinstance(listed, str) else listed)]
@@ -45,7 +45,7 @@ def _asked(sheet: Sheet, project_asks: bool) -> dict[str, str]:
     return {name: role for name, role in asked.items() if sheet.is_live or role in sheet}
 
 
-def _obstacle(sheet: Sheet, name: str) -> str | None:
+def _obstacle(sheet: OptionReader, name: str) -> str | None:
     if name not in _KNOWN:
         return f"covey reports to TensorBoard and wandb, and not to {name}"
     variables = os.environ | changed_variables(sheet.peek("environment") or {}) if sheet.is_live else {}
@@ -58,18 +58,18 @@ def _obstacle(sheet: Sheet, name: str) -> str | None:
         return None
     from covey.observe.trackers.choice import TRACKERS  # converting needs no torch
 
-    return TRACKERS[name]().obstacle(environment)
+    return TRACKERS[name]().why_unavailable(environment)
 
 
-def _mode(sheet: Sheet) -> str:
+def _mode(sheet: OptionReader) -> str:
     return str(sheet.peek("wandb_mode") or (sheet.peek("wandb_kwargs") or {}).get("mode") or "")
 
 
-def _wandb(sheet: Sheet, completions: str) -> dict[str, Any]:
+def _wandb(sheet: OptionReader, completions: str) -> dict[str, Any]:
     arguments, has_tables = sheet["wandb_kwargs"] or {}, bool(sheet[completions])
     sheet.within("wandb_kwargs", arguments, _ARGUMENTS, **dict.fromkeys(arguments, "covey starts wandb itself"))
     sheet.given("wandb_mode")
-    sheet.excuse("there is no table without log_completions", "log_unique_prompts")
+    sheet.mark_no_effect("there is no table without log_completions", "log_unique_prompts")
     return present(
         use="wandb",
         project=sheet["wandb_project"] or arguments.get("project"),

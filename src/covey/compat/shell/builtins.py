@@ -11,7 +11,7 @@ from covey.compat.shell.conditions import Files
 from covey.compat.shell.parser import NAME
 from covey.compat.shell.state import ARGUMENTS, FOLDER, FOLDER_STACK, State, Variable
 from covey.compat.shell.unresolved import UNRESOLVED, unresolved, why_unresolved
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 _OPTIONS = {"e": "errexit", "u": "nounset", "a": "allexport", "f": "noglob", "x": "xtrace", "v": "verbose"}
 _OPTIONS |= {"E": "errtrace", "m": "monitor", "h": "hashall", "H": "histexpand", "b": "notify"}
@@ -133,7 +133,7 @@ def _set(arguments: list[str], state: State) -> None:
         for letter in flag[1:]:
             option = rest.pop(0) if letter == "o" and rest else _OPTIONS.get(letter, letter)
             if option not in (*_OPTIONS.values(), "pipefail"):
-                raise state.refusal(f"the option {brief(option)} of `set` is not supported")
+                raise state.refusal(f"the option {short_repr(option)} of `set` is not supported")
             state.put(f"set -o {option}", "on" if flag[0] == "-" else None)
     if rest[:1] == ["--"]:
         state.put(ARGUMENTS, tuple(rest[1:]))

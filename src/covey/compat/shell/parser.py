@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from covey.compat.shell import syntax
 from covey.compat.shell.syntax import Assignment, Block, Node, Part, Text, Word
-from covey.errors import InputError, brief
+from covey.errors import InputError, short_repr
 
 NAME = r"[A-Za-z_][A-Za-z_0-9]*"
 DECLARATIONS = ("export", "declare", "typeset", "local", "readonly")
@@ -222,7 +222,7 @@ class Parser:
         indent = r"\t*" if operator.endswith("-") else ""
         end = re.compile(rf"^{indent}{re.escape(name)}$", re.MULTILINE).search(self._text, self._at)
         if end is None:
-            raise InputError(f"{delimiter.where}: the here-document has no line that holds only {brief(name)}.")
+            raise InputError(f"{delimiter.where}: the here-document has no line that holds only {short_repr(name)}.")
         body, self._at = self._text[self._at : end.start()], min(end.end() + 1, len(self._text))
         if name == delimiter.source and (MAY_ASSIGN.search(body) or body.endswith("\\\n")):
             raise InputError(f"{delimiter.where}: a here-document that assigns, or ends in `\\`, is not supported.")
@@ -373,4 +373,4 @@ class Parser:
 
     def _unexpected(self) -> InputError:
         found = self._take(r"[;&|]+|\w+|[^\n]")
-        return self._refusal(f"{brief(found)} is not supported here" if found else "the command is incomplete")
+        return self._refusal(f"{short_repr(found)} is not supported here" if found else "the command is incomplete")

@@ -18,8 +18,8 @@ from covey.compat.shell.state import ARGUMENTS, FOLDER, OUTPUT, State, Variable,
 from covey.compat.shell.syntax import Assignment, Node, Word
 from covey.compat.shell.unresolved import UNRESOLVED, why_unresolved
 from covey.compat.shell.words import MOST_CHARACTERS, Expander
-from covey.data.text import read_text
 from covey.errors import InputError
+from covey.text_files import read_text
 
 _MOST_STEPS = 20_000
 _COUNTED_ROUNDS = 300  # after these, a loop's variables are no longer followed round by round

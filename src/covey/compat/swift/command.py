@@ -8,11 +8,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from covey.compat.sheet import Exports, changed_variables
+from covey.compat.reader import Exports, changed_variables
 from covey.compat.shell.script import Command, Outcome, interpret
 from covey.compat.shell.unresolved import UNRESOLVED, why_unresolved
-from covey.compat.swift.options import OF_THE_SCHEDULER, OPTIONS
-from covey.errors import InputError, brief
+from covey.compat.swift.options import OPTIONS, SCHEDULER_OPTIONS
+from covey.errors import InputError, short_repr
 
 _VARIABLES = [name for name in OPTIONS if name.isupper() and name != "ENV"]
 _OF_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK")  # a process that saw these would wait for others
@@ -46,7 +46,7 @@ def from_script(text: str, verb: str, file: Path | None = None) -> dict[str, Any
         raise InputError(f"only a shell could work out the name of its config file ({why}).")
     beside = [each.words for each in outcome.commands if verb == "rlhf"]
     for served in filter(None, (_after("rollout", each) for each in beside)):
-        options = {name: value for name, value in from_words(served)[1].items() if name in OF_THE_SCHEDULER} | options
+        options = {name: value for name, value in from_words(served)[1].items() if name in SCHEDULER_OPTIONS} | options
     exports = _exports(command, wrappers=command.words[: len(command.words) - len(words)])
     return options | ({"ENV": exports} if exports else {})
 
@@ -82,7 +82,7 @@ def _exports(command: Command, wrappers: list[str]) -> Exports:
     """The changes to the command's environment, with those made by the words before it, as in `srun env A=1 swift`."""
     program = os.path.basename(command.words[0])
     if len(wrappers) > 2 and not _WRAPPER.fullmatch(program):
-        raise InputError(f"{command.where}: covey does not know how {brief(program)} starts the command.")
+        raise InputError(f"{command.where}: covey does not know how {short_repr(program)} starts the command.")
     exports = Exports(command.environment)
     for before, word in pairwise(wrappers):
         if os.path.basename(before) == "env" and word.startswith("-"):

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from covey import parts
+from covey.compat.reader import OptionReader, present
 from covey.compat.shared.batches import Batches
 from covey.compat.shared.model import adapter
-from covey.compat.sheet import Sheet, present
-from covey.data.preparing import prepared
-from covey.data.rows import TRAINING
+from covey.data.normalize import load_rows
+from covey.data.rows import TRAIN_SPLITS
 from covey.data.source import Data
-from covey.data.text import read_text
 from covey.errors import InputError
+from covey.text_files import read_text
 
 _SOURCE = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<path>.+?)(?::(?P<subsets>[^:\\]+?))?(?:#(?P<rows>\d+))?", re.I)
 # ModelScope's ids, where the same rows have another on the Hugging Face hub.
@@ -28,10 +28,10 @@ _PRIVILEGED = "teacher_prompt"
 _MU = {"warmup": "warmup_steps", "decay": "decay_steps", "weight": "peak", "final_weight": "valley"}
 
 
-def data(sheet: Sheet) -> dict[str, Any]:
+def data(sheet: OptionReader) -> dict[str, Any]:
     """Always a list of sources, whose rows so gain the column `dataset`."""
     listed, limit = sources(sheet, "dataset"), sheet["max_prompt_length"]
-    sheet.excuse("only a single dataset is streamed", "streaming")
+    sheet.mark_no_effect("only a single dataset is streamed", "streaming")
     is_stream = len(listed) == 1 and sheet["streaming"]
     thinking, prefix = sheet["enable_thinking"], sheet["response_prefix"]
     return present(
@@ -46,7 +46,7 @@ def data(sheet: Sheet) -> dict[str, Any]:
     )
 
 
-def sources(sheet: Sheet, role: str) -> list[dict[str, Any]]:
+def sources(sheet: OptionReader, role: str) -> list[dict[str, Any]]:
     """Each is written `[hf::|ms::]id-or-path[:subset/subset][#rows]`."""
     found: list[dict[str, Any]] = []
     for text in filter(None, sheet[role]):
@@ -63,8 +63,8 @@ def sources(sheet: Sheet, role: str) -> list[dict[str, Any]]:
     return found
 
 
-def _system(sheet: Sheet) -> str | None:
-    if "system" in parts.keyed(sheet.overrides.get("data"), "path") or (text := sheet["system"]) is None:
+def _system(sheet: OptionReader) -> str | None:
+    if "system" in parts.as_mapping(sheet.overrides.get("data"), "path") or (text := sheet["system"]) is None:
         return None
     if not text.endswith(".txt"):
         return str(text.replace("\\n", "\n"))
@@ -75,7 +75,7 @@ def _system(sheet: Sheet) -> str | None:
         return None
 
 
-def teachers(sheet: Sheet, rows: dict[str, Any], has_rewards: bool) -> list[dict[str, Any]]:
+def teachers(sheet: OptionReader, rows: dict[str, Any], has_rewards: bool) -> list[dict[str, Any]]:
     local, servers = sheet["teacher_model"], sheet["teacher_model_server"]
     if local and servers:
         sheet.refuse("teacher_model_server", "give it or teacher_model, not both.")
@@ -86,7 +86,7 @@ def teachers(sheet: Sheet, rows: dict[str, Any], has_rewards: bool) -> list[dict
     return listed
 
 
-def _servers(sheet: Sheet, given: Any) -> list[dict[str, Any]]:
+def _servers(sheet: OptionReader, given: Any) -> list[dict[str, Any]]:
     try:
         entries = json.loads(given) if isinstance(given, str) and given.lstrip().startswith("[") else given
         if isinstance(entries, str) or len(entries) == 1:
@@ -103,18 +103,18 @@ def _servers(sheet: Sheet, given: Any) -> list[dict[str, Any]]:
 
 
 def _as_in_rows(source: str) -> str:
-    return str(parts.Located().resolve(_MIRRORS.get(source, {"path": source})["path"]))
+    return str(parts.PathField().resolve(_MIRRORS.get(source, {"path": source})["path"]))
 
 
-def _has_privileged_prompts(sheet: Sheet, rows: dict[str, Any]) -> bool:
+def _has_privileged_prompts(sheet: OptionReader, rows: dict[str, Any]) -> bool:
     """What is wrong with the data is told later, by the plan."""
     with suppress(InputError, StopIteration):
         first = parts.build(Data, parts.overlay(rows, sheet.overrides.get("data") or {})).members[0]
-        return bool(next(prepared(first, TRAINING, set()))[1].get(_PRIVILEGED))
+        return bool(next(load_rows(first, TRAIN_SPLITS, set()))[1].get(_PRIVILEGED))
     return False
 
 
-def demonstrations(sheet: Sheet, batches: Batches) -> dict[str, Any]:
+def demonstrations(sheet: OptionReader, batches: Batches) -> dict[str, Any]:
     if not (listed := sources(sheet, "chord_sft_dataset")):
         return {}
     roles = {key: f"chord_mu_{name}" for key, name in _MU.items()}

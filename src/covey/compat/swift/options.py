@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from covey.compat.option import honoured, idle, refused, spelt, table
+from covey.compat.options import honoured, idle, refused, spelt, table
 from covey.compat.roles import OF_THE_ENGINE
 from covey.compat.shared import options as shared
 
 # What `swift rollout` may be given in place of the trainer.
-OF_THE_SCHEDULER = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
+SCHEDULER_OPTIONS = ("multi_turn_scheduler", "max_turns", "gym_env", "use_gym_env")
 
 
 def _is_no_model_s_own(template: Any) -> str | None:

@@ -6,27 +6,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from covey.compat.dialect import Dialect, Keys
-from covey.compat.shared import batches, model, objective, processes, sampling, saving
-from covey.compat.shared.optimizer import optimizer
+from covey.compat.reader import OptionReader, present
+from covey.compat.shared import batches, model, processes, sampling, saving, training
 from covey.compat.shared.tracking import tracking
-from covey.compat.sheet import Sheet, present
-from covey.compat.swift import data, scoring
+from covey.compat.shared.training import optimizer
+from covey.compat.swift import data, translate_rewards
 from covey.compat.swift.options import OPTIONS
+from covey.compat.translation import Dialect, Keys
 from covey.errors import InputError
 
 _METHODS = {"grpo": False, "gkd": True}
 _TUNERS = {"lora": True, "full": False}
 
 
-def _training(sheet: Sheet) -> Keys:
+def _training(sheet: OptionReader) -> Keys:
     is_gkd = sheet.choice("rlhf_type", _METHODS, False)
     if "global_batch_size" in sheet and "tuner_type" not in sheet:  # the Megatron launcher's default
         sheet.give("tuner_type", "full")
     keys = model.model(sheet) | _adapter(sheet) | _vision(sheet) | {"data": data.data(sheet)}
     keys |= processes.parallel(sheet)
     keys |= sampling.engine(sheet, is_sharded=sheet.overrides.get("parallel", keys.get("parallel")) == "fsdp")
-    keys |= scoring.rewards_and_episode(sheet, keys.get("engine", {}))
+    keys |= translate_rewards.rewards_and_episode(sheet, keys.get("engine", {}))
     has_rewards = any(key in keys or key in sheet.overrides for key in ("rewards", "episode"))
     keys |= present(teacher=data.teachers(sheet, keys["data"], has_rewards) or None)
     sized = batches.in_completions(sheet, 1 if is_gkd else sheet["num_generations"], takes_both=True)
@@ -39,17 +39,17 @@ def _training(sheet: Sheet) -> Keys:
     return keys | tracking(sheet, completions="log_rollouts") | (saving.resumed(sheet) or {"out": _folder(sheet)})
 
 
-def _serving(sheet: Sheet) -> Keys:
+def _serving(sheet: OptionReader) -> Keys:
     """`swift rollout`. Log-probs taken after the temperature suit a trainer at any."""
     keys: Keys = model.model(sheet) | _vision(sheet) | sampling.server(sheet) | {"sampling": {"temperature": 0.9}}
     if sheet["vllm_enable_lora"]:
         keys["lora"] = {"rank": keys["engine"].pop("max_lora_rank", 16)}
-    if notice := scoring.notice(sheet):
+    if notice := translate_rewards.scheduler_notice(sheet):
         keys["engine"]["served_model_name"] = [str(sheet.model), notice]
     return keys
 
 
-def _adapter(sheet: Sheet) -> Keys:
+def _adapter(sheet: OptionReader) -> Keys:
     if sheet["ref_model"] not in (None, sheet.peek("model")):
         sheet.refuse("ref_model", "the reference is the model that training starts from. Leave it out.")
     if not sheet.choice("tuner_type", _TUNERS, True):
@@ -66,18 +66,22 @@ def _adapter(sheet: Sheet) -> Keys:
     return keys
 
 
-def _vision(sheet: Sheet) -> Keys:
+def _vision(sheet: OptionReader) -> Keys:
     is_apart = "freeze_aligner" in sheet and sheet.peek("freeze_aligner") != sheet.peek("freeze_vit")
-    sheet.excuse("the projector is trained or frozen with the part of the model that holds it", "freeze_aligner")
+    sheet.mark_no_effect(
+        "the projector is trained or frozen with the part of the model that holds it", "freeze_aligner"
+    )
     if sheet.peek("freeze_vit") and not is_apart and "max_pixels" not in sheet and "min_pixels" not in sheet:
         sheet.given("freeze_vit")
         return {}
     if sheet.is_live:
-        from covey.model.loading import Blueprint
+        from covey.model.loading import ModelSpec
 
         with suppress(InputError):
-            if not Blueprint.of(sheet.model, remote_code=bool(sheet.peek("trust_remote_code"))).sees_images:
-                sheet.excuse("the model reads only text", "freeze_vit", "freeze_aligner", "max_pixels", "min_pixels")
+            if not ModelSpec.resolve(sheet.model, remote_code=bool(sheet.peek("trust_remote_code"))).has_vision:
+                sheet.mark_no_effect(
+                    "the model reads only text", "freeze_vit", "freeze_aligner", "max_pixels", "min_pixels"
+                )
                 return {}
     if is_apart:
         sheet.refuse("freeze_aligner", "covey cannot set the projector apart. Give it the same value as freeze_vit.")
@@ -85,9 +89,9 @@ def _vision(sheet: Sheet) -> Keys:
     return {"vision": present(train=not sheet["freeze_vit"] or None, processor=processor)}
 
 
-def _objective(sheet: Sheet, keys: Keys, has_rewards: bool) -> Keys:
-    found = objective.objective(sheet) | objective.reference_sync(sheet, "lora" in keys, insists=False)
-    found |= objective.correction(sheet)
+def _objective(sheet: OptionReader, keys: Keys, has_rewards: bool) -> Keys:
+    found = training.objective(sheet) | training.reference_sync(sheet, "lora" in keys, insists=False)
+    found |= training.correction(sheet)
     if "teacher" in keys or "teacher" in sheet.overrides:
         found |= present(teacher_weight=sheet.given("teacher_kl_coef"))
         if not has_rewards and found["advantage"]["use"] == "group":
@@ -95,14 +99,14 @@ def _objective(sheet: Sheet, keys: Keys, has_rewards: bool) -> Keys:
     return found
 
 
-def _gkd(sheet: Sheet) -> Keys:
+def _gkd(sheet: OptionReader) -> Keys:
     """Here `beta` is the divergence's."""
     share, beta = sheet["lmbda"], sheet.given("beta")
     term = present(use="gkd", beta=beta, student_share=share, top_k=sheet["gkd_logits_topk"])
     return {"term": term | present(sft_weight=(share < 1 and sheet["sft_alpha"]) or None)}
 
 
-def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
+def _evaluation(sheet: OptionReader, keys: Keys, sized: batches.Batches) -> Keys:
     if not (sheet.peek("val_dataset") or sheet.peek("holdout") or "eval_data" in sheet.overrides):
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", saving.strategy(sheet, "save_strategy", "steps"))) == "no":
@@ -115,7 +119,7 @@ def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
     return found | ({} if "eval_data" in sheet.overrides else {"data": keys["data"] | {"holdout": sheet["holdout"]}})
 
 
-def _folder(sheet: Sheet) -> str:
+def _folder(sheet: OptionReader) -> str:
     folder = Path(sheet["output_dir"] or Path("output", Path(str(sheet.model)).name))
     if not (sheet.is_live and sheet["add_version"]):
         return str(folder)

@@ -8,9 +8,9 @@ from dataclasses import field, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from covey import parts
-from covey.compat.option import Option
+from covey.compat.options import Option
 from covey.compat.roles import ROLES
-from covey.compat.scripts import Options
+from covey.compat.trainers import Options
 from covey.compat.trl.translate import TRL
 
 _OF_THE_TRAINER = {"logging_strategy": "steps", "logging_first_step": False, "eval_on_start": False}

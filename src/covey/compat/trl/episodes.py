@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from covey.background import Sideline
+from covey.background import CallThread
+from covey.chat.tool_schemas import tool_schema
 from covey.compat import script_rewards
-from covey.errors import InputError, brief, suggest, user_code
-from covey.plugins import name_of
+from covey.errors import InputError, short_repr, suggest, user_code
+from covey.plugins import callable_name
 from covey.records import Message, Row
-from covey.rollout.chat.question import messages_of
-from covey.rollout.chat.signatures import described
-from covey.rollout.policy import Policy, recording_of
+from covey.rollout.conversation.request import parse_messages
+from covey.rollout.policy import Policy, get_recording
 
 _COLUMN = "environment"
 
@@ -26,7 +26,7 @@ class _Lease:
     instance: Any = None
 
 
-class Environments:
+class EnvironmentPool:
     """Lends an instance to each rollout, until every reward has seen it. Instances are then used again."""
 
     def __init__(self, factories: Any) -> None:
@@ -48,24 +48,24 @@ class Environments:
         self._take_back([*self._scored, *self._lent])
         self._lent.clear()
 
-    async def lend(self, row: Row, sideline: Sideline) -> tuple[str | None, Any]:
+    async def lend(self, row: Row, sideline: CallThread) -> tuple[str | None, Any]:
         kind = str(row.get(_COLUMN)) if self.by_row else None
         if kind not in self._factories:
             raise InputError(
-                f"the row's `{_COLUMN}` is {brief(row.get(_COLUMN))}. {suggest(str(kind), map(str, self._factories))}"
+                f"the row's `{_COLUMN}` is {short_repr(row.get(_COLUMN))}. {suggest(str(kind), map(str, self._factories))}"
             )
         self._lent.append(lease := _Lease(kind))
         lease.instance = self._idle[kind].pop() if self._idle[kind] else await sideline.call(self._factories[kind])
         return kind, lease.instance
 
-    def read(self, size: int) -> list[Any]:
+    def acquire_batch(self, size: int) -> list[Any]:
         """Those of the batch that is being scored. Each reward calls this once, and then `has_read`."""
         with self._lock:
             if not self._reading:
                 self._scored, self._reading = [self._lent.popleft() for _ in range(size)], self._readers
             return [lease.instance for lease in self._scored]
 
-    def has_read(self) -> None:
+    def release_batch(self) -> None:
         with self._lock:
             self._reading -= 1
             if not self._reading:
@@ -84,20 +84,22 @@ class Environments:
 
 
 class ToolLoop:
-    def __init__(self, tools: Sequence[Callable[..., Any]], environments: Environments | None) -> None:
+    def __init__(self, tools: Sequence[Callable[..., Any]], environments: EnvironmentPool | None) -> None:
         self._tools, self._environments = tools, environments
         samples = environments.samples if environments else {None: None}
-        self.schemas = {kind: list(map(described, self._functions(each).values())) for kind, each in samples.items()}
+        self.schemas = {kind: list(map(tool_schema, self._functions(each).values())) for kind, each in samples.items()}
         self.rounds: int | None = None
         # TRL calls plain functions one at a time, so they need not be safe among threads.
-        self.sideline = Sideline()
+        self.sideline = CallThread()
 
     async def play(self, row: Row, policy: Policy) -> None:
         kind, environment = await self._environments.lend(row, self.sideline) if self._environments else (None, None)
-        messages = messages_of(row["prompt"] or "")
+        messages = parse_messages(row["prompt"] or "")
         if environment is not None:
             hidden = {_COLUMN if kind is not None else None, None if row["prompt"] else "prompt"}
-            cells = script_rewards.accepted(environment.reset, {name: row[name] for name in row if name not in hidden})
+            cells = script_rewards.accepted_keywords(
+                environment.reset, {name: row[name] for name in row if name not in hidden}
+            )
             _append(messages[-1], await self.sideline.call(environment.reset, **cells))
         functions = self._functions(environment)
         for done in count():
@@ -113,7 +115,7 @@ class ToolLoop:
         # Listed on the class, so that no property is evaluated.
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction) if name[0] != "_"]
         methods = {name: getattr(environment, name) for name in names if name not in ("reset", "get_reward")}
-        functions = {name_of(tool): tool for tool in self._tools} | methods
+        functions = {callable_name(tool): tool for tool in self._tools} | methods
         if len(functions) < len(self._tools) + len(methods):
             raise InputError("Two tools have the same name, so the model could not tell them apart. Rename one.")
         return functions
@@ -124,7 +126,7 @@ class ToolLoop:
                 raise LookupError(f"Tool {name} not found.")
             result = await self.sideline.call(functions[name], **arguments)
         except Exception as error:  # the model's arguments may be the cause
-            recording_of(policy).counts["tool_failures"] += 1
+            get_recording(policy).counts["tool_failures"] += 1
             result = {"error": str(error)}
         return result if _is_blocks(result) else str(result)
 
@@ -137,7 +139,7 @@ def _append(message: Message, seen: Any) -> None:
     if seen is None:
         return
     if not (isinstance(seen, str) or _is_blocks(seen)):
-        raise InputError(f"an environment's reset must return text or None, not {brief(seen)}.")
+        raise InputError(f"an environment's reset must return text or None, not {short_repr(seen)}.")
     if isinstance(seen, str) and isinstance(message["content"], str):
         message["content"] += seen
     else:

@@ -4,20 +4,20 @@ import json
 import os
 from pathlib import Path
 
-from covey.compat import scripts
+from covey.compat import trainers
 from covey.errors import InputError
 from covey.records import Metrics
 
 
 def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
-    made, fresh = scripts.runs_in(root)
+    made, fresh = trainers.runs_in(root)
     if not resume:
         if made:
-            scripts.console().say(f"{root} already holds a run, which is kept. This one goes in {fresh}.")
+            trainers.console().say(f"{root} already holds a run, which is kept. This one goes in {fresh}.")
         return fresh
     named = (made or [root])[-1] if resume is True else Path(resume).absolute()
     folder = named.parent.parent if named.parent.name == "checkpoints" else named
-    if not (saved := scripts.checkpoints_of(folder)):
+    if not (saved := trainers.checkpoints_of(folder)):
         raise InputError(
             f"resume_from_checkpoint: {named} holds no checkpoint of covey's. To start from the weights in one of "
             "TRL's, pass its folder as `model`."
@@ -32,7 +32,7 @@ def chosen(root: Path, resume: str | os.PathLike[str] | bool | None) -> Path:
 
 def lines_kept(folder: Path) -> list[Metrics]:
     """The metrics up to the newest checkpoint."""
-    if not (saved := scripts.checkpoints_of(folder)) or not (folder / "metrics.jsonl").is_file():
+    if not (saved := trainers.checkpoints_of(folder)) or not (folder / "metrics.jsonl").is_file():
         return []
     last, lines = int(saved[0].name.removeprefix("step-")), []
     with (folder / "metrics.jsonl").open(encoding="utf-8") as file:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from covey.compat import scripts
+from covey.compat import trainers
 from covey.compat.trl.config import GRPOConfig, for_loading
 from covey.errors import InputError
 
@@ -15,11 +15,11 @@ def prepared(model: Any, tokenizer: Any, args: GRPOConfig, quantization: Any, ad
             raise InputError("quantization_config is in model_init_kwargs too. Give it once.")
         keywords["quantization_config"] = quantization
     if keywords and not isinstance(model, str | os.PathLike):
-        scripts.console().warned(f"The model is already loaded, so these have no effect: {', '.join(keywords)}.")
+        trainers.console().warned(f"The model is already loaded, so these have no effect: {', '.join(keywords)}.")
     if adapter is not None and getattr(adapter, "peft_type", None) != "LORA":
         raise InputError(f"peft_config is a {type(adapter).__name__}. covey trains LoRA only: pass a peft.LoraConfig.")
     remote_code = bool(args.trust_remote_code or keywords.get("trust_remote_code"))
-    model, tokenizer = scripts.loaded(model, tokenizer, remote_code, **keywords)
+    model, tokenizer = trainers.loaded(model, tokenizer, remote_code, **keywords)
     return model if adapter is None else _adapted(model, adapter), tokenizer
 
 
@@ -32,5 +32,5 @@ def _adapted(model: Any, adapter: Any) -> Any:
             "`merge_and_unload()`."
         )
     if adapter.lora_dropout:
-        scripts.console().warned("peft_config.lora_dropout has no effect: covey samples and trains without dropout.")
+        trainers.console().warned("peft_config.lora_dropout has no effect: covey samples and trains without dropout.")
     return peft.get_peft_model(model, adapter)

@@ -1,6 +1,6 @@
 """The options of TRL 1.20 and open-r1, with their defaults and the names that older recipes use."""
 
-from covey.compat.option import honoured, idle, refused, spelt, table
+from covey.compat.options import honoured, idle, refused, spelt, table
 from covey.compat.shared import options as shared
 
 OPTIONS = table(

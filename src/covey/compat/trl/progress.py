@@ -10,13 +10,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from covey.compat import scripts
+from covey.compat import trainers
 from covey.compat.trl.config import GRPOConfig
-from covey.errors import Abandoned, user_code
-from covey.observe.metrics import mean_of
-from covey.observe.watch import Observer
+from covey.config.settings import Run
+from covey.errors import Aborted, user_code
+from covey.observe.metrics import average_metrics
+from covey.observe.observers import Observer
 from covey.records import Group, Metrics
-from covey.run.settings import Run
 
 EPISODE = "episode"  # the tool loop's own reward, which is never given
 _NEVER = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
@@ -33,7 +33,7 @@ class Callbacks:
 
     def reset(self) -> None:
         is_local_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
-        self.state = TrainerState(is_world_process_zero=scripts.is_first(), is_local_process_zero=is_local_first)
+        self.state = TrainerState(is_world_process_zero=trainers.is_first(), is_local_process_zero=is_local_first)
         self.control = TrainerControl()
 
     def add(self, callback: Any) -> None:
@@ -46,7 +46,7 @@ class Callbacks:
         trainer = self._trainer
         given |= {"model": trainer.model, "processing_class": trainer.processing_class}
         given |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for callback in self.members if scripts.is_first() else ():
+        for callback in self.members if trainers.is_first() else ():
             with user_code(f"{type(callback).__name__}.{event}"):
                 if method := getattr(callback, event, None):
                     self.control = method(trainer.args, self.state, self.control, **given) or self.control
@@ -64,7 +64,7 @@ class Callbacks:
     def warn(self, text: str) -> None:
         if text not in self._told:
             self._told.add(text)
-            scripts.console().warned(text)
+            trainers.console().warned(text)
 
 
 class Progress(Observer):
@@ -88,7 +88,7 @@ class Progress(Observer):
         members, self._callbacks.members = self._callbacks.members, []
         for line in lines:
             if line["step"] * self._updates > self.state.global_step:
-                self.recorded(int(line["step"]), line, ())
+                self.on_step(int(line["step"]), line, ())
         self._callbacks.members = members
 
     def state_at(self, told: Any) -> TrainerState:
@@ -97,20 +97,20 @@ class Progress(Observer):
         state.global_step = max(told.global_step, 0) * self._updates
         return state
 
-    def progressed(self, phase: str, share: float) -> None:
+    def on_progress(self, phase: str, share: float) -> None:
         if phase != "step":
             return
         self._note_saves()
         if self._callbacks.control.should_training_stop:
             if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-                raise Abandoned
+                raise Aborted
             self._callbacks.warn("A callback asked to stop, which has no effect with several processes.")
         if not self._in_epoch:
             self._in_epoch = True
             self._callbacks.fire("on_epoch_begin")
         self._callbacks.fire("on_step_begin")
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         state, callbacks, before = self.state, self._callbacks, (self.state.global_step, self.state.epoch or 0)
         state.global_step, state.epoch = step * self._updates, step / self._each_epoch
         held_out = {key: value for key, value in metrics.items() if key.startswith("eval_")}
@@ -122,7 +122,7 @@ class Progress(Observer):
             on_interval = state.global_step // state.logging_steps > before[0] // state.logging_steps
             is_due = {"steps": on_interval, "epoch": ends_epoch}.get(self._args.logging_strategy)
             if is_due or callbacks.control.should_log or (step == 1 and self._args.logging_first_step):
-                callbacks.log(mean_of(self._unlogged))
+                callbacks.log(average_metrics(self._unlogged))
                 self._unlogged = []
         if held_out and (step or self._args.eval_on_start):
             callbacks.log(held_out)
@@ -150,7 +150,7 @@ class Progress(Observer):
             self._callbacks.fire("on_epoch_end")
 
     def _checkpoints(self) -> set[Path]:
-        return set(scripts.checkpoints_of(Path(self._run.out or "")))
+        return set(trainers.checkpoints_of(Path(self._run.out or "")))
 
     def _note_saves(self) -> None:
         before, self._saved = self._saved, self._checkpoints()

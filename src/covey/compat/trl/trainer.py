@@ -12,17 +12,17 @@ from transformers import TrainerState, set_seed
 from transformers.trainer_utils import TrainOutput
 
 from covey import parts
-from covey.compat import script_rewards, scripts
+from covey.compat import script_rewards, trainers
 from covey.compat.trl import folders, models
-from covey.compat.trl.calling import as_reward
+from covey.compat.trl.adapters import as_reward
 from covey.compat.trl.config import GRPOConfig, eval_strategy_of, for_translation
-from covey.compat.trl.episodes import Environments, ToolLoop
+from covey.compat.trl.episodes import EnvironmentPool, ToolLoop
 from covey.compat.trl.progress import EPISODE, Callbacks, Progress
 from covey.compat.trl.translate import TRL
+from covey.config.settings import Run
 from covey.errors import InputError
 from covey.records import Metrics
-from covey.rewards.reward import Reward
-from covey.run.settings import Run
+from covey.rewards.settings import Reward
 
 _INNER = """compute_loss training_step prediction_step create_optimizer create_scheduler get_train_dataloader log
 _compute_loss _prepare_inputs _generate _generate_single_turn _generate_and_score_completions _calculate_rewards
@@ -54,10 +54,10 @@ class GRPOTrainer:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", "")
         self.args = GRPOConfig(f"{Path(name).name}-GRPO") if args is None else args
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        set_seed(parts.build(parts.Whole, self.args.seed, "seed"))
-        self._environments = None if environment_factory is None else Environments(environment_factory)
+        set_seed(parts.build(parts.CountOrZero, self.args.seed, "seed"))
+        self._environments = None if environment_factory is None else EnvironmentPool(environment_factory)
         self._loop = ToolLoop(tools or (), self._environments) if tools or self._environments else None
-        self._rewards = script_rewards.named_rewards(reward_funcs, reward_processing_classes)
+        self._rewards = script_rewards.load_rewards(reward_funcs, reward_processing_classes)
         self._callbacks, self._has_told = Callbacks(self), False
         self._progress: Progress | None = None
         self.model, self.processing_class = model, processing_class
@@ -90,7 +90,7 @@ class GRPOTrainer:
         self._callbacks.fire("on_train_begin")
         try:
             with self._playing():
-                result = scripts.execute(run, [progress])
+                result = trainers.execute(run, [progress])
         finally:
             self._progress = None
         if result:
@@ -111,7 +111,7 @@ class GRPOTrainer:
             return {key: value for metrics in scored for key, value in metrics.items()}
         run = self._run(self.eval_dataset[rows] if isinstance(rows, str) else rows, tell=True)
         with self._playing():
-            found = scripts.evaluate(run)
+            found = trainers.evaluate(run)
         self._callbacks.log({metric_key_prefix + key.removeprefix("eval"): value for key, value in found.items()})
         metrics = {key: value for key, value in self.state.log_history[-1].items() if key != "step"}
         self._callbacks.fire("on_evaluate", metrics=metrics)
@@ -119,7 +119,7 @@ class GRPOTrainer:
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """The weights or the adapter, with the tokenizer."""
-        scripts.save(self.model, self.processing_class, output_dir or self._root)
+        trainers.save(self.model, self.processing_class, output_dir or self._root)
 
     def push_to_hub(self, *_: Any, **__: Any) -> None:
         raise InputError("covey uploads nothing. Call trainer.model.push_to_hub(ID), and the same on the tokenizer.")
@@ -131,13 +131,13 @@ class GRPOTrainer:
         self._callbacks.members = [each for each in self._callbacks.members if callback not in (each, type(each))]
 
     def is_world_process_zero(self) -> bool:
-        return scripts.is_first()
+        return trainers.is_first()
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        scripts.console().table({f"{split} metrics": ""} | {f"  {key}": str(metrics[key]) for key in sorted(metrics)})
+        trainers.console().table({f"{split} metrics": ""} | {f"  {key}": str(metrics[key]) for key in sorted(metrics)})
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
-        if scripts.is_first():
+        if trainers.is_first():
             self._file(f"{split}_results.json").write_text(json.dumps(metrics, indent=4, sort_keys=True))
             if combined:
                 file = self._file("all_results.json")
@@ -145,7 +145,7 @@ class GRPOTrainer:
                 file.write_text(json.dumps(earlier | dict(metrics), indent=4, sort_keys=True))
 
     def save_state(self) -> None:
-        if scripts.is_first():
+        if trainers.is_first():
             self.state.save_to_json(str(self._file("trainer_state.json")))
 
     @property
@@ -167,16 +167,16 @@ class GRPOTrainer:
         }
         overrides = {"data": {"path": self._rows()}, "tokenizer": self.processing_class, "reward_timeout": None}
         if held_out is not None:
-            overrides["eval_data"] = scripts.held_out(held_out)
+            overrides["eval_data"] = trainers.held_out(held_out)
         if self._loop:
             self._loop.rounds = self.args.max_tool_calling_iterations
             overrides["episode"] = {"use": self._loop.play, "name": EPISODE, "weight": 0}
             overrides["data"] |= {"chat": True, "tools": None if self._environments else self._loop.schemas[None]}
         translation = TRL.translate(options, overrides)
-        run = translation.run()
+        run = translation.to_run()
         if tell and not self._has_told:
             self._has_told = True
-            translation.tell(scripts.console())
+            translation.print_summary(trainers.console())
         if self._environments:
             self._environments.begin(len(rewards))
         # These come after translation, since reward_weights does not count them.

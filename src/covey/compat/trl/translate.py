@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 from covey import parts
-from covey.compat.dialect import Dialect, Keys
-from covey.compat.shared import batches, model, objective, processes, rewards, sampling, saving, sources
-from covey.compat.shared.optimizer import optimizer
+from covey.compat.reader import OptionReader, present
+from covey.compat.shared import batches, model, processes, rewards, sampling, saving, sources, training
 from covey.compat.shared.options import EVERY_STEP
 from covey.compat.shared.tracking import tracking
-from covey.compat.sheet import Sheet, present
+from covey.compat.shared.training import optimizer
+from covey.compat.translation import Dialect, Keys
 from covey.compat.trl.options import OPTIONS
 
 _OF_TRL = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
@@ -34,11 +34,11 @@ _LOADING = {"dtype": "dtype", "torch_dtype": "torch_dtype", "trust_remote_code":
 _HOW_TO_LOAD = ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage")
 
 
-def _training(sheet: Sheet) -> Keys:
+def _training(sheet: OptionReader) -> Keys:
     _read_loading(sheet)
     if sheet.peek("cast_lm_head_to_fp32"):
         sheet.given("cast_lm_head_to_fp32")  # every run does what it asks
-    sheet.excuse("the output layer always gives float32", "cast_lm_head_to_fp32")
+    sheet.mark_no_effect("the output layer always gives float32", "cast_lm_head_to_fp32")
     named = [each for each in sheet.peek("reward_funcs") or () if isinstance(each, str)]
     is_open_r1 = "system" in sheet or "dataset_prompt_column" in sheet or any(each in _OF_OPEN_R1 for each in named)
     keys = model.model(sheet) | (model.lora(sheet, ("usual",)) if sheet["use_peft"] else {})
@@ -54,15 +54,15 @@ def _training(sheet: Sheet) -> Keys:
 
 
 def training_keys(
-    sheet: Sheet, sized: batches.Batches, is_adapted: bool, mode: str = "colocate", gdpo: bool = False
+    sheet: OptionReader, sized: batches.Batches, is_adapted: bool, mode: str = "colocate", gdpo: bool = False
 ) -> Keys:
     """What Axolotl hands on to TRL too. `mode` is vLLM's default."""
     keys = {"sampling": sampling.sampling(sheet)} | sampling.engine(sheet, mode) | processes.parallel(sheet)
-    found = objective.objective(sheet, gdpo) | objective.reference_sync(sheet, is_adapted, insists=True)
-    return keys | {"objective": found | objective.correction_for_vllm(sheet, keys)} | saving.printing(sheet, sized)
+    found = training.objective(sheet, gdpo) | training.reference_sync(sheet, is_adapted, insists=True)
+    return keys | {"objective": found | training.correction_for_vllm(sheet, keys)} | saving.printing(sheet, sized)
 
 
-def _read_loading(sheet: Sheet) -> None:
+def _read_loading(sheet: OptionReader) -> None:
     for name, value in (sheet["model_init_kwargs"] or {}).items():
         if name in _LOADING:
             sheet.give(_LOADING[name], value if isinstance(value, bool | None) else str(value).removeprefix("torch."))
@@ -72,7 +72,7 @@ def _read_loading(sheet: Sheet) -> None:
             sheet.refuse("model_init_kwargs", f"covey cannot pass on `{name}`. Load the model yourself, and pass it.")
 
 
-def _data(sheet: Sheet, is_open_r1: bool) -> Keys:
+def _data(sheet: OptionReader, is_open_r1: bool) -> Keys:
     column, limit = sheet["dataset_prompt_column"], sheet["max_prompt_length"]
     return present(
         **_source(sheet),
@@ -87,7 +87,7 @@ def _data(sheet: Sheet, is_open_r1: bool) -> Keys:
     )
 
 
-def _source(sheet: Sheet) -> Keys:
+def _source(sheet: OptionReader) -> Keys:
     mixture = sheet["dataset_mixture"] or {}
     role, entries = ("dataset_mixture", mixture.get("datasets")) if mixture else ("datasets", sheet["datasets"])
     sheet.within(role, mixture, ("datasets", "test_split_size"), seed="the run's `seed` decides every draw")
@@ -104,22 +104,24 @@ def _source(sheet: Sheet) -> Keys:
         return {}
     named = {"path": sheet["dataset_name"]}
     if _is_file(sheet):
-        sheet.excuse("dataset_name is a single file", "dataset_config", "dataset_train_split")
+        sheet.mark_no_effect("dataset_name is a single file", "dataset_config", "dataset_train_split")
     else:
         named |= present(subset=sheet["dataset_config"], split=sheet.given("dataset_train_split"))
     return named | {"stream": True} if sheet["streaming"] else {"path": [named]}
 
 
-def _is_file(sheet: Sheet) -> bool:
+def _is_file(sheet: OptionReader) -> bool:
     return os.path.isfile(sheet.peek("dataset_name") or "")
 
 
-def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
-    sheet.excuse(EVERY_STEP, "logging_steps")
+def _evaluation(sheet: OptionReader, keys: Keys, sized: batches.Batches) -> Keys:
+    sheet.mark_no_effect(EVERY_STEP, "logging_steps")
     is_given = "eval_data" in sheet.overrides or "holdout" in keys["data"]
-    is_replaced = parts.keyed(sheet.overrides.get("data"), "path").get("path") is not None
+    is_replaced = parts.as_mapping(sheet.overrides.get("data"), "path").get("path") is not None
     if not is_given and (is_replaced or _is_file(sheet) or not sheet.peek("dataset_name")):
-        sheet.excuse("these rows have no test split. --eval_data names held-out ones", "eval_strategy", "eval_steps")
+        sheet.mark_no_effect(
+            "these rows have no test split. --eval_data names held-out ones", "eval_strategy", "eval_steps"
+        )
         return {}
     if (when := saving.strategy(sheet, "eval_strategy", "no")) == "no":
         return {}
@@ -132,15 +134,15 @@ def _evaluation(sheet: Sheet, keys: Keys, sized: batches.Batches) -> Keys:
     return found | {"eval_data": {"path": [source]}}
 
 
-def _rewards(sheet: Sheet, is_open_r1: bool) -> Keys:
+def _rewards(sheet: OptionReader, is_open_r1: bool) -> Keys:
     if rewards.are_replaced(sheet):
         return {}
     named = sheet["reward_funcs"] or ("accuracy", "format", "tag_count") * is_open_r1
     models = [{"use": "reward_model", "model": each} for each in sheet["reward_model"] or ()]
-    return rewards.keys_of(rewards.weighed(sheet, models + [_reward(sheet, each) for each in named]))
+    return rewards.to_run_keys(rewards.apply_weights(sheet, models + [_reward(sheet, each) for each in named]))
 
 
-def _reward(sheet: Sheet, named: Any) -> Keys:
+def _reward(sheet: OptionReader, named: Any) -> Keys:
     name, ours = named if isinstance(named, str) else "", {"use": f"covey.compat.trl.open_r1.{named}"}
     if name in _OF_TRL:
         return {"use": f"covey.compat.trl.rewards.{name}"}
@@ -170,7 +172,7 @@ def _reward(sheet: Sheet, named: Any) -> Keys:
             }
         case "get_soft_overlong_punishment":
             return {"use": "soft_overlong", "max_len": 1280, "cache_len": 256}
-    return rewards.code_or_model(named)
+    return rewards.parse_reward(named)
 
 
 TRL = Dialect("TRL", OPTIONS, _training)

@@ -18,7 +18,7 @@ class SharedClasses:
         ancestors = {cls for module in model.modules() for cls in type(module).__mro__}
         self._originals = {cls: (cls.__bases__, cls.__init__) for cls in ancestors if issubclass(cls, PreTrainedModel)}
 
-    def separate(self) -> None:
+    def isolate(self) -> None:
         """Limits vLLM's changes to the instances that it has built."""
         for cls in self._changed():
             cls.__init__, cls.__call__ = self._originals[cls][1], _only_for_vllm(cls.__call__)

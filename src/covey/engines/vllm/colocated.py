@@ -20,26 +20,32 @@ import torch
 from annotated_types import Le
 
 from covey.engines.base import Completion, Engine, Progress, Request
-from covey.engines.orders import Order, Orders
-from covey.engines.setup import EngineSettings, Site, Terms
-from covey.engines.vllm import lora, parcels
+from covey.engines.request_queue import PendingRequest, RequestQueue
+from covey.engines.settings import EngineContext, EngineLimits, EngineSettings
+from covey.engines.vllm import lora, weight_sync
 from covey.engines.vllm.classes import SharedClasses
 from covey.engines.vllm.sampling import (
     RequestError,
     Translator,
-    best_mode,
     check_temperature,
+    choose_logprobs_mode,
+    default_max_gap,
     fail_alone,
-    usual_gap,
     why_no_logprobs,
 )
-from covey.engines.vllm.versions import ENVIRONMENT, ON_A_CPU, accepted, engine_options, need_vllm, with_float32_head
-from covey.errors import Abandoned, InputError, SamplerError, first_line
-from covey.model import shipping
-from covey.model.network import Network
+from covey.engines.vllm.versions import (
+    CPU_OPTIONS,
+    ENVIRONMENT,
+    engine_options,
+    filter_options,
+    import_vllm,
+    with_float32_head,
+)
+from covey.errors import Aborted, InputError, SamplerError, first_line
+from covey.model.runner import ModelRunner
 from covey.model.weights import Weights
 from covey.parallel.ranks import Ranks
-from covey.parts import Count, Positive, Whole
+from covey.parts import Count, CountOrZero, Positive
 
 _MEMORY_SHARE = 0.3
 _OURS = ("model", "tokenizer", "skip_tokenizer_init", "logprobs_mode", "generation_config", "enable_sleep_mode")
@@ -52,7 +58,7 @@ _EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
 class Vllm(EngineSettings):
     """Any other key is an option of vLLM's engine."""
 
-    sleep: Annotated[Whole, Le(2)] = 0  # between batches: 1 frees its cache and parks its weights, 2 drops both
+    sleep: Annotated[CountOrZero, Le(2)] = 0  # between batches: 1 frees its cache and parks its weights, 2 drops both
     sync: Literal["auto", "adapter", "whole"] = "auto"
     bucket_mb: Count = 1024
     max_gap: Positive | None = None
@@ -83,10 +89,10 @@ class Vllm(EngineSettings):
         """Whether vLLM holds the model in other processes than the trainer's."""
         return ranks.size == 1 and self.devices > 1
 
-    def terms(self, site: Site) -> Terms:
+    def check(self, site: EngineContext) -> EngineLimits:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        options, cautions = accepted(self.options)
+        options, cautions = filter_options(self.options)
         check_temperature(site.sampling)
         if options.get(_EXTENSIBLE_CACHE):
             raise InputError(f"engine.{_EXTENSIBLE_CACHE} would also limit the trainer's memory. Leave it out.")
@@ -100,11 +106,11 @@ class Vllm(EngineSettings):
                 f"engine.data_parallel_size: each of the trainer's processes holds its own part of vLLM, so this needs "
                 f"{self.replicas * self.devices} of them, not {processes}. Start them with torchrun, or use a server."
             )
-        if isinstance(limit := options.get("max_model_len"), int) and 0 < limit < site.longest:
+        if isinstance(limit := options.get("max_model_len"), int) and 0 < limit < site.max_len:
             raise InputError(
-                f"engine.max_model_len is {limit}, but a prompt and its completion may take {site.longest}."
+                f"engine.max_model_len is {limit}, but a prompt and its completion may take {site.max_len}."
             )
-        if self.sync == "adapter" and not (site.has_adapter and isinstance(site.blueprint.source, str)):
+        if self.sync == "adapter" and not (site.has_adapter and isinstance(site.spec.source, str)):
             raise InputError(
                 "engine.sync: `adapter` needs `lora`, on a model that is named and not passed as an object."
             )
@@ -113,9 +119,9 @@ class Vllm(EngineSettings):
         if site.device.type != "cuda":
             idle = {"sleep": self.sleep, "gpu_memory_utilization": options.get("gpu_memory_utilization")}
             cautions += [f"engine.{key} frees or limits no memory on a CPU." for key, value in idle.items() if value]
-        return Terms(why_no_logprobs(best_mode(site.sampling), site.sampling), tuple(cautions))
+        return EngineLimits(why_no_logprobs(choose_logprobs_mode(site.sampling), site.sampling), tuple(cautions))
 
-    def memory(self, device: torch.device, weights: int) -> tuple[int, int]:
+    def estimate_memory(self, device: torch.device, weights: int) -> tuple[int, int]:
         if device.type != "cuda":
             cache = os.environ.get("VLLM_CPU_KVCACHE_SPACE") or ENVIRONMENT["VLLM_CPU_KVCACHE_SPACE"]
             return (held := weights // self.devices + int(cache) * 2**30), held
@@ -123,8 +129,8 @@ class Vllm(EngineSettings):
         held = int(share * torch.cuda.get_device_properties(device).total_memory)
         return held, 0 if self.sleep else held
 
-    def start(self, site: Site, weights: Weights, network: Network) -> "Colocated":
-        return Colocated(self, site, weights)
+    def start(self, site: EngineContext, weights: Weights, runner: ModelRunner) -> "ColocatedEngine":
+        return ColocatedEngine(self, site, weights)
 
 
 def lora_options(rank: int, dtype: torch.dtype) -> dict[str, Any]:
@@ -133,11 +139,11 @@ def lora_options(rank: int, dtype: torch.dtype) -> dict[str, Any]:
     return {"enable_lora": True, "max_lora_rank": largest} | narrowed
 
 
-class Colocated(Engine):
-    def __init__(self, settings: Vllm, site: Site, weights: Weights) -> None:
+class ColocatedEngine(Engine):
+    def __init__(self, settings: Vllm, site: EngineContext, weights: Weights) -> None:
         self._settings, self._site, self._weights = settings, site, weights
-        self._vllm = need_vllm("engine: vllm")
-        self._translator = Translator(site.vocabulary, best_mode(site.sampling))
+        self._vllm = import_vllm("engine: vllm")
+        self._translator = Translator(site.vocabulary, choose_logprobs_mode(site.sampling))
         self._by_adapter = self._chooses_adapter()
         self._version: int | None = None
         self._adapter: Any = None
@@ -153,17 +159,17 @@ class Colocated(Engine):
         except BaseException:
             self._classes.restore()
             raise
-        self._classes.separate()
+        self._classes.isolate()
         config = self.llm.llm_engine.model_config
         self.context = config.max_model_len
         dtypes = {site.dtype, config.dtype, *([torch.bfloat16] * self._by_adapter)}
-        self.max_gap = settings.max_gap or usual_gap(dtypes, bool(config.quantization))
+        self.max_gap = settings.max_gap or default_max_gap(dtypes, bool(config.quantization))
 
     def describe(self) -> str:
         sent = "the adapter" if self._by_adapter else "all weights"
         return f"vLLM {self._vllm.__version__} in this process, given {sent} after each step"
 
-    def load(self, version: int) -> None:
+    def update_weights(self, version: int) -> None:
         self._release_memory()
         with self._calling("could not take the weights"):
             is_emptied = self._is_asleep and self._settings.sleep == 2
@@ -182,16 +188,16 @@ class Colocated(Engine):
             if not self.llm.reset_prefix_cache():
                 raise SamplerError("vLLM would not empty its cache of prefixes, which the old weights computed.")
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self._settings.sleep and not self._is_asleep:
             with self._calling("could not sleep"):
                 self.llm.sleep(self._settings.sleep)
             self._is_asleep = True
 
-    def serve(self, orders: Orders, progress: Progress) -> None:
-        engine, running, finished = self.llm.llm_engine, dict[str, Order | None](), 0
+    def serve(self, orders: RequestQueue, progress: Progress) -> None:
+        engine, running, finished = self.llm.llm_engine, dict[str, PendingRequest | None](), 0
 
-        def ask(taken: list[Order], asked: list[Any], first: int) -> None:
+        def ask(taken: list[PendingRequest], asked: list[Any], first: int) -> None:
             for index, (prompt, fields) in enumerate(asked, -first):
                 name, order = str(next(self._serials)), taken[index] if 0 <= index < len(taken) else None
                 try:
@@ -249,22 +255,22 @@ class Colocated(Engine):
 
     def _chooses_adapter(self) -> bool:
         if self._settings.sync == "auto":
-            return lora.is_known_to_work(self._site.blueprint, self._weights)
+            return lora.is_known_to_work(self._site.spec, self._weights)
         if self._settings.sync == "adapter" and (obstacle := lora.why_not_applicable(self._weights)):
             raise InputError(f"engine.sync cannot be `adapter`, because {obstacle}. Leave it out.")
         return self._settings.sync == "adapter"
 
     def _arguments(self) -> dict[str, Any]:
-        site, blueprint, files = self._site, self._site.blueprint, f"{self._scratch.name}/tokenizer"
-        for part in (site.preprocessor, blueprint.config):
+        site, spec, files = self._site, self._site.spec, f"{self._scratch.name}/tokenizer"
+        for part in (site.preprocessor, spec.config):
             part.save_pretrained(files)
-        options = accepted(self._settings.options)[0]
+        options = filter_options(self._settings.options)[0]
         arguments: dict[str, Any] = {
             **self._model(options),
             "tokenizer": files,
             "dtype": str(site.dtype).removeprefix("torch."),
-            "trust_remote_code": blueprint.remote_code,
-            "max_model_len": min(max(2 * site.longest, site.longest_episode, 4096), blueprint.context or 2**31),
+            "trust_remote_code": spec.remote_code,
+            "max_model_len": min(max(2 * site.max_len, site.max_episode_len, 4096), spec.max_model_len or 2**31),
             "logprobs_mode": self._translator.mode,
             "generation_config": "vllm",
             "use_tqdm_on_load": False,
@@ -272,25 +278,25 @@ class Colocated(Engine):
         if site.device.type == "cuda":
             arguments |= {"gpu_memory_utilization": _MEMORY_SHARE, "enable_sleep_mode": self._settings.sleep > 0}
         else:
-            arguments |= ON_A_CPU
+            arguments |= CPU_OPTIONS
         if _EXTENSIBLE_CACHE in engine_options():
             arguments[_EXTENSIBLE_CACHE] = False
         if site.ranks.size > 1:
             os.environ.setdefault("LOCAL_RANK", "0")
             arguments["distributed_executor_backend"] = "external_launcher"
         if self._by_adapter:
-            arguments |= lora_options(lora.rank_of(self._weights), site.dtype)
-        return with_float32_head(arguments | options, blueprint, site.device)
+            arguments |= lora_options(lora.adapter_rank(self._weights), site.dtype)
+        return with_float32_head(arguments | options, spec, site.device)
 
     def _model(self, options: dict[str, Any]) -> dict[str, Any]:
         """Every weight will come from the trainer, so vLLM reads none, unless it or a draft model needs real files."""
-        site, blueprint, folder = self._site, self._site.blueprint, Path(self._scratch.name, "model")
+        site, spec, folder = self._site, self._site.spec, Path(self._scratch.name, "model")
         reads = self._settings.has_workers(site.ranks) or bool(options.keys() & {"load_format", "speculative_config"})
-        has_files = isinstance(blueprint.source, str) and not blueprint.base_rows  # resized rows are in none
-        if has_files and (reads or self._by_adapter or blueprint.remote_code):
-            return {"model": blueprint.source}
+        has_files = isinstance(spec.source, str) and not spec.base_vocab_size  # resized rows are in none
+        if has_files and (reads or self._by_adapter or spec.remote_code):
+            return {"model": spec.source}
         if reads:
-            parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, Ranks())
+            weight_sync.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, Ranks())
         config = copy.deepcopy(self._weights.model.config)
         config.architectures = config.architectures or [type(self._weights.model).__name__.removeprefix("FSDP")]
         vars(config).pop("quantization_config", None)  # what is sent is not rounded
@@ -303,11 +309,11 @@ class Colocated(Engine):
         if not self._settings.has_workers(site.ranks):
             # One call must carry the whole model: fused layers are put together from several tensors.
             self.llm.collective_rpc(
-                "reload_weights", kwargs={"weights_iterator": shipping.whole(self._weights, site.dtype)}
+                "reload_weights", kwargs={"weights_iterator": weight_sync.whole(self._weights, site.dtype)}
             )
             return
         folder = Path(self._scratch.name, "weights")
-        parcels.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, site.ranks)
+        weight_sync.write_whole(self._weights, site.dtype, folder, self._settings.bucket_mb << 20, site.ranks)
         self.llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
         shutil.rmtree(folder)
 
@@ -316,7 +322,7 @@ class Colocated(Engine):
 
         serial, former = next(self._serials), self._adapter
         folder = Path(self._scratch.name, f"adapter-{serial}")
-        parcels.write_adapter(self._weights, folder, Ranks())  # each process has a folder of its own
+        weight_sync.write_adapter(self._weights, folder, Ranks())  # each process has a folder of its own
         if former:
             self.llm.llm_engine.remove_lora(former.lora_int_id)
             shutil.rmtree(former.lora_path)
@@ -328,7 +334,7 @@ class Colocated(Engine):
         ranks, size = self._site.ranks, self._settings.devices
         if ranks.size == 1 or size == 1:
             return orders, 0
-        peers = ranks.gather(orders)[ranks.rank // size * size :][:size]
+        peers = ranks.all_gather(orders)[ranks.rank // size * size :][:size]
         return [order for peer in peers for order in peer], sum(map(len, peers[: ranks.rank % size]))
 
     def _outputs(self) -> list[Any]:
@@ -351,9 +357,9 @@ class Colocated(Engine):
             return [work()]
         try:
             vote = work()
-        except (Abandoned, InputError) as error:
+        except (Aborted, InputError) as error:
             vote = error
-        votes = self._site.ranks.gather(vote)
+        votes = self._site.ranks.all_gather(vote)
         for failure in (each for each in votes if isinstance(each, Exception)):
             raise failure
         return votes

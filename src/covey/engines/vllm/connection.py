@@ -14,20 +14,20 @@ import httpx
 import torch
 from transformers import AutoConfig
 
-from covey.engines.setup import Site
+from covey.engines.settings import EngineContext
 from covey.engines.vllm.sampling import PROCESSED, RAW, RequestError
 from covey.engines.vllm.versions import SUPPORTED, is_supported
 from covey.errors import InputError, SamplerError, first_line
 from covey.retries import OUTAGE_SECONDS, TransientError, is_transient, retry, retry_async
 
-RESTART = "Start it with `covey serve --engine vllm`, which sets what training needs."
+RESTART_HINT = "Start it with `covey serve --engine vllm`, which sets what training needs."
 _SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _CONNECT_SECONDS = 10
 _LOADING = ("/collective_rpc", "/v1/load_lora_adapter")  # they give HTTP 500 for files that vLLM cannot load
 
 
 @dataclass(frozen=True)
-class Facts:
+class ServerInfo:
     """How a server was started."""
 
     version: str
@@ -36,10 +36,10 @@ class Facts:
     shape: dict[str, Any]
     dtype: torch.dtype
     is_quantized: bool
-    context: int
+    max_model_len: int
     logprobs_mode: str
-    lora_rank: int  # the largest that it can be sent; 0 if it takes no adapters
-    transfer: str | None
+    max_lora_rank: int  # the largest that it can be sent; 0 if it takes no adapters
+    transfer_backend: str | None
     has_open_routes: bool  # it has a key, but takes weights without it
 
 
@@ -47,8 +47,13 @@ class Connection:
     """An HTTP client for one server. `setting` is the run's key under which it was named, for messages."""
 
     def __init__(self, url: str, timeout: float, retries: int | None = None, setting: str = "engine") -> None:
-        self.url, self._timeout, self._retries, self._setting = _without_login(root_of(url)), timeout, retries, setting
-        key, login = os.environ.get("VLLM_API_KEY", "").strip(), httpx.URL(root_of(url))
+        self.url, self._timeout, self._retries, self._setting = (
+            _without_login(parse_base_url(url)),
+            timeout,
+            retries,
+            setting,
+        )
+        key, login = os.environ.get("VLLM_API_KEY", "").strip(), httpx.URL(parse_base_url(url))
         if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it
             raise InputError("VLLM_API_KEY holds a character that cannot be sent in an HTTP header.")
         self._options: dict[str, Any] = {
@@ -70,11 +75,11 @@ class Connection:
             if time.monotonic() >= deadline:
                 raise InputError(
                     f"{self._setting}: no server answered at {self.url} within {seconds:g} s "
-                    f"({self._setting}.start_timeout). {RESTART}"
+                    f"({self._setting}.start_timeout). {RESTART_HINT}"
                 )
             time.sleep(min(1, seconds / 4))
 
-    def facts(self) -> Facts:
+    def fetch_info(self) -> ServerInfo:
         try:
             version = str(self.call("GET", "/version")["version"])
         except (RequestError, KeyError, TypeError):
@@ -86,44 +91,44 @@ class Connection:
             info = self.call("GET", "/server_info?config_format=json")
         except RequestError:
             raise InputError(
-                f"engine: the server at {self.url} cannot be sent weights: it needs VLLM_SERVER_DEV_MODE=1. {RESTART}"
+                f"engine: the server at {self.url} cannot be sent weights: it needs VLLM_SERVER_DEV_MODE=1. {RESTART_HINT}"
             ) from None
         config = info["vllm_config"]
         model, lora = config["model_config"], config.get("lora_config") or {}
         takes_adapters = bool(info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"))
-        return Facts(
+        return ServerInfo(
             version=version,
             model=name,
             source=model["model"],
             shape=_shape(model["model"]),
             dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
             is_quantized=bool(model.get("quantization")),
-            context=model["max_model_len"],
+            max_model_len=model["max_model_len"],
             logprobs_mode=model["logprobs_mode"],
-            lora_rank=lora.get("max_lora_rank", 0) if takes_adapters and not lora.get("target_modules") else 0,
-            transfer=(config.get("weight_transfer_config") or {}).get("backend"),
+            max_lora_rank=lora.get("max_lora_rank", 0) if takes_adapters and not lora.get("target_modules") else 0,
+            transfer_backend=(config.get("weight_transfer_config") or {}).get("backend"),
             has_open_routes=self._needs_key("/v1/models") and not self._needs_key("/weight_info"),
         )
 
-    def label(self) -> str:
+    def fetch_weight_version(self) -> str:
         """What the server calls the version of its weights: `default`, until a trainer sets it."""
         return str(self.call("GET", "/weight_info")["weight_version"])
 
-    def check(self, facts: Facts, site: Site) -> None:
+    def check_compatible(self, facts: ServerInfo, site: EngineContext) -> None:
         """Other differences in the model show in its log-probs, once it has the weights."""
-        ours, where = site.blueprint.config.get_text_config(), f"engine: the server at {self.url}"
+        ours, where = site.spec.config.get_text_config(), f"engine: the server at {self.url}"
         for key, theirs in facts.shape.items():
             if getattr(ours, key, theirs) != theirs:
                 raise InputError(
                     f"{where} holds {facts.model}, whose {key} is {theirs}. The run's model has {getattr(ours, key)}."
                 )
-        if facts.context < site.longest:
+        if facts.max_model_len < site.max_len:
             raise InputError(
-                f"{where} has a max_model_len of {facts.context}, but a prompt and its completion may take "
-                f"{site.longest}."
+                f"{where} has a max_model_len of {facts.max_model_len}, but a prompt and its completion may take "
+                f"{site.max_len}."
             )
         if facts.logprobs_mode not in (RAW, PROCESSED):
-            raise InputError(f"{where} reports {facts.logprobs_mode} in place of log-probs. {RESTART}")
+            raise InputError(f"{where} reports {facts.logprobs_mode} in place of log-probs. {RESTART_HINT}")
 
     def call(self, method: str, path: str, body: Any = None) -> Any:
         """The answer to a request that is safe to repeat, and so is retried through an outage."""
@@ -204,7 +209,7 @@ def is_address(text: str) -> bool:
     return "://" in text or text.rpartition(":")[2].rstrip("/").isdigit()
 
 
-def root_of(url: str) -> str:
+def parse_base_url(url: str) -> str:
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
         if (found := urlsplit(root)).scheme in ("http", "https") and found.hostname and found.port != 0:

@@ -18,7 +18,7 @@ _CONTROL = {
 _SECRETS = {"api_key": "COVEY_API_KEY", "hf_token": "HF_TOKEN"}
 
 
-def command(model: str, options: Mapping[str, Any]) -> list[str]:
+def build_command(model: str, options: Mapping[str, Any]) -> list[str]:
     """The command that serves `model`, with `options` as flags. It holds no secret."""
     for key, variable in _SECRETS.items():
         if options.get(key) not in (None, True, False):
@@ -38,7 +38,7 @@ def command(model: str, options: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def environment() -> dict[str, str]:
+def build_environment() -> dict[str, str]:
     """The server's environment, which opens the routes that take weights."""
     return ENVIRONMENT | dict(os.environ) | _CONTROL
 

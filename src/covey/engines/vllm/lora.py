@@ -6,7 +6,7 @@ model has another name for that layer or never calls it. So `sync: auto` goes by
 
 import re
 
-from covey.model.loading import Blueprint
+from covey.model.loading import ModelSpec
 from covey.model.weights import Weights
 
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -22,32 +22,32 @@ _PEFT_EXTRAS = (
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")  # others, such as PiSSA, also change the base
 
 
-def can_be_enabled(blueprint: Blueprint, rank: int) -> bool:
+def can_be_enabled(spec: ModelSpec, rank: int) -> bool:
     """Whether the installed vLLM can start on this model with LoRA enabled, for adapters of this rank."""
     from vllm.model_executor.models import ModelRegistry, supports_lora
 
     # An architecture that is not registered runs on its transformers backend, which supports LoRA.
-    registered = ModelRegistry.models.keys() & set(blueprint.config.architectures or ())
+    registered = ModelRegistry.models.keys() & set(spec.config.architectures or ())
     return rank <= RANKS[-1] and all(supports_lora(ModelRegistry.models[name].load_model_cls()) for name in registered)
 
 
-def is_known_to_work(blueprint: Blueprint, weights: Weights) -> bool:
+def is_known_to_work(spec: ModelSpec, weights: Weights) -> bool:
     """Whether the base's files and the adapter are known to give vLLM the trainer's policy."""
     return (
         why_not_applicable(weights) is None
-        and isinstance(blueprint.source, str)
-        and blueprint.config.model_type in MODEL_TYPES
+        and isinstance(spec.source, str)
+        and spec.config.model_type in MODEL_TYPES
         and all(map(_PROJECTION.fullmatch, _adapted_layers(weights)))
     )
 
 
 def why_not_applicable(weights: Weights) -> str | None:
     """Why vLLM cannot apply the run's adapter, whatever the model, if it cannot."""
-    if weights.adapted is None:
+    if weights.peft_model is None:
         return "the run trains no adapter"
     if weights.is_resized:
         return "the embeddings were resized"
-    config, model = weights.adapted.active_peft_config, weights.model
+    config, model = weights.peft_model.active_peft_config, weights.model
     if used := next((key for key in _PEFT_EXTRAS if getattr(config, key, None)), None):
         return f"the adapter has {used}"
     if config.r > RANKS[-1]:
@@ -63,10 +63,10 @@ def why_not_applicable(weights: Weights) -> str | None:
     return "the base is rounded by `quantize`" if weights.quantize else None
 
 
-def rank_of(weights: Weights) -> int:
+def adapter_rank(weights: Weights) -> int:
     """The rank of the run's adapter, which it must have."""
-    assert weights.adapted is not None
-    return int(weights.adapted.active_peft_config.r)
+    assert weights.peft_model is not None
+    return int(weights.peft_model.active_peft_config.r)
 
 
 def _adapted_layers(weights: Weights) -> list[str]:

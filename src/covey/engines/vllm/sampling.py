@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from covey.engines.base import Completion, LarkSampling, Request, Sampling
-from covey.engines.draft import Vocabulary
-from covey.engines.orders import Order
+from covey.engines.request_queue import PendingRequest
+from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError, SamplerError
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
@@ -25,7 +25,7 @@ class RequestError(SamplerError):
     """vLLM refused one request, or could not finish it. It can still answer others."""
 
 
-def fail_alone(order: Order, error: RequestError) -> None:
+def fail_alone(order: PendingRequest, error: RequestError) -> None:
     """Tells the order's caller that its request is at fault. Raises `error` for an order of a plain batch."""
     refusal = InputError(str(error))
     order.fail(refusal if order.can_fail_alone(refusal) else error)
@@ -40,7 +40,7 @@ def check_temperature(sampling: Sampling) -> None:
         )
 
 
-def best_mode(sampling: Sampling) -> str:
+def choose_logprobs_mode(sampling: Sampling) -> str:
     return RAW if sampling.temperature == 1 else PROCESSED
 
 
@@ -50,14 +50,14 @@ def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
         return "vLLM's log-probs are taken after a grammar has ruled tokens out"
     if 0 < sampling.temperature < _LOWEST_TEMPERATURE:
         return f"vLLM raises the temperature to {_LOWEST_TEMPERATURE}"
-    if (mode == RAW and sampling.temperature == 1) or (mode == PROCESSED and not sampling.distorts):
+    if (mode == RAW and sampling.temperature == 1) or (mode == PROCESSED and not sampling.alters_distribution):
         return None
     if mode == RAW:
         return f"vLLM's {RAW} ignore the temperature"
     return f"vLLM's {PROCESSED} are taken after top_k, top_p, min_p and repetition_penalty"
 
 
-def usual_gap(dtypes: set[torch.dtype], is_quantized: bool) -> float:
+def default_max_gap(dtypes: set[torch.dtype], is_quantized: bool) -> float:
     """Several times what rounding gives in the coarsest of these dtypes, and under what other weights give."""
     return 0.3 if is_quantized else 0.01 if dtypes == {torch.float32} else 0.15
 
@@ -82,10 +82,10 @@ class Translator:
             "stop": list(sampling.stop[:_MOST_STOP_STRINGS]),  # `completion` looks for the rest
             "skip_special_tokens": False,
             "ignore_eos": True,  # its idea of the end tokens may not be ours
-            "stop_token_ids": sorted(self.vocabulary.ends(sampling)),
+            "stop_token_ids": sorted(self.vocabulary.stop_tokens(sampling)),
             # Its n samples take consecutive seeds, so a group asked for at once draws as its members would alone.
             "seed": int(np.random.default_rng(request.key[:-1]).integers(2**62)) + request.key[-1],
-            "logprobs": request.alternatives,
+            "logprobs": request.top_logprobs,
         }
         if self.vocabulary.banned:
             fields["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
@@ -123,10 +123,10 @@ class Translator:
                 f"max_model_len to at least {len(prompt) + sampling.max_tokens}."
             )
         known = list(logprobs) if why_no_logprobs(self.mode, sampling) is None else [math.nan] * len(tokens)
-        text = self.vocabulary.completion(tokens, sampling)
+        text = self.vocabulary.decode_completion(tokens, sampling)
         likeliest = [
-            dict(nlargest(request.alternatives, each.items(), key=itemgetter(1)))
+            dict(nlargest(request.top_logprobs, each.items(), key=itemgetter(1)))
             for each in others
-            if request.alternatives
+            if request.top_logprobs
         ]
         return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, likeliest)

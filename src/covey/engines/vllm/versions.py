@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from covey.errors import InputError, first_line, suggest
-from covey.model.loading import Blueprint
+from covey.model.loading import ModelSpec
 
 # docs/engines.md says how each was checked. vLLM changes these interfaces in most releases, so check before widening.
 _OLDEST, _NEWEST = (0, 32), (0, 35)
@@ -25,16 +25,16 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 # On a CPU, vLLM crashes if it has to cut the prompt of a request that has a seed.
-ON_A_CPU = {"enable_chunked_prefill": False}
+CPU_OPTIONS = {"enable_chunked_prefill": False}
 
 
-def with_float32_head(options: dict[str, Any], blueprint: Blueprint, device: torch.device) -> dict[str, Any]:
+def with_float32_head(options: dict[str, Any], spec: ModelSpec, device: torch.device) -> dict[str, Any]:
     """`options`, with vLLM asked to compute logits in float32 as the trainer does, where it can.
 
     It cannot if the output layer is quantised, and off a GPU it would cast that whole layer for every token.
     """
     overrides = options.get("hf_overrides", {})
-    if device.type != "cuda" or blueprint.is_quantized or not isinstance(overrides, Mapping):
+    if device.type != "cuda" or spec.is_quantized or not isinstance(overrides, Mapping):
         return options
     return options | {"hf_overrides": {"head_dtype": "float32", **overrides}}
 
@@ -43,7 +43,7 @@ def is_supported(version: str) -> bool:
     return _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST
 
 
-def need_vllm(key: str) -> Any:
+def import_vllm(key: str) -> Any:
     """The package. Its version is read first, since importing another one could fail in any way."""
     try:
         version = metadata.version("vllm")
@@ -61,14 +61,14 @@ def need_vllm(key: str) -> Any:
 
 def engine_options() -> set[str]:
     """The names of the options that the installed vLLM's `LLM` takes."""
-    vllm = need_vllm("engine: vllm")
+    vllm = import_vllm("engine: vllm")
     own = inspect.signature(vllm.LLM.__init__).parameters.keys() - {"self", "kwargs"}
     return {field.name for field in dataclasses.fields(vllm.EngineArgs)} | own
 
 
-def accepted(options: Mapping[str, Any], more: frozenset[str] = frozenset()) -> tuple[dict[str, Any], list[str]]:
+def filter_options(options: Mapping[str, Any], more: frozenset[str] = frozenset()) -> tuple[dict[str, Any], list[str]]:
     """The options to hand to the installed vLLM, and a caution for each that is left out."""
-    vllm, known = need_vllm("engine: vllm"), engine_options() | more
+    vllm, known = import_vllm("engine: vllm"), engine_options() | more
     for key in options.keys() - known - _REMOVED:
         raise InputError(f"engine: vLLM {vllm.__version__} has no option '{key}'. {suggest(key, known)}")
     gone = [

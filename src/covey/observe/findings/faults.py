@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from covey.observe.findings.finding import Finding
+from covey.observe.findings.base import Finding
 from covey.records import EPISODE_KEY, Group, Metrics
 
 _FAULTS = {

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from covey.observe.findings.case import Case
-from covey.observe.findings.finding import Finding
+from covey.observe.findings.base import Finding, RunHistory
 
 _DROWNING = 10  # times the spread of another reward
 _PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
@@ -14,7 +13,7 @@ _TOO_HARD = (
 _RETURN_ZERO = "If a bad answer should count against the model, return 0 for it and not None."
 
 
-def no_signal(case: Case) -> Iterator[Finding]:
+def no_signal(case: RunHistory) -> Iterator[Finding]:
     """One step of ties is chance in a run that has had signal, so then a whole window is needed."""
     groups, solved, failed = map(case.total, ("groups", "tied_solved", "tied_failed"))
     is_tied = groups > 1 and solved + failed == groups and (case.is_full or not case.has_had_signal)
@@ -23,10 +22,12 @@ def no_signal(case: Case) -> Iterator[Finding]:
     setting, is_easy = case.setting, solved > failed
     evidence = (
         f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
-        f"going by a reward '{setting.deciding}' of at least {setting.solved_at:g}."
+        f"going by a reward '{setting.pass_reward}' of at least {setting.solved_at:g}."
     )
-    remedy = _TOO_EASY + _OTHER_DECIDES * (len(setting.weights) > 1) if is_easy else _TOO_HARD
-    if name := next((name for name, weight in setting.weights.items() if weight and case.passed_over(name)), None):
+    remedy = _TOO_EASY + _OTHER_DECIDES * (len(setting.reward_weights) > 1) if is_easy else _TOO_HARD
+    if name := next(
+        (name for name, weight in setting.reward_weights.items() if weight and case.passed_over(name)), None
+    ):
         evidence += (
             f" But '{name}' gave no score to {case.passed_over(name)} completion(s) beside those that it scored."
         )
@@ -40,16 +41,16 @@ def no_signal(case: Case) -> Iterator[Finding]:
     )
 
 
-def constant(case: Case) -> Iterator[Finding]:
+def constant(case: RunHistory) -> Iterator[Finding]:
     """One that has varied and then settles has been learnt."""
     setting = case.setting
     if not (setting.compares and case.is_full and case.has_had_signal):
         return
-    for name in (name for name, weight in setting.weights.items() if weight and name not in case.varied):
+    for name in (name for name, weight in setting.reward_weights.items() if weight and name not in case.varied):
         mean = case.mean(f"rewards/{name}/mean")
         if mean is not None and (mean or name not in _PENALTIES):
             yield Finding(
-                f"{'never_earned' if name == setting.deciding and not mean else 'constant'}/{name}",
+                f"{'never_earned' if name == setting.pass_reward and not mean else 'constant'}/{name}",
                 f"The reward '{name}' is constant, so it teaches nothing.",
                 f"It has not differed within any group in {len(case.steps)} steps; its mean is {mean:.3g}.",
                 "Unless it is a guard that is always met, check it on these examples, or give it partial credit.",
@@ -57,9 +58,9 @@ def constant(case: Case) -> Iterator[Finding]:
             )
 
 
-def missing(case: Case) -> Iterator[Finding]:
+def missing(case: RunHistory) -> Iterator[Finding]:
     """Several rewards may each apply to their own share of the rows."""
-    names = [name for name, weight in case.setting.weights.items() if weight]
+    names = [name for name, weight in case.setting.reward_weights.items() if weight]
     shares = {name: sum(batch.missing[name] for batch in case.batches) / case.total("completions") for name in names}
     partly = [share for share in shares.values() if 0 < share < 1]
     are_shared_out = sum(1 - share for share in partly) > 0.9 and len(partly) > 1
@@ -75,10 +76,10 @@ def missing(case: Case) -> Iterator[Finding]:
             )
 
 
-def drowning(case: Case) -> Iterator[Finding]:
-    if not (case.is_full and case.setting.compares) or case.setting.scales_apart:
+def drowning(case: RunHistory) -> Iterator[Finding]:
+    if not (case.is_full and case.setting.compares) or case.setting.scales_each_reward:
         return
-    weights, groups = case.setting.weights, case.total("groups")
+    weights, groups = case.setting.reward_weights, case.total("groups")
     # A reward that differs only now and then is judged by the steps in which it does.
     spreads = {
         name: abs(weights[name]) * max(batch.spreads[name] / batch.groups for batch in case.batches) for name in weights

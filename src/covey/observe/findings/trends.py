@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from covey.observe.findings.case import Case
-from covey.observe.findings.finding import Finding
-from covey.rewards.replies import reply_of
+from covey.observe.findings.base import Finding, RunHistory
+from covey.rewards.replies import last_reply
 
 _CLIPPED = "completions/clipped_ratio"
 _FAR = 0.5  # nats of KL a token
@@ -17,7 +16,7 @@ _SLOWEST = {
 _SECONDS_THAT_MATTER = 0.5  # of a step
 
 
-def unclosed_reasoning(case: Case) -> Iterator[Finding]:
+def unclosed_reasoning(case: RunHistory) -> Iterator[Finding]:
     """Told without waiting for a window, since such a run learns little from its first step on."""
     if case.unclosed <= 0.5:
         return
@@ -30,12 +29,12 @@ def unclosed_reasoning(case: Case) -> Iterator[Finding]:
         evidence,
         "Raise sampling.max_tokens (for episodes also limits.tokens), set sampling.thinking_budget to close the "
         "reasoning in time, or switch thinking off with data.template_args, as in {enable_thinking: false}.",
-        case.examples(lambda each: not reply_of(each).is_closed),
+        case.examples(lambda each: not last_reply(each).is_closed),
     )
 
 
-def cut_off(case: Case) -> Iterator[Finding]:
-    if case.is_full and case.setting.means_to_stop and (share := case.mean(_CLIPPED) or 0) > 0.5:
+def cut_off(case: RunHistory) -> Iterator[Finding]:
+    if case.is_full and case.setting.stops_at_eos and (share := case.mean(_CLIPPED) or 0) > 0.5:
         yield Finding(
             "cut_off",
             "Most completions are cut off.",
@@ -45,7 +44,7 @@ def cut_off(case: Case) -> Iterator[Finding]:
         )
 
 
-def entropy_collapse(case: Case) -> Iterator[Finding]:
+def entropy_collapse(case: RunHistory) -> Iterator[Finding]:
     """A model that has solved its task is right to be sure."""
     if not (case.is_full and case.setting.compares and (change := case.change("entropy"))):
         return
@@ -60,7 +59,7 @@ def entropy_collapse(case: Case) -> Iterator[Finding]:
         )
 
 
-def length_runaway(case: Case) -> Iterator[Finding]:
+def length_runaway(case: RunHistory) -> Iterator[Finding]:
     """Longer answers that earn more, and still end, are what reasoning looks like."""
     length, clipped, reward = map(case.change, ("completions/mean_length", _CLIPPED, "reward"))
     if not (length and clipped and length[1] >= 2 * length[0]):
@@ -75,8 +74,8 @@ def length_runaway(case: Case) -> Iterator[Finding]:
         )
 
 
-def kl_runaway(case: Case) -> Iterator[Finding]:
-    tokens = (case.mean("completions/mean_length") or 1) if case.setting.kl_per_row else 1
+def kl_runaway(case: RunHistory) -> Iterator[Finding]:
+    tokens = (case.mean("completions/mean_length") or 1) if case.setting.kl_per_sequence else 1
     if case.is_full and (kl := (case.mean("kl") or 0) / tokens) > _FAR:
         yield Finding(
             "kl",
@@ -87,7 +86,7 @@ def kl_runaway(case: Case) -> Iterator[Finding]:
         )
 
 
-def overfitting(case: Case) -> Iterator[Finding]:
+def overfitting(case: RunHistory) -> Iterator[Finding]:
     """Each change must be over twice its standard error."""
     if len(case.evaluations) < 2 or not case.is_full or case.evaluations[-1][1] != len(case.steps):
         return
@@ -95,7 +94,9 @@ def overfitting(case: Case) -> Iterator[Finding]:
     before, after = case.mean("reward", then), case.mean("reward")
     if before is None or after is None:
         return
-    held_out_error = math.hypot(best["eval_reward_std"], now["eval_reward_std"]) / math.sqrt(case.setting.held_out)
+    held_out_error = math.hypot(best["eval_reward_std"], now["eval_reward_std"]) / math.sqrt(
+        case.setting.eval_completions
+    )
     error = math.hypot(case.mean("reward_std", then) or 0, case.mean("reward_std") or 0) / math.sqrt(
         case.total("groups")
     )
@@ -110,7 +111,7 @@ def overfitting(case: Case) -> Iterator[Finding]:
         )
 
 
-def disagreement(case: Case) -> Iterator[Finding]:
+def disagreement(case: RunHistory) -> Iterator[Finding]:
     line, usual = case.steps[-1], case.setting.usual_gap
     gap = line.get("sync_gap" if line.get("lag") else "sampler_gap", 0)
     if usual is not None and gap > usual:
@@ -122,7 +123,7 @@ def disagreement(case: Case) -> Iterator[Finding]:
         )
 
 
-def slow_phase(case: Case) -> Iterator[Finding]:
+def slow_phase(case: RunHistory) -> Iterator[Finding]:
     """A step that had nothing to train on, or was sampled by the user's own loop, says nothing of this."""
     lines = case.steps[-case.window :]
     if not case.is_full or not all(

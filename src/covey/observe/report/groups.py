@@ -7,10 +7,10 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
-from covey.errors import inert
+from covey.errors import printable
 from covey.observe import logs
 from covey.observe.report.curves import rounded
-from covey.observe.report.turns import Turn, text_of, turns_of
+from covey.observe.text import Turn, text_of, turns_of
 
 _STEP_CHARACTERS = 60_000  # a step takes no further group once it has this much
 _MEMBERS = 16
@@ -37,7 +37,7 @@ def shortened(text: str, limit: int = _CHARACTERS) -> str:
     """Keeps both ends: the answer is usually last."""
     if len(text) > limit + 40:
         text = f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters left out …]\n{text[-limit // 2 :]}"
-    return inert(text)
+    return printable(text)
 
 
 def _step(step: int, lines: Iterator[logs.Line]) -> dict[str, Any]:

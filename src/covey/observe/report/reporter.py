@@ -1,17 +1,20 @@
 """Writing the report: during a run, and on request."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from covey.errors import InputError, first_line
 from covey.observe.folder import REPORT
+from covey.observe.observers import Observer
 from covey.observe.report import page
 from covey.observe.report.contents import contents
-from covey.observe.watch import Observer
 from covey.records import Group, Metrics
 from covey.relocation import MARKER
+
+logger = logging.getLogger(__name__)
 
 _LEAST_WAIT = 5.0
 _WAIT_PER_COST = 200  # half a percent of the run, which leaves room for the last refresh
@@ -20,19 +23,19 @@ _WAIT_PER_COST = 200  # half a percent of the run, which leaves room for the las
 class Reporter(Observer):
     """Keeps a run's report fresh. It reads the folder, so it goes after the observers that write there."""
 
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._warn = path, warn
+    def __init__(self, path: Path) -> None:
+        self._path = path
         self._due = 0.0
         self._is_failing = False
 
-    def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
+    def on_start(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
         self._due = monotonic() + _LEAST_WAIT
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         if monotonic() >= self._due:
             self._refresh(is_running=True)
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         self._refresh(is_running=False)
 
     def _refresh(self, is_running: bool) -> None:
@@ -42,7 +45,9 @@ class Reporter(Observer):
             self._is_failing = False
         except Exception as error:  # no report is worth a run
             if not self._is_failing:
-                self._warn(f"{self._path / REPORT} was not written, which does not affect the run: {first_line(error)}")
+                logger.warning(
+                    f"{self._path / REPORT} was not written, which does not affect the run: {first_line(error)}"
+                )
             self._is_failing = True
         now = monotonic()
         self._due = now + max(_LEAST_WAIT, _WAIT_PER_COST * (now - started))

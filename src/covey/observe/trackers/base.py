@@ -1,20 +1,23 @@
 """What all experiment trackers share: their settings, their tables of completions, and failing without harm."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from covey.errors import InputError, first_line, inert
-from covey.observe.report.turns import turns_of
-from covey.observe.watch import Observer
+from covey.errors import InputError, first_line, printable
+from covey.observe.observers import Observer
+from covey.observe.text import turns_of
 from covey.parts import Count
 from covey.records import Group, Message, Metrics, Trajectory
 from covey.redaction import redacted
-from covey.rewards.replies import reply_of, split_messages
+from covey.rewards.replies import last_reply, split_messages
+
+logger = logging.getLogger(__name__)
 
 Table = list[dict[str, Any]]  # a row per completion
 
@@ -40,7 +43,7 @@ class Tracker(ABC):
             key = "unique_prompts" if self.unique_prompts else "completions_every"
             raise InputError(f"{key} acts on the table of completions. Set `completions: true`, or leave it out.")
 
-    def obstacle(self, environment: Mapping[str, str]) -> str | None:
+    def why_unavailable(self, environment: Mapping[str, str]) -> str | None:
         """Why it cannot run here, with the remedy. Imports nothing and contacts nobody."""
         if find_spec(self.package) is None:
             return f"{self.package} is not installed: pip install {self.package}"
@@ -64,25 +67,25 @@ class Tracker(ABC):
         return [{"step": step} | _row(group, trajectory) for group, trajectory in shown]
 
 
-class Tracking(Observer):
+class TrackerObserver(Observer):
     """Feeds one tracker. The run's folder has everything too, so no failure here is worth a run."""
 
-    def __init__(self, tracker: Tracker, out: Path, warn: Callable[[str], None]) -> None:
-        self._tracker, self._out, self._warn = tracker, out, warn
+    def __init__(self, tracker: Tracker, out: Path) -> None:
+        self._tracker, self._out = tracker, out
         self._writer: Writer | None = None
         self._held_out: Sequence[Group] = ()
         self._failures = 0
 
-    def began(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
+    def on_start(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
         with self._harmless("could not start", "The run goes on without it."):
             if caution := self._tracker.caution():
-                self._warn(caution)
+                logger.warning(caution)
             self._writer = self._tracker.open(self._out, done, redacted(settings))
 
-    def evaluated(self, step: int, groups: Sequence[Group]) -> None:
+    def on_eval(self, step: int, groups: Sequence[Group]) -> None:
         self._held_out = groups
 
-    def recorded(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         tracker, held_out, self._held_out = self._tracker, self._held_out, ()
         if self._writer is None or self._failures == _PATIENCE:
             return
@@ -94,7 +97,7 @@ class Tracking(Observer):
             self._writer.write(step, metrics, tables)
             self._failures = 0
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
             with self._harmless("could not finish", "It may lack the last steps."):
@@ -105,7 +108,7 @@ class Tracking(Observer):
         try:
             yield
         except Exception as error:
-            self._warn(f"{self._tracker.package} {what}: {first_line(error).rstrip('.')}. {outlook}")
+            logger.warning(f"{self._tracker.package} {what}: {first_line(error).rstrip('.')}. {outlook}")
 
 
 def _row(group: Group, trajectory: Trajectory) -> dict[str, Any]:
@@ -114,10 +117,14 @@ def _row(group: Group, trajectory: Trajectory) -> dict[str, Any]:
         prompt, completion = group.prompt.row["prompt"], trajectory.completion
     else:
         prompt, completion = trajectory.messages[:opening], _text(split_messages(trajectory)[opening:])
-    reply = reply_of(trajectory)
-    apart = {} if reply.reasoning is None else {"reasoning": inert(reply.reasoning), "final_text": inert(reply.text)}
+    reply = last_reply(trajectory)
+    apart = (
+        {}
+        if reply.reasoning is None
+        else {"reasoning": printable(reply.reasoning), "final_text": printable(reply.text)}
+    )
     return (
-        {"prompt": inert(_text(prompt)), "completion": inert(completion)}
+        {"prompt": printable(_text(prompt)), "completion": printable(completion)}
         | apart
         | {f"rewards/{name}": value for name, value in trajectory.rewards.items()}
         | {"advantage": trajectory.advantage, "finish": trajectory.finish}

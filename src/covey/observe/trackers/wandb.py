@@ -30,8 +30,8 @@ class Wandb(Tracker):
 
     package: ClassVar = "wandb"
 
-    def obstacle(self, environment: Mapping[str, str]) -> str | None:
-        if missing := super().obstacle(environment):
+    def why_unavailable(self, environment: Mapping[str, str]) -> str | None:
+        if missing := super().why_unavailable(environment):
             return missing
         chosen = _own_settings(environment)
         is_local = self.offline or chosen.get("mode") in ("offline", "dryrun", "disabled")

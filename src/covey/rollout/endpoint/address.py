@@ -8,7 +8,7 @@ from typing import Annotated
 from annotated_types import Le
 
 from covey.errors import InputError
-from covey.parts import Whole
+from covey.parts import CountOrZero
 
 KEY_VARIABLE = "COVEY_API_KEY"
 
@@ -16,7 +16,7 @@ KEY_VARIABLE = "COVEY_API_KEY"
 @dataclass(frozen=True)
 class Address:
     host: str = "127.0.0.1"
-    port: Annotated[Whole, Le(65535)] = 0  # 0: a free one
+    port: Annotated[CountOrZero, Le(65535)] = 0  # 0: a free one
 
     def check_key(self) -> None:
         """For an address that outlives episodes, each of which has a key of its own."""

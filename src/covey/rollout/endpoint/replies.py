@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from covey.errors import InputError
-from covey.rollout.chat.conversation import Desk
-from covey.rollout.chat.question import Question, Turn
+from covey.rollout.conversation.base import ChatContext
+from covey.rollout.conversation.request import ChatRequest, Turn
 from covey.rollout.endpoint.requests import Asked
 
 Json = dict[str, Any]
@@ -18,20 +18,20 @@ Json = dict[str, Any]
 class Writer:
     """Writes the response to one request, whole or as a stream."""
 
-    def __init__(self, desk: Desk, asked: Asked, question: Question) -> None:
-        self._desk, self._asked, self._question = desk, asked, question
+    def __init__(self, chat_context: ChatContext, asked: Asked, question: ChatRequest) -> None:
+        self._desk, self._asked, self._question = chat_context, asked, question
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
-        self._head["model"] = asked.model or desk.name
+        self._head["model"] = asked.model or chat_context.model_name
         self._prompt: tuple[int, ...] = ()
         self._drawn: list[list[int]] = [[] for _ in range(question.n)]
         self._parsed = [0] * question.n  # how many of each choice's tokens have been looked at
         self._sent = [{"reasoning_content": "", "content": ""} for _ in range(question.n)]
 
-    def begin(self, question: Question, prompt: tuple[int, ...]) -> None:
+    def on_start(self, question: ChatRequest, prompt: tuple[int, ...]) -> None:
         """Notes what the replies follow, which decides whether they start inside the reasoning."""
         self._question, self._prompt = question, prompt
 
-    def drew(self, choice: int, token: int) -> None:
+    def on_token(self, choice: int, token: int) -> None:
         """Notes a choice's next token, for the stream."""
         self._drawn[choice].append(token)
 
@@ -43,13 +43,13 @@ class Writer:
         return (self._chunk(at, {"role": "assistant", "content": ""}) for at in range(self._question.n))
 
     def new_chunks(self) -> Iterator[Json]:
-        question, parser = self._question, self._desk.template.replies
-        tools = question.tools if question.reads_calls else ()
+        question, parser = self._question, self._desk.template.parser
+        tools = question.tools if question.may_call_tools else ()
         for at, tokens in enumerate(map(list, self._drawn)):
             if len(tokens) == self._parsed[at]:
                 continue
             self._parsed[at], sent = len(tokens), self._sent[at]
-            reasoning, text = parser.settled(self._prompt, tokens, question.sampling.stop, tools)
+            reasoning, text = parser.parse_partial(self._prompt, tokens, question.sampling.stop, tools)
             for key, settled in (("reasoning_content", reasoning), ("content", text)):
                 if settled != sent[key] and settled.startswith(sent[key]):
                     yield self._chunk(at, {key: settled.removeprefix(sent[key])})
@@ -78,7 +78,7 @@ class Writer:
         if self._asked.logprobs:
             if any(map(math.isnan, completion.logprobs)):
                 raise InputError("With these sampling settings, the engine has no log-probs to give.")
-            others = completion.alternatives or [{}] * len(completion.tokens)
+            others = completion.top_logprobs or [{}] * len(completion.tokens)
             entries = [
                 self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in rivals.items()]}
                 for token, logprob, rivals in zip(completion.tokens, completion.logprobs, others, strict=True)
@@ -87,11 +87,11 @@ class Writer:
         if self._asked.return_token_ids:
             ending |= {"prompt_token_ids": turn.context, "token_ids": completion.tokens}
             ending |= {"forced_tokens": sorted(completion.forced)}
-            ending |= {"temperature": turn.question.sampling.temperature, "weight_version": completion.version}
+            ending |= {"temperature": turn.request.sampling.temperature, "weight_version": completion.version}
         return ending
 
     def _entry(self, token: int, logprob: float) -> Json:
-        text = self._desk.vocabulary.text([token], special=True)
+        text = self._desk.vocabulary.decode([token], special=True)
         name = f"token_id:{token}" if self._asked.return_tokens_as_token_ids else text
         return {
             "token": name,

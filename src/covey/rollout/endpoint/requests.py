@@ -7,13 +7,13 @@ from annotated_types import Le
 from pydantic_core import from_json
 
 from covey import parts
-from covey.data.notices import notify
-from covey.data.started import CONTINUE
-from covey.data.template import Template
-from covey.errors import InputError, brief
-from covey.parts import Count, Whole
-from covey.rollout.chat.conversation import Desk
-from covey.rollout.chat.question import Question, question_of
+from covey.chat.started import CONTINUE
+from covey.chat.template import Template
+from covey.errors import InputError, short_repr
+from covey.notices import warn_once
+from covey.parts import Count, CountOrZero
+from covey.rollout.conversation.base import ChatContext
+from covey.rollout.conversation.request import ChatRequest, build_chat_request
 
 _SAMPLING = (
     "max_tokens",
@@ -50,14 +50,14 @@ class Asked:
     n: Annotated[Count, Le(128)] = 1
     seed: int | None = None
     logprobs: bool | None = None
-    top_logprobs: Annotated[Whole, Le(20)] = 0
+    top_logprobs: Annotated[CountOrZero, Le(20)] = 0
     stream: bool = False
     stream_options: dict[str, bool] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
 
-def read(body: bytes, desk: Desk, defaults: dict[str, Any]) -> tuple[Asked, Question]:
+def read(body: bytes, chat_context: ChatContext, defaults: dict[str, Any]) -> tuple[Asked, ChatRequest]:
     try:  # unlike `json`, this refuses lone surrogates, and nesting that later code could not recurse through
         given = from_json(body.decode("utf-8-sig"), cache_strings=False)
     except ValueError as error:
@@ -77,7 +77,9 @@ def read(body: bytes, desk: Desk, defaults: dict[str, Any]) -> tuple[Asked, Ques
         given |= {"top_p": 1.0, "temperature": 0.0}
     sampling = {key: given.pop(key) for key in _SAMPLING if key in given}
     asked = parts.build(Asked, given)
-    question = question_of(desk.sampling, asked.messages, asked.tools, sampling | _format(asked.response_format))
+    question = build_chat_request(
+        chat_context.sampling, asked.messages, asked.tools, sampling | _format(asked.response_format)
+    )
     if len(stops := question.sampling.stop) > _MOST_STOPS or max(map(len, stops), default=0) > _LONGEST_STOP:
         raise InputError(f"stop takes up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters.")
     if asked.top_logprobs and not asked.logprobs:
@@ -86,21 +88,21 @@ def read(body: bytes, desk: Desk, defaults: dict[str, Any]) -> tuple[Asked, Ques
         question,
         tool_choice=_choice(asked.tool_choice, question),
         one_call=not asked.parallel_tool_calls,
-        template_args=_template_args(asked, question, desk.template),
+        template_args=_template_args(asked, question, chat_context.template),
         n=asked.n,
-        alternatives=asked.top_logprobs,
+        top_logprobs=asked.top_logprobs,
         seed=asked.seed,
     )
 
 
-def _template_args(asked: Asked, question: Question, template: Template) -> dict[str, Any]:
+def _template_args(asked: Asked, question: ChatRequest, template: Template) -> dict[str, Any]:
     """The variables for the chat template. Those that it does not read are logged, and left out."""
     given: dict[str, Any] = {"reasoning_effort": asked.reasoning_effort, "verbosity": asked.verbosity}
-    if asked.reasoning_effort == "none" and (switch := template.replies.format.switch):
+    if asked.reasoning_effort == "none" and (switch := template.parser.format.switch):
         given |= {"reasoning_effort": None, switch: False}
     given = {name: value for name, value in given.items() if value is not None} | (asked.chat_template_kwargs or {})
-    if unread := sorted(template.idle_switches({"chat_template_kwargs": dict.fromkeys(given, False)})):
-        notify(f"a request sets {brief(unread)}, to no effect: the model's chat template does not read that.")
+    if unread := sorted(template.unused_switches({"chat_template_kwargs": dict.fromkeys(given, False)})):
+        warn_once(f"a request sets {short_repr(unread)}, to no effect: the model's chat template does not read that.")
     if asked.continue_final_message:
         if question.messages[-1]["role"] != "assistant":
             raise InputError("continue_final_message needs a last message of the assistant's.")
@@ -118,10 +120,12 @@ def _format(given: Any) -> dict[str, Any]:
             return {"regex": None, "json_schema": {"type": "object"}}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:  # never text, which could name a file
             return {"regex": None, "json_schema": {"schema": schema}}
-    raise InputError(f"response_format must be text, json_object, or json_schema with a schema, not {brief(given)}.")
+    raise InputError(
+        f"response_format must be text, json_object, or json_schema with a schema, not {short_repr(given)}."
+    )
 
 
-def _choice(given: Any, question: Question) -> str:
+def _choice(given: Any, question: ChatRequest) -> str:
     names = [tool["function"]["name"] for tool in question.tools]
     match given:
         case "auto" | "none":
@@ -130,4 +134,6 @@ def _choice(given: Any, question: Question) -> str:
             return "required"
         case {"function": {"name": name}} if name in names:
             return f"={name}"
-    raise InputError(f"tool_choice must be auto, none, or with `tools` required or one of them, not {brief(given)}.")
+    raise InputError(
+        f"tool_choice must be auto, none, or with `tools` required or one of them, not {short_repr(given)}."
+    )

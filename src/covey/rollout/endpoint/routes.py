@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from covey.errors import InputError, LimitReached, SamplerError, brief, first_line
-from covey.rollout.chat.conversation import Conversation
-from covey.rollout.chat.question import Turn
+from covey.errors import InputError, LimitReached, SamplerError, first_line, short_repr
+from covey.rollout.conversation.base import Conversation
+from covey.rollout.conversation.request import Turn
 from covey.rollout.endpoint import replies, requests
 from covey.rollout.endpoint.address import is_loopback
 
@@ -28,19 +28,21 @@ _CHUNK_SECONDS = 0.03
 
 def application(endpoint: "Endpoint") -> Starlette:
     async def models(request: Request) -> Response:
-        name = _conversation(endpoint, request).desk.name
+        name = _conversation(endpoint, request).chat_context.model_name
         return _json({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "covey"}]})
 
     async def chat(request: Request) -> Response:
         # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
         conversation = _conversation(endpoint, request)
         asked, question = await asyncio.to_thread(
-            requests.read, await _body(request), conversation.desk, endpoint.defaults
+            requests.read, await _body(request), conversation.chat_context, endpoint.defaults
         )
         if not endpoint.serves(conversation, asked.model):
-            raise HTTPException(404, f"There is no model {brief(asked.model)}. Ask for '{conversation.desk.name}'.")
-        writer = replies.Writer(conversation.desk, asked, question)
-        future = await asyncio.to_thread(conversation.ask, question, writer if asked.stream else None)
+            raise HTTPException(
+                404, f"There is no model {short_repr(asked.model)}. Ask for '{conversation.chat_context.model_name}'."
+            )
+        writer = replies.Writer(conversation.chat_context, asked, question)
+        future = await asyncio.to_thread(conversation.submit, question, writer if asked.stream else None)
         if asked.stream:
             return StreamingResponse(_events(writer, future), media_type="text/event-stream")
         answer = asyncio.wrap_future(future)

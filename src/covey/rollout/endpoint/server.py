@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from covey.errors import InputError
-from covey.rollout.chat.conversation import Conversation
+from covey.rollout.conversation.base import Conversation
 from covey.rollout.endpoint.address import Address, api_key
 
 _BACKLOG = 4096
@@ -29,17 +29,21 @@ class Endpoint:
         self._lock, self._root = threading.Lock(), ""
         self._stop: Callable[[], None] = lambda: None
 
-    def admit(self, conversation: Conversation) -> str:
+    def register(self, conversation: Conversation) -> str:
         self._keys[conversation] = key = secrets.token_urlsafe(18)
         self.episodes[key] = conversation
         return key
 
-    def dismiss(self, conversation: Conversation) -> None:
+    def unregister(self, conversation: Conversation) -> None:
         self.episodes.pop(self._keys.pop(conversation, ""), None)
 
     def serves(self, conversation: Conversation, model: str | None) -> bool:
         """An episode's address names its model, so an agent may keep whatever name it has always sent."""
-        return conversation is not self.shared or model in (None, conversation.desk.name) or self.is_name(model or "")
+        return (
+            conversation is not self.shared
+            or model in (None, conversation.chat_context.model_name)
+            or self.is_name(model or "")
+        )
 
     def url(self, key: str | None = None) -> str:
         with self._lock:

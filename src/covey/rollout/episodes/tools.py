@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from covey import plugins
-from covey.errors import InputError, brief, first_line
-from covey.plugins import name_of
+from covey.chat.tool_schemas import tool_schema, validate_arguments
+from covey.errors import InputError, first_line, short_repr
+from covey.plugins import callable_name
 from covey.records import Message, Row
-from covey.rollout.chat.conversation import MOST_CHARACTERS
-from covey.rollout.chat.question import messages_of
-from covey.rollout.chat.signatures import checked, described
-from covey.rollout.episodes.script import Scene, Script
+from covey.rollout.conversation.base import MAX_CHARS_PER_TOKEN
+from covey.rollout.conversation.request import parse_messages
+from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn
 from covey.rollout.policy import answer
 
 
-class Toolbox(Script):
+class ToolLoop(EpisodeFn):
     def __init__(self, tools: Sequence[Any]) -> None:
-        self.weights, self.code = {}, [plugins.function(tool, "tools") for tool in tools]
-        self._functions = {name_of(function): function for function in self.code}
+        self.reward_weights, self.code = {}, [plugins.load_callable(tool, "tools") for tool in tools]
+        self._functions = {callable_name(function): function for function in self.code}
         if len(self._functions) < len(tools):
             raise InputError("tools: two have the same name, so the model could not tell them apart.")
-        self.schemas = list(map(described, self.code))
+        self.schemas = list(map(tool_schema, self.code))
 
     def check(self, row: Row) -> None:
         if (row.get("tools") or []) != self.schemas:
@@ -29,11 +29,11 @@ class Toolbox(Script):
                 "the row has `tools` of its own, which could not be run. Rename that column with `columns`."
             )
 
-    async def play(self, scene: Scene) -> None:
-        scene.recording.messages = messages_of(scene.row["prompt"])
+    async def run(self, scene: EpisodeContext) -> None:
+        scene.recording.messages = parse_messages(scene.row["prompt"])
         await self.reply(scene, scene.recording.messages)
 
-    async def reply(self, scene: Scene, messages: list[Message]) -> str:
+    async def reply(self, scene: EpisodeContext, messages: list[Message]) -> str:
         """Adds turns, and the results of their calls, until one calls nothing. Gives that turn's final text."""
         while True:
             turn = await answer(scene.recording, messages, self.schemas, {})
@@ -46,14 +46,18 @@ class Toolbox(Script):
                 name, result = call["function"]["name"], await self._result(scene, **call["function"])
                 messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result})
 
-    async def _result(self, scene: Scene, name: str, arguments: dict[str, Any]) -> str:
+    async def _result(self, scene: EpisodeContext, name: str, arguments: dict[str, Any]) -> str:
         try:
             if name not in self._functions:
-                raise LookupError(f"there is no tool {brief(name)}. Use one of: {', '.join(self._functions)}")
-            result = await scene.sideline.call(self._functions[name], **checked(self._functions[name], arguments))
+                raise LookupError(f"there is no tool {short_repr(name)}. Use one of: {', '.join(self._functions)}")
+            result = await scene.sideline.call(
+                self._functions[name], **validate_arguments(self._functions[name], arguments)
+            )
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:  # the model's arguments may be the cause
             scene.recording.counts["tool_failures"] += 1
             text = f"Error: {first_line(error)}"
-        most = MOST_CHARACTERS * scene.recording.desk.context + 1  # still too long to be read, but not logged whole
+        most = (
+            MAX_CHARS_PER_TOKEN * scene.recording.chat_context.max_model_len + 1
+        )  # still too long to be read, but not logged whole
         return text[:most].encode(errors="replace").decode()

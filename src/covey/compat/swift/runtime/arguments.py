@@ -7,10 +7,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from covey.data.messages import text_of
+from covey.chat.messages import content_text
 from covey.errors import InputError, suggest
 from covey.records import Prompt, Row, Trajectory
-from covey.rewards.replies import carrying, messages_carrying_replies, reply_of
+from covey.rewards.replies import attach_reply, last_reply, messages_carrying_replies
 from covey.rewards.scorer import BATCH_NAMES, Scorer, scorer_of
 
 _GIVEN = (
@@ -47,7 +47,7 @@ def _gather(attempts: Sequence[tuple[Prompt, Trajectory]], step: int, steps: int
     rows = [each[-1] for each in samples]
     names = dict.fromkeys(name for row in rows for name in row)
     keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
-    keywords["completions"] = [carrying(text_of(each.completion), reply_of(each)) for _, each in attempts]
+    keywords["completions"] = [attach_reply(content_text(each.completion), last_reply(each)) for _, each in attempts]
     keywords["trainer_state"] = SimpleNamespace(global_step=max(step - 1, 0), max_steps=steps)
     if any(trajectory.notes for _, trajectory in attempts):
         keywords["trajectory_inputs"] = {each[-1]["request_id"]: each for each in samples}

@@ -15,14 +15,14 @@ from covey.compat.swift.runtime.session import Session
 from covey.engines.base import Sampling
 from covey.errors import InputError, LimitReached
 from covey.records import Row
-from covey.rollout.chat.question import messages_of
-from covey.rollout.episodes.script import Player
-from covey.rollout.policy import Policy, recording_of
+from covey.rollout.conversation.request import parse_messages
+from covey.rollout.episodes.episode_fn import CheckedEpisode
+from covey.rollout.policy import Policy, get_recording
 
 _OWN_FIELDS = ("images", "tools", "objects", "chat_template_kwargs")  # of a request
 
 
-class Scheduler(Player):
+class Scheduler(CheckedEpisode):
     def __init__(
         self,
         key: str,
@@ -59,16 +59,16 @@ class Scheduler(Player):
                 raise InputError(f"{type(self._scheduler).__name__} reads the column '{name}'. {remedy}.")
 
     async def __call__(self, row: Row, policy: Policy) -> float | None:
-        recording, uuid = recording_of(policy), uuid4().hex
+        recording, uuid = get_recording(policy), uuid4().hex
         request = RolloutInferRequest(
-            messages_of(row["prompt"]) if row["prompt"] else [],
+            parse_messages(row["prompt"]) if row["prompt"] else [],
             **{name: row[name] for name in _OWN_FIELDS if row.get(name)},
             data_dict=self._columns(row),
             uuid=uuid,
         )
         SESSION.set(session := Session(recording, self._last_round))
         try:
-            outputs = outputs_in(await self._scheduler.run(request, _config(recording.desk.sampling)))
+            outputs = outputs_in(await self._scheduler.run(request, _config(recording.chat_context.sampling)))
         except (LimitReached, asyncio.CancelledError):
             session.record(session.so_far(), uuid)
             policy.reward = session.infos.get("total_reward")

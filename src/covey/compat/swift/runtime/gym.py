@@ -5,11 +5,11 @@ import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
+from covey.chat.messages import parse_cell
 from covey.compat.swift.runtime.multi_turn import Choice, MultiTurnScheduler
 from covey.compat.swift.runtime.orms import MathAccuracy
 from covey.compat.swift.runtime.protocol import Messages, RolloutInferRequest
 from covey.compat.swift.runtime.tips import RECHECK
-from covey.data.messages import structured
 from covey.errors import InputError, suggest
 
 _MATH_SYSTEM = (
@@ -139,7 +139,7 @@ class GYMScheduler(MultiTurnScheduler):
 
 def config_in(columns: dict[str, Any], name: str) -> dict[str, Any]:
     """A table gives each row the keys of all the others, as nulls."""
-    return {key: value for key, value in structured(columns.get(name) or {}, name, dict).items() if value is not None}
+    return {key: value for key, value in parse_cell(columns.get(name) or {}, name, dict).items() if value is not None}
 
 
 def _named(registry: dict[str, Any], title: str, name: str) -> Any:

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from covey import parts
+from covey.chat import template as rendering
+from covey.chat.messages import content_text, parse_messages
 from covey.compat.swift.runtime.protocol import (
     ChatCompletionResponse,
     ChatCompletionResponseChoice,
@@ -14,13 +16,11 @@ from covey.compat.swift.runtime.protocol import (
     RequestConfig,
     fields_of,
 )
-from covey.data import template as rendering
-from covey.data.messages import conversation, text_of
 from covey.errors import InputError
 
 if TYPE_CHECKING:
     from covey.engines.base import Engine, Sampling
-    from covey.model.loading import Blueprint
+    from covey.model.loading import ModelSpec
     from covey.rewards.classifier import Classifier
 
 _LONGEST_REPLY = 2048  # where a plugin sets no max_tokens
@@ -33,15 +33,15 @@ class Template:
 
     def encode(self, inputs: InferRequest | dict[str, Any]) -> dict[str, Any]:
         """A conversation that the assistant has closed is encoded as it stands; any other, for the next reply."""
-        messages = [m | {"content": text_of(m["content"])} for m in conversation(fields_of(inputs)["messages"])]
+        messages = [m | {"content": content_text(m["content"])} for m in parse_messages(fields_of(inputs)["messages"])]
         if messages[-1]["role"] != "assistant":
             return {"input_ids": list(self._template.encode({"prompt": messages}))}
         escaped = self._template.controls.escape_messages(messages)
         if self.tokenizer.chat_template:
-            ids = self._template.ids(self.tokenizer.apply_chat_template(escaped, tokenize=False))
+            ids = self._template.tokenize(self.tokenizer.apply_chat_template(escaped, tokenize=False))
         else:
-            before, after = rendering.added_around(self.tokenizer)
-            ids = before + self._template.ids("\n\n".join(message["content"] for message in escaped)) + after
+            before, after = rendering.added_special_ids(self.tokenizer)
+            ids = before + self._template.tokenize("\n\n".join(message["content"] for message in escaped)) + after
         limit = self._classifier and self._classifier.context
         return {"input_ids": ids[-limit:] if limit else ids}  # the completion, which is being scored, comes last
 
@@ -59,9 +59,9 @@ class TransformersEngine:
     def __init__(
         self, model: Any, template: Template | None = None, max_batch_size: int = 0, torch_dtype: Any = None
     ) -> None:
-        from covey.model.loading import Blueprint
+        from covey.model.loading import ModelSpec
 
-        self._blueprint: Blueprint = Blueprint.of(model, template and template.tokenizer)
+        self._blueprint: ModelSpec = ModelSpec.resolve(model, template and template.tokenizer)
         self._source, self._dtype, self.max_batch_size = model, torch_dtype, max_batch_size
         self.template = self.default_template = template or Template(self._blueprint.tokenizer)
         self.tokenizer = self.processor = self.template.tokenizer
@@ -83,7 +83,7 @@ class TransformersEngine:
         self, infer_requests: Sequence[Any], request_config: RequestConfig | None = None, use_tqdm: bool | None = None
     ) -> list[ChatCompletionResponse]:
         from covey.engines.base import Request
-        from covey.model.patching import TURN
+        from covey.kernels.patching import MODEL_LOCK
 
         config = request_config or RequestConfig()
         prompts = [tuple(self.template.encode(request)["input_ids"]) for request in infer_requests]
@@ -93,8 +93,10 @@ class TransformersEngine:
             for at in range(config.n)
         ]
         size = self.max_batch_size * config.n or len(requests) or 1
-        with TURN:
-            done = [each for at in range(0, len(requests), size) for each in self._engine.sample(requests[at:][:size])]
+        with MODEL_LOCK:
+            done = [
+                each for at in range(0, len(requests), size) for each in self._engine.generate(requests[at:][:size])
+            ]
         choices = [ChatCompletionResponseChoice.of(at % config.n, each.text, each) for at, each in enumerate(done)]
         return [
             ChatCompletionResponse.of(self._blueprint.name, prompt, choices[at * config.n : (at + 1) * config.n])
@@ -110,28 +112,28 @@ class TransformersEngine:
         if own.do_sample:
             usual = replace(usual, temperature=own.temperature, top_k=own.top_k, top_p=own.top_p)
         sampling = parts.build(Sampling, usual.sampling() | config.sampling(), "RequestConfig")
-        context = self._blueprint.context
+        context = self._blueprint.max_model_len
         if context and len(prompt) >= context:
             raise InputError(f"{self._blueprint.name} reads {context} tokens, but a plugin asks with {len(prompt)}.")
         return replace(sampling, max_tokens=min(sampling.max_tokens, context - len(prompt))) if context else sampling
 
     @cached_property
     def _engine(self) -> "Engine":
-        from covey.engines.builtin import BuiltinEngine
-        from covey.engines.draft import Vocabulary
-        from covey.model.network import Network
+        from covey.engines.builtin.engine import BuiltinEngine
+        from covey.engines.vocabulary import Vocabulary
+        from covey.model.runner import ModelRunner
 
-        network = Network.of(self.model, self.tokenizer, self.model.device, self.model.dtype)
-        return BuiltinEngine(network, Vocabulary.of(self._blueprint))
+        runner = ModelRunner.build(self.model, self.tokenizer, self.model.device, self.model.dtype)
+        return BuiltinEngine(runner, Vocabulary.from_spec(self._blueprint))
 
 
-def chat_model(blueprint: "Blueprint", device: Any, dtype: Any) -> Any:
-    from covey.model.weights import Setup, Weights
+def chat_model(spec: "ModelSpec", device: Any, dtype: Any) -> Any:
+    from covey.model.weights import Weights, WeightsConfig
 
-    return Weights(blueprint, Setup(device, dtype), trainable=False).model
+    return Weights(spec, WeightsConfig(device, dtype), trainable=False).model
 
 
 def tokenizer_of(model: str, remote_code: bool) -> Any:
-    from covey.model.loading import Blueprint
+    from covey.model.loading import ModelSpec
 
-    return Blueprint.of(model, None, remote_code).tokenizer
+    return ModelSpec.resolve(model, None, remote_code).tokenizer

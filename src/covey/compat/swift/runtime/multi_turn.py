@@ -12,7 +12,7 @@ from covey.compat.swift.runtime.protocol import (
     RolloutInferRequest,
     RolloutOutput,
 )
-from covey.errors import InputError, LimitReached, brief
+from covey.errors import InputError, LimitReached, short_repr
 
 if TYPE_CHECKING:
     from covey.compat.swift.runtime.session import Session
@@ -132,7 +132,7 @@ def _stepped(returned: Any) -> dict[str, Any]:
         returned = {"infer_request": returned[0], "rollout_infos": returned[1]}
     stepped = returned if isinstance(returned, dict) else {"infer_request": returned}
     if not isinstance(stepped.get("infer_request"), RolloutInferRequest):
-        raise InputError(f"a scheduler's `step` must return a dict with `infer_request`, not {brief(returned)}.")
+        raise InputError(f"a scheduler's `step` must return a dict with `infer_request`, not {short_repr(returned)}.")
     return stepped
 
 
@@ -143,5 +143,7 @@ async def _awaited(result: Any) -> Any:
 def outputs_in(returned: Any) -> list[RolloutOutput]:
     outputs = returned if isinstance(returned, list) else [returned]
     if not outputs or not all(isinstance(output, RolloutOutput) for output in outputs):
-        raise InputError(f"a scheduler's `run` must return a RolloutOutput or a list of them, not {brief(returned)}.")
+        raise InputError(
+            f"a scheduler's `run` must return a RolloutOutput or a list of them, not {short_repr(returned)}."
+        )
     return outputs

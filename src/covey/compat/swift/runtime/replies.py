@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from covey.control_tokens import ControlTokens
-from covey.engines.draft import Vocabulary
-from covey.errors import InputError, brief
-from covey.rollout.chat.question import Question
+from covey.chat.control_tokens import ControlTokens
+from covey.engines.vocabulary import Vocabulary
+from covey.errors import InputError, short_repr
+from covey.rollout.conversation.request import ChatRequest
 
 Masks = dict[int, list[bool]]  # by turn: which of its sampled tokens carry loss
 
@@ -23,7 +23,7 @@ class Slot(NamedTuple):
 class Reply:
     """It spans several turns if it is continued."""
 
-    question: Question
+    question: ChatRequest
     vocabulary: Vocabulary
     slots: list[Slot] = field(default_factory=list)
     sampled: dict[int, list[int]] = field(default_factory=dict)  # by turn
@@ -50,11 +50,11 @@ class Reply:
         """Keeps the ids as far as they still spell the text. One that `is_open` will be continued."""
         inner = [slot for slot in self.slots if not self._closes(slot)]
         ids = [slot.token for slot in inner]
-        if text in (self.vocabulary.text(ids), self.vocabulary.text(ids, special=True)):
+        if text in (self.vocabulary.decode(ids), self.vocabulary.decode(ids, special=True)):
             self.slots = inner if is_open else inner + [slot for slot in self.slots[-1:] if self._closes(slot)]
             return
         kept = spelling(self.vocabulary, ids, text)
-        rest = text[len(self.vocabulary.text(ids[:kept])) :]
+        rest = text[len(self.vocabulary.decode(ids[:kept])) :]
         added = controls.encode_continuation(controls.escape(rest, "assistant"))  # it may be a tool's result
         self.slots = inner[:kept] + list(map(Slot, added))
 
@@ -75,17 +75,17 @@ class Reply:
             return slots, trained
         # The scheduler may only have encoded the model's text anew, and then the sampled ids stand for its own.
         drawn = [Slot(token, turn, place) for turn in turns for place, token in enumerate(self.sampled[turn])]
-        said, tokens = self.vocabulary.text([slot.token for slot in wanted]), [slot.token for slot in drawn]
-        whole = self.vocabulary.text(tokens)
+        said, tokens = self.vocabulary.decode([slot.token for slot in wanted]), [slot.token for slot in drawn]
+        whole = self.vocabulary.decode(tokens)
         if said.strip() == whole.strip() or whole.startswith(said):
             drawn = drawn[: len(drawn) if said.strip() == whole.strip() else spelling(self.vocabulary, tokens, said)]
             kept = set(drawn)
             return drawn, {t: [Slot(x, t, at) in kept for at, x in enumerate(self.sampled[t])] for t in turns}
         if mask is None:
             return slots, trained
-        written = self.vocabulary.text([slot.token for slot in wanted if slot.turn is None], special=True)
+        written = self.vocabulary.decode([slot.token for slot in wanted if slot.turn is None], special=True)
         raise InputError(
-            f"response_loss_mask trains on {brief(written)}, which the model did not sample there, so it has no "
+            f"response_loss_mask trains on {short_repr(written)}, which the model did not sample there, so it has no "
             "policy gradient. Give 0 to the ids that the scheduler adds, and to any that follow an edit."
         )
 
@@ -98,10 +98,10 @@ def spelling(vocabulary: Vocabulary, ids: list[int], text: str) -> int:
     """How many of the ids spell a start of the text."""
 
     def strays(count: int) -> bool:  # half a character may yet turn out right
-        return not text.startswith(vocabulary.text(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}"))
+        return not text.startswith(vocabulary.decode(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}"))
 
     count = bisect_left(range(len(ids) + 1), True, key=strays) - 1
-    while not text.startswith(vocabulary.text(ids[:count])):
+    while not text.startswith(vocabulary.decode(ids[:count])):
         count -= 1
     return count
 

@@ -13,7 +13,7 @@ from covey.compat.swift.runtime.inference import TransformersEngine, tokenizer_o
 from covey.compat.swift.runtime.loading import Plugins, construct
 from covey.errors import InputError
 from covey.rewards.builtin import Builtin
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
 
 _DEFAULTS = {name: each.default for name, each in OPTIONS.items() if each.role and name.isidentifier()}
@@ -25,7 +25,7 @@ class Reward(Builtin):
     plugins: tuple[str, ...] = ()
     args: dict[str, Any] = field(default_factory=dict)  # the run's options, under ms-swift's names
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         caller = _Caller(Plugins.at(self.plugins), self.key, _DEFAULTS | self.args)
         reward = caller.reward
         name = getattr(reward, "__name__", type(reward).__name__)

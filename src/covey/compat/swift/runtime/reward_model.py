@@ -13,25 +13,25 @@ from covey.compat.swift.runtime.inference import Template, chat_model
 from covey.compat.swift.runtime.loading import Plugins, construct
 from covey.compat.swift.runtime.rm_plugins import DefaultRMPlugin, GenRMPlugin
 from covey.errors import InputError
-from covey.model.loading import Blueprint, reading
-from covey.model.patching import TURN
-from covey.parts import Located
+from covey.kernels.patching import MODEL_LOCK
+from covey.model.loading import ModelSpec, explain_load_errors
+from covey.parts import PathField
 from covey.rewards.builtin import Builtin
 from covey.rewards.classifier import Classifier
-from covey.rewards.context import Context
+from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer
 
 
 @dataclass(frozen=True)
 class RewardModel(Builtin):
-    model: Annotated[str, Located()]
+    model: Annotated[str, PathField()]
     key: str = "default"
     plugins: tuple[str, ...] = ()
     args: dict[str, Any] = field(default_factory=dict)
 
     holds_state: ClassVar[bool] = True
 
-    def scorer(self, context: Context) -> Scorer:
+    def scorer(self, context: RewardContext) -> Scorer:
         kind = Plugins.at(self.plugins).find("rm_plugins", self.key)
         if not (isinstance(kind, type) and "__call__" in dir(kind)):
             raise InputError(f"rm_plugins['{self.key}'] must be a class with a method `__call__(self, inputs)`.")
@@ -43,13 +43,13 @@ class RewardModel(Builtin):
             classifier = Classifier(self.model, context.device, context.dtype, remote_code)
             template, load = Template(classifier.tokenizer, classifier), lambda: classifier.model
         else:
-            blueprint = Blueprint.of(self.model, None, remote_code)
-            template, load = Template(blueprint.tokenizer), lambda: chat_model(blueprint, context.device, context.dtype)
+            spec = ModelSpec.resolve(self.model, None, remote_code)
+            template, load = Template(spec.tokenizer), lambda: chat_model(spec, context.device, context.dtype)
         plugin = cache(lambda: construct(kind, {"model": load(), "template": template}, {}))
 
         def score(completions: list[str], **keywords: Any) -> Any:
             made = plugin()
-            with TURN, torch.no_grad():
+            with MODEL_LOCK, torch.no_grad():
                 return arguments.call(made, arguments.rows_of(keywords), keywords)
 
         score.__module__ = kind.__module__  # so that a resumed run notices an edit to the plugin
@@ -58,6 +58,6 @@ class RewardModel(Builtin):
     def _classifies(self, remote_code: bool) -> bool:
         from transformers import AutoConfig
 
-        with reading("reward_model", self.model):
+        with explain_load_errors("reward_model", self.model):
             kinds = AutoConfig.from_pretrained(self.model, trust_remote_code=remote_code).architectures
         return any(kind.endswith("ForSequenceClassification") for kind in kinds or ())

@@ -4,10 +4,10 @@ import re
 from statistics import fmean
 from typing import Any
 
+from covey.chat.messages import content_text
 from covey.compat.swift.runtime.inference import Template, TransformersEngine
 from covey.compat.swift.runtime.protocol import ChatCompletionResponse, Messages, RequestConfig
 from covey.compat.swift.runtime.utils import to_device
-from covey.data.messages import text_of
 from covey.records import FailedZero, Row
 from covey.rewards.replies import parse_text, without_reasoning
 
@@ -54,7 +54,9 @@ class GenRMPlugin(DefaultRMPlugin):
 
     @staticmethod
     def messages_to_query(messages: Messages) -> str:
-        return "\n".join(f"{m['role'].capitalize()}: {text_of(m['content'])}" for m in messages if m.get("content"))
+        return "\n".join(
+            f"{m['role'].capitalize()}: {content_text(m['content'])}" for m in messages if m.get("content")
+        )
 
     @staticmethod
     def extract_reward(model_output: str) -> float | None:

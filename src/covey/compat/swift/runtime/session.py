@@ -10,27 +10,27 @@ from covey.compat.swift.runtime import protocol
 from covey.compat.swift.runtime.protocol import ChatCompletionResponse, Messages, RequestConfig, RolloutOutput
 from covey.compat.swift.runtime.replies import Masks, Reply, shared
 from covey.errors import InputError
-from covey.rollout.chat.question import Question, question_of
-from covey.rollout.chat.recording import Recording
+from covey.rollout.conversation.recording import Recording
+from covey.rollout.conversation.request import ChatRequest, build_chat_request
 
 _MEDIA = ("images", "audios", "videos")
 
 
 class Session:
     def __init__(self, recording: Recording, last_round: bool) -> None:
-        self._recording, self._last_round, self._vocabulary = recording, last_round, recording.desk.vocabulary
+        self._recording, self._last_round, self._vocabulary = recording, last_round, recording.chat_context.vocabulary
         self._replies: list[Reply] = []
         self._sources: dict[str, tuple[Reply, int]] = {}  # by the id of a response: its reply and turn
         self._latest: tuple[ChatCompletionResponse, Messages] | None = None
         self._reported: dict[Reply, tuple[list[int], list[int]]] = {}  # ids and mask, as `output` gave them
         self.infos: dict[str, Any] = {}
-        self.context = recording.desk.context
+        self.context = recording.chat_context.max_model_len
 
     async def ask(self, request: Any, config: RequestConfig) -> ChatCompletionResponse:
         await asyncio.sleep(0)  # or a scheduler that retries after a refusal would stop all the others
         question = self._question(protocol.fields_of(request), config)
         is_open, reply = question.messages[-1]["role"] == "assistant", None
-        controls = self._recording.desk.template.controls
+        controls = self._recording.chat_context.template.controls
         for earlier in self._replies[-1:]:
             before = len(earlier.question.messages)
             shown = question.messages[before : before + 1]
@@ -38,26 +38,28 @@ class Session:
                 reply = earlier if is_open and len(question.messages) == before + 1 else None
                 if reply is None and "tool_calls" not in shown[0]:
                     earlier.rewrite(shown[0]["content"], controls, is_open=False)
-                    self._recording.restate(earlier.question, shown[0]["content"], earlier.ids)
+                    self._recording.set_reply_ids(earlier.question, shown[0]["content"], earlier.ids)
         begun = question.messages.pop()["content"] if is_open else ""
         reply = reply or Reply(question, self._vocabulary)
         slots = reply.slots
         reply.rewrite(begun, controls, is_open=True)
         try:
-            (turn,) = await asyncio.wrap_future(self._recording.ask(replace(question, begun=tuple(reply.ids))))
+            (turn,) = await asyncio.wrap_future(
+                self._recording.submit(replace(question, reply_prefix=tuple(reply.ids)))
+            )
         except BaseException:
             reply.slots = slots
             raise
         number = next(at for at, each in enumerate(self._recording.turns) if each is turn)
-        reply.question = turn.question
+        reply.question = turn.request
         reply.add(number, list(turn.completion.tokens))
         if reply not in self._replies:
             self._replies.append(reply)
         # As in ms-swift, the text keeps its stop string and its tool calls.
-        text = self._vocabulary.completion(turn.completion.tokens, replace(question.sampling, stop=()))
+        text = self._vocabulary.decode_completion(turn.completion.tokens, replace(question.sampling, stop=()))
         choice = protocol.ChatCompletionResponseChoice.of(0, text, turn.completion)
         choice.message.tool_calls = list(map(_call, turn.message.get("tool_calls", ()))) or None
-        response = ChatCompletionResponse.of(self._recording.desk.name, turn.context, [choice])
+        response = ChatCompletionResponse.of(self._recording.chat_context.model_name, turn.context, [choice])
         self._sources[response.id] = reply, number
         self._latest = response, [*question.messages, {"role": "assistant", "content": begun + text}]
         return response
@@ -72,7 +74,7 @@ class Session:
     def text_in(self, content: Any) -> Any:
         """A scheduler may put ids in place of a message's text."""
         is_ids = isinstance(content, list) and content and isinstance(content[0], int)
-        return self._vocabulary.text(content) if is_ids else content
+        return self._vocabulary.decode(content) if is_ids else content
 
     def output(self, response: ChatCompletionResponse, messages: Messages) -> RolloutOutput:
         """Every reply so far."""
@@ -125,14 +127,16 @@ class Session:
         recording.masks |= masks
         recording.notes["outputs"] = notes or [{"response_token_ids": [], "rollout_infos": {"num_turns": 0}}]
 
-    def _question(self, request: dict[str, Any], config: RequestConfig) -> Question:
+    def _question(self, request: dict[str, Any], config: RequestConfig) -> ChatRequest:
         if config.n != 1:
             raise InputError("a scheduler's RequestConfig must have n=1. Call infer_async once for each reply.")
         self._check_media(request)
         messages = [message | {"content": self.text_in(message.get("content"))} for message in request["messages"]]
         if messages and messages[-1]["role"] == "assistant" and not messages[-1]["content"]:
             messages.pop()
-        question = question_of(self._recording.desk.sampling, messages, request.get("tools") or (), config.sampling())
+        question = build_chat_request(
+            self._recording.chat_context.sampling, messages, request.get("tools") or (), config.sampling()
+        )
         template_args = dict(request.get("chat_template_kwargs") or {})
         return replace(question, template_args=template_args, seed=config.seed, separates_reasoning=False)
 
@@ -149,7 +153,7 @@ class Session:
         given = output.messages or final.question.messages
         messages = [message | {"content": self.text_in(message.get("content") or "")} for message in given]
         if output.messages is None or messages == final.question.messages:
-            return [*messages, {"role": "assistant", "content": self._vocabulary.text(final.ids)}]
+            return [*messages, {"role": "assistant", "content": self._vocabulary.decode(final.ids)}]
         end = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=None)
         if end is None:
             raise InputError("a RolloutOutput's `messages` must hold the assistant's reply.")
@@ -171,7 +175,7 @@ class Session:
         # Of the replies without ids, those that the messages do not show were only the scheduler's own errands.
         said = [text for m in messages if m["role"] == "assistant" and (text := str(m["content"]).strip())]
         for reply in replies:
-            text = self._vocabulary.text(reply.ids).strip()
+            text = self._vocabulary.decode(reply.ids).strip()
             if reply is final or any(text in each or each in text for each in said):
                 found |= self._usual(reply, reply is final)
         return found

@@ -1,0 +1,1 @@
+"""Chat templates, and parsing a reply into reasoning, text and tool calls. Needs no torch or transformers."""

@@ -1,0 +1,289 @@
+"""Every setting of a run. Each part's own settings are defined beside its code."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from annotated_types import Predicate
+
+from covey import parts
+from covey.config import runfile
+from covey.data.source import Data
+from covey.engines.base import Sampling
+from covey.engines.builtin.engine import Builtin
+from covey.engines.choice import AnyEngine
+from covey.errors import InputError
+from covey.model.adapters import Lora
+from covey.model.loading import Quantize
+from covey.model.vision import Vision
+from covey.objectives.objective import Objective
+from covey.objectives.recipes import get_recipe
+from covey.observe.logs import Detail
+from covey.observe.trackers.choice import AnyTracker
+from covey.parts import Count, CountOrShare, CountOrZero, PathField, PathOrName, Positive
+from covey.rewards.settings import Reward
+from covey.rollout.conversation.recording import Limits
+from covey.rollout.endpoint.address import Address
+from covey.rollout.episodes.environments import Environment
+from covey.rollout.episodes.episode_fn import Episode
+from covey.training.demonstrations import Demonstrations
+from covey.training.distillation import Teacher
+from covey.training.evaluation import PassCriterion
+from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
+
+
+def is_epoch_or_its_part(text: str) -> bool:
+    return re.fullmatch(r"epoch(/[1-9][0-9]{0,8})?", text) is not None
+
+
+Interval = CountOrShare | Annotated[str, Predicate(is_epoch_or_its_part)]  # steps, a share of the run, or `epoch/4`
+
+
+@dataclass(frozen=True)
+class Run:
+    model: PathOrName
+    data: Data
+    eval_data: Data | None = None
+    rewards: tuple[Reward, ...] = ()
+    reward_timeout: Positive | None = 60.0  # seconds for one call
+    reward_workers: CountOrZero | None = None  # None suits the machine; with 0, rewards run in the trainer's process
+    episode: Episode | None = None
+    tools: tuple[PathOrName, ...] = ()
+    environment: tuple[Environment, ...] = ()
+    limits: Limits = field(default_factory=Limits)
+    history: Literal["template", "append"] = "template"  # for a chat template that rewrites earlier turns
+    endpoint: Address = field(default_factory=Address)
+    teacher: tuple[Teacher, ...] = ()
+    demonstrations: Demonstrations | None = None
+    recipe: str | None = None
+    objective: Objective = field(default_factory=Objective)
+    steps: Count | None = None
+    epochs: Positive | None = None  # with neither, one epoch
+    prompts_per_step: Count = 4
+    updates_per_step: Count = 1
+    passes: Count = 1
+    group_size: Count = 8
+    sampling: Sampling = field(default_factory=Sampling)
+    optimizer: AnyOptimizer = field(default_factory=AdamW)
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    vision: Vision = field(default_factory=Vision)
+    tokenizer: PathOrName = None
+    trust_remote_code: bool = False
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    gradient_checkpointing: bool | Literal["auto"] = False  # auto: if the run would not fit without
+    fast_path: bool = True
+    engine: AnyEngine = field(default_factory=Builtin)
+    lag: CountOrZero = 0
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    offload: bool = False
+    max_memory: Positive | None = None  # GB on each device; None: what is free
+    seed: CountOrZero = 0
+    shuffle: bool = True
+    eval_every: Interval | None = None
+    eval_group_size: Count = 1
+    eval_sampling: Sampling | None = None  # keys left out are those of `sampling`
+    eval_pass: PassCriterion = field(default_factory=PassCriterion)
+    save_every: Interval | None = None  # None: by the clock
+    keep_checkpoints: CountOrZero = 2  # the newest, besides the best
+    log_rollouts: Detail = "text"
+    print_completions: CountOrZero = 0  # of each step
+    label: str | None = None  # before each step's line
+    track: tuple[AnyTracker, ...] = ()
+    callbacks: tuple[Annotated[Any, PathField(or_plain=True)], ...] = ()
+    out: Annotated[str | None, PathField(or_name=False)] = None
+
+    aliases: ClassVar = {
+        "dataset": "data",
+        "learning_rate": "optimizer.lr",
+        "max_steps": "steps",
+        "num_generations": "group_size",
+        "output_dir": "out",
+        "beta": "objective.kl",
+        "teacher_model": "teacher",
+        "chord": "demonstrations",
+        "max_turns": "limits.turns",
+        "use_vllm": "engine",
+        "async_generate": "lag",
+        "save_steps": "save_every",
+        "save_total_limit": "keep_checkpoints",
+        "report_to": "track",
+    }
+
+    def __post_init__(self) -> None:
+        self._check_signals()
+        if self.episode and (self.tools or self.environment):
+            raise InputError("An `episode` runs its own tools and environment. Pass tools to policy.chat instead.")
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("Give `steps` or `epochs`, not both.")
+        if self.group_size == 1 and self.objective.advantage.compares and not (self.teacher or self.is_sft_only):
+            raise InputError(
+                "group_size: a completion is compared with the others in its group, so it needs 2 or more."
+            )
+        units = self.prompts_per_step * (1 if self.objective.whole_groups else self.group_size)
+        if self.updates_per_step > units:
+            kind = "groups, which this objective keeps whole" if self.objective.whole_groups else "completions"
+            raise InputError(f"updates_per_step is {self.updates_per_step}, but a step has only {units} {kind}.")
+        if self.group_size == 1 and self.objective.resample:
+            raise InputError(
+                "objective.resample looks for groups whose rewards differ, so it needs a group_size of 2 or more."
+            )
+        if self.lora and self.lora.reference != "start" and self.objective.reference_sync:
+            raise InputError(
+                "objective.reference_sync blends the policy into its start, so lora.reference must be start."
+            )
+        if self.save_every and not self.keep_checkpoints:
+            raise InputError("save_every has no effect with keep_checkpoints: 0. Leave one of them out.")
+        if len(set(map(type, self.track))) < len(self.track):
+            raise InputError("track names a tracker twice. Leave one out.")
+        if self.parallel == "fsdp":
+            whole = {
+                "quantize": self.quantize,
+                "offload": self.offload,
+                "adamw_8bit": isinstance(self.optimizer, AdamW8bit),
+            }
+            for key in (key for key, used in whole.items() if used):
+                raise InputError(f"{key} needs whole tensors, which `parallel: fsdp` splits. Use ddp, or leave it out.")
+        if self.lag and self.objective.old_logprobs == "trainer" and not self.objective.correction:
+            raise InputError(
+                "Under `lag` the trainer no longer has the weights that sampled, so the ratio needs the sampler's "
+                "log-probs. Set objective.old_logprobs: sampler, or add an objective.correction."
+            )
+        if self.sampling.temperature == 0 and not self.is_sft_only:
+            raise InputError(
+                "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
+            )
+
+    def _check_signals(self) -> None:
+        objective = self.objective
+        if objective.gkd and not self.teacher:
+            raise InputError("gkd needs a `teacher`: for example `teacher: {model: ID}`.")
+        if not (self.has_rewards or self.teacher or self.is_sft_only):
+            alone = " For plain fine-tuning, set demonstrations.weight: 1." * bool(self.demonstrations)
+            raise InputError(f"'rewards' is required: for example `rewards: [rewards.py:exact]`.{alone}")
+        if self.teacher and self.is_sft_only:
+            raise InputError("A teacher has no effect while demonstrations.weight stays at 1. Leave one of them out.")
+        if self.teacher and (objective.whole_groups or objective.advantage.drops_ties):
+            raise InputError("A teacher gives each token an advantage, which `real` and `art` cannot use.")
+        if self.teacher and not self.has_rewards:
+            plain = Objective()
+            idle = [
+                key
+                for key in ("advantage", "resample", "off_policy_mask")
+                if getattr(objective, key) != getattr(plain, key)
+            ]
+            for key in idle + ["kl_in"] * bool(objective.kl_coef_in("reward")):
+                raise InputError(f"objective.{key} acts on rewards, and this run has only a teacher. Leave it out.")
+            if not objective.teacher_weight:
+                raise InputError("With no reward and an objective.teacher_weight of 0, nothing would be learnt.")
+        if any(not teacher.when for teacher in self.teacher[:-1]):
+            raise InputError("teacher: one without `when` takes every row, so it must come last.")
+
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self.rewards or self.episode or self.environment)
+
+    @property
+    def is_sft_only(self) -> bool:
+        return self.demonstrations is not None and self.demonstrations.is_sft_only
+
+    @property
+    def demonstrations_per_update(self) -> int:
+        return (self.demonstrations.rows_per_update or self.prompts_per_step) if self.demonstrations else 0
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.episode or self.tools or self.environment)
+
+    @property
+    def full_length(self) -> int:
+        """What lengths are measured against. The default limit on an episode's tokens is only a backstop."""
+        return (self.has_episodes and self.limits.tokens) or self.sampling.max_tokens
+
+    def longest_completion(self, sampling: Sampling) -> int:
+        return self.limits.total(sampling.max_tokens) if self.has_episodes else sampling.max_tokens
+
+    @property
+    def splits_sequences(self) -> bool:
+        """Whether a prompt and its completion can go through the model in separate passes."""
+        return not (self.gradient_checkpointing is True or self.objective.router_loss or self.parallel == "fsdp")
+
+
+def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
+    return from_mapping(runfile.read(file) if file else {}, overrides)
+
+
+def from_mapping(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
+    given = dict(keys)
+    for one, other in (("steps", "epochs"), ("epochs", "steps")):
+        if overrides.get(one) is not None:
+            given.pop(other, None)
+    if "recipe" in overrides:
+        given["objective"] = _chosen(given.get("objective"), given.get("recipe"))
+    return _build(parts.overlay(given, overrides))
+
+
+def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
+    """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
+    for key in overrides.keys() & _TRAINING_ONLY:
+        raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
+    given, flags = runfile.with_shown_data(runfile.read_untrusted(file, overrides)), dict(overrides)
+    for key in (*_TRAINING_ONLY, "group_size"):
+        given.pop(key, None)
+    if "group_size" in flags:
+        given["eval_group_size"] = flags.pop("group_size")
+    if (data := flags.pop("data", None)) is not None:
+        if not parts.is_mapping(data) or parts.names_path(data):
+            given["eval_data"] = data
+        else:
+            key = "data" if given.get("eval_data") is None else "eval_data"
+            given[key] = parts.overlay(given.get(key), data)
+    asked = parts.overlay(flags.pop("sampling", None) or {}, flags.pop("eval_sampling", None) or {})
+    given = parts.overlay(given, flags)
+    given.setdefault("data", given.get("eval_data"))
+    training = _sampling(given.get("sampling"))
+    given["eval_sampling"] = _sampling(parts.overlay(parts.overlay(training, given.get("eval_sampling") or {}), asked))
+    # Length rewards are scaled by this limit, as they were in training unless a flag changes it.
+    given["sampling"] = {"max_tokens": (given["eval_sampling"] if "max_tokens" in asked else training)["max_tokens"]}
+    if not any(given.get(key) for key in ("rewards", "episode", "environment")):
+        raise InputError("'rewards' is required to score a model: for example `--rewards exact`.")
+    return _build(given)
+
+
+_WITH_ROWS = ("data", "eval_data", "demonstrations")
+_TRAINING_ONLY = {
+    *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
+    *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
+    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
+    *("print_completions", "label", "track", "callbacks"),
+}
+
+
+def _build(given: dict[str, Any]) -> Run:
+    runfile.check_secrets({key: value for key, value in given.items() if key not in _WITH_ROWS})
+    if given.get("recipe") is not None:
+        given["objective"] = parts.overlay(get_recipe(given["recipe"]), given.get("objective") or {})
+    objective = given.get("objective") or {}
+    if given.get("lag") not in (None, 0, "0") and parts.is_mapping(objective) and not objective.get("correction"):
+        given["objective"] = {"old_logprobs": "sampler", **objective}
+    if given.get("eval_sampling") is not None:
+        given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
+    run = parts.build(Run, runfile.with_implied_data(given))
+    runfile.check_secrets(parts.dump(run, Run))  # now with the data's settings, but without rows passed in Python
+    return run
+
+
+def _sampling(keys: Any) -> Any:
+    return parts.dump(parts.build(Sampling, keys, "sampling"), Sampling)
+
+
+def _chosen(objective: Any, former_recipe: str | None) -> Any:
+    """A run folder's file spells out its whole objective. Only what the user chose outlasts a change of recipe."""
+    implied = parts.dump(parts.build(Objective, get_recipe(former_recipe) if former_recipe else {}), Objective)
+    if not parts.is_mapping(objective) or objective.keys() != implied.keys():
+        return objective
+    return {key: value for key, value in objective.items() if value != implied[key]}

@@ -1,0 +1,76 @@
+"""One request to the policy, and one answer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from covey import parts
+from covey.chat.messages import normalize_messages, normalize_tool
+from covey.chat.reasoning import REASONING_KEYS
+from covey.chat.tool_schemas import tool_schema
+from covey.engines.base import Completion, Sampling
+from covey.errors import InputError, short_repr
+from covey.records import Message, Reply, Row
+
+Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
+
+_BLANK = " "
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    sampling: Sampling
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str = "auto"  # or none, required, or a function's name after "="
+    one_call: bool = False  # later calls in a reply are left out of its message
+    template_args: dict[str, Any] = field(default_factory=dict)
+    n: int = 1
+    top_logprobs: int = 0
+    seed: int | None = None
+    reply_prefix: tuple[int, ...] = ()  # the ids of the reply so far, which the model continues
+    separates_reasoning: bool = True  # if false, the reply's message has the reasoning within its content
+
+    @property
+    def row(self) -> Row:
+        return {"prompt": self.messages, "tools": self.tools, "chat_template_kwargs": self.template_args}
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+
+@dataclass(frozen=True)
+class Turn:
+    request: ChatRequest
+    context: tuple[int, ...]
+    completion: Completion
+    message: Message
+    reply: Reply
+    text: str  # the reasoning and the final text undivided, without the calls that were read
+
+
+def build_chat_request(usual: Sampling, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> ChatRequest:
+    own = parts.build(Sampling, parts.dump(usual, Sampling) | dict(sampling), "sampling") if sampling else usual
+    return ChatRequest(parse_messages(messages), own, list(map(_schema, tools)))
+
+
+def parse_messages(given: Any) -> list[Message]:
+    """In transformers' spelling, from that or OpenAI's. Nothing in the result is shared with `given`."""
+    given = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(given, Sequence) or not given:
+        raise InputError(f"messages must be a list with at least one message, not {short_repr(given)}.")
+    if isinstance(given[0], str):
+        raise InputError("messages holds text. If that is a row's prompt, `data.chat: true` makes it a message.")
+    messages = normalize_messages(map(_with_empty_reasoning_kept, given), strict=True)
+    return [each | {"reasoning_content": ""} if each.get("reasoning_content") == _BLANK else each for each in messages]
+
+
+def _with_empty_reasoning_kept(message: Any) -> Any:
+    """An empty reasoning asks for none, unlike an omitted one, but `standard_messages` would drop it."""
+    given = [message.get(key) for key in REASONING_KEYS] if isinstance(message, Mapping) else []
+    return {**message, "reasoning_content": _BLANK} if "" in given and not any(given) else message
+
+
+def _schema(tool: Callable[..., Any] | Mapping[str, Any]) -> dict[str, Any]:
+    return tool_schema(tool) if callable(tool) else normalize_tool(tool, strict=True)

@@ -1,1 +1,0 @@
-"""Teachers, which score the tokens that the policy is trained on."""

@@ -1,0 +1,41 @@
+"""Episodes for the tests."""
+
+import ssl
+from itertools import groupby
+
+
+def add(a: int, b: int = 1) -> int:
+    """Adds."""
+    return a + b
+
+
+def call(body, tag="tool_call"):
+    return f"<{tag}>{body}</{tag}>"
+
+
+AGAIN = {"role": "user", "content": "again"}
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them is most of what a client costs
+
+
+async def thrice(row, policy):
+    messages = [*row["prompt"]]
+    for _ in range(3):
+        messages += [await policy.chat(messages), AGAIN]
+    return len(messages[-2]["content"])
+
+
+async def thrice_over_http(row, policy):
+    import openai
+
+    messages, connection = [*row["prompt"]], openai.DefaultAsyncHttpxClient(verify=_NO_CERTIFICATES)
+    async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key, http_client=connection) as client:
+        for _ in range(3):
+            reply = await client.chat.completions.create(model=policy.model, messages=messages)
+            messages += [reply.choices[0].message, AGAIN]
+    return len(messages[-2].content)
+
+
+def turns_of(sequence):
+    """The runs of sampled ids."""
+    pairs = zip(sequence["mask"], sequence["tokens"], strict=True)
+    return [[token for _, token in run] for sampled, run in groupby(pairs, key=lambda pair: pair[0]) if sampled]
