@@ -149,6 +149,14 @@ class Learner:
             batch = self.teachers.taught(batch, self.policy)
         return self._with_reference(batch)
 
+    def try_gradient(self, groups: Sequence[Group]) -> Metrics:
+        """Computes and discards a gradient, as if every completion had an advantage, so that none is skipped."""
+        batch = self.compute_advantages(groups)
+        ones = torch.ones_like(batch.row_advantage)
+        metrics, current = self.accumulate(replace(batch, row_advantage=ones, advantage=batch.spread(ones)))
+        self.optimizer.zero_grad()
+        return {"loss": metrics["loss"], "sampler_gap": (current - batch.sampler).abs().nanmean().item()}
+
     def accumulate(self, batch: Batch, progress: Progress = lambda _: None) -> tuple[Metrics, Tensor]:
         """Adds one update's gradient to the parameters. Returns its metrics, and the log-probs that it computed."""
         objective, ranks = self.objective, self.policy.ranks
