@@ -43,6 +43,11 @@ class Forward(ABC):
     fusion: Fusion | None = field(default=None, kw_only=True)  # None: no kernel of covey's own is used
     is_eager: bool = field(default=False, kw_only=True)  # for a model whose usual attention leaves something out
 
+    @property
+    def packed(self) -> "PackedForward | None":
+        """This forward if it packs sequences, and so can use a `KVCache` and share prefixes. Otherwise None."""
+        return None
+
     @contextmanager
     def activate(self) -> Iterator[None]:
         """Must be held around a forward pass and its backward pass."""
@@ -96,6 +101,10 @@ class Forward(ABC):
 
 class PackedForward(Forward):
     """Sequences end to end, with no padding and each distinct prefix once."""
+
+    @property
+    def packed(self) -> "PackedForward":
+        return self
 
     @contextmanager
     def activate(self) -> Iterator[None]:
