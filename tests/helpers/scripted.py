@@ -11,6 +11,18 @@ def save(folder, template=tiny.TEMPLATE):
     return str(folder)
 
 
+def count_prefills(monkeypatch):
+    """Returns a list that gets, for each admitted sequence, how many of its tokens were not cached."""
+    counts, prefill = [], scheduler.Scheduler._prefill
+
+    def counting(self, fresh):
+        counts.extend(span.count for _, span in fresh)
+        prefill(self, fresh)
+
+    monkeypatch.setattr(scheduler.Scheduler, "_prefill", counting)
+    return counts
+
+
 def speak(monkeypatch, reply, spelt=False, tokenizer=None):
     """`reply` takes the text so far and the key of the draws. Log-probs are the model's own.
 
