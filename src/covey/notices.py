@@ -1,4 +1,4 @@
-"""Showing covey's warnings, which are log records of the logger `covey` and those under it."""
+"""Shows covey's warnings, which are log records of the logger `covey` and those under it."""
 
 import logging
 import os
@@ -17,10 +17,11 @@ class WarningHandler(logging.Handler):
     show: Callable[[str], None] | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
+        line = f"warning: {record.getMessage()}"
         if self.show:
-            self.show(record.getMessage())
+            self.show(line)
         elif os.environ.get("RANK", "0") == "0":
-            print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+            print(printable(line), file=sys.stderr)
 
 
 HANDLER = WarningHandler(logging.WARNING)

@@ -37,7 +37,7 @@ def test_rollouts_are_given_though_none_are_logged(train):
 
 
 @pytest.mark.parametrize("lag", [0, 1])
-def test_a_run_that_a_callback_ended_is_saved_and_can_go_on(train, tmp_path, capsys, lag):
+def test_a_run_that_a_callback_ended_is_saved_and_can_resume(train, tmp_path, capsys, lag):
     keys = {"steps": 3, "lag": lag, "keep_checkpoints": 1, "optimizer": {"lr": 1e-3}}
     ended = train(**keys, callbacks=lambda stop: stop())
     assert (len(ended.metrics), (ended.out / "model").is_dir(), len([*ended.out.glob("checkpoints/*")])) == (1, True, 1)

@@ -1,6 +1,7 @@
 """Each finding, provoked by a small real run."""
 
 import io
+import logging
 import re
 import time
 from statistics import fmean
@@ -10,6 +11,7 @@ import pytest
 from covey.observe.console import Console
 from covey.observe.findings import diagnostics
 from covey.observe.findings.base import Finding
+from covey.observe.folder import RunFolder
 from tests.helpers import projects, tiny
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.samplers import LARGE_SGD
@@ -90,7 +92,7 @@ def test_a_task_that_has_become_too_easy_takes_a_whole_window(findings):
         (lambda completion: 100 * len(completion), {"recipe": "gdpo"}, []),
     ],
 )
-def test_a_reward_that_is_constant_missing_or_too_loud(findings, other, keys, kinds):
+def test_a_reward_that_is_constant_missing_or_drowns_the_others(findings, other, keys, kinds):
     assert list(findings(rewards=[starts_with_a, {"use": other, "name": "other"}], **keys)) == kinds
 
 
@@ -137,7 +139,8 @@ def test_one_tied_group_is_chance(findings):
 
 def test_a_finding_that_the_output_cannot_encode_is_escaped(monkeypatch):
     monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "latin-1", write_through=True))
-    Console().on_finding(1, Finding("kind", "Oh.", examples=["é中"]))
+    with Console().showing_warnings():
+        logging.getLogger("covey").warning(Finding("kind", "Oh.", examples=["é中"]))
     assert rb"\u4e2d" in out.buffer.getvalue()
 
 
@@ -189,7 +192,13 @@ def test_a_phase_that_takes_nearly_all_the_time(findings, monkeypatch):
     ]
 
 
-def test_a_resumed_run_tells_nothing_twice(train, tmp_path):
+def test_a_damaged_line_hides_no_other_reported_finding(tmp_path):
+    lines = ['{"step": 1, "kind": "kl"}', '{"step": 2, "ki', '{"step": 3, "kind": "length"}']
+    (tmp_path / "findings.jsonl").write_text("\n".join(lines))
+    assert RunFolder(tmp_path).finding_kinds() == ["kl", "length"]
+
+
+def test_a_resumed_run_reports_nothing_twice(train, tmp_path):
     keys = {"rewards": [lambda: 0], "steps": 3, "save_every": 1, "keep_checkpoints": 1, "out": tmp_path / "o"}
     projects.crash(train, 2, **keys)
     assert [line["kind"] for line in tiny.lines(train(**keys).out / "findings.jsonl")] == ["all_failed"]
@@ -207,11 +216,11 @@ def test_a_constant_reward_after_a_resume(findings, tmp_path, other, kinds):
     assert list(findings(**keys)) == kinds
 
 
-def test_a_diagnosis_that_fails_leaves_the_run_and_the_others_alone(findings, monkeypatch):
-    def broken(case):
+def test_a_check_that_fails_leaves_the_run_and_the_others_alone(findings, monkeypatch):
+    def broken(run):
         raise KeyError("lost")
 
-    monkeypatch.setattr(diagnostics, "_EXAMINATIONS", (broken, *diagnostics._EXAMINATIONS))
+    monkeypatch.setattr(diagnostics, "CHECKS", (broken, *diagnostics.CHECKS))
     found = findings(rewards=[lambda: 0])
     assert (list(found), found["unexamined/broken"]["evidence"]) == (
         ["unexamined/broken", "all_failed"],

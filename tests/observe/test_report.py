@@ -13,10 +13,11 @@ import pytest
 
 from covey.api.trainer import Session
 from covey.observe import logs
-from covey.observe.report import Reporter, page, report
-from covey.observe.report.contents import TRAINING_STEPS, contents
-from covey.observe.report.curves import POINTS, curves
-from covey.observe.report.verdict import verdict
+from covey.observe.report import Reporter, report
+from covey.observe.report.contents import TRAINING_STEPS, build_contents
+from covey.observe.report.curves import POINTS, build_curves
+from covey.observe.report.reporter import write_page
+from covey.observe.report.verdict import compute_verdict
 
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x.png onerror=window.ran=1><b>&amp;</b>"
 
@@ -57,7 +58,7 @@ def test_a_real_run_is_read_as_it_was_written(train, tmp_path):
     assert {"sample", "update"} <= set(run["phases"])
 
 
-def test_gaps_and_half_written_lines_are_passed_over(tmp_path):
+def test_gaps_and_half_written_lines_are_skipped(tmp_path):
     metrics = [{"step": 0, "eval_reward": 0.25}, line(1, kl=None), line(2, kl=0.5), line(3, kl=math.inf), [], {}]
     rollouts = [rollout(1), rollout(2, advantage=math.nan, rewards={"exact": None})]
     write(tmp_path, "a: [", metrics=metrics, rollouts=rollouts, findings=[])
@@ -113,7 +114,7 @@ def test_large_steps_groups_and_texts_are_cut_and_say_so(tmp_path):
     assert re.fullmatch(r"startx+\n\[… \d+ characters left out …\]\nx+end", turns[-1][1])
 
 
-def test_pictures_are_named_and_control_characters_spelt_out(tmp_path):
+def test_images_are_named_and_control_characters_spelt_out(tmp_path):
     parts = [{"type": "image", "image": "data:" + "A" * 999}, {"type": "text", "text": "What?"}]
     odd = rollout(1, prompt=[{"role": "user", "content": parts}], completion="\u202e\ud800é", rewards={"\udc80": 1})
     (group,) = shown(write(tmp_path, rollouts=[odd]))["training"][0]["groups"]
@@ -163,7 +164,8 @@ def noisy(values, seed=0):
 
 
 def judged(metrics):
-    return verdict(curves({"step": step, name: value} for name in metrics for step, value in enumerate(metrics[name])))
+    lines = ({"step": step, name: value} for name in metrics for step, value in enumerate(metrics[name]))
+    return compute_verdict(build_curves(lines))
 
 
 RISING = noisy(step / 50 for step in range(50))
@@ -188,7 +190,7 @@ RISING = noisy(step / 50 for step in range(50))
         ({}, "Too early to tell"),
     ],
 )
-def test_the_verdict(metrics, headline):
+def test_the_verdict_follows_the_curves(metrics, headline):
     assert judged(metrics).headline == headline
 
 
@@ -227,7 +229,7 @@ def test_refreshes_take_under_a_hundredth_of_a_run(tmp_path, monkeypatch):
         written.append(data["running"])
 
     monkeypatch.setattr("covey.observe.report.reporter.monotonic", lambda: now[0])
-    monkeypatch.setattr(page, "write", slow_write)
+    monkeypatch.setattr("covey.observe.report.reporter.write_page", slow_write)
     reporter = Reporter(write(tmp_path))
     reporter.on_start(500, 0, {})
     for step in range(500):
@@ -408,6 +410,6 @@ def test_a_loop_of_your_own_has_a_length_only_if_it_was_given_one(visit, llama, 
 
 
 def test_a_run_that_has_made_no_step(visit, tmp_path):
-    page.write(contents([tmp_path], is_running=True), tmp_path / "report.html")
+    write_page(build_contents([tmp_path], is_running=True), tmp_path / "report.html")
     words = visit(tmp_path / "report.html").inner_text("main")
     assert all(part in words for part in ("still running", "Too early to tell", "No completions were logged"))

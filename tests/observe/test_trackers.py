@@ -16,7 +16,7 @@ from tensorboard.util.tensor_util import make_ndarray
 from covey import InputError
 from covey.api.trainer import Session
 from covey.compat.dialects import DIALECTS
-from covey.observe.trackers.wandb import Wandb
+from covey.observe.tracking import Wandb
 from covey.records import Group, Prompt, Trajectory
 from tests.helpers import tiny
 from tests.helpers.dialects import LEAST, translated
@@ -90,7 +90,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_and_text_as_text(train, t
     assert (step, set(re.findall(r"<(\w+)", page)), html.unescape(page).count(MARKUP)) == (2, {"pre"}, 12)
 
 
-def test_wandb_gets_metrics_tables_and_settings_and_goes_on_in_the_same_run(wandb, train, tmp_path):
+def test_wandb_gets_metrics_tables_and_settings_and_resumes_the_same_run(wandb, train, tmp_path):
     def secretive(completion, api_key, url):
         return len(completion)
 
@@ -145,7 +145,7 @@ def test_a_loop_of_your_own_is_tracked(llama, tmp_path):
     assert "settings/text_summary" in board(tmp_path).Tags()["tensors"]
 
 
-def test_a_tracker_that_fails_warns_and_the_run_goes_on(train, monkeypatch, capsys, tmp_path):
+def test_a_tracker_that_fails_warns_and_the_run_continues(train, monkeypatch, capsys, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out/tensorboard").touch()
     assert len(train(track="tensorboard", out=tmp_path / "out").metrics) == 1

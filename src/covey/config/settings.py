@@ -21,7 +21,7 @@ from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import get_recipe
 from covey.observe.logs import Detail
-from covey.observe.trackers.choice import AnyTracker
+from covey.observe.tracking import AnyTracker
 from covey.parts import Count, CountOrShare, CountOrZero, PathField, PathOrName, Positive
 from covey.rewards.settings import Reward
 from covey.rollout.conversation.recording import Limits

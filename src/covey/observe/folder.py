@@ -1,4 +1,4 @@
-"""The run folder."""
+"""Writes a run's folder: its settings, logs and final model."""
 
 import json
 import math
@@ -18,7 +18,6 @@ import covey
 from covey.errors import InputError
 from covey.observe import logs
 from covey.observe.findings.base import Finding
-from covey.observe.logs import Detail, json_number, rollout_lines
 from covey.observe.observers import Observer
 from covey.records import Group, Metrics
 from covey.redaction import scrubbed
@@ -32,9 +31,9 @@ _LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval_rollouts.jsonl", "findings.jso
 
 
 class RunFolder(Observer):
-    """A run's `out`: its settings, logs and final model."""
+    """The folder that a run's `out` names. As an observer, it appends each step to the logs."""
 
-    def __init__(self, path: Path, detail: Detail = "text") -> None:
+    def __init__(self, path: Path, detail: logs.Detail = "text") -> None:
         self.path, self._detail = path, detail
         self._last_step: int | None = None  # in metrics.jsonl
 
@@ -52,29 +51,32 @@ class RunFolder(Observer):
             raise InputError(f"out: {self.path} was written by a newer covey. Upgrade covey.")
 
     def nearest_existing(self) -> Path:
+        """Returns the folder, or if it does not exist yet its nearest parent that does."""
         return next(folder for folder in (self.path, *self.path.parents) if folder.exists())
 
     def has_model(self) -> bool:
+        """Whether a run has ended here and saved `model/`."""
         return (self.path / "model").exists()
 
     def model_step(self) -> int | None:
-        """The step whose weights `model/` holds. Format 1 did not record it."""
+        """Returns the step whose weights `model/` holds. Format 1 did not record it."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             return int(json.loads((self.path / "model" / _STEP_NOTE).read_bytes())["step"])
         return None
 
     def logged_steps(self) -> int:
+        """Returns the last step in `metrics.jsonl`, or 0."""
         with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as file:
             return logs.last_step(file) or 0
         return 0
 
     def identity(self) -> dict[str, Any]:
-        """What a restart of the run is compared with."""
+        """Returns the stored settings and checksums that a resumed run is compared with."""
         return dict(read_marker(self.path).get("identity") or {})
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Holds the folder for one run. The operating system lets go of the lock if the process dies."""
+        """Locks the folder for one run. The operating system releases the lock if the process dies."""
         self.check()
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         lock = FileLock(self.path / ".lock", timeout=0)
@@ -98,10 +100,9 @@ class RunFolder(Observer):
     def write_settings(self, settings: str, facts: Mapping[str, Any]) -> None:
         """Writes `run.yaml`, and `covey.json` with these facts."""
         marker = {"format": FORMAT, "covey": covey.__version__, **facts}
-        with self._writing():
-            for name, text in ((MARKER, json.dumps(marker) + "\n"), ("run.yaml", settings)):
-                (self.path / ".draft").write_text(text, encoding="utf-8")
-                (self.path / ".draft").replace(self.path / name)
+        with self._explain_write_errors():
+            write_atomically(self.path / MARKER, json.dumps(marker) + "\n")
+            write_atomically(self.path / "run.yaml", settings)
 
     @cached_property
     def superseded(self) -> Path:
@@ -111,56 +112,55 @@ class RunFolder(Observer):
 
     def rewind(self, step: int, checkpoints: Sequence[Path]) -> list[Metrics]:
         """Moves these checkpoints, and all log lines after `step`, to `superseded`. Returns the metrics that stay."""
-        with self._writing():
+        with self._explain_write_errors():
             for folder in checkpoints:
                 self.superseded.mkdir(parents=True, exist_ok=True)
                 shutil.move(folder, self.superseded)
             for name in _LOGS:
-                self._set_aside(self.path / name, first_step=step + 1 if step else 0)
+                self._move_to_superseded(self.path / name, first_step=step + 1 if step else 0)
         lines = list(logs.lines(self.path / "metrics.jsonl"))
         self._last_step = lines[-1]["step"] if lines else None
         return [{name: math.nan if value is None else value for name, value in line.items()} for line in lines]
 
     def flush(self) -> None:
-        """Makes the logs outlast a loss of power."""
+        """Syncs the logs to disk, so that they survive a loss of power."""
         for name in (name for name in _LOGS if (self.path / name).exists()):
-            with self._writing(), (self.path / name).open("ab") as file:
+            with self._explain_write_errors(), (self.path / name).open("ab") as file:
                 os.fsync(file.fileno())
 
     def on_eval(self, step: int, groups: Sequence[Group]) -> None:
-        self._append("eval_rollouts.jsonl", rollout_lines(step, groups, self._detail))
+        self._append("eval_rollouts.jsonl", logs.rollout_lines(step, groups, self._detail))
 
     def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-        self._append("rollouts.jsonl", rollout_lines(step, groups, self._detail))
+        self._append("rollouts.jsonl", logs.rollout_lines(step, groups, self._detail))
         if step == self._last_step:  # the new line has all that the old one has
-            with self._writing(), (self.path / "metrics.jsonl").open("r+b") as file:
+            with self._explain_write_errors(), (self.path / "metrics.jsonl").open("r+b") as file:
                 file.truncate(logs.start_of(file, step))
-        self._append("metrics.jsonl", [{name: json_number(value) for name, value in metrics.items()}])
+        self._append("metrics.jsonl", [{name: logs.json_number(value) for name, value in metrics.items()}])
         self._last_step = step
 
     def on_finding(self, step: int, finding: Finding) -> None:
         self._append("findings.jsonl", [{"step": step, **vars(finding)}])
 
     def finding_kinds(self) -> list[str]:
-        with suppress(OSError, ValueError, KeyError), (self.path / "findings.jsonl").open(encoding="utf-8") as file:
-            return [json.loads(line)["kind"] for line in file]
-        return []
+        """Returns the kinds of finding that have been logged, so that a resumed run does not repeat them."""
+        return [line["kind"] for line in logs.lines(self.path / "findings.jsonl") if "kind" in line]
 
-    def save_model(self, step: int, *parts: Callable[[Path], object]) -> None:
-        """Writes `model/` under another name first, so that it is whole whenever it exists."""
-        model, draft, former = (self.path / name for name in ("model", "model.partial", "model.former"))
-        with self._writing():
-            for leftover in (draft, former):
+    def save_model(self, step: int, *writers: Callable[[Path], object]) -> None:
+        """Has each writer save into a temporary folder, and renames it, so that `model/` is never incomplete."""
+        model, partial, former = (self.path / name for name in ("model", "model.partial", "model.former"))
+        with self._explain_write_errors():
+            for leftover in (partial, former):
                 shutil.rmtree(leftover, ignore_errors=True)
-            for write in parts:
-                write(draft)
-            (draft / _STEP_NOTE).write_text(json.dumps({"step": step}) + "\n", encoding="utf-8")
+            for write in writers:
+                write(partial)
+            (partial / _STEP_NOTE).write_text(json.dumps({"step": step}) + "\n", encoding="utf-8")
             if model.exists():
                 model.rename(former)
-            draft.rename(model)
+            partial.rename(model)
             shutil.rmtree(former, ignore_errors=True)
 
-    def _set_aside(self, log: Path, first_step: int) -> None:
+    def _move_to_superseded(self, log: Path, first_step: int) -> None:
         if not log.exists():
             return
         with log.open("r+b") as file:
@@ -176,7 +176,7 @@ class RunFolder(Observer):
             log.unlink()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _explain_write_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, SafetensorError) as error:
@@ -185,7 +185,17 @@ class RunFolder(Observer):
                 "and run again, to go on from the last checkpoint."
             ) from None
 
-    def _append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+    def _append(self, name: str, lines: Iterable[logs.Line]) -> None:
         if text := "".join(json.dumps(scrubbed(line), default=str) + "\n" for line in lines):
-            with self._writing(), (self.path / name).open("a", encoding="utf-8") as file:
+            with self._explain_write_errors(), (self.path / name).open("a", encoding="utf-8") as file:
                 file.write(text)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replaces a file in one step, so that a reader never finds half of it."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")  # a run and `covey report` may write at the same time
+    try:
+        partial.write_bytes(text.encode(errors="backslashreplace"))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

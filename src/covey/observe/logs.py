@@ -1,4 +1,4 @@
-"""The lines of `rollouts.jsonl`, which callbacks are handed too."""
+"""A run's JSON Lines logs, which are in order of step, and may be huge, damaged or still being written."""
 
 import json
 import math
@@ -13,80 +13,15 @@ from covey.records import Group
 from covey.rewards.replies import last_reply, split_messages
 
 Line = dict[str, Any]
+Detail = Literal["text", "tokens", "none"]  # the setting `log_rollouts`
 
 _STEP = re.compile(rb'\{"step": ?(\d+)')
 _TOKENS = b', "sequences": [{"tokens": '
 _BLOCK = 1 << 16
 
 
-def lines(path: Path) -> Iterator[Line]:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        yield from filter(None, map(_parsed, file))
-
-
-def lines_from(file: BinaryIO, step: int) -> Iterator[Line]:
-    """The lines of this step and the later ones. Bisection finds them, so little else is read."""
-    low, high = 0, file.seek(0, os.SEEK_END)
-    while high - low > _BLOCK:
-        middle = file.seek((low + high) // 2)
-        start = middle + len(file.readline())
-        if _is_before(file.read(32), step):
-            low = start
-        else:
-            high = middle
-    file.seek(low)
-    for text in file:
-        if not _is_before(text, step) and (line := _without_tokens(text)):
-            yield line
-
-
-def start_of(file: BinaryIO, step: int) -> int:
-    """The offset at which this step and the later ones begin, or else a last line that was cut short."""
-    offset = file.seek(0)
-    for text in file:
-        found = _STEP.match(text)
-        if (found and int(found[1]) >= step) or not text.endswith(b"\n"):
-            break
-        offset += len(text)
-    return offset
-
-
-def last_step(file: BinaryIO) -> int | None:
-    size, reach = file.seek(0, os.SEEK_END), _BLOCK
-    while True:
-        file.seek(max(0, size - reach))
-        for text in reversed(file.read(reach).split(b"\n")):
-            if _STEP.match(text) and (line := _without_tokens(text)):
-                return int(line["step"])
-        if reach >= size:
-            return None
-        reach *= 4
-
-
-def _is_before(text: bytes, step: int) -> bool:
-    found = _STEP.match(text)
-    return found is not None and int(found[1]) < step
-
-
-def _without_tokens(text: bytes) -> Line | None:
-    """Token ids and log-probs come last, are most of a line, and are not shown."""
-    head, found, _ = text.rpartition(_TOKENS)
-    return (_parsed(head + b"}") if found else None) or _parsed(text)
-
-
-def _parsed(text: bytes) -> Line | None:
-    try:
-        line = json.loads(text)
-    except ValueError:
-        return None
-    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None
-
-
-Detail = Literal["text", "tokens", "none"]
-
-
-def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterator[dict[str, Any]]:
-    """One line for each completion."""
+def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterator[Line]:
+    """Yields the line of `rollouts.jsonl` for each completion. Callbacks are handed these too."""
     for index, group in enumerate(groups if detail != "none" else ()):
         for trajectory in group.trajectories:
             line = {
@@ -102,12 +37,7 @@ def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterato
                 line |= {"reasoning": reply.reasoning, "final_text": reply.text, "reasoning_closed": reply.is_closed}
             if trajectory.opening is not None:
                 line["messages"] = split_messages(trajectory)
-            if trajectory.failures:
-                line["failures"] = trajectory.failures
-            if trajectory.reward_notes:
-                line["reward_notes"] = trajectory.reward_notes
-            if trajectory.extras:
-                line["extras"] = trajectory.extras
+            line |= {key: each for key in ("failures", "reward_notes", "extras") if (each := getattr(trajectory, key))}
             if detail == "tokens":
                 line["sequences"] = [
                     {"tokens": t.tokens, "mask": list(map(int, t.mask)), "logprobs": list(map(json_number, t.logprobs))}
@@ -118,5 +48,70 @@ def rollout_lines(step: int, groups: Sequence[Group], detail: Detail) -> Iterato
 
 
 def json_number(value: float) -> float | None:
-    """The value, or None for NaN and infinity, which JSON lacks."""
+    """Returns the value, or None for NaN and infinity, which JSON lacks."""
     return value if math.isfinite(value) else None
+
+
+def lines(path: Path) -> Iterator[Line]:
+    """Yields the undamaged lines of a log, and none if it does not exist."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        yield from filter(None, map(_parse, file))
+
+
+def lines_from(file: BinaryIO, step: int) -> Iterator[Line]:
+    """Yields the lines from `step` on, without their tokens. Bisection finds them, so little else is read."""
+    low, high = 0, file.seek(0, os.SEEK_END)
+    while high - low > _BLOCK:
+        middle = file.seek((low + high) // 2)
+        start = middle + len(file.readline())
+        if _is_before(file.read(32), step):
+            low = start
+        else:
+            high = middle
+    file.seek(low)
+    for text in file:
+        if not _is_before(text, step) and (line := _parse_without_tokens(text)):
+            yield line
+
+
+def start_of(file: BinaryIO, step: int) -> int:
+    """Returns the offset of the first line from `step` on, or else of a last line that was cut short."""
+    offset = file.seek(0)
+    for text in file:
+        found = _STEP.match(text)
+        if (found and int(found[1]) >= step) or not text.endswith(b"\n"):
+            break
+        offset += len(text)
+    return offset
+
+
+def last_step(file: BinaryIO) -> int | None:
+    """Returns the step of the last undamaged line, reading from the end of the file."""
+    size, reach = file.seek(0, os.SEEK_END), _BLOCK
+    while True:
+        file.seek(max(0, size - reach))
+        for text in reversed(file.read(reach).split(b"\n")):
+            if _STEP.match(text) and (line := _parse_without_tokens(text)):
+                return int(line["step"])
+        if reach >= size:
+            return None
+        reach *= 4
+
+
+def _is_before(text: bytes, step: int) -> bool:
+    found = _STEP.match(text)
+    return found is not None and int(found[1]) < step
+
+
+def _parse_without_tokens(text: bytes) -> Line | None:
+    """Parses a line without its token ids and log-probs, which come last and are most of it."""
+    head, found, _ = text.rpartition(_TOKENS)
+    return (_parse(head + b"}") if found else None) or _parse(text)
+
+
+def _parse(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return None
+    return line if isinstance(line, dict) and isinstance(line.get("step"), int) else None

@@ -1,24 +1,25 @@
-"""Summaries of scored groups, under the names that other trainers use."""
+"""Computes the metrics of scored groups, under the names that other trainers use."""
 
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from covey.records import EPISODE_LIMITS, Group, Trajectory, counted_rewards, weighted_rewards, worst_reward
+from covey.records import EPISODE_LIMITS, Group, Metrics, Trajectory, counted_rewards, weighted_rewards, worst_reward
 from covey.rewards.replies import all_replies
 
 UNCLOSED = "completions/unclosed_reasoning_ratio"
 _COUNTS = ("turns", "sequences", "tool_calls", "tool_failures", "greedy_turns", "errors_after_limit")
 
 
-def group_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
+def group_metrics(groups: Sequence[Group], reward_weights: Mapping[str, float]) -> Metrics:
+    """Computes the reward, length, entropy and episode metrics of a step or an evaluation."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     if not trajectories:
         return {}
-    metrics: dict[str, float] = {}
+    metrics: Metrics = {}
     if all(trajectory.is_given for trajectory in trajectories):
-        metrics, weights = {"completions/from_data": 1}, {}
-    metrics |= _of_rewards(groups, trajectories, weights)
+        metrics, reward_weights = {"completions/from_data": 1}, {}
+    metrics |= _reward_metrics(groups, reward_weights)
     lengths = [len(trajectory.tokens) for trajectory in trajectories]
     metrics |= {
         "completions/mean_length": fmean(trajectory.length for trajectory in trajectories),
@@ -26,28 +27,28 @@ def group_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dict
         "completions/max_length": max(trajectory.length for trajectory in trajectories),
         "completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories),
     }
-    metrics |= _of_reasoning([trajectory for trajectory in trajectories if trajectory.reply or trajectory.replies])
+    metrics |= _reasoning_metrics([t for t in trajectories if t.reply or t.replies])
     entropies = [t.entropy for t in trajectories if t.entropy is not None and t.transcripts]
     if len(entropies) == sum(map(bool, lengths)) > 0:
         metrics["entropy"] = fmean(entropies, list(filter(None, lengths)))
         metrics |= {"entropy/mean": fmean(entropies), "entropy/min": min(entropies), "entropy/max": max(entropies)}
-    return metrics | _of_episodes([trajectory for trajectory in trajectories if trajectory.counts])
+    return metrics | _episode_metrics([trajectory for trajectory in trajectories if trajectory.counts])
 
 
-def _of_rewards(
-    groups: Sequence[Group], trajectories: Sequence[Trajectory], weights: Mapping[str, float]
-) -> dict[str, float]:
-    """Failures count at the worst value. A mean of failures alone is left out, since even 0 might flatter it."""
-    metrics: dict[str, float] = {}
-    totals = [math.fsum(terms) for row in counted_rewards(groups, weights) if (terms := weighted_rewards(row, weights))]
-    failed = sum(each.has_failed(weights) for each in trajectories)
+def _reward_metrics(groups: Sequence[Group], reward_weights: Mapping[str, float]) -> Metrics:
+    """A failure counts as the worst reward. A mean of failures alone is left out, since even 0 might be too high."""
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    metrics: Metrics = {}
+    weighted = (weighted_rewards(rewards, reward_weights) for rewards in counted_rewards(groups, reward_weights))
+    totals = [math.fsum(terms) for terms in weighted if terms]
+    failed = sum(each.has_failed(reward_weights) for each in trajectories)
     if len(totals) > failed:
         metrics |= {"reward": fmean(totals), "reward_std": _std(totals)}
     if failed:
         metrics["completions/failed"] = failed
-    if weights:
-        metrics["frac_reward_zero_std"] = fmean(not group.has_signal(weights) for group in groups)
-    for name, weight in weights.items():
+    if reward_weights:
+        metrics["frac_reward_zero_std"] = fmean(not group.has_signal(reward_weights) for group in groups)
+    for name, weight in reward_weights.items():
         scored = [value for t in trajectories if (value := t.rewards[name]) is not None and not t.failed_on(name)]
         if scored:
             worst = worst_reward(trajectories, name, weight)
@@ -57,19 +58,19 @@ def _of_rewards(
     return metrics
 
 
-def _of_reasoning(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    """Nothing for a model that does not reason. An episode's lengths are summed over its turns."""
-    rows = list(map(all_replies, trajectories))
-    if all(reply.reasoning is None for replies in rows for reply in replies):
+def _reasoning_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Lengths of reasoning and answers, summed over an episode's turns. Empty if the model does not reason."""
+    turns = list(map(all_replies, trajectories))
+    if all(reply.reasoning is None for replies in turns for reply in replies):
         return {}
     return {
-        "completions/reasoning_length": fmean(sum(reply.reasoning_tokens for reply in replies) for replies in rows),
-        "completions/answer_length": fmean(sum(reply.answer_tokens for reply in replies) for replies in rows),
-        UNCLOSED: fmean(not replies[-1].is_closed for replies in rows),
+        "completions/reasoning_length": fmean(sum(reply.reasoning_tokens for reply in replies) for replies in turns),
+        "completions/answer_length": fmean(sum(reply.answer_tokens for reply in replies) for replies in turns),
+        UNCLOSED: fmean(not replies[-1].is_closed for replies in turns),
     }
 
 
-def _of_episodes(episodes: Sequence[Trajectory]) -> dict[str, float]:
+def _episode_metrics(episodes: Sequence[Trajectory]) -> Metrics:
     if not episodes:
         return {}
     total = {name: sum(t.counts.get(name, 0) for t in episodes) for name in _COUNTS}
@@ -86,7 +87,7 @@ def _std(values: list[float]) -> float:
     return stdev(values) if len(values) > 1 else 0.0
 
 
-def average_metrics(reports: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each metric's mean over the reports that have it."""
+def average_metrics(reports: Sequence[Mapping[str, float]]) -> Metrics:
+    """Returns each metric's mean over the reports that have it."""
     names = dict.fromkeys(name for report in reports for name in report)
     return {name: fmean(report[name] for report in reports if name in report) for name in names}

@@ -1,5 +1,6 @@
-"""Timing the loop's phases, and telling every observer what happens."""
+"""The events of a training run, and the hub that times its phases and passes the events to each observer."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,41 +10,48 @@ from covey.observe.findings.base import Finding
 from covey.observe.findings.diagnostics import Diagnostics
 from covey.records import Group, Metrics
 
+logger = logging.getLogger(__name__)
+
 
 class Observer:
-    """Override the events you care about."""
+    """Receives a run's events, and never changes the run. Subclasses override the events that they need."""
 
-    def on_start(self, steps: int, done: int, settings: Mapping[str, Any]) -> None: ...
+    def on_start(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
+        """Called before the first step. A resumed run has already made `done` of its `steps`."""
 
-    def on_progress(self, phase: str, share: float) -> None: ...
+    def on_progress(self, phase: str, share: float) -> None:
+        """Called during a phase, such as "sample" or "update", with the share of it that is done."""
 
-    def on_eval(self, step: int, groups: Sequence[Group]) -> None: ...
+    def on_eval(self, step: int, groups: Sequence[Group]) -> None:
+        """Called with an evaluation's groups, before the `on_step` that has its metrics."""
 
-    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None: ...
-
-    def warned(self, text: str) -> None: ...
+    def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        """Called after each step. Step 0 is the evaluation before training."""
 
     def on_finding(self, step: int, finding: Finding) -> None:
-        self.warned(f"Step {step}: {finding}")
+        """Called with each new finding of the diagnostics."""
 
     def on_end(self) -> None:
-        """However the run ended."""
+        """Called when the run ends, for whatever reason."""
 
 
 class Observers:
+    """Times the loop's phases, keeps each step's metrics in `history`, and passes every event to the observers."""
+
     def __init__(
         self,
         observers: Sequence[Observer],
-        settle: Callable[[], None],
-        doctor: Diagnostics | None = None,
+        synchronize: Callable[[], None],  # waits for the device, so that a phase's time includes its kernels
+        diagnostics: Diagnostics | None = None,
         history: Sequence[Metrics] = (),
     ) -> None:
         self.history = list(history)
-        self._observers, self._settle, self._doctor = observers, settle, doctor
+        self._observers, self._synchronize, self._diagnostics = observers, synchronize, diagnostics
         self._seconds: Metrics = {}
 
     @contextmanager
     def running(self, steps: int, done: int, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Starts each observer, and ends it when the block is left."""
         with ExitStack() as stack:
             for observer in self._observers:
                 observer.on_start(steps, done, settings)
@@ -52,28 +60,25 @@ class Observers:
 
     @contextmanager
     def phase(self, name: str, check: Callable[[], None] = lambda: None) -> Iterator[Callable[[float], None]]:
-        """`check` is called at each report of progress, and may cut the phase short by raising."""
+        """Times the block as `time/NAME`. Yields a function to report progress, which first lets `check` raise."""
 
         def progress(share: float) -> None:
             check()
-            tell(share)
-
-        def tell(share: float) -> None:
-            for observer in self._observers:
-                observer.on_progress(name, share)
+            self._report_progress(name, share)
 
         started = time.perf_counter()
-        tell(0)
+        self._report_progress(name, 0)
         yield progress
-        self._settle()
+        self._synchronize()
         self._seconds[f"time/{name}"] = self._seconds.get(f"time/{name}", 0) + time.perf_counter() - started
 
     def log_eval(self, step: int, groups: Sequence[Group]) -> None:
+        """Passes an evaluation's groups to the observers."""
         for observer in self._observers:
             observer.on_eval(step, groups)
 
     def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-        """Logs a step. Recorded again, as when its evaluation is made up, it replaces its line."""
+        """Logs a step's metrics and times, and any new findings. Logging the last step again replaces its line."""
         if self.history and self.history[-1]["step"] == step:
             self.history.pop()
         line = {"step": step} | metrics | self._seconds | {"step": step}
@@ -81,6 +86,11 @@ class Observers:
         self.history.append(line)
         for observer in self._observers:
             observer.on_step(step, line, groups)
-        for finding in self._doctor.examine(line, groups) if self._doctor else ():
+        for finding in self._diagnostics.examine(line, groups) if self._diagnostics else ():
             for observer in self._observers:
                 observer.on_finding(step, finding)
+            logger.warning("Step %d: %s", step, finding)
+
+    def _report_progress(self, phase: str, share: float) -> None:
+        for observer in self._observers:
+            observer.on_progress(phase, share)

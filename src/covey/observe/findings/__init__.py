@@ -1,1 +1,1 @@
-"""Saying in plain words why a run is not learning."""
+"""Diagnostics that say in plain words why a run is not learning."""

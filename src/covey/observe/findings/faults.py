@@ -1,4 +1,4 @@
-"""Findings about what went wrong in one step."""
+"""Checks on a single step: rewards, episodes and tool calls that failed, and updates that trained nothing."""
 
 from collections.abc import Iterator, Sequence
 
@@ -18,28 +18,28 @@ _FAILED = (
 
 
 def reward_faults(metrics: Metrics) -> dict[str, str]:
-    """A sentence for each metric that counts failed or late rewards or episodes."""
+    """Returns a sentence for each metric that counts failed or late rewards or episodes."""
     return {finding.kind: finding.summary for finding in _failures(metrics, ())}
 
 
 def _failures(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
-    """Rewards and episodes that failed or ran late, each with the first cause among `groups`."""
+    """Finds rewards and episodes that failed or ran late, each with the first cause among `groups`."""
     for key, count in line.items():
-        path = key.removeprefix("eval_")
-        name, _, kind = path.removeprefix("rewards/").rpartition("/")
-        is_told_apart = any(f"{key.removesuffix(kind)}{other}" in line for other in ("timeouts", "crashes", "errors"))
-        if path == "episodes/failed":
+        metric = key.removeprefix("eval_")
+        name, _, kind = metric.removeprefix("rewards/").rpartition("/")
+        has_cause = any(f"{key.removesuffix(kind)}{other}" in line for other in ("timeouts", "crashes", "errors"))
+        if metric == "episodes/failed":
             name, summary = EPISODE_KEY, f"{count:g} episode(s) failed."
-        elif path.startswith("rewards/") and kind in _FAULTS:
+        elif metric.startswith("rewards/") and kind in _FAULTS:
             summary = f"{count:g} call(s) of the reward '{name}' {_FAULTS[kind]}."
-        elif path.startswith("rewards/") and kind == "failed" and not is_told_apart:
+        elif metric.startswith("rewards/") and kind == "failed" and not has_cause:
             summary = f"The reward '{name}' failed on {count:g} completion(s)."
         else:
             continue
         if kind == "late":
             yield Finding(key, summary, remedy="Later ones are only counted.")
         else:
-            yield Finding(key, summary, _first_cause(name, groups if key == path else ()), _FAILED)
+            yield Finding(key, summary, _first_cause(name, groups if key == metric else ()), _FAILED)
 
 
 def _first_cause(name: str, groups: Sequence[Group]) -> str:
@@ -50,7 +50,8 @@ def _first_cause(name: str, groups: Sequence[Group]) -> str:
     return ""
 
 
-def faults(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+def step_faults(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+    """Finds what went wrong in the step with these metrics."""
     yield from _failures(line, groups)
     if line.get("episodes/greedy_turns"):
         yield Finding("greedy", "Turns asked for at temperature 0 have no gradient, and are not trained.")
@@ -65,11 +66,11 @@ def faults(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
 
 
 def _why_untrained(line: Metrics) -> tuple[str, str, str] | None:
-    """Groups that tie are judged over several steps, elsewhere."""
+    """The kind, cause and remedy if the step trained nothing. Tied groups are left to `checks.no_signal`."""
     if line.get("ratio_stopped") == 1:
         return "ratio", "the mean ratio was over objective.ratio_stop in every update.", "Lower optimizer.lr."
     if "completions/failed" in line and "reward" not in line:
-        return None  # the failures have been told
+        return None  # the failures are reported already
     if line.get("episodes/sequences") == 0:
         return "idle", "no episode sampled from the policy.", "Does the agent use policy.chat or policy.base_url?"
     if line.get("tokens/trained") != 0:

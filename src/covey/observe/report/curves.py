@@ -1,4 +1,4 @@
-"""Metrics as curves, thinned to what a chart can show."""
+"""Turns a run's metrics into curves, thinned to what a chart can show."""
 
 import math
 from collections import defaultdict
@@ -13,14 +13,17 @@ POINTS = 300
 
 @dataclass
 class Curve:
+    """One metric's values over the steps."""
+
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)  # NaN where the metric was logged but was not a number
 
     def finite(self) -> list[float]:
+        """Returns the values without NaN and infinity."""
         return list(filter(math.isfinite, self.values))
 
     def thinned(self) -> dict[str, Any]:
-        """Each point is the mean of `width` values, with their range, so that no spike is lost."""
+        """Returns at most `POINTS` points, each the mean of `width` values, with their range to keep spikes."""
         width = math.ceil(len(self.steps) / POINTS)
         if width == 1:
             return {"width": 1, "steps": self.steps, "mean": list(map(rounded, self.values))}
@@ -35,21 +38,21 @@ class Curve:
         }
 
 
-def curves(lines: Iterable[Line]) -> dict[str, Curve]:
+def build_curves(lines: Iterable[Line]) -> dict[str, Curve]:
+    """Builds a curve for each metric from the lines of `metrics.jsonl`."""
     found: defaultdict[str, Curve] = defaultdict(Curve)
     for line in lines:
-        step = line["step"]
         if "resample/reward" in line:  # the groups that are kept are those that differ, which says little of the model
             line["resample/kept_reward"], line["reward"] = line.get("reward"), line.pop("resample/reward")
         for name, value in line.items():
             curve = found[name]
-            curve.steps.append(step)
+            curve.steps.append(line["step"])
             curve.values.append(value if isinstance(value, (float, int)) else math.nan)
     return dict(found)
 
 
-def phases(metrics: dict[str, Curve]) -> dict[str, float]:
-    """The run's seconds, in parts that do not overlap."""
+def phase_seconds(metrics: dict[str, Curve]) -> dict[str, float]:
+    """Splits the run's seconds into phases that do not overlap."""
     step, sample, sync, reward, update, evaluation = (
         sum(metrics.get(f"time/{name}", Curve()).finite()) for name in "step sample sync reward update eval".split()
     )
@@ -59,5 +62,5 @@ def phases(metrics: dict[str, Curve]) -> dict[str, float]:
 
 
 def rounded(value: object) -> float | None:
-    """Short, and never NaN, which JSON lacks."""
+    """Rounds to four digits. Anything but a finite number becomes None, since JSON lacks NaN."""
     return float(f"{value:.4g}") if isinstance(value, (float, int)) and math.isfinite(value) else None

@@ -1,4 +1,4 @@
-"""Is it learning? Judged by the reward, or without one by the distance to the teacher or by the loss."""
+"""Judges whether a run is learning: by its reward, or without one by its KL to the teacher or its loss."""
 
 import math
 from collections.abc import Sequence
@@ -16,19 +16,21 @@ _GOALS = {"reward": ("Reward", 1), "teacher_kl": ("KL to the teacher", -1), "los
 
 @dataclass(frozen=True)
 class Verdict:
+    """The conclusion at the top of the report."""
+
     tone: Literal["good", "mixed", "bad", "unknown"]
     headline: str
     evidence: str
 
 
-def ends(values: list[float]) -> tuple[float, float]:
-    """The means of the first and the last steps."""
+def end_means(values: list[float]) -> tuple[float, float]:
+    """Returns the means of the first and the last steps."""
     width = _window(len(values))
     return sum(values[:width]) / width, sum(values[-width:]) / width
 
 
-def verdict(metrics: dict[str, Curve], never_earned: Sequence[str] = ()) -> Verdict:
-    """`never_earned` has the reward that says what is solved, if that was once found stuck at 0."""
+def compute_verdict(metrics: dict[str, Curve], never_earned: Sequence[str] = ()) -> Verdict:
+    """Judges a run by its curves. `never_earned` names the reward that decides success, if it was found stuck at 0."""
     finite = {name: metrics.get(name, Curve()).finite() for name in (*_GOALS, "eval_reward", "frac_reward_zero_std")}
     if finite["frac_reward_zero_std"] and not finite["reward"] and not finite["teacher_kl"]:
         return Verdict("bad", "Not learning", "No completion has had a reward.")
@@ -42,14 +44,14 @@ def verdict(metrics: dict[str, Curve], never_earned: Sequence[str] = ()) -> Verd
         evidence = f"A trend takes {_LEAST_STEPS} measured steps, and this run has {len(values)}."
         return Verdict("unknown", "Too early to tell", evidence + on_held_out)
 
-    width, (first, last) = _window(len(values)), ends(values)
+    width, (first, last) = _window(len(values)), end_means(values)
     evidence = f"{label} went from {first:.3g} in the first {width:,} steps to {last:.3g} in the last {width:,}."
     evidence += on_held_out
     # Higher is better. Losses fall by factors: on a plain scale, their first drop would pass for noise.
-    scores = [-math.log(value) for value in values] if sign < 0 < min(values) else [sign * value for value in values]
-    sums = list(accumulate(scores, initial=0.0))
+    signed = [-math.log(value) for value in values] if sign < 0 < min(values) else [sign * value for value in values]
+    sums = list(accumulate(signed, initial=0.0))
     means = [(b - a) / width for a, b in zip(sums, sums[width:], strict=False)]
-    noise = max(_noise(scores, width), 1e-9 * abs(means[0]))  # the floor is for rounding in the sums
+    noise = max(_noise(signed, width), 1e-9 * abs(means[0]))  # the floor is for rounding in the sums
     gain, lost = means[-1] - means[0], max(means) - means[-1]
 
     if min(lost, gain + lost) > _CLEAR_OF_PEAK * noise and lost > gain / 2:
@@ -60,8 +62,8 @@ def verdict(metrics: dict[str, Curve], never_earned: Sequence[str] = ()) -> Verd
     if gain > _CLEAR * noise:
         if held_out_gain < 0:
             return Verdict("mixed", "Learning, but held-out reward is down", evidence)
-        for name in (name for name in never_earned if not any(metrics.get(f"rewards/{name}/mean", Curve()).finite())):
-            return Verdict("mixed", f"Learning, but '{name}' has always been 0", evidence)
+        if stuck := [name for name in never_earned if not any(metrics.get(f"rewards/{name}/mean", Curve()).finite())]:
+            return Verdict("mixed", f"Learning, but '{stuck[0]}' has always been 0", evidence)
         return Verdict("good", "Learning", evidence)
     if held_out_gain > 0:
         return Verdict("mixed", "Held-out reward is up, with no clear trend in training", evidence)

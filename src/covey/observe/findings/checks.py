@@ -1,0 +1,230 @@
+"""Checks on a window of steps: what the rewards can teach, and where the policy and the time are going."""
+
+import math
+from collections.abc import Iterator
+
+from covey.observe.findings.base import Finding, RunHistory
+from covey.rewards.replies import last_reply
+
+_DROWNING = 10  # times the spread of another reward
+_PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
+_TOO_HARD = (
+    "Check the reward on these examples. Then try easier rows, partial credit, a larger group_size or `demonstrations`."
+)
+_RETURN_ZERO = "If a bad answer should count against the model, return 0 for it and not None."
+_CLIPPED = "completions/clipped_ratio"
+_MAX_KL = 0.5  # nats of KL a token
+_SLOWEST = {
+    "sample": ("Sampling", "Lower sampling.max_tokens, raise engine.width, or sample on a server with `lag: 1`."),
+    "reward": ("Scoring", "Raise reward_workers, make the reward async, or set `lag: 1` to score while training."),
+    "update": ("The update", "Raise micro_batch_tokens, train an adapter (`lora`), or make fewer passes if several."),
+}
+_SECONDS_THAT_MATTER = 0.5  # of a step
+
+
+def no_signal(run: RunHistory) -> Iterator[Finding]:
+    """Finds that every group is tied. Once a run has had signal, that takes a whole window, since it can be chance."""
+    groups, solved, failed = map(run.total, ("groups", "tied_solved", "tied_failed"))
+    is_tied = groups > 1 and solved + failed == groups and (run.is_full or not run.has_had_signal)
+    if not (run.facts.compares and is_tied and "reward" in run.steps[-1]):
+        return
+    facts, is_easy = run.facts, solved > failed
+    evidence = (
+        f"Of the last {groups} groups, {failed / groups:.0%} all failed and {solved / groups:.0%} all solved the task, "
+        f"going by a reward '{facts.pass_reward}' of at least {facts.solved_at:g}."
+    )
+    kind, remedy = ("all_solved", "Use harder rows.") if is_easy else ("all_failed", _TOO_HARD)
+    if is_easy and len(facts.reward_weights) > 1:
+        remedy += " If another reward says what is solved, name it in eval_pass.reward."
+    if name := next((name for name, weight in facts.reward_weights.items() if weight and run.skipped(name)), None):
+        evidence += f" But '{name}' gave no score to {run.skipped(name)} completion(s) beside those that it scored."
+        remedy = f"{_RETURN_ZERO} Otherwise: {remedy}"
+    yield Finding(
+        f"{kind}/later" if run.has_had_signal else kind,
+        "No group has signal: within each, all completions got the same reward, so nothing is learnt.",
+        evidence,
+        remedy,
+        run.examples(),
+    )
+
+
+def constant(run: RunHistory) -> Iterator[Finding]:
+    """Finds a reward that has never varied within a group. One that varied and then settled has been learnt."""
+    facts = run.facts
+    if not (facts.compares and run.is_full and run.has_had_signal):
+        return
+    for name in (name for name, weight in facts.reward_weights.items() if weight and name not in run.varied):
+        mean = run.mean(f"rewards/{name}/mean")
+        if mean is not None and (mean or name not in _PENALTIES):
+            yield Finding(
+                f"{'never_earned' if name == facts.pass_reward and not mean else 'constant'}/{name}",
+                f"The reward '{name}' is constant, so it teaches nothing.",
+                f"It has not differed within any group in {len(run.steps)} steps; its mean is {mean:.3g}.",
+                "Unless it is a guard that is always met, check it on these examples, or give it partial credit.",
+                run.examples(),
+            )
+
+
+def missing(run: RunHistory) -> Iterator[Finding]:
+    """Finds a reward that is mostly None, unless several rewards each apply to their own share of the rows."""
+    names = [name for name, weight in run.facts.reward_weights.items() if weight]
+    shares = {name: sum(stats.missing[name] for stats in run.recent) / run.total("completions") for name in names}
+    partly = [share for share in shares.values() if 0 < share < 1]
+    are_shared_out = sum(1 - share for share in partly) > 0.9 and len(partly) > 1
+    for name, share in shares.items():
+        is_clear = run.is_full or (run.has_had_signal and run.skipped(name) > run.total("completions") / 4)
+        if is_clear and (share == 1 or (share > 0.5 and not are_shared_out)):
+            yield Finding(
+                f"missing/{name}",
+                f"The reward '{name}' is mostly missing.",
+                f"It gave no score to {share:.0%} of the last {run.total('completions')} completions.",
+                f"{_RETURN_ZERO} Check its columns too.",
+                run.examples(),
+            )
+
+
+def drowning(run: RunHistory) -> Iterator[Finding]:
+    """Finds a reward whose weighted spread within groups is so wide that the others hardly count."""
+    if not (run.is_full and run.facts.compares) or run.facts.scales_each_reward:
+        return
+    # A reward that differs only now and then is judged by the steps in which it does.
+    spreads = {
+        name: abs(weight) * max(stats.spreads[name] / stats.counts["groups"] for stats in run.recent)
+        for name, weight in run.facts.reward_weights.items()
+    }
+    widest = max(spreads, key=spreads.__getitem__, default="")
+    others = {name: spread for name, spread in spreads.items() if name != widest and spread}
+    if others and spreads[widest] >= _DROWNING * max(others.values()):
+        yield Finding(
+            f"drowning/{widest}",
+            f"The reward '{widest}' drowns the others.",
+            f"In the last {run.total('groups')} groups its weighted spread reached {spreads[widest]:.3g}, and theirs "
+            f"{', '.join(f'{spread:.3g} ({name})' for name, spread in others.items())}.",
+            "Unless they are only meant to break ties, lower its `weight`, or set `recipe: gdpo`.",
+        )
+
+
+def unclosed_reasoning(run: RunHistory) -> Iterator[Finding]:
+    """Finds that most replies end inside their reasoning. It waits for no window, since such a run learns little."""
+    if run.unclosed <= 0.5:
+        return
+    evidence = f"{run.unclosed:.0%} of the latest replies ended inside it, so they have no answer to score."
+    if (run.mean(_CLIPPED) or 0) < run.unclosed / 2:
+        evidence += " Most stopped there before their limit on tokens, so check sampling.stop too."
+    yield Finding(
+        "unclosed_reasoning",
+        "Most replies never leave their reasoning.",
+        evidence,
+        "Raise sampling.max_tokens (for episodes also limits.tokens), set sampling.thinking_budget to close the "
+        "reasoning in time, or switch thinking off with data.template_args, as in {enable_thinking: false}.",
+        run.examples(lambda each: not last_reply(each).is_closed),
+    )
+
+
+def cut_off(run: RunHistory) -> Iterator[Finding]:
+    """Finds that most completions are truncated."""
+    if run.is_full and run.facts.stops_at_eos and (share := run.mean(_CLIPPED) or 0) > 0.5:
+        yield Finding(
+            "cut_off",
+            "Most completions are cut off.",
+            f"{share:.0%} of the last {run.total('completions')} reached their limit on tokens.",
+            "Raise sampling.max_tokens (for episodes, limits.tokens), or add a sampling.stop string.",
+            run.examples(lambda each: each.truncated),
+        )
+
+
+def entropy_collapse(run: RunHistory) -> Iterator[Finding]:
+    """Finds that entropy has fallen tenfold while the task is still mostly unsolved."""
+    if not (run.is_full and run.facts.compares and (change := run.change("entropy"))):
+        return
+    solved, tied = run.total("solved") / run.total("completions"), run.mean("frac_reward_zero_std") or 0
+    if change[1] < change[0] / 10 and solved < 0.5 <= tied:
+        yield Finding(
+            "entropy",
+            "Entropy has collapsed: the model has stopped exploring.",
+            f"It fell from {change[0]:.3g} to {change[1]:.3g} nats a token, with {solved:.0%} of completions solved.",
+            "Lower optimizer.lr, or raise objective.kl or sampling.temperature.",
+            run.examples(),
+        )
+
+
+def length_runaway(run: RunHistory) -> Iterator[Finding]:
+    """Finds that length has doubled, unless the longer completions earn more and still end, as reasoning does."""
+    length, clipped, reward = map(run.change, ("completions/mean_length", _CLIPPED, "reward"))
+    if not (length and clipped and length[1] >= 2 * length[0]):
+        return
+    if clipped[1] - clipped[0] >= 0.25 or (reward and reward[1] <= reward[0]):
+        yield Finding(
+            "length",
+            "Length is running away.",
+            f"Completions grew from {length[0]:.0f} to {length[1]:.0f} tokens, and {clipped[1]:.0%} are now cut off.",
+            "Check that no reward pays for length. Add the `soft_overlong` reward, or set `recipe: dr_grpo`.",
+            run.examples(),
+        )
+
+
+def kl_runaway(run: RunHistory) -> Iterator[Finding]:
+    """Finds that the policy is far from its reference."""
+    tokens = (run.mean("completions/mean_length") or 1) if run.facts.kl_per_sequence else 1
+    if run.is_full and (kl := (run.mean("kl") or 0) / tokens) > _MAX_KL:
+        yield Finding(
+            "kl",
+            "KL is running away: the model is far from its reference.",
+            f"It is {kl:.2f} nats a token over the last {run.window} steps.",
+            "Lower optimizer.lr, or raise objective.kl.",
+            run.examples(),
+        )
+
+
+def overfitting(run: RunHistory) -> Iterator[Finding]:
+    """Finds that training reward has risen and held-out reward has fallen, each by two standard errors."""
+    if len(run.evaluations) < 2 or not run.is_full or run.evaluations[-1][1] != len(run.steps):
+        return
+    (best, then), now = max(run.evaluations[:-1], key=lambda each: each[0]["eval_reward"]), run.evaluations[-1][0]
+    before, after = run.mean("reward", then), run.mean("reward")
+    if before is None or after is None:
+        return
+    eval_std = math.hypot(best["eval_reward_std"], now["eval_reward_std"])
+    std = math.hypot(run.mean("reward_std", then) or 0, run.mean("reward_std") or 0)
+    eval_error, error = eval_std / math.sqrt(run.facts.eval_completions), std / math.sqrt(run.total("groups"))
+    if after - before > 2 * error and best["eval_reward"] - now["eval_reward"] > 2 * eval_error:
+        yield Finding(
+            "overfitting",
+            "Training reward rises while held-out reward falls.",
+            f"Since step {best['step']:g}, the first went from {before:.3g} to {after:.3g}, and the second from "
+            f"{best['eval_reward']:.3g} to {now['eval_reward']:.3g}.",
+            "Read the completions for a way to cheat the reward. Add rows, raise objective.kl, or lower `steps`.",
+            run.examples(),
+        )
+
+
+def disagreement(run: RunHistory) -> Iterator[Finding]:
+    """Finds that the engine's log-probs differ from the trainer's by more than rounding."""
+    line, usual = run.steps[-1], run.facts.usual_gap
+    gap = line.get("sync_gap" if line.get("lag") else "sampler_gap", 0)
+    if usual is not None and gap > usual:
+        yield Finding(
+            "disagreement",
+            "The sampler and the trainer disagree, which biases the gradient.",
+            f"Their log-probs differ by {gap:.3g} a token, where rounding would stay under {usual:.2g}.",
+            "Set objective.correction: token_truncate. Under the built-in engine, try `fast_path: false`.",
+        )
+
+
+def slow_phase(run: RunHistory) -> Iterator[Finding]:
+    """Finds a phase that takes nearly all of each step, among steps that sampled and had tokens to train on."""
+    lines = run.steps[-run.window :]
+    if not run.is_full or not all(
+        each["time/step"] >= _SECONDS_THAT_MATTER and each["tokens/trained"] and "time/sample" in each for each in lines
+    ):
+        return
+    for phase, (title, remedy) in _SLOWEST.items():
+        if min(line.get(f"time/{phase}", 0) / line["time/step"] for line in lines) >= 0.9:
+            evidence = f"It took {run.mean(f'time/{phase}'):.1f} s of a step's {run.mean('time/step'):.1f} s."
+            yield Finding(f"slow/{phase}", f"{title} takes nearly all the time.", evidence, remedy)
+
+
+CHECKS = (
+    *(unclosed_reasoning, no_signal, constant, missing, drowning),
+    *(cut_off, entropy_collapse, length_runaway, kl_runaway, overfitting, disagreement, slow_phase),
+)
