@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 
@@ -28,7 +27,6 @@ from covey.observe.text import duration, labelled, one_line, turns_of
 from covey.parallel.ranks import init_distributed
 from covey.records import Group, Metrics
 from covey.rollout.buffer import LoaderState, PromptLoader
-from covey.training.learner import Learner
 from covey.training.loop import TrainLoop
 from covey.training.signals import StopRequest
 
@@ -71,7 +69,8 @@ def _try_step(loop: TrainLoop, plan: Plan, console: Console) -> list[str]:
         metrics |= stats.metrics | group_metrics(groups, facts.reward_weights)
         _show(groups, facts, console)
     sampled = time.perf_counter()
-    metrics |= _try_gradient(loop.learner, groups, plan)
+    metrics |= loop.learner.try_gradient(groups)
+    synchronize(plan.device)
     rounds = _rounds(run.objective.resample, groups, facts.reward_weights)
     scale = run.prompts_per_step / len(prompts) if prompts else run.updates_per_step
     seconds = ((sampled - started) * rounds + (time.perf_counter() - sampled) * run.passes) * scale
@@ -107,16 +106,6 @@ def _show(groups: Sequence[Group], facts: RunFacts, console: Console) -> None:
         each = [f"{name} in {sum(group.has_signal({name: 1}) for group in groups)}" for name in facts.reward_weights]
         apart = f": {', '.join(each)}" if len(each) > 1 else ""
         console.say(f"Signal: rewards differ within {differing} of {len(groups)} group(s){apart}.")
-
-
-def _try_gradient(learner: Learner, groups: Sequence[Group], plan: Plan) -> Metrics:
-    """Computes and discards a gradient, as if every completion had an advantage, so that none is skipped."""
-    batch = learner.compute_advantages(groups)
-    ones = torch.ones_like(batch.row_advantage)
-    metrics, current = learner.accumulate(replace(batch, row_advantage=ones, advantage=batch.spread(ones)))
-    learner.optimizer.zero_grad()
-    synchronize(plan.device)
-    return {"loss": metrics["loss"], "sampler_gap": (current - batch.sampler).abs().nanmean().item()}
 
 
 def _rounds(resample: Resample | None, groups: Sequence[Group], reward_weights: Mapping[str, float]) -> int:

@@ -19,8 +19,6 @@ from covey.config.plan import Plan
 from covey.config.without_data import REWARD, run_without_data
 from covey.errors import InputError, short_repr
 from covey.model.allocator import keep_freed_memory
-from covey.observe.findings.base import Finding
-from covey.observe.observers import Observer
 from covey.parallel.ranks import Ranks
 from covey.records import Group, Metrics, Prompt, Trajectory, parse_reward
 from covey.rollout.conversation.base import Conversation
@@ -45,7 +43,7 @@ class Session:
         self.run.endpoint.check_key()
         self.plan = plan = Plan.create(self.run, Ranks())
         stop = StopRequest()
-        observers = [_FindingLogger(), *build_observers(plan, stop)]
+        observers = build_observers(plan, stop)
         with ExitStack() as stack:
             resume.lock_folder(plan, stack)
             start = resume.find_start(plan)
@@ -125,13 +123,6 @@ class Session:
                 return self._loop.step(groups, learner, needs_logprobs)
         finally:
             learner.optimizer.settings = self.run.optimizer
-
-
-class _FindingLogger(Observer):
-    """Logs each finding as a warning, since a user's own loop has no console."""
-
-    def on_finding(self, step: int, finding: Finding) -> None:
-        logger.warning("Step %d: %s", step, finding)
 
 
 class Trainer:

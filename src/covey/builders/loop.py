@@ -24,7 +24,7 @@ from covey.observe.findings.diagnostics import Diagnostics
 from covey.observe.logs import rollout_lines
 from covey.observe.observers import Observer, Observers
 from covey.observe.report import Reporter
-from covey.observe.trackers.base import TrackerObserver
+from covey.observe.tracking import TrackerObserver
 from covey.records import Metrics
 from covey.redaction import redacted
 from covey.rollout.buffer import PromptLoader, RolloutBuffer
