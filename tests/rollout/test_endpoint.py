@@ -14,7 +14,7 @@ import torch
 
 import covey
 from covey import InputError
-from covey.rollout.endpoint.routes import MOST_BYTES
+from covey.rollout.endpoint.server import MAX_BODY_BYTES
 from tests.helpers import scripted, stock, tiny
 from tests.helpers.agents import add, call, thrice, thrice_over_http, turns_of
 from tests.helpers.fake_vllm import FakeVllm
@@ -139,7 +139,7 @@ def test_guards(trainer, client, start):
     url, body = f"{trainer.base_url}/chat/completions", {"messages": HELLO}
     assert [model.id for model in client.models.list()] == [start]
     assert httpx.post(url, content=b"{").status_code == 400
-    assert httpx.post(url, content=b" " * (MOST_BYTES + 1)).status_code == 413
+    assert httpx.post(url, content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
     assert httpx.post(url, json=body, headers={"origin": "http://localhost"}).status_code == 403
     assert httpx.post(url, json=body, headers={"host": "elsewhere.test"}).status_code == 403
     assert "error" in httpx.post(url.replace("/v1", "/episodes/gone/v1"), json=body).json()

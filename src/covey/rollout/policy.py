@@ -14,18 +14,18 @@ from covey.rollout.endpoint.server import Endpoint
 
 
 class Policy:
-    """All that is asked of it, by `chat` or at `base_url`, is recorded as one trajectory."""
+    """The model, for one episode. Every request through `chat` or at `base_url` is recorded in one trajectory."""
 
     def __init__(self, recording: Recording, endpoint: Endpoint) -> None:
         self._recording, self._endpoint = recording, endpoint
         self.reward: float | None = None  # counts unless the episode returns a number
 
     async def chat(self, messages: str | Sequence[Any], tools: Tools = (), **sampling: Any) -> Message:
-        """The assistant's next message. Keywords are those of the run file's `sampling`, and override it.
+        """Samples the assistant's next message. Keywords are those of the run file's `sampling`, and override it.
 
         Given `tools`, functions or schemas, the message may have `tool_calls`. Raises `LimitReached` past a limit.
         """
-        return copy.deepcopy((await answer(self._recording, messages, tools, sampling)).message)
+        return copy.deepcopy((await sample_turn(self._recording, messages, tools, sampling)).message)
 
     @property
     def messages(self) -> list[Message]:
@@ -35,32 +35,37 @@ class Policy:
 
     @property
     def model(self) -> str:
+        """The model's name, for an OpenAI client."""
         return self._recording.chat_context.model_name
 
     @cached_property
     def api_key(self) -> str:
+        """The key for `base_url`."""
         return self._endpoint.register(self._recording)
 
     @property
     def base_url(self) -> str:
+        """An OpenAI-compatible address that belongs to this episode alone."""
         return self._endpoint.url(self.api_key)
 
     @property
     def member(self) -> int:
-        """Its place in its group, from 0."""
+        """The episode's index in its group, from 0."""
         return self._recording.key[-1]
 
     @property
     def seed(self) -> int:
-        """For the episode's own random draws. The members of a group share it."""
+        """A seed for the episode's own random draws. The members of a group share it."""
         return zlib.crc32(repr(self._recording.key[:-1]).encode())
 
 
 def get_recording(policy: Policy) -> Recording:
+    """The recording behind a policy, which is no part of its public interface."""
     return policy._recording
 
 
-async def answer(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:
-    await asyncio.sleep(0)  # or an agent that retries after a refusal would stop all the others
-    question = build_chat_request(recording.chat_context.sampling, messages, tools, sampling)
-    return (await asyncio.wrap_future(recording.submit(question)))[0]
+async def sample_turn(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:
+    """Submits one request, and waits for its turn."""
+    await asyncio.sleep(0)  # or an agent that retries after a refusal would block all the others
+    request = build_chat_request(recording.chat_context.sampling, messages, tools, sampling)
+    return (await asyncio.wrap_future(recording.submit(request)))[0]

@@ -48,7 +48,7 @@ class Served:
                 replace(session.chat_context, max_model_len=context)
             )
             session.endpoint.defaults = {"logprobs": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
-            session.endpoint.is_name = self._is_name
+            session.endpoint.is_alias = self._is_name
             self._export()
             self.url = session.endpoint.url()
         except BaseException:

@@ -13,7 +13,7 @@ from covey.errors import InputError, short_repr
 from covey.records import Transcript
 from covey.rollout.conversation.base import Conversation
 from covey.rollout.conversation.request import ChatRequest, build_chat_request, parse_messages
-from covey.rollout.conversation.transcripts import append_turn, masked
+from covey.rollout.conversation.transcripts import append_turn, mask_reply
 
 _PREFIX = "token_id:"
 
@@ -57,7 +57,7 @@ class Reader:
                 turn = Transcript.from_completion(context, tokens, logprobs or [math.nan] * len(tokens))
                 forced = set(extra.get("forced_tokens") or ())
                 if any(kept := [place not in forced for place in range(len(tokens))]):
-                    append_turn(transcripts, masked(turn, kept), temperature, chat_context.sampling.temperature)
+                    append_turn(transcripts, mask_reply(turn, kept), temperature, chat_context.sampling.temperature)
         return transcripts
 
     def _question(self, messages: Messages, tools: Any) -> ChatRequest:

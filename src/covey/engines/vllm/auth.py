@@ -16,14 +16,14 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_public = scope["type"] == "lifespan" or scope["path"] == "/health"
-        refusal = None if is_public else self._refusal(Headers(scope=scope))
+        refusal = None if is_public else self._check(Headers(scope=scope))
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> JSONResponse | None:
+    def _check(self, headers: Headers) -> JSONResponse | None:
         if self._key:
             if not secrets.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self._key}".encode()):
                 return _error(401, "The API key is missing or wrong.")
-        elif "origin" in headers:  # any page can reach loopback, and vLLM allows every origin
+        elif "origin" in headers:  # any web page can reach loopback, and vLLM allows every origin
             return _error(403, "Without a key, only programs on this machine are answered, not web pages.")
         return None
 

@@ -1,4 +1,4 @@
-"""Keeping the trainer's model usable when vLLM runs the same transformers classes in the same process."""
+"""Keeps the trainer's model usable when vLLM runs the same transformers classes in the same process."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Talking to one `vllm serve`."""
+"""The HTTP client for one `vllm serve`."""
 
 import os
 import re
@@ -21,19 +21,19 @@ from covey.errors import InputError, SamplerError, first_line
 from covey.retries import OUTAGE_SECONDS, TransientError, is_transient, retry, retry_async
 
 RESTART_HINT = "Start it with `covey serve --engine vllm`, which sets what training needs."
-_SHAPE = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _CONNECT_SECONDS = 10
-_LOADING = ("/collective_rpc", "/v1/load_lora_adapter")  # they give HTTP 500 for files that vLLM cannot load
+_LOADING_ROUTES = ("/collective_rpc", "/v1/load_lora_adapter")  # they give HTTP 500 for files that vLLM cannot load
 
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """How a server was started."""
+    """The model that a server holds, and the options that it was started with."""
 
     version: str
     model: str  # the name that it answers to
     source: str  # the folder or hub id that it loaded
-    shape: dict[str, Any]
+    shape: dict[str, Any]  # the sizes in its model's config, if this machine has those files
     dtype: torch.dtype
     is_quantized: bool
     max_model_len: int
@@ -47,13 +47,10 @@ class Connection:
     """An HTTP client for one server. `setting` is the run's key under which it was named, for messages."""
 
     def __init__(self, url: str, timeout: float, retries: int | None = None, setting: str = "engine") -> None:
-        self.url, self._timeout, self._retries, self._setting = (
-            _without_login(parse_base_url(url)),
-            timeout,
-            retries,
-            setting,
-        )
-        key, login = os.environ.get("VLLM_API_KEY", "").strip(), httpx.URL(parse_base_url(url))
+        self.url = _without_login(parse_base_url(url))
+        self._timeout, self._retries, self._setting = timeout, retries, setting
+        login = httpx.URL(parse_base_url(url))
+        key = os.environ.get("VLLM_API_KEY", "").strip()
         if not (key.isascii() and key.isprintable()):  # httpx's own error would quote it
             raise InputError("VLLM_API_KEY holds a character that cannot be sent in an HTTP header.")
         self._options: dict[str, Any] = {
@@ -67,6 +64,7 @@ class Connection:
         }
 
     def wait_until_up(self, seconds: float) -> None:
+        """Polls the server until it answers, and raises `InputError` after `seconds`."""
         deadline = time.monotonic() + seconds
         while True:
             with suppress(httpx.TransportError), httpx.Client(**self._options) as client:
@@ -80,19 +78,20 @@ class Connection:
             time.sleep(min(1, seconds / 4))
 
     def fetch_info(self) -> ServerInfo:
+        """Asks how the server was started, and refuses one that cannot be trained through."""
+        where = f"engine: the server at {self.url}"
         try:
             version = str(self.call("GET", "/version")["version"])
         except (RequestError, KeyError, TypeError):
-            raise InputError(f"engine: the server at {self.url} is not vLLM.") from None
+            raise InputError(f"{where} is not vLLM.") from None
         if not is_supported(version):
             raise InputError(f"engine: covey needs vLLM {SUPPORTED}, and the server at {self.url} runs {version}.")
         name = self.call("GET", "/v1/models")["data"][0]["id"]
         try:
             info = self.call("GET", "/server_info?config_format=json")
         except RequestError:
-            raise InputError(
-                f"engine: the server at {self.url} cannot be sent weights: it needs VLLM_SERVER_DEV_MODE=1. {RESTART_HINT}"
-            ) from None
+            problem = "cannot be sent weights: it needs VLLM_SERVER_DEV_MODE=1"
+            raise InputError(f"{where} {problem}. {RESTART_HINT}") from None
         config = info["vllm_config"]
         model, lora = config["model_config"], config.get("lora_config") or {}
         takes_adapters = bool(info["vllm_env"].get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"))
@@ -100,7 +99,7 @@ class Connection:
             version=version,
             model=name,
             source=model["model"],
-            shape=_shape(model["model"]),
+            shape=_load_shape(model["model"]),
             dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
             is_quantized=bool(model.get("quantization")),
             max_model_len=model["max_model_len"],
@@ -111,71 +110,68 @@ class Connection:
         )
 
     def fetch_weight_version(self) -> str:
-        """What the server calls the version of its weights: `default`, until a trainer sets it."""
+        """Asks for the label of the server's weights, which is `default` until a trainer sets it."""
         return str(self.call("GET", "/weight_info")["weight_version"])
 
-    def check_compatible(self, facts: ServerInfo, site: EngineContext) -> None:
-        """Other differences in the model show in its log-probs, once it has the weights."""
-        ours, where = site.spec.config.get_text_config(), f"engine: the server at {self.url}"
-        for key, theirs in facts.shape.items():
-            if getattr(ours, key, theirs) != theirs:
-                raise InputError(
-                    f"{where} holds {facts.model}, whose {key} is {theirs}. The run's model has {getattr(ours, key)}."
-                )
-        if facts.max_model_len < site.max_len:
-            raise InputError(
-                f"{where} has a max_model_len of {facts.max_model_len}, but a prompt and its completion may take "
-                f"{site.max_len}."
-            )
-        if facts.logprobs_mode not in (RAW, PROCESSED):
-            raise InputError(f"{where} reports {facts.logprobs_mode} in place of log-probs. {RESTART_HINT}")
+    def check_compatible(self, info: ServerInfo, context: EngineContext) -> None:
+        """Refuses a server that cannot hold the run's model or sequences. Subtler differences show in its log-probs."""
+        config, where = context.spec.config.get_text_config(), f"engine: the server at {self.url}"
+        for key, served in info.shape.items():
+            if (trained := getattr(config, key, served)) != served:
+                raise InputError(f"{where} holds {info.model}, whose {key} is {served}. The run's model has {trained}.")
+        if info.max_model_len < context.max_len:
+            need = f"a prompt and its completion may take {context.max_len}"
+            raise InputError(f"{where} has a max_model_len of {info.max_model_len}, but {need}.")
+        if info.logprobs_mode not in (RAW, PROCESSED):
+            raise InputError(f"{where} reports {info.logprobs_mode} in place of log-probs. {RESTART_HINT}")
 
-    def call(self, method: str, path: str, body: Any = None) -> Any:
-        """The answer to a request that is safe to repeat, and so is retried through an outage."""
-        with self._reporting(self._retries):
-            return retry(partial(self._send, method, path, body), self._retries)
+    def call(self, method: str, route: str, body: Any = None) -> Any:
+        """Sends a request that is safe to repeat, retrying through an outage, and returns its JSON."""
+        with self._report_failure(self._retries):
+            return retry(partial(self._send, method, route, body), self._retries)
 
-    def call_once(self, method: str, path: str, body: Any = None) -> Any:
-        """The answer to a request that is not safe to repeat, or not worth waiting for."""
-        with self._reporting(retries=0):
-            return self._send(method, path, body)
+    def call_once(self, method: str, route: str, body: Any = None) -> Any:
+        """Sends a request that is not safe to repeat, or not worth waiting for, and returns its JSON."""
+        with self._report_failure(retries=0):
+            return self._send(method, route, body)
 
     def client(self) -> httpx.AsyncClient:
+        """Opens a client for `call_async`."""
         return httpx.AsyncClient(**self._options)
 
-    async def call_async(self, client: httpx.AsyncClient, method: str, path: str, body: Any = None) -> Any:
+    async def call_async(self, client: httpx.AsyncClient, method: str, route: str, body: Any = None) -> Any:
         """Like `call`, on a client from `client()`. A completion that the server aborted is asked for again."""
 
         async def send() -> Any:
-            with self._timing_out():
-                answer = self._read(await client.request(method, path, json=body))
+            with self._report_timeout():
+                answer = self._parse_response(await client.request(method, route, json=body))
             if any(choice["finish_reason"] == "abort" for choice in answer.get("choices", ())):
                 raise TransientError("it aborted a request")
             return answer
 
-        with self._reporting(self._retries):
+        with self._report_failure(self._retries):
             return await retry_async(send, self._retries)
 
-    def _send(self, method: str, path: str, body: Any) -> Any:
-        with self._timing_out(), httpx.Client(**self._options) as client:
-            response = client.request(method, path, json=body)
-            is_final = path in _LOADING and response.status_code == 500 and client.get("/health").is_success
-            return self._read(response, is_final)
+    def _send(self, method: str, route: str, body: Any) -> Any:
+        with self._report_timeout(), httpx.Client(**self._options) as client:
+            response = client.request(method, route, json=body)
+            is_final = route in _LOADING_ROUTES and response.status_code == 500 and client.get("/health").is_success
+            return self._parse_response(response, is_final)
 
-    def _needs_key(self, path: str) -> bool:
+    def _needs_key(self, route: str) -> bool:
         if not self._options["headers"]:
             return False
-        with self._reporting(self._retries), httpx.Client(**self._options) as client:
+        with self._report_failure(self._retries), httpx.Client(**self._options) as client:
             del client.headers["authorization"]
-            return retry(partial(client.get, path), self._retries).status_code == 401
+            return retry(partial(client.get, route), self._retries).status_code == 401
 
-    def _read(self, response: httpx.Response, is_final: bool = False) -> Any:
+    def _parse_response(self, response: httpx.Response, is_final: bool = False) -> Any:
         if response.is_success:
             return response.json() if "json" in response.headers.get("content-type", "") else None
-        said = response.text[:300]
+        message = response.text[:300]
         with suppress(ValueError, KeyError, TypeError):
-            said = str(response.json()["error"]["message"])[:300]
-        cause = f"{response.request.url.path} gave HTTP {response.status_code}: {said}"
+            message = str(response.json()["error"]["message"])[:300]
+        cause = f"{response.request.url.path} gave HTTP {response.status_code}: {message}"
         if is_transient(response) and not is_final:
             raise TransientError(cause, response)
         refusal = f"The vLLM server at {self.url} refused a request: {cause}"
@@ -184,8 +180,8 @@ class Connection:
         raise RequestError(refusal)
 
     @contextmanager
-    def _timing_out(self) -> Iterator[None]:
-        """A request that has had all its time is not retried."""
+    def _report_timeout(self) -> Iterator[None]:
+        """Turns a read timeout into a `SamplerError`, which is not retried."""
         try:
             yield
         except httpx.ReadTimeout:
@@ -193,23 +189,25 @@ class Connection:
             raise SamplerError(f"The vLLM server at {self.url} failed: {cause}. See its log.") from None
 
     @contextmanager
-    def _reporting(self, retries: int | None) -> Iterator[None]:
-        """Words the failure of a request's last try."""
+    def _report_failure(self, retries: int | None) -> Iterator[None]:
+        """Turns the failure of a request's last try into a `SamplerError`."""
         try:
             yield
         except (httpx.TransportError, TransientError) as error:
-            tries = (
-                f" for {OUTAGE_SECONDS:g} s" if retries is None else f" after {retries + 1} tries" if retries else ""
-            )
+            tries = f" for {OUTAGE_SECONDS:g} s" if retries is None else ""
+            if retries:
+                tries = f" after {retries + 1} tries"
             cause = first_line(error).rstrip(".")
             raise SamplerError(f"The vLLM server at {self.url} failed{tries}: {cause}. See its log.") from None
 
 
 def is_address(text: str) -> bool:
+    """Whether the text is a URL or host:port, and not a model's or engine's name."""
     return "://" in text or text.rpartition(":")[2].rstrip("/").isdigit()
 
 
 def parse_base_url(url: str) -> str:
+    """Checks a server's address, and returns it with a scheme and without `/v1`."""
     root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
         if (found := urlsplit(root)).scheme in ("http", "https") and found.hostname and found.port != 0:
@@ -223,9 +221,9 @@ def _without_login(url: str) -> str:
     return re.sub(r"^(\w+://)?.*@", r"\1", url)
 
 
-def _shape(source: str) -> dict[str, Any]:
-    """A server tells only where its model came from. That helps if this machine has the same files."""
+def _load_shape(source: str) -> dict[str, Any]:
+    """Reads a model's sizes from local files, if there are any. A server reports only where it came from."""
     with suppress(OSError, ValueError):
         config = AutoConfig.from_pretrained(source, local_files_only=True, trust_remote_code=False).get_text_config()
-        return {key: getattr(config, key) for key in _SHAPE if hasattr(config, key)}
+        return {key: getattr(config, key) for key in _SHAPE_KEYS if hasattr(config, key)}
     return {}

@@ -10,7 +10,7 @@ from covey.engines.vllm.auth import RequireKey
 from covey.engines.vllm.versions import ENVIRONMENT
 from covey.errors import InputError
 
-_CONTROL = {
+_TRAINING_ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_USE_RUST_FRONTEND": "0",  # it runs no Python middleware, and is given the key as an argument
@@ -19,7 +19,7 @@ _SECRETS = {"api_key": "COVEY_API_KEY", "hf_token": "HF_TOKEN"}
 
 
 def build_command(model: str, options: Mapping[str, Any]) -> list[str]:
-    """The command that serves `model`, with `options` as flags. It holds no secret."""
+    """Builds the command that serves `model`, with `options` as flags. It holds no secret."""
     for key, variable in _SECRETS.items():
         if options.get(key) not in (None, True, False):
             raise InputError(f"engine.{key} would show in the list of processes. Set {variable} instead.")
@@ -27,23 +27,19 @@ def build_command(model: str, options: Mapping[str, Any]) -> list[str]:
         raise InputError("engine.api_server_count must be 1: with more, vLLM cannot be sent adapters. Leave it out.")
     # Under data parallelism, vLLM's default is one API server for each replica.
     options = {"middleware": f"{RequireKey.__module__}.{RequireKey.__name__}", "api_server_count": 1, **options}
-    flags = [_flag(key.replace("_", "-"), value) for key, value in options.items() if value is not None]
-    return [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        model,
-        *(word for flag in flags for word in flag),
-    ]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    for key, value in options.items():
+        if value is not None:
+            command += _format_flag(key.replace("_", "-"), value)
+    return command
 
 
 def build_environment() -> dict[str, str]:
-    """The server's environment, which opens the routes that take weights."""
-    return ENVIRONMENT | dict(os.environ) | _CONTROL
+    """Builds the server's environment, which enables the routes that take weights."""
+    return ENVIRONMENT | dict(os.environ) | _TRAINING_ENVIRONMENT
 
 
-def _flag(name: str, value: Any) -> list[str]:
+def _format_flag(name: str, value: Any) -> list[str]:
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list | tuple):

@@ -42,7 +42,7 @@ def is_known_to_work(spec: ModelSpec, weights: Weights) -> bool:
 
 
 def why_not_applicable(weights: Weights) -> str | None:
-    """Why vLLM cannot apply the run's adapter, whatever the model, if it cannot."""
+    """The reason why vLLM cannot apply the run's adapter to any model, or None if there is none."""
     if weights.peft_model is None:
         return "the run trains no adapter"
     if weights.is_resized:
@@ -56,7 +56,7 @@ def why_not_applicable(weights: Weights) -> str | None:
         return "the adapter has bias"
     if config.init_lora_weights not in _PLAIN_INITS:
         return f"the adapter has init_lora_weights: {config.init_lora_weights}"
-    if any(hasattr(end, "base_layer") for end in (model.get_input_embeddings(), model.get_output_embeddings())):
+    if any(hasattr(layer, "base_layer") for layer in (model.get_input_embeddings(), model.get_output_embeddings())):
         return "the adapter changes the embedding or the output layer"
     if any(name.endswith(".kv_b_proj") for name in _adapted_layers(weights)):
         return "the adapter changes kv_b_proj, which vLLM folds into its latent attention (MLA) when it loads the base"

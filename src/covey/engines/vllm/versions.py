@@ -13,7 +13,7 @@ import torch
 from covey.errors import InputError, first_line, suggest
 from covey.model.loading import ModelSpec
 
-# docs/engines.md says how each was checked. vLLM changes these interfaces in most releases, so check before widening.
+# vLLM changes these interfaces in most releases, so check before widening.
 _OLDEST, _NEWEST = (0, 32), (0, 35)
 SUPPORTED = "{}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
 _INSTALL = f"Install one with: pip install 'vllm>={_OLDEST[0]}.{_OLDEST[1]},<{_NEWEST[0]}.{_NEWEST[1] + 1}'"
@@ -29,7 +29,7 @@ CPU_OPTIONS = {"enable_chunked_prefill": False}
 
 
 def with_float32_head(options: dict[str, Any], spec: ModelSpec, device: torch.device) -> dict[str, Any]:
-    """`options`, with vLLM asked to compute logits in float32 as the trainer does, where it can.
+    """Adds to `options` that vLLM computes logits in float32, as the trainer does, where it can.
 
     It cannot if the output layer is quantised, and off a GPU it would cast that whole layer for every token.
     """
@@ -40,11 +40,12 @@ def with_float32_head(options: dict[str, Any], spec: ModelSpec, device: torch.de
 
 
 def is_supported(version: str) -> bool:
+    """Whether covey works with this release of vLLM."""
     return _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= _NEWEST
 
 
 def import_vllm(key: str) -> Any:
-    """The package. Its version is read first, since importing another one could fail in any way."""
+    """Imports vLLM for the setting `key`. The version is checked first, since another could fail in any way."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:
@@ -67,12 +68,11 @@ def engine_options() -> set[str]:
 
 
 def filter_options(options: Mapping[str, Any], more: frozenset[str] = frozenset()) -> tuple[dict[str, Any], list[str]]:
-    """The options to hand to the installed vLLM, and a caution for each that is left out."""
+    """Returns the options for the installed vLLM, which also takes `more`, and a warning for each removed one."""
     vllm, known = import_vllm("engine: vllm"), engine_options() | more
-    for key in options.keys() - known - _REMOVED:
-        raise InputError(f"engine: vLLM {vllm.__version__} has no option '{key}'. {suggest(key, known)}")
-    gone = [
-        f"engine.{key} has no effect: vLLM {vllm.__version__} no longer has that feature."
-        for key in options.keys() - known
-    ]
-    return {key: value for key, value in options.items() if key in known and value is not None}, gone
+    warnings = []
+    for key in sorted(options.keys() - known):
+        if key not in _REMOVED:
+            raise InputError(f"engine: vLLM {vllm.__version__} has no option '{key}'. {suggest(key, known)}")
+        warnings.append(f"engine.{key} has no effect: vLLM {vllm.__version__} no longer has that feature.")
+    return {key: value for key, value in options.items() if key in known and value is not None}, warnings

@@ -1,1 +1,1 @@
-"""Talking to the policy in messages, while keeping its tokens."""
+"""Chat requests to the policy: from messages to token ids, and from sampled ids to turns and transcripts."""

@@ -1,4 +1,4 @@
-"""One request to the policy, and one answer."""
+"""A chat request to the policy, and the turn that answers it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +19,8 @@ _BLANK = " "
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A request for the assistant's next message, from an episode or from the HTTP endpoint."""
+
     messages: list[Message]
     sampling: Sampling
     tools: list[dict[str, Any]] = field(default_factory=list)
@@ -33,6 +35,7 @@ class ChatRequest:
 
     @property
     def row(self) -> Row:
+        """The request as the chat template takes it."""
         return {"prompt": self.messages, "tools": self.tools, "chat_template_kwargs": self.template_args}
 
     @property
@@ -42,21 +45,27 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Turn:
+    """One sampled reply to a request, as ids, as a parsed `Reply` and as a message."""
+
     request: ChatRequest
-    context: tuple[int, ...]
+    context: tuple[int, ...]  # the ids that the completion follows
     completion: Completion
     message: Message
     reply: Reply
-    text: str  # the reasoning and the final text undivided, without the calls that were read
+    text: str  # the reasoning and the final text together, without the parsed tool calls
 
 
-def build_chat_request(usual: Sampling, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> ChatRequest:
-    own = parts.build(Sampling, parts.dump(usual, Sampling) | dict(sampling), "sampling") if sampling else usual
-    return ChatRequest(parse_messages(messages), own, list(map(_schema, tools)))
+def build_chat_request(defaults: Sampling, messages: Any, tools: Tools, overrides: Mapping[str, Any]) -> ChatRequest:
+    """Builds a request from a caller's messages, tools (functions or schemas) and keys of `sampling`."""
+    sampling = defaults
+    if overrides:
+        sampling = parts.build(Sampling, parts.dump(defaults, Sampling) | dict(overrides), "sampling")
+    schemas = [tool_schema(tool) if callable(tool) else normalize_tool(tool, strict=True) for tool in tools]
+    return ChatRequest(parse_messages(messages), sampling, schemas)
 
 
 def parse_messages(given: Any) -> list[Message]:
-    """In transformers' spelling, from that or OpenAI's. Nothing in the result is shared with `given`."""
+    """Copies a text, or messages in OpenAI's or transformers' spelling, as messages in transformers' spelling."""
     given = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(given, Sequence) or not given:
         raise InputError(f"messages must be a list with at least one message, not {short_repr(given)}.")
@@ -70,7 +79,3 @@ def _with_empty_reasoning_kept(message: Any) -> Any:
     """An empty reasoning asks for none, unlike an omitted one, but `standard_messages` would drop it."""
     given = [message.get(key) for key in REASONING_KEYS] if isinstance(message, Mapping) else []
     return {**message, "reasoning_content": _BLANK} if "" in given and not any(given) else message
-
-
-def _schema(tool: Callable[..., Any] | Mapping[str, Any]) -> dict[str, Any]:
-    return tool_schema(tool) if callable(tool) else normalize_tool(tool, strict=True)

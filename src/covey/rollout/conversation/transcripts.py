@@ -1,4 +1,4 @@
-"""From an episode's turns to as few transcripts as hold them."""
+"""Joins an episode's turns into as few transcripts as can hold them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -12,35 +12,35 @@ def build_transcripts(
     media: Callable[[tuple[int, ...]], Media | None],
     masks: Mapping[int, Sequence[bool]] | None = None,
 ) -> list[Transcript]:
-    """Greedy turns have no gradient, so where the run samples they are only context."""
+    """Builds an episode's transcripts. `temperature` is the run's, and `masks` limit the loss in some turns."""
     transcripts: list[Transcript] = []
     for at, turn in enumerate(turns):
-        mask = turn.completion.mask
+        mask, turn_temperature = turn.completion.mask, turn.request.sampling.temperature
         if masks and at in masks:
             mask = [is_sampled and is_kept for is_sampled, is_kept in zip(mask, masks[at], strict=True)]
-        if ((own := turn.request.sampling.temperature) or not temperature) and any(mask):
-            added = turn.completion.transcript(turn.context, media(turn.context))
-            append_turn(transcripts, masked(added, mask), own, temperature)
+        if any(mask) and (turn_temperature or not temperature):  # in a run that samples, a greedy turn is only context
+            transcript = turn.completion.transcript(turn.context, media(turn.context))
+            append_turn(transcripts, mask_reply(transcript, mask), turn_temperature, temperature)
     return transcripts
 
 
-def masked(turn: Transcript, kept: Sequence[bool]) -> Transcript:
-    """A turn with loss only on the `kept` tokens of its reply.
-
-    It ends with its last trained token, so that a turn which goes on from there can lengthen it.
-    """
+def mask_reply(turn: Transcript, kept: Sequence[bool]) -> Transcript:
+    """Limits a turn's loss to the `kept` tokens of its reply, and ends it at the last, so that it can be extended."""
     mask = (*turn.mask[: -len(kept)], *kept)
     end = len(mask) - mask[::-1].index(True)
     logprobs = tuple(logprob if is_kept else 0.0 for logprob, is_kept in zip(turn.logprobs, mask, strict=True))
     return Transcript(turn.tokens[:end], mask[:end], logprobs[:end], turn.media)
 
 
-def append_turn(transcripts: list[Transcript], turn: Transcript, own: float, usual: float) -> None:
-    """A turn, sampled at the temperature `own`, lengthens the longest transcript that its context extends."""
+def append_turn(transcripts: list[Transcript], turn: Transcript, temperature: float, run_temperature: float) -> None:
+    """Adds a turn to the longest transcript that is a prefix of its context, or else as a new transcript."""
     context = turn.tokens[: turn.mask.index(True)]
-    extended = [at for at, each in enumerate(transcripts) if context[: len(each.tokens)] == each.tokens]
-    at = max(extended, key=lambda at: len(transcripts[at].tokens), default=len(transcripts))
-    past = transcripts[at] if extended else Transcript((), (), ())
-    heats = (*(past.temperatures or [usual] * sum(past.mask)), *[own] * sum(turn.mask))
-    mask, logprobs = past.mask + turn.mask[len(past.mask) :], past.logprobs + turn.logprobs[len(past.mask) :]
-    transcripts[at : at + 1] = [Transcript(turn.tokens, mask, logprobs, turn.media, heats * (set(heats) != {usual}))]
+    prefixes = [at for at, each in enumerate(transcripts) if context[: len(each.tokens)] == each.tokens]
+    at = max(prefixes, key=lambda at: len(transcripts[at].tokens), default=len(transcripts))
+    past = transcripts[at] if prefixes else Transcript((), (), ())
+    temperatures = (*(past.temperatures or [run_temperature] * sum(past.mask)), *[temperature] * sum(turn.mask))
+    if set(temperatures) == {run_temperature}:
+        temperatures = ()
+    mask = past.mask + turn.mask[len(past.mask) :]
+    logprobs = past.logprobs + turn.logprobs[len(past.mask) :]
+    transcripts[at : at + 1] = [Transcript(turn.tokens, mask, logprobs, turn.media, temperatures)]

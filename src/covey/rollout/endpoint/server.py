@@ -1,62 +1,75 @@
-"""Listening, on a thread of its own, so that an episode which blocks while it waits is still answered."""
+"""The HTTP server that answers OpenAI's chat API."""
 
+import asyncio
+import json
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from covey.errors import InputError
-from covey.rollout.conversation.base import Conversation
-from covey.rollout.endpoint.address import Address, api_key
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
 
+from covey.errors import InputError, LimitReached, SamplerError, first_line, short_repr
+from covey.rollout.conversation.base import Conversation
+from covey.rollout.conversation.request import Turn
+from covey.rollout.endpoint.address import Address, api_key, is_loopback
+from covey.rollout.endpoint.protocol import Json, ResponseWriter, parse_request
+
+MAX_BODY_BYTES = 16 << 20
+_CHUNK_SECONDS = 0.03
 _BACKLOG = 4096
-_KEEP_ALIVE = 3600  # seconds; a connection closed under a client would make it ask twice
+_KEEP_ALIVE_SECONDS = 3600  # a connection closed under a client would make it send its request twice
 
 
 class Endpoint:
-    """It starts when its address is first asked for."""
+    """Serves `shared` at /v1, and each registered episode's conversation at /episodes/KEY/v1.
+
+    The server starts when `url` is first called. It has its own thread, so an episode that blocks is still answered.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address, self.key = address, api_key()
-        self.shared: Conversation | None = None  # at /v1
-        self.episodes = WeakValueDictionary[str, Conversation]()
-        self.defaults: dict[str, Any] = {}  # for keys that a request leaves out
-        self.is_name: Callable[[str], bool] = lambda _: False  # of the model, besides its own
-        self._keys = WeakKeyDictionary[Conversation, str]()
+        self.shared: Conversation | None = None
+        self.defaults: Json = {}  # for keys that a request leaves out
+        self.is_alias: Callable[[str], bool] = lambda _: False  # whether the shared model also has this name
+        self._episodes = WeakValueDictionary[str, Conversation]()
+        self._episode_keys = WeakKeyDictionary[Conversation, str]()
         self._lock, self._root = threading.Lock(), ""
-        self._stop: Callable[[], None] = lambda: None
+        self._running: tuple[Any, threading.Thread] | None = None  # uvicorn's server, and its thread
 
     def register(self, conversation: Conversation) -> str:
-        self._keys[conversation] = key = secrets.token_urlsafe(18)
-        self.episodes[key] = conversation
+        """Gives an episode's conversation an address of its own, and returns the secret key in that address."""
+        self._episode_keys[conversation] = key = secrets.token_urlsafe(18)
+        self._episodes[key] = conversation
         return key
 
     def unregister(self, conversation: Conversation) -> None:
-        self.episodes.pop(self._keys.pop(conversation, ""), None)
-
-    def serves(self, conversation: Conversation, model: str | None) -> bool:
-        """An episode's address names its model, so an agent may keep whatever name it has always sent."""
-        return (
-            conversation is not self.shared
-            or model in (None, conversation.chat_context.model_name)
-            or self.is_name(model or "")
-        )
+        """Stops answering at that conversation's address, if it has one."""
+        self._episodes.pop(self._episode_keys.pop(conversation, ""), None)
 
     def url(self, key: str | None = None) -> str:
+        """The base URL of the episode with that key, or else of the shared conversation."""
         with self._lock:
             self._root = self._root or self._start()
         return f"{self._root}/episodes/{key}/v1" if key else f"{self._root}/v1"
 
     def close(self) -> None:
-        self._stop()
+        """Stops the server, if it has started."""
+        if self._running:
+            server, thread = self._running
+            server.should_exit = True
+            thread.join(5)
 
     def _start(self) -> str:
         import uvicorn
-
-        from covey.rollout.endpoint.routes import application
 
         host, port = self.address.host, self.address.port
         try:
@@ -65,24 +78,119 @@ class Endpoint:
         except OSError as error:
             raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}") from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        _allow_many_files()
+        _raise_open_file_limit()
         options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-        options |= {"backlog": _BACKLOG, "timeout_keep_alive": _KEEP_ALIVE, "timeout_graceful_shutdown": 1}
-        server = uvicorn.Server(uvicorn.Config(application(self), **options))
+        options |= {"backlog": _BACKLOG, "timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": 1}
+        server = uvicorn.Server(uvicorn.Config(self._build_app(), **options))
         thread = threading.Thread(target=server.run, args=[[listener]], name="covey-endpoint", daemon=True)
         thread.start()
-
-        def stop() -> None:
-            server.should_exit = True
-            thread.join(5)
-
-        self._stop = stop
+        self._running = server, thread
         shown = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         return f"http://{shown}:{listener.getsockname()[1]}"
 
+    def _build_app(self) -> Starlette:
+        routes = []
+        for root in ("/v1", "/episodes/{key}/v1"):
+            routes.append(Route(f"{root}/models", self._list_models, methods=["GET"]))
+            routes.append(Route(f"{root}/chat/completions", self._chat, methods=["POST"]))
+        # Starlette raises again whatever only the handler of `Exception` catches, so expected errors are listed.
+        handled = (HTTPException, InputError, LimitReached, ClientDisconnect, FloatingPointError, Exception)
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error_response))
 
-def _allow_many_files() -> None:
-    """Each client holds two sockets, and macOS starts with a limit of 256."""
+    async def _list_models(self, http: Request) -> Response:
+        name = self._authorize(http).chat_context.model_name
+        return _json({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "covey"}]})
+
+    async def _chat(self, http: Request) -> Response:
+        conversation = self._authorize(http)
+        chat_context, name = conversation.chat_context, conversation.chat_context.model_name
+        # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
+        body, request = await asyncio.to_thread(parse_request, await _read_body(http), chat_context, self.defaults)
+        # An episode's address identifies its model, so there an agent may send any name.
+        if conversation is self.shared and body.model not in (None, name) and not self.is_alias(body.model or ""):
+            raise HTTPException(404, f"There is no model {short_repr(body.model)}. Ask for '{name}'.")
+        writer = ResponseWriter(chat_context, body, request)
+        future = await asyncio.to_thread(conversation.submit, request, writer if body.stream else None)
+        if body.stream:
+            return StreamingResponse(_stream(writer, future), media_type="text/event-stream")
+        result = asyncio.wrap_future(future)
+        disconnect: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
+        await asyncio.wait([result, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        disconnect.cancel()
+        result.cancel()  # a reply that no client will read must not be trained on
+        turns = _get_turns(result)
+        return await asyncio.to_thread(lambda: _json(writer.response(turns)))
+
+    def _authorize(self, http: Request) -> Conversation:
+        """Returns the conversation at the request's address, if the caller may use it."""
+        episode_key = http.path_params.get("key")
+        conversation = self.shared if episode_key is None else self._episodes.get(episode_key)
+        if conversation is None:
+            raise HTTPException(404, "No episode is running at this address. Use its own policy.base_url.")
+        if not is_loopback(self.address.host) or (episode_key is None and self.key):
+            expected = f"Bearer {episode_key or self.key}"
+            if not secrets.compare_digest(http.headers.get("authorization", "").encode(), expected.encode()):
+                raise HTTPException(401, "The API key is missing or wrong.")
+        elif "origin" in http.headers or not is_loopback(http.url.hostname or ""):  # any web page can reach loopback
+            raise HTTPException(403, "Without a key, only programs on this machine are answered, not web pages.")
+        return conversation
+
+
+async def _read_body(http: Request) -> bytes:
+    body = bytearray()
+    async for piece in http.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"A request may have up to {MAX_BODY_BYTES >> 20} MiB.")
+    return bytes(body)
+
+
+def _get_turns(result: asyncio.Future[list[Turn]]) -> list[Turn]:
+    if result.cancelled():
+        raise HTTPException(410, "Sampling has ended.")
+    return result.result()
+
+
+async def _stream(writer: ResponseWriter, future: Future[list[Turn]]) -> AsyncIterator[str]:
+    result = asyncio.wrap_future(future)
+    try:
+        yield _format_events(writer.first_chunks())
+        while (await asyncio.wait([result], timeout=_CHUNK_SECONDS))[1]:
+            yield await asyncio.to_thread(_format_events, writer.new_chunks())
+        yield await asyncio.to_thread(_format_events, writer.last_chunks(_get_turns(result)))
+    except Exception as error:  # the status has been sent, so the error becomes an event
+        yield _format_events([_describe_error(error)[0]])
+    finally:
+        future.cancel()
+    yield "data: [DONE]\n\n"
+
+
+def _format_events(chunks: Iterable[Json]) -> str:
+    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+
+
+def _describe_error(error: Exception) -> tuple[Json, int]:
+    """The error as OpenAI's API reports one, and its HTTP status."""
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        is_client_error = isinstance(error, InputError | LimitReached) and not isinstance(error, SamplerError)
+        status, message = 400 if is_client_error else 500, first_line(error)
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    code = "context_length_exceeded" if isinstance(error, LimitReached) else {401: "invalid_api_key"}.get(status)
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}, status
+
+
+async def _error_response(_: Request, error: Exception) -> Response:
+    return _json(*_describe_error(error))
+
+
+def _json(content: Json, status: int = 200) -> Response:
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+def _raise_open_file_limit() -> None:
+    """Allows a socket at each end of every connection, since macOS starts with a limit of 256 open files."""
     with suppress(ImportError, ValueError, OSError):
         import resource
 

@@ -1,1 +1,1 @@
-"""Attempts of several turns: the user's own code, tools and environments."""
+"""Episodes, which are rollouts of several turns: the user's own function, tool use and environments."""

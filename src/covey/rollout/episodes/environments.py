@@ -1,108 +1,116 @@
-"""Gym-style environments: reset, step and close."""
+"""Episodes in Gym-style environments, which have `reset`, `step` and optionally `close`."""
 
 import asyncio
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 from covey import plugins
 from covey.data.arguments import matching_columns, read_argument
 from covey.errors import InputError, first_line, short_repr, suggest
-from covey.parts import PathOrName
 from covey.plugins import callable_name
 from covey.records import Message, OnError, Row, parse_reward
 from covey.rollout.conversation.request import parse_messages
-from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn
+from covey.rollout.episodes.episode_fn import Episode, EpisodeContext, EpisodeFn
 from covey.rollout.episodes.tools import ToolLoop
 
 _COLUMN = "environment"
 
 
 @dataclass(frozen=True)
-class Environment:
-    use: PathOrName
-    weight: float = 1.0
-    name: str | None = None  # of its reward, and in a row's `environment`
-    on_error: OnError = "auto"
-    arguments: dict[str, Any] = field(default_factory=dict)  # any other keys, for its constructor
-
-    shorthand: ClassVar = "use"
-    other_keys: ClassVar = "arguments"
+class Environment(Episode):
+    """An entry of the run file's `environment`. With several, a row's `environment` column picks one by name."""
 
 
 class EnvironmentLoop(EpisodeFn):
-    def __init__(self, environments: Sequence[Environment], toolbox: ToolLoop) -> None:
-        makers = [plugins.load_callable(each.use, "environment") for each in environments]
-        self._known = {e.name or callable_name(make): (make, e) for make, e in zip(makers, environments, strict=True)}
-        if len(self._known) < len(environments):
+    """Alternates the model's replies, in which it may use tools, with steps of the row's environment."""
+
+    def __init__(self, environments: Sequence[Environment], tools: ToolLoop) -> None:
+        factories = [plugins.load_callable(each.use, "environment") for each in environments]
+        pairs = zip(factories, environments, strict=True)
+        self._environments = {
+            settings.name or callable_name(factory): (factory, settings) for factory, settings in pairs
+        }
+        if len(self._environments) < len(environments):
             raise InputError("environment: two have the same name. Give each a `name`.")
-        for name, (make, environment) in self._known.items():
-            for method in ("reset", "step") if isinstance(make, type) else ():
-                if not hasattr(make, method):
+        for name, (factory, settings) in self._environments.items():
+            for method in ("reset", "step") if isinstance(factory, type) else ():
+                if not hasattr(factory, method):
                     raise InputError(f"environment: {name} needs a method `{method}`.")
             try:
-                inspect.signature(make).bind(**environment.arguments)
+                inspect.signature(factory).bind(**settings.arguments)
             except TypeError as error:
                 raise InputError(f"environment: {name} cannot be made from these keys: {first_line(error)}") from None
-        self._toolbox, self.code = toolbox, makers + toolbox.code
-        self.reward_weights = {name: environment.weight for name, (_, environment) in self._known.items()}
+        self._tools, self.code = tools, factories + tools.code
+        self.reward_weights = {name: settings.weight for name, (_, settings) in self._environments.items()}
 
     def on_error(self, row: Row) -> OnError:
-        return self._known[self._chosen(row)][1].on_error
+        return self._environments[self._select(row)][1].on_error
 
     def check(self, row: Row) -> None:
-        self._toolbox.check(row)
-        if isinstance(make := self._known[self._chosen(row)][0], type):
-            _wanted(make.reset, row, 0, skip=1)  # type: ignore[attr-defined]
+        self._tools.check(row)
+        if isinstance(factory := self._environments[self._select(row)][0], type):
+            _reset_arguments(factory.reset, row, 0, skip=1)  # type: ignore[attr-defined]
 
-    async def run(self, scene: EpisodeContext) -> None:
-        name, call = self._chosen(scene.row), scene.sideline.call
-        make, environment = self._known[name]
-        game = await call(make, **environment.arguments)
+    async def run(self, context: EpisodeContext) -> None:
+        row, call = context.row, context.sideline.call
+        name = self._select(row)
+        factory, settings = self._environments[name]
+        env = await call(factory, **settings.arguments)
         try:
-            seen = await call(game.reset, **_wanted(game.reset, scene.row, scene.policy.seed))
-            scene.recording.messages = messages = parse_messages(scene.row["prompt"]) if scene.row["prompt"] else []
-            _observe(messages, seen[0] if isinstance(seen, tuple) else seen)
-            scene.rewards[name], is_over = 0.0, False
-            while not is_over:
-                seen, reward, is_over = _outcome(await call(game.step, await self._toolbox.reply(scene, messages)))
-                scene.rewards[name] = (scene.rewards[name] or 0) + (parse_reward(reward) or 0)
-                if not is_over:
-                    _observe(messages, seen)
+            observation = await call(env.reset, **_reset_arguments(env.reset, row, context.policy.seed))
+            context.recording.messages = messages = parse_messages(row["prompt"]) if row["prompt"] else []
+            _add_observation(messages, observation[0] if isinstance(observation, tuple) else observation)
+            context.rewards[name], is_done = 0.0, False
+            while not is_done:
+                action = await self._tools.reply(context, messages)
+                observation, reward, is_done = _parse_step(await call(env.step, action))
+                context.rewards[name] = (context.rewards[name] or 0) + (parse_reward(reward) or 0)
+                if not is_done:
+                    _add_observation(messages, observation)
         finally:
-            if hasattr(game, "close"):
-                await asyncio.shield(call(game.close))
+            if hasattr(env, "close"):
+                await asyncio.shield(call(env.close))
 
-    def _chosen(self, row: Row) -> str:
-        if len(self._known) == 1:
-            return next(iter(self._known))
-        if (name := str(row.get(_COLUMN))) not in self._known:
-            raise InputError(f"the row's `{_COLUMN}` is {short_repr(row.get(_COLUMN))}. {suggest(name, self._known)}")
+    def _select(self, row: Row) -> str:
+        if len(self._environments) == 1:
+            return next(iter(self._environments))
+        if (name := str(row.get(_COLUMN))) not in self._environments:
+            raise InputError(
+                f"the row's `{_COLUMN}` is {short_repr(row.get(_COLUMN))}. {suggest(name, self._environments)}"
+            )
         return name
 
 
-def _wanted(reset: Any, row: Row, seed: int, skip: int = 0) -> dict[str, Any]:
-    """Parameters are filled by name, as a reward's are."""
-    offered, parameters = {"seed": seed} | row | {"row": row}, list(inspect.signature(reset).parameters.values())[skip:]
-    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    filled = {p.name: read_argument(p, offered) for p in named if matching_columns(p.name, offered)}
-    for name in (p.name for p in named if p.name not in filled and p.default is p.empty):
-        raise InputError(f"the environment's reset takes '{name}', which is no column. {suggest(name, offered)}")
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return (row if takes_all else {}) | filled
+def _reset_arguments(reset: Any, row: Row, seed: int, skip: int = 0) -> dict[str, Any]:
+    """Fills the parameters of `reset`, after the first `skip`, by name from the row, as a reward's are filled."""
+    available = {"seed": seed} | row | {"row": row}
+    arguments: dict[str, Any] = {}
+    for parameter in list(inspect.signature(reset).parameters.values())[skip:]:
+        name = parameter.name
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments = row | arguments
+        elif parameter.kind is not parameter.VAR_POSITIONAL and matching_columns(name, available):
+            arguments[name] = read_argument(parameter, available)
+        elif parameter.kind is not parameter.VAR_POSITIONAL and parameter.default is parameter.empty:
+            raise InputError(f"the environment's reset takes '{name}', which is no column. {suggest(name, available)}")
+    return arguments
 
 
-def _outcome(returned: Any) -> tuple[Any, Any, bool]:
+def _parse_step(returned: Any) -> tuple[Any, Any, bool]:
+    """Reads (observation, reward, done) from three values, or from Gym's four or five."""
     if not isinstance(returned, tuple | list) or not 3 <= len(returned) <= 5:
         raise InputError(f"an environment's step must return (observation, reward, done), not {short_repr(returned)}.")
     return returned[0], returned[1], bool(returned[2] or (len(returned) == 5 and returned[3]))
 
 
-def _observe(messages: list[Message], seen: Any) -> None:
-    if isinstance(seen, list) and seen and isinstance(seen[0], dict):
-        messages += parse_messages(seen)
-    elif seen is not None and messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
-        messages[-1]["content"] += f"\n\n{seen}"  # some templates refuse two in a row
-    elif seen is not None:
-        messages.append({"role": "user", "content": str(seen)})
+def _add_observation(messages: list[Message], observation: Any) -> None:
+    if observation is None:
+        return
+    if isinstance(observation, list) and observation and isinstance(observation[0], dict):
+        messages += parse_messages(observation)
+    elif messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
+        messages[-1]["content"] += f"\n\n{observation}"  # some templates refuse two user messages in a row
+    else:
+        messages.append({"role": "user", "content": str(observation)})

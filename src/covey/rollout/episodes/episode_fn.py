@@ -1,4 +1,4 @@
-"""What happens in an episode."""
+"""The interface of the code that runs an episode, and its implementation for the user's own function."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -18,28 +18,31 @@ from covey.rollout.policy import Policy
 
 @dataclass(frozen=True)
 class EpisodeContext:
-    """One episode's own things."""
+    """The state of one running episode."""
 
     row: Row
     recording: Recording
     policy: Policy
-    sideline: CallThread
-    rewards: dict[str, float | None]
+    sideline: CallThread  # runs the user's blocking functions off the event loop
+    rewards: dict[str, float | None]  # by name, for the episode to fill in
 
 
 class EpisodeFn(ABC):
+    """The code that runs each episode: the user's function, a tool loop or an environment loop."""
+
     reward_weights: dict[str, float]  # of the rewards that it gives
-    code: list[Any]  # the user's
+    code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
 
     @abstractmethod
-    async def run(self, scene: EpisodeContext) -> None: ...
+    async def run(self, context: EpisodeContext) -> None:
+        """Runs one episode, and fills in its rewards."""
 
     def on_error(self, row: Row) -> OnError:
-        """What follows an exception while that row is played."""
+        """What to do about an exception in an episode on this row."""
         return "auto"
 
     def check(self, row: Row) -> None:  # noqa: B027
-        """Refuses a row that it could not play."""
+        """Raises `InputError` for a row that it could not run on."""
 
     def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:  # noqa: B027
         """Fills in the rewards that depend on the whole group."""
@@ -47,6 +50,8 @@ class EpisodeFn(ABC):
 
 @dataclass(frozen=True)
 class Episode:
+    """The run file's `episode`: the user's function, and the name and weight of its reward."""
+
     use: PathOrName
     weight: float = 1.0
     name: str | None = None  # of its reward
@@ -58,29 +63,32 @@ class Episode:
 
 
 class CheckedEpisode(ABC):
-    """An `episode` that tells the plan about itself."""
+    """A callable for `episode` that can check rows before training, and says whether it gives a reward."""
 
     gives_reward: bool
-    code: list[Any]  # the user's
+    code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
 
     @abstractmethod
     async def __call__(self, row: Row, policy: Policy) -> float | None: ...
 
     @abstractmethod
     def check(self, row: Row) -> None:
-        """Refuses a row that it could not play."""
+        """Raises `InputError` for a row that it could not run on."""
 
 
 class UserEpisode(EpisodeFn):
+    """Runs the user's `episode(row, policy)`. The reward is the number that it returns, or else `policy.reward`."""
+
     def __init__(self, episode: Episode) -> None:
         self._function = plugins.load_callable({"use": episode.use, **episode.arguments}, "episode")
         self._name = episode.name or callable_name(self._function).strip("<>")
         self._on_error = episode.on_error
         self.reward_weights, self.code = {self._name: episode.weight}, [self._function]
-        self._player = player = self._function if isinstance(self._function, CheckedEpisode) else None
-        if player:
-            self.reward_weights, self.code = self.reward_weights if player.gives_reward else {}, player.code
-            self._function = player.__call__  # seen to be async, so it needs no thread
+        self._checked = self._function if isinstance(self._function, CheckedEpisode) else None
+        if self._checked:
+            self.reward_weights = self.reward_weights if self._checked.gives_reward else {}
+            self.code = self._checked.code
+            self._function = self._checked.__call__  # recognisably async, so it gets no thread
         try:
             inspect.signature(self._function).bind("row", "policy")
         except (TypeError, ValueError):
@@ -90,19 +98,19 @@ class UserEpisode(EpisodeFn):
         return self._on_error
 
     def check(self, row: Row) -> None:
-        if self._player:
-            self._player.check(row)
+        if self._checked:
+            self._checked.check(row)
 
-    async def run(self, scene: EpisodeContext) -> None:
+    async def run(self, context: EpisodeContext) -> None:
         returned = None
         try:
-            returned = await scene.sideline.call(self._function, scene.row, scene.policy)
+            returned = await context.sideline.call(self._function, context.row, context.policy)
         finally:
             if self.reward_weights:
-                scene.rewards[self._name] = parse_reward(scene.policy.reward if returned is None else returned)
+                context.rewards[self._name] = parse_reward(context.policy.reward if returned is None else returned)
 
     def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:
-        """Left without a reward, an episode that runs on until it is stopped would never be discouraged."""
+        """Gives the group's worst reward to episodes that a limit ended without one, so that they are discouraged."""
         if not self.reward_weights:
             return
         worst = worst_reward(group, self._name, self.reward_weights[self._name])
