@@ -26,17 +26,6 @@ KEYS = {"device": "cpu", "dtype": "float32", "sampling": {"max_tokens": 12}, "gr
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 
 
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    return scripted.save(tmp_path_factory.mktemp("bytes"))
-
-
-@pytest.fixture(scope="module")
-def trainer(start, tmp_path_factory):
-    with covey.Trainer(model=start, out=tmp_path_factory.mktemp("out"), **KEYS) as trainer:
-        yield trainer
-
-
 @pytest.fixture
 def client(trainer):
     with openai.OpenAI(base_url=trainer.base_url, api_key="none", max_retries=0) as client:

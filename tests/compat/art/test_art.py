@@ -20,8 +20,7 @@ from pydantic import BaseModel
 from covey import InputError, parts
 from covey.compat import art, art_options
 from covey.compat.art import training, utils
-from covey.compat.art.config import Config
-from covey.compat.art.options import Options
+from covey.compat.art.options import InternalConfig, TrainOptions
 from covey.compat.art.rewards import ruler, ruler_score_group
 from covey.compat.art.utils import iterate_dataset
 from tests.helpers import ROOT
@@ -63,8 +62,8 @@ def test_a_module_exports_what_the_manual_lists(module):
 
 
 def test_every_option_that_is_applied_is_listed():
-    applied = list(parts.field_types(Options))
-    for section, kind in parts.field_types(Config).items():
+    applied = list(parts.field_types(TrainOptions))
+    for section, kind in parts.field_types(InternalConfig).items():
         applied += [f"{section}.{name}" for name in parts.field_types(kind)] or [section]
     assert [name for name in applied if name not in art_options.OPTIONS] == ["covey"]
 
@@ -112,7 +111,7 @@ def test_after_each_keeps_drops_or_multiplies():
     assert rewards(gather([[0], [1], [2]], after_each=after)) == [[0], [2], [2]]
 
 
-def test_loose_trajectories_and_batches():
+def test_trajectories_and_batches_are_gathered_in_order():
     async def batches():
         groups = (art.TrajectoryGroup([rollout(at)]) for at in range(5))
         return [rewards(b) async for b in art.trajectory_group_batches(groups, batch_size=2, max_concurrent_batches=2)]
@@ -139,7 +138,7 @@ GROUPS = [
 ]
 
 
-def test_log_and_state(tmp_path):
+def test_log_writes_metrics_and_trajectories_and_state_is_merged(tmp_path):
     model = art.Model(name="m", project="p", base_path=str(tmp_path), report_metrics=[])
     asyncio.run(model.log(GROUPS, metrics={"loss/train": 1, "mine": 5}, step=3))
     asyncio.run(model.log([trajectory(1)], "other", metrics={"loss/train": 1}))
@@ -160,7 +159,7 @@ def test_log_and_state(tmp_path):
         asyncio.run(model.log(GROUPS, "../up"))
 
 
-def test_training_functions():
+def test_the_training_functions_build_configs_and_sum_up_a_step():
     config, rest = training.build_rl_train_configs(
         learning_rate=0.1, kl_penalty_coef=0.2, epsilon=0.3, kimi_k2_tau=None
     )
@@ -266,10 +265,10 @@ def test_a_provider_with_its_own_protocol_goes_through_litellm(judge, monkeypatc
     assert (score.explanation, judge.asked) == ("azure/wise", [])
 
 
-def test_a_judge_may_think_aloud_and_is_not_sent_litellms_options(judge):
+def test_a_judge_may_think_aloud_and_is_not_sent_litellms_options(judge, caplog):
     judge.scores, judge.thought = [0.5], "<think>Shall I say {1}?</think>"
-    with pytest.warns(UserWarning, match="caching has no effect"):
-        (score,) = asyncio.run(ruler([[ASKED]], "wise", judge.params | {"caching": True}))
+    (score,) = asyncio.run(ruler([[ASKED]], "wise", judge.params | {"caching": True}))
+    assert "caching has no effect" in caplog.text
     assert (score.score, "caching" in judge.asked[0]) == (0.5, False)
 
 
@@ -293,7 +292,7 @@ def test_a_reward_that_is_not_a_number_is_logged_and_is_never_the_best(tmp_path)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_retry(is_async):
+def test_retry_repeats_a_call_for_the_listed_errors_only(is_async):
     def call():
         if errors:
             raise errors.pop(0)

@@ -15,7 +15,7 @@ from covey.compat import art
 from covey.model import head
 from tests.helpers import stock, tiny
 
-RATE = 0.05
+LR = 0.05
 CONFIG = {
     "trainer_args": {"optim": "sgd", "max_grad_norm": 0, "weight_decay": 0},
     "covey": {"device": "cpu", "dtype": "float32"},
@@ -49,7 +49,7 @@ class Rig:
         return self.run(art.gather_trajectory_groups(groups, pbar_desc=None))
 
     def train(self, groups, **options):
-        return self.run(self.backend.train(self.model, groups, **{"learning_rate": RATE} | options))
+        return self.run(self.backend.train(self.model, groups, **{"learning_rate": LR} | options))
 
     def weights(self, step=None):
         return stock.load(self.model._folder.checkpoint(self.model._folder.newest if step is None else step))
@@ -72,7 +72,7 @@ def adapter(model):
     return stock.flat(p for p in model.parameters() if p.requires_grad)
 
 
-def scored(model, choices):
+def compute_logprobs(model, choices):
     def one(c):
         mask = [0] * len(c.prompt_token_ids) + [1] * len(c.token_ids)
         return stock.logprobs(model, c.prompt_token_ids + c.token_ids, mask, c.temperature)
@@ -85,8 +85,8 @@ def choices(trajectory):
     return [item for each in histories for item in each.messages_and_choices if not isinstance(item, dict)]
 
 
-def wanted(model, groups, reference=None, **o):
-    """The change of the adapter, from ART's formulas, with each turn scored on its own."""
+def expected_change(model, groups, reference=None, **o):
+    """The change of the adapter, from ART's formulas, with each turn's log-probs computed alone."""
     rows = []
     for group in groups:
         rewards = [t.reward for t in group]
@@ -96,9 +96,15 @@ def wanted(model, groups, reference=None, **o):
     unit, ppo = fmean(abs(a) for _, a in rows), o.get("ppo") or o.get("loss_fn") == "ppo"
     low, high = 1 - o.get("epsilon", 0.2 if ppo else 1), 1 + o.get("epsilon_high", 0.2 if ppo else 4)
     with torch.no_grad():
-        gaps = [scored(model, row) - scored(reference, row) if reference else torch.zeros(1) for row, _ in rows]
+        gaps = [
+            compute_logprobs(model, row) - compute_logprobs(reference, row) if reference else torch.zeros(1)
+            for row, _ in rows
+        ]
     for (row, advantage), gap in zip(rows, gaps, strict=True):
-        p, s = scored(model, row), torch.tensor([e.logprob for choice in row for e in choice.logprobs.content])
+        p, s = (
+            compute_logprobs(model, row),
+            torch.tensor([e.logprob for choice in row for e in choice.logprobs.content]),
+        )
         cap = o.get("truncated_importance_sampling")
         d = p - (p.detach() if cap or o.get("precalculate_logprobs") else s)
         ratio = (d.mean().expand_as(d) if o.get("importance_sampling_level") else d).exp()
@@ -114,11 +120,11 @@ def wanted(model, groups, reference=None, **o):
         (loss.mean() / len(rows)).backward()
     gradient = stock.flat(p.grad for p in model.parameters() if p.requires_grad)
     model.zero_grad()
-    rate = o.get("learning_rate", RATE) * len(rows) ** o.get("num_trajectories_learning_rate_multiplier_power", 0)
+    rate = o.get("learning_rate", LR) * len(rows) ** o.get("num_trajectories_learning_rate_multiplier_power", 0)
     return -rate * gradient
 
 
-def moved(rig, groups, **options):
+def train_and_diff(rig, groups, **options):
     before = adapter(rig.weights())
     result = rig.train(groups, **options)
     return adapter(stock.load(result.checkpoint_path)) - before, result
@@ -135,14 +141,14 @@ def test_three_turns_and_a_further_history_make_the_stock_step(rig):
     groups = rig.groups(turns=3, temperature=0.8)
     aside = rig.run(rig.rollout(0, 99)).messages_and_choices
     groups[0].trajectories[0].additional_histories.append(art.trajectories.History(messages_and_choices=aside))
-    want, step = wanted(rig.weights(), groups), rig.run(rig.model.get_step())
-    got, result = moved(rig, groups)
+    want, step = expected_change(rig.weights(), groups), rig.run(rig.model.get_step())
+    got, result = train_and_diff(rig, groups)
     assert stock.relative_error(got, want) < 1e-3
     assert (result.step, Path(result.checkpoint_path).name) == (step + 1, f"{step + 1:04d}")
     entries = [e for group in groups[:2] for t in group for choice in choices(t) for e in choice.logprobs.content]
     assert result.metrics["data/step_trainer_tokens"] == len(entries)
     assert result.metrics["loss/entropy"] == pytest.approx(-fmean(entry.logprob for entry in entries))
-    assert result.metrics["loss/grad_norm"] == pytest.approx(want.norm().item() / RATE, rel=1e-3)
+    assert result.metrics["loss/grad_norm"] == pytest.approx(want.norm().item() / LR, rel=1e-3)
     assert result.metrics["data/step_num_groups_trainable"] == 2
     assert not (rig.model._folder.path / "history.jsonl").exists()
 
@@ -170,60 +176,63 @@ def test_three_turns_and_a_further_history_make_the_stock_step(rig):
 )
 def test_an_option_changes_the_step_as_its_formula_says(rig, options):
     groups, model = off_policy(rig.groups()), rig.weights()
-    want = wanted(model, groups, **options)
-    assert stock.relative_error(wanted(model, groups), want) > 0.02
-    assert stock.relative_error(moved(rig, groups, **options)[0], want) < 1e-3
+    want = expected_change(model, groups, **options)
+    assert stock.relative_error(expected_change(model, groups), want) > 0.02
+    assert stock.relative_error(train_and_diff(rig, groups, **options)[0], want) < 1e-3
 
 
 @pytest.mark.parametrize("key", [None, "kl_ref_adapter_path", "kl_penalty_reference_step"])
 def test_the_kl_penalty_reads_its_reference(rig, llama, key):
     groups, model, base = rig.groups(), rig.weights(), stock.load(llama)
-    want = wanted(model, groups, rig.weights(1) if key else base, kl_penalty_coef=2)
-    assert stock.relative_error(wanted(model, groups, base if key else None, kl_penalty_coef=2), want) > 0.02
+    want = expected_change(model, groups, rig.weights(1) if key else base, kl_penalty_coef=2)
+    assert stock.relative_error(expected_change(model, groups, base if key else None, kl_penalty_coef=2), want) > 0.02
     options = {key: 1 if key.endswith("step") else rig.model._folder.checkpoint(1)} if key else {}
-    got, result = moved(rig, groups, kl_penalty_coef=2, **options)
+    got, result = train_and_diff(rig, groups, kl_penalty_coef=2, **options)
     assert stock.relative_error(got, want) < 1e-3
     assert "loss/kl_policy_ref" in result.metrics
 
 
 def test_ids_are_read_from_the_logprobs_of_a_choice_without_extras(rig):
     groups = rig.groups(turns=2)
-    want = wanted(rig.weights(), groups)
+    want = expected_change(rig.weights(), groups)
     for choice in (choice for group in groups for t in group for choice in choices(t)):
         choice.model_extra.clear()
-    assert stock.relative_error(moved(rig, groups)[0], want) < 1e-3
+    assert stock.relative_error(train_and_diff(rig, groups)[0], want) < 1e-3
 
 
 @pytest.mark.parametrize("options", [{}, {"truncated_importance_sampling": 2}])
-def test_written_replies_are_trained_only_on_request(rig, options):
+def test_written_replies_are_trained_only_on_request(rig, caplog, options):
     replies, model = {"yes": 1, "no way": -1}, rig.weights()
     asked = {"role": "user", "content": "fig"}
     group = art.TrajectoryGroup(
         art.Trajectory(messages_and_choices=[asked, {"role": "assistant", "content": text}], reward=reward)
         for text, reward in replies.items()
     )
-    with pytest.warns(UserWarning, match="Nothing is trained"):
-        assert not moved(rig, [group])[0].any()
+    assert not train_and_diff(rig, [group])[0].any()
+    assert "Nothing is trained" in caplog.text
     for text, advantage in replies.items():
         tokens = tiny.tokenizer().encode(f"u:fig<end>a:{text}<end>")
         mask = [at >= len(tokens) - len(text) - 1 for at in range(len(tokens))]
         (advantage * stock.logprobs(model, tokens, mask).mean() / 2).backward()
-    want = RATE * stock.flat(p.grad for p in model.parameters() if p.requires_grad)
-    assert stock.relative_error(moved(rig, [group], allow_training_without_logprobs=True, **options)[0], want) < 1e-3
+    want = LR * stock.flat(p.grad for p in model.parameters() if p.requires_grad)
+    assert (
+        stock.relative_error(train_and_diff(rig, [group], allow_training_without_logprobs=True, **options)[0], want)
+        < 1e-3
+    )
 
 
 def test_the_chunk_size_bounds_the_logits_and_keeps_the_step(rig, monkeypatch):
     heights, pick = [], head.pick
     monkeypatch.setattr(head, "pick", lambda logits, *rest: heights.append(len(logits)) or pick(logits, *rest))
     groups = rig.groups(turns=2)
-    want = wanted(rig.weights(), groups)
-    assert stock.relative_error(moved(rig, groups, logprob_calculation_chunk_size=3)[0], want) < 1e-3
+    want = expected_change(rig.weights(), groups)
+    assert stock.relative_error(train_and_diff(rig, groups, logprob_calculation_chunk_size=3)[0], want) < 1e-3
     assert max(heights) == 3
     rig.train(groups)
     assert max(heights) > 3
 
 
-def test_plots_packs_and_quiet_options(rig, capsys):
+def test_the_output_and_packing_options_act(rig, capsys, caplog):
     result = rig.train(rig.groups(), plot_tensors=True, save_checkpoint=False, verbose=True)
     assert (rig.model._folder.path / f"plots/{result.step:04d}.png").read_bytes().startswith(b"\x89PNG")
     assert result.checkpoint_path is None
@@ -232,14 +241,14 @@ def test_plots_packs_and_quiet_options(rig, capsys):
     for options, updates in [({}, 2), ({"grad_accumulation_sequences": 2}, 1)]:
         metrics = rig.train(groups, packed_sequence_length=30, **options).metrics
         assert metrics["data/step_num_gradient_steps"] == updates
-    with pytest.warns(UserWarning, match="4 trajectories are longer than 14"):
-        assert not moved(rig, groups, packed_sequence_length=14)[0].any()
+    assert not train_and_diff(rig, groups, packed_sequence_length=14)[0].any()
+    assert "4 trajectories are longer than 14" in caplog.text
 
 
 def test_a_step_with_nothing_to_learn_still_makes_a_checkpoint(rig):
     for groups in ([], rig.groups([[1, 1]]), [art.TrajectoryGroup([ValueError("lost")])]):
         step = rig.run(rig.model.get_step())
-        change, result = moved(rig, groups, kl_penalty_coef=0.1)
+        change, result = train_and_diff(rig, groups, kl_penalty_coef=0.1)
         assert (result.step, change.any(), result.metrics["data/step_num_gradient_steps"]) == (step + 1, False, 0)
 
 
@@ -266,7 +275,7 @@ def test_mistakes_are_named_and_cost_no_step(rig):
     assert rig.run(rig.model.get_step()) == step
 
 
-def test_a_registered_model_has_a_name_to_ask_for_and_its_copy_has_none(rig):
+def test_a_registered_model_has_a_name_to_ask_for_and_its_copy_has_none(rig, caplog):
     assert rig.run(rig.ask([{"role": "user", "content": "a"}], model=rig.model.inference_model_name)).token_ids
     assert rig.model.inference_model_name == "m"
     other = rig.model.model_copy(update={"name": "n"}, deep=True)
@@ -274,8 +283,8 @@ def test_a_registered_model_has_a_name_to_ask_for_and_its_copy_has_none(rig):
     assert (other.get_inference_name(), other.inference_base_url) == ("n@0", None)
     assert rig.model._internal_config["covey"]
     plain = art.Model(name="o", project="p")
-    with pytest.warns(UserWarning, match="_openai_client_config has no effect"):
-        rig.run(plain.register(rig.backend, _openai_client_config={"server_args": {"port": 1}}))
+    rig.run(plain.register(rig.backend, _openai_client_config={"server_args": {"port": 1}}))
+    assert "_openai_client_config has no effect" in caplog.text
 
 
 def test_captured_calls_make_the_stock_step(rig):
@@ -296,11 +305,11 @@ def test_captured_calls_make_the_stock_step(rig):
     group = rig.run(collect())
     assert {(len(t.messages()), len(t.additional_histories), len(choices(t))) for t in group} == {(4, 1, 3)}
     assert art.auto_trajectory() is None
-    want = wanted(rig.weights(), [group])
-    assert stock.relative_error(moved(rig, [copy.deepcopy(group)])[0], want) < 1e-3
+    want = expected_change(rig.weights(), [group])
+    assert stock.relative_error(train_and_diff(rig, [copy.deepcopy(group)])[0], want) < 1e-3
 
 
-def test_defaults_the_older_call_and_resuming(llama, tmp_path):
+def test_model_train_uses_the_defaults_logs_and_resumes(llama, tmp_path):
     config = {"init_args": {"max_seq_length": 40}, "covey": CONFIG["covey"]}
     rig, spreads = Rig(llama, tmp_path, config), [4.0, 3.5, 1.0]
     folder = tmp_path / "p/models/m"
@@ -317,7 +326,7 @@ def test_defaults_the_older_call_and_resuming(llama, tmp_path):
         groups = rig.groups([[-spread, spread]])
         sampled = choices(groups[0].trajectories[0])
         logprobs = [entry.logprob for entry in sampled[0].logprobs.content]
-        assert scored(rig.weights(), sampled).tolist() == pytest.approx(logprobs, abs=1e-4)
+        assert compute_logprobs(rig.weights(), sampled).tolist() == pytest.approx(logprobs, abs=1e-4)
         follows = {"scale_learning_rate_by_reward_std_dev": True}
         rig.run(rig.model.train(groups, config=art.TrainConfig(learning_rate=0.01), _config=follows))
         rig.run(rig.model.log(metrics={"reward": -step}))

@@ -1,4 +1,4 @@
-"""Trajectories from the chat requests that a coroutine makes, whichever library makes them through httpx."""
+"""Builds a trajectory from the chat requests that a coroutine makes, with any library that uses httpx."""
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Iterator
@@ -10,7 +10,7 @@ from typing import Any
 
 from openai.types.chat.chat_completion import Choice
 
-from covey.compat.art.trajectories import History, Trajectory, get_messages, histories_of
+from covey.compat.art.trajectories import History, Trajectory, all_histories, get_messages
 from covey.compat.art.types import Message
 from covey.errors import InputError
 
@@ -25,7 +25,8 @@ def auto_trajectory(*, required: bool = False) -> Trajectory | None:
 
 
 async def capture_auto_trajectory(coroutine: Awaitable[Any]) -> Trajectory:
-    _listen()
+    """Awaits the coroutine, and returns a trajectory of the chat requests that it made."""
+    _patch_http_clients()
     token = _CURRENT.set(trajectory := Trajectory())
     try:
         await coroutine
@@ -35,28 +36,28 @@ async def capture_auto_trajectory(coroutine: Awaitable[Any]) -> Trajectory:
 
 
 @cache
-def _listen() -> None:
-    """Outside a capture the wrappers do nothing. Newer releases of openai use httpx2."""
+def _patch_http_clients() -> None:
+    """Wraps `send` in httpx, and in httpx2, which newer releases of openai use. Outside a capture it is unchanged."""
     for name in ("httpx", "httpx2"):
         with suppress(ImportError):
-            _wrap(import_module(name))
+            _patch_send(import_module(name))
 
 
-def _wrap(library: Any) -> None:
+def _patch_send(library: Any) -> None:
     send, send_async = library.Client.send, library.AsyncClient.send
 
     @wraps(send)
-    def sending(client: Any, request: Any, **keys: Any) -> Any:
-        return _watched(request, send(client, request, **keys))
+    def capturing_send(client: Any, request: Any, **keys: Any) -> Any:
+        return _capture_response(request, send(client, request, **keys))
 
     @wraps(send_async)
-    async def sending_async(client: Any, request: Any, **keys: Any) -> Any:
-        return _watched(request, await send_async(client, request, **keys))
+    async def capturing_send_async(client: Any, request: Any, **keys: Any) -> Any:
+        return _capture_response(request, await send_async(client, request, **keys))
 
-    library.Client.send, library.AsyncClient.send = sending, sending_async
+    library.Client.send, library.AsyncClient.send = capturing_send, capturing_send_async
 
 
-def _watched(request: Any, response: Any) -> Any:
+def _capture_response(request: Any, response: Any) -> Any:
     trajectory = _CURRENT.get()
     if trajectory is None or response.status_code != 200 or not request.url.path.endswith("/chat/completions"):
         return response
@@ -67,22 +68,24 @@ def _watched(request: Any, response: Any) -> Any:
         return response
     pieces, pieces_async = response.iter_bytes, response.aiter_bytes
 
-    def reading(*args: Any, **keys: Any) -> Iterator[bytes]:
+    def capturing_iter(*args: Any, **keys: Any) -> Iterator[bytes]:
         yield from map(exchange.read, pieces(*args, **keys))
         exchange.end()
 
-    async def reading_async(*args: Any, **keys: Any) -> AsyncIterator[bytes]:
+    async def capturing_aiter(*args: Any, **keys: Any) -> AsyncIterator[bytes]:
         async for piece in pieces_async(*args, **keys):
             yield exchange.read(piece)
         exchange.end()
 
-    response.iter_bytes, response.aiter_bytes = reading, reading_async
+    response.iter_bytes, response.aiter_bytes = capturing_iter, capturing_aiter
     return response
 
 
 class _Exchange:
-    def __init__(self, trajectory: Trajectory, asked: dict[str, Any]) -> None:
-        self._trajectory, self._asked, self._body, self._has_ended = trajectory, asked, bytearray(), False
+    """Collects a response's body as the client reads it, and adds its choice to the trajectory at the end."""
+
+    def __init__(self, trajectory: Trajectory, request: dict[str, Any]) -> None:
+        self._trajectory, self._request, self._body, self._has_ended = trajectory, request, bytearray(), False
 
     def read(self, piece: bytes) -> bytes:
         self._body += piece
@@ -94,13 +97,15 @@ class _Exchange:
         if self._has_ended:
             return
         self._has_ended = True
-        choice = _assembled(self._body) if self._asked.get("stream") else json.loads(self._body)["choices"][0]
+        choice = _join_chunks(self._body) if self._request.get("stream") else json.loads(self._body)["choices"][0]
         if choice.get("finish_reason"):  # a stream may end in an error instead
-            _add(self._trajectory, self._asked["messages"], self._asked.get("tools"), Choice.construct(**choice))
+            _add_exchange(
+                self._trajectory, self._request["messages"], self._request.get("tools"), Choice.construct(**choice)
+            )
 
 
-def _assembled(body: bytearray) -> dict[str, Any]:
-    """The first choice of a stream, as it would have come whole."""
+def _join_chunks(body: bytearray) -> dict[str, Any]:
+    """Rebuilds the first choice of a stream, as it would have come unstreamed."""
     events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
     chunks = [each for event in events if event != b"[DONE]" for each in json.loads(event).get("choices", ())]
     choice: dict[str, Any] = {}
@@ -124,18 +129,18 @@ def _assembled(body: bytearray) -> dict[str, Any]:
     return choice | {"message": message, "logprobs": {"content": entries} if entries else None}
 
 
-def _add(trajectory: Trajectory, messages: list[Message], tools: Any, choice: Choice) -> None:
-    """To the history that these messages continue, or else to a new one."""
-    said = list(map(_gist, get_messages(messages)))
-    for history in histories_of(trajectory):
-        past = list(map(_gist, history.messages()))
-        if not past or (history.tools == tools and said[: len(past)] == past):
+def _add_exchange(trajectory: Trajectory, messages: list[Message], tools: Any, choice: Choice) -> None:
+    """Adds a request and its choice to the history that the messages continue, or else to a new one."""
+    sent = list(map(_comparable, get_messages(messages)))
+    for history in all_histories(trajectory):
+        past = list(map(_comparable, history.messages()))
+        if not past or (history.tools == tools and sent[: len(past)] == past):
             history.messages_and_choices += [*messages[len(past) :], choice]
             history.tools = tools
             return
     trajectory.additional_histories.append(History(messages_and_choices=[*messages, choice], tools=tools))
 
 
-def _gist(message: Message) -> tuple[Any, ...]:
+def _comparable(message: Message) -> tuple[Any, ...]:
     calls = [(call["function"]["name"], call["function"].get("arguments")) for call in message.get("tool_calls") or ()]
     return message["role"], str(message["content"]).strip(), calls

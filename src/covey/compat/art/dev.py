@@ -1,4 +1,4 @@
-"""In ART these are typed dicts, so calling one gives a plain dict. Their keys are checked where they are used."""
+"""ART's typed dicts of options. Calling one gives a plain dict, whose keys are checked where it is used."""
 
 from typing import Any
 

@@ -1,24 +1,30 @@
-"""A model's files."""
+"""A model's folder in ART's layout: checkpoints, logged metrics and trajectories, and the script's state."""
 
 import json
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from covey.compat.art.trajectories import TrajectoryGroup
 from covey.errors import InputError, first_line, short_repr
 
 
 @dataclass(frozen=True)
 class Folder:
+    """The files in `<base_path>/<project>/models/<name>`."""
+
     path: Path
 
     def checkpoint(self, step: int) -> Path:
+        """The folder of the adapter after that step."""
         return self.path / "checkpoints" / f"{step:04d}"
 
     def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
         return sorted(int(each.name) for each in self.path.glob("checkpoints/*") if each.name.isdecimal())
 
     @property
@@ -26,32 +32,41 @@ class Folder:
         return max(self.steps(), default=0)
 
     def keep_newest_and_best(self, metric: str) -> None:
-        steps, scores = self.steps(), dict[int, list[float]]()
-        for line in self._history():
+        """Deletes every checkpoint but the newest, and the one with the highest logged mean of `metric`."""
+        steps, values = self.steps(), dict[int, list[float]]()
+        for line in self._read_history():
             if line.get("step") in steps and line.get(metric) is not None and not math.isnan(line[metric]):
-                scores.setdefault(line["step"], []).append(line[metric])
-        best = max(scores, key=lambda step: (fmean(scores[step]), step), default=None)
+                values.setdefault(line["step"], []).append(line[metric])
+        best = max(values, key=lambda step: (fmean(values[step]), step), default=None)
         for step in set(steps[:-1]) - {best}:
             shutil.rmtree(self.checkpoint(step))
 
-    def append(self, line: dict[str, Any]) -> None:
+    def append_history(self, line: dict[str, Any]) -> None:
+        """Adds a line of metrics to `history.jsonl`."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / "history.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
-    def add_trajectories(self, split: str, step: int, rows: list[dict[str, Any]]) -> None:
+    def append_trajectories(self, split: str, step: int, groups: Sequence[TrajectoryGroup]) -> None:
+        """Adds a row for each trajectory to the step's Parquet file. Nested values vary in shape, so they are JSON."""
         import pyarrow
         from pyarrow import parquet
 
         file = self.path / "trajectories" / split / f"{step:04d}.parquet"
         file.parent.mkdir(parents=True, exist_ok=True)
-        earlier = parquet.read_table(file).to_pylist() if file.exists() else []
-        first = max((row["group_index"] + 1 for row in earlier), default=0)
-        rows = [row | {"group_index": first + row["group_index"]} for row in rows]
-        parquet.write_table(pyarrow.Table.from_pylist(earlier + rows), draft := file.with_suffix(".draft"))
-        draft.replace(file)
+        rows = parquet.read_table(file).to_pylist() if file.exists() else []
+        for index, group in enumerate(groups, max((row["group_index"] + 1 for row in rows), default=0)):
+            for t in group:
+                nested = {"messages": t.messages(), "tools": t.tools, "metrics": t.metrics, "metadata": t.metadata}
+                nested |= {"additional_histories": [each.messages() for each in t.additional_histories], "logs": t.logs}
+                nested |= {"group_metadata": group.metadata, "group_metrics": group.metrics, "group_logs": group.logs}
+                texts = {key: json.dumps(value, default=str) for key, value in nested.items()}
+                rows.append({"group_index": index, "reward": float(t.reward), **texts})
+        parquet.write_table(pyarrow.Table.from_pylist(rows), partial := file.with_suffix(".draft"))
+        partial.replace(file)
 
     def read_state(self) -> dict[str, Any] | None:
+        """Reads `state.json`, or returns None if there is none."""
         file = self.path / "state.json"
         try:
             return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else None
@@ -59,15 +74,16 @@ class Folder:
             raise InputError(f"{file} does not hold a JSON object: {first_line(error)}") from None
 
     def write_state(self, state: dict[str, Any]) -> None:
+        """Replaces `state.json` atomically."""
         try:
             text = json.dumps(dict(state), indent=2)
         except (ValueError, TypeError) as error:
             raise InputError(f"The state must be a dict that JSON can hold: {first_line(error)}") from None
         self.path.mkdir(parents=True, exist_ok=True)
-        (draft := self.path / "state.draft").write_text(text, encoding="utf-8")
-        draft.replace(self.path / "state.json")
+        (partial := self.path / "state.draft").write_text(text, encoding="utf-8")
+        partial.replace(self.path / "state.json")
 
-    def _history(self) -> list[dict[str, Any]]:
+    def _read_history(self) -> list[dict[str, Any]]:
         file = self.path / "history.jsonl"
         try:
             return list(map(json.loads, file.read_text(encoding="utf-8").splitlines())) if file.exists() else []
@@ -76,5 +92,6 @@ class Folder:
 
 
 def check_name(name: object, key: str) -> None:
+    """Refuses a name that would lead out of the output folder."""
     if not isinstance(name, str) or not name or Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"{key} names a folder inside the output, which {short_repr(name)} cannot.")

@@ -1,4 +1,4 @@
-"""The backend: covey's trainer, in this process."""
+"""ART's local backend, on covey's trainer."""
 
 import asyncio
 import atexit
@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from covey.compat.art.config import Config
 from covey.compat.art.model import Model, TrainableModel
-from covey.compat.art.options import Options, no_effect
+from covey.compat.art.options import InternalConfig, TrainOptions, no_effect
 from covey.compat.art.training import aggregate_rl_training_metrics
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import TrainResult
@@ -19,27 +18,29 @@ from covey.errors import InputError
 __all__ = ["LocalBackend"]
 
 if TYPE_CHECKING:
-    from covey.compat.art.served import Served
+    from covey.compat.art.served import ServedModel
 
 
 class LocalBackend:
+    """Serves and trains models in this process. `path` replaces the `base_path` of the models that register."""
+
     def __init__(self, *, in_process: bool | None = None, path: str | os.PathLike[str] | None = None) -> None:
-        """`path` replaces the `base_path` of the models that register."""
         if in_process is False:
             no_effect("in_process=False", "covey always trains in the script's process, on a thread of its own")
         self._path = path
-        self._served: dict[Path, Served] = {}
+        self._served: dict[Path, ServedModel] = {}
 
     async def register(self, model: Model[Any]) -> None:
+        """Loads a trainable model, resumed from its folder if that has a checkpoint, and starts serving it."""
         model.base_path = str(Path(self._path or model.base_path).absolute())
         if isinstance(model, TrainableModel):
-            from covey.compat.art.served import Served  # imports torch
+            from covey.compat.art.served import ServedModel  # imports torch
 
-            config, folder = Config.of(model._internal_config), model._folder
+            config, folder = InternalConfig.parse(model._internal_config), model._folder
             names = {model.name, model.inference_model_name or model.name}
-            if former := self._served.pop(folder.path, None):  # as when a notebook's cell is run again
-                await asyncio.to_thread(former.close)
-            served = await asyncio.to_thread(Served, names, os.fspath(model.base_model), config, folder)
+            if previous := self._served.pop(folder.path, None):  # as when a notebook's cell is run again
+                await asyncio.to_thread(previous.close)
+            served = await asyncio.to_thread(ServedModel, names, os.fspath(model.base_model), config, folder)
             self._served[folder.path] = served
             atexit.unregister(self._close)
             atexit.register(self._close)  # many scripts never close their backend
@@ -50,8 +51,9 @@ class LocalBackend:
     async def train(
         self, model: TrainableModel[Any], trajectory_groups: Iterable[TrajectoryGroup], **options: Any
     ) -> TrainResult:
-        """One step, which ends in a checkpoint. It logs nothing."""
-        started, checked, groups = time.monotonic(), Options.of(options), groups_of(trajectory_groups)
+        """Makes one step on the groups and saves a checkpoint. It logs nothing."""
+        started = time.monotonic()
+        checked, groups = TrainOptions.parse(options), groups_of(trajectory_groups)
         if (served := self._served.get(model._folder.path)) is None:
             raise InputError(f"'{model.name}' is not a TrainableModel that is registered with this backend.")
         if checked.verbose:
@@ -65,6 +67,7 @@ class LocalBackend:
         return TrainResult(step, metrics, str(model._folder.checkpoint(step)) if checked.save_checkpoint else None)
 
     async def close(self) -> None:
+        """Saves every registered model, and stops serving it."""
         atexit.unregister(self._close)
         await asyncio.to_thread(self._close)
 

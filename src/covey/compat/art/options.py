@@ -1,22 +1,29 @@
-"""The options of a training call, as changes to covey's settings."""
+"""Translates ART's options, those of a training call and a model's `_internal_config`, to covey's settings."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Ge, Le
 
 from covey import parts
-from covey.errors import InputError
-from covey.parts import Count, CountOrZero, NonNegative, Share
+from covey.compat.shared.training import OPTIMIZERS
+from covey.errors import InputError, suggest
+from covey.notices import warn_once
+from covey.parts import Count, CountOrZero, NonNegative, Positive, Share
 
-_OF_THE_TERM = ("epsilon", "epsilon_high", "mask_prob_ratio")
+_TERM_KEYS = ("epsilon", "epsilon_high", "mask_prob_ratio")
+_RESERVED_KEYS = ("model", "out", "objective", "recipe", "updates_per_step", "save_every", "keep_checkpoints")
+_MAX_REPLY_TOKENS = 4096  # for a request that sets no limit
 
 
 @dataclass(frozen=True)
-class Options:
+class TrainOptions:
+    """The options of `backend.train`, under ART's names."""
+
     learning_rate: NonNegative = 5e-6
     advantage_balance: Annotated[float, Ge(-1), Le(1)] = 0.0
     scale_rewards: bool = True
@@ -49,9 +56,10 @@ class Options:
             raise InputError(f"ppo={self.ppo} contradicts loss_fn='{self.loss_fn}'. Give one of them.")
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Checks the options, and warns of those that cannot act. None stands for the default."""
         keys = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items() if v is not None}
-        options: Options = parts.build(cls, keys)
+        options: Self = parts.build(cls, keys)
         references = [key for key in ("kl_ref_adapter_path", "kl_penalty_reference_step") if key in keys]
         if references and not options.kl_penalty_coef:
             no_effect(references[0], "kl_penalty_coef is 0")
@@ -60,7 +68,7 @@ class Options:
         return options
 
     def changes(self) -> dict[str, Any]:
-        """For `Session.learn`, but for the reference and the number of updates."""
+        """The changes for `Session.learn`, apart from the reference and the number of updates."""
         optimizer = {
             "lr": self.learning_rate,
             "rows_power": self.num_trajectories_learning_rate_multiplier_power,
@@ -71,9 +79,9 @@ class Options:
 
 
 def objective_of(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys of covey's `objective` for these options. Those that are not about the objective are passed over."""
+    """Builds the keys of covey's `objective` from those of ART's options that concern it."""
     options = {key: value for key, value in given.items() if value is not None}
-    term: dict[str, Any] = {key: options[key] for key in _OF_THE_TERM if key in options}
+    term: dict[str, Any] = {key: options[key] for key in _TERM_KEYS if key in options}
     term["use"] = "art_ppo" if options.get("ppo") or options.get("loss_fn") == "ppo" else "art_cispo"
     term["negative_cap"] = options.get("max_negative_advantage_importance_sampling_weight") or None
     scales = options.get("scale_rewards", True) and options.get("normalize_advantages", True)
@@ -91,5 +99,116 @@ def objective_of(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True)
+class _InitArgs:
+    max_seq_length: Count | None = None
+    load_in_4bit: bool = False
+    trust_remote_code: bool = False
+    gpu_memory_utilization: Positive | None = None
+
+
+@dataclass(frozen=True)
+class _PeftArgs:
+    r: Count | None = None
+    lora_alpha: Positive | None = None
+    target_modules: tuple[str, ...] = ()
+    use_rslora: bool = False
+    random_state: CountOrZero = 0
+    use_gradient_checkpointing: bool | Literal["unsloth"] = False
+
+
+@dataclass(frozen=True)
+class _TrainerArgs:
+    optim: str = "adamw"
+    max_grad_norm: NonNegative = 0.1
+    weight_decay: NonNegative = 0.1
+    adam_beta1: float | None = None
+    adam_beta2: float | None = None
+    adam_epsilon: Positive | None = None
+
+    def optimizer_keys(self) -> dict[str, Any]:
+        if self.optim not in OPTIMIZERS:
+            raise InputError(f"trainer_args.optim: there is no '{self.optim}'. {suggest(self.optim, OPTIMIZERS)}")
+        keys = {"max_grad_norm": self.max_grad_norm or None, "weight_decay": self.weight_decay}
+        if self.optim == "sgd":
+            for key, value in vars(self).items():
+                if key.startswith("adam_") and value is not None:
+                    no_effect(f"trainer_args.{key}", "the optimiser is sgd")
+            return {"name": "sgd", **keys}
+        pairs = ((self.adam_beta1, 0.9), (self.adam_beta2, 0.99))
+        betas = [default if beta is None else beta for beta, default in pairs]
+        return {"name": OPTIMIZERS[self.optim], "betas": betas, "eps": self.adam_epsilon or 1e-8, **keys}
+
+
+@dataclass(frozen=True)
+class InternalConfig:
+    """A model's `_internal_config`."""
+
+    init_args: _InitArgs = field(default_factory=_InitArgs)
+    peft_args: _PeftArgs = field(default_factory=_PeftArgs)
+    trainer_args: _TrainerArgs = field(default_factory=_TrainerArgs)
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    covey: dict[str, Any] = field(default_factory=dict)  # keys of a run file, which win over the rest
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> Self:
+        """Checks the config, and refuses keys that covey cannot honour."""
+        keys = {key: value for key, value in (given or {}).items() if value is not None}
+        if key := min(keys.keys() & {"trainer_gpu_ids", "inference_gpu_ids"}, default=None):
+            raise InputError(
+                f"_internal_config.{key}: choose the trainer's GPU with CUDA_VISIBLE_DEVICES. To sample on others, "
+                "start a vLLM server there and pass _internal_config={'covey': {'engine': URL}}."
+            )
+        config: Self = parts.build(cls, keys, "_internal_config")
+        if key := min(config.covey.keys() & _RESERVED_KEYS, default=None):
+            raise InputError(f"_internal_config.covey.{key} is decided by the model and its train calls. Leave it out.")
+        return config
+
+    @property
+    def max_model_len(self) -> int | None:
+        limits = (self.init_args.max_seq_length, self.engine_args.get("max_model_len"))
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+    def run_keys(self, base_model: str, out: Path) -> dict[str, Any]:
+        """The keys of the run file that trains this model."""
+        from covey.model.loading import ModelSpec
+
+        init, peft = self.init_args, self.peft_args
+        spec = ModelSpec.resolve(base_model, self.covey.get("tokenizer"), init.trust_remote_code)
+        max_tokens = min(self.max_model_len or _MAX_REPLY_TOKENS, (spec.max_model_len or 2**31) - 1)
+        rank, alpha = (None, None) if spec.has_adapter else (8, 16)  # an adapter has its own
+        lora = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha}
+        keys = {
+            "model": base_model,
+            "out": str(out),
+            "trust_remote_code": init.trust_remote_code,
+            "quantize": "nf4" if init.load_in_4bit else None,
+            "lora": lora | {"targets": list(peft.target_modules), "rslora": peft.use_rslora},
+            "seed": peft.random_state,
+            "gradient_checkpointing": bool(peft.use_gradient_checkpointing),
+            "data": {"template_args": self.chat_template_kwargs},
+            "sampling": {"max_tokens": min(max_tokens, _MAX_REPLY_TOKENS)},
+            "limits": {"tokens": max_tokens},  # what memory is planned for
+            "objective": objective_of({}),
+            "optimizer": self.trainer_args.optimizer_keys(),
+            "save_every": 1,
+            **self._engine_keys(),
+        }
+        return dict(parts.overlay(keys, self.covey))
+
+    def _engine_keys(self) -> dict[str, Any]:
+        utilization = self.init_args.gpu_memory_utilization
+        options = ({"gpu_memory_utilization": utilization} if utilization else {}) | self.engine_args
+        options.pop("max_model_len", None)  # covey applies it, whichever the engine
+        if options and ("engine" in self.covey or not find_spec("vllm")):
+            reason = "covey.engine chooses the engine" if "engine" in self.covey else "vLLM is not installed"
+            no_effect(f"vLLM's {', '.join(options)}", reason)
+        elif options:
+            return {"engine": {"use": "vllm", "sleep": int(options.pop("enable_sleep_mode", True)), **options}}
+        return {}
+
+
 def no_effect(option: str, reason: str) -> None:
-    warnings.warn(f"{option} has no effect here: {reason}.", stacklevel=3)
+    """Warns, once, that an option is accepted but does nothing."""
+    warn_once(f"{option} has no effect here: {reason}.")

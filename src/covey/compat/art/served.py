@@ -1,19 +1,22 @@
-"""One registered model: a session, with ART's checkpoints and metrics. Every call here blocks."""
+"""Trains one registered model through a `Session`, with ART's checkpoints, metrics and plots."""
 
+import logging
 import math
 import shutil
+import sys
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import fmean
 
+import numpy as np
+
 from covey.api.trainer import Session
-from covey.compat.art import plot
-from covey.compat.art.config import Config
 from covey.compat.art.folder import Folder
-from covey.compat.art.options import Options
-from covey.compat.art.tokens import Reader
+from covey.compat.art.options import InternalConfig, TrainOptions
+from covey.compat.art.tokens import TrajectoryConverter
 from covey.compat.art.training import GRADIENT_STEPS
 from covey.compat.art.trajectories import TrajectoryGroup
 from covey.config.without_data import REWARD
@@ -21,8 +24,11 @@ from covey.errors import InputError, LimitReached
 from covey.records import ROUNDING_TOLERANCE, Trajectory
 from covey.rollout.conversation.base import Conversation
 
-_PACK_UNIT = 2048
-_NAMES = {
+logger = logging.getLogger(__name__)
+
+_PACK_UNIT = 2048  # ART rounds the length of a packed sequence up to a multiple of this
+_PANELS = ("token ids", "trained tokens", "sampler's log-probs", "advantages", "weights")
+_METRIC_NAMES = {
     "loss": "loss/train",
     "grad_norm": "loss/grad_norm",
     "learning_rate": "loss/learning_rate",
@@ -33,91 +39,92 @@ _NAMES = {
 }
 
 
-class Served:
-    def __init__(self, names: set[str], base_model: str, config: Config, folder: Folder) -> None:
+class ServedModel:
+    """A registered model's session, which answers requests for any of `names`. Every method blocks."""
+
+    def __init__(self, names: set[str], base_model: str, config: InternalConfig, folder: Folder) -> None:
         self._names, self._folder, self._lock = names, folder, threading.Lock()
         self.session = session = Session(None, config.run_keys(base_model, folder.path / "covey"))
         try:
             if folder.newest > session.done:
                 raise InputError(
-                    f"{folder.checkpoint(folder.newest)} has no training state beside it to resume from. To go on "
+                    f"{folder.checkpoint(folder.newest)} has no training state beside it to resume from. To continue "
                     "from that adapter, give it as the base_model of a model with another name."
                 )
-            context = min(session.chat_context.max_model_len, config.context or session.chat_context.max_model_len)
-            session.endpoint.shared = self._conversation = Conversation(
-                replace(session.chat_context, max_model_len=context)
-            )
+            max_len = min(session.chat_context.max_model_len, config.max_model_len or sys.maxsize)
+            self._conversation = Conversation(replace(session.chat_context, max_model_len=max_len))
+            session.endpoint.shared = self._conversation
             session.endpoint.defaults = {"logprobs": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
-            session.endpoint.is_alias = self._is_name
+            session.endpoint.is_alias = self._is_alias
             self._export()
             self.url = session.endpoint.url()
         except BaseException:
             session.close()
             raise
 
-    def train(self, given: Sequence[TrajectoryGroup], options: Options) -> tuple[int, dict[str, float]]:
-        if options.plot_tensors:
-            plot.check()
+    def train(self, given: Sequence[TrajectoryGroup], options: TrainOptions) -> tuple[int, dict[str, float]]:
+        """Makes one step and exports its checkpoint. Returns the step's number, and its metrics under ART's names."""
+        if options.plot_tensors and find_spec("matplotlib") is None:
+            raise InputError("plot_tensors needs matplotlib: pip install matplotlib")
         with self._lock:
-            groups = self._read(given, options)
-            rows = [t for group in groups for t in _unlike_the_mean(group) if t.transcripts]
-            updates = _updates(rows, options)
-            changes = options.changes()
-            changes |= {"updates_per_step": max(updates, 1), "reference": self._reference(options)}
-            if not rows:  # nothing may move the weights, not even their decay, but the step still counts
+            groups = self._convert(given, options)
+            trained = [t for group in groups for t in _with_advantage(group) if t.transcripts]
+            updates = _count_updates(trained, options)
+            changes = options.changes() | {"updates_per_step": max(updates, 1), "reference": self._reference(options)}
+            if not trained:  # nothing may move the weights, not even their decay, but the step still counts
                 changes["optimizer"]["lr"] = 0
                 groups = groups or [[Trajectory([], [], "", "stop", rewards={REWARD: 0.0})]]
-            found = self.session.learn(groups, changes, needs_logprobs=False).result()
+            logged = self.session.learn(groups, changes, needs_logprobs=False).result()
             self._export()
             if options.plot_tensors:
-                plot.draw(rows, self._folder.path / "plots" / f"{self.session.done:04d}.png")
-            metrics = {new: found[old] for old, new in _NAMES.items() if old in found} if rows else {}
-            known = [s.logprobs[at] for t in rows for s in t.transcripts for at in s.sampled]
-            if known := [logprob for logprob in known if not math.isnan(logprob)]:
-                metrics["loss/entropy"] = -fmean(known)
+                _plot(trained, self._folder.path / "plots" / f"{self.session.done:04d}.png")
+            metrics = {new: logged[old] for old, new in _METRIC_NAMES.items() if old in logged} if trained else {}
+            sampled = (each.logprobs[at] for t in trained for each in t.transcripts for at in each.sampled)
+            if logprobs := [logprob for logprob in sampled if not math.isnan(logprob)]:
+                metrics["loss/entropy"] = -fmean(logprobs)
             return self.session.done, {"data/step_trainer_tokens": 0.0, GRADIENT_STEPS: float(updates)} | metrics
 
     def close(self) -> None:
+        """Closes the session, once any step in progress has ended."""
         with self._lock:
             self.session.close()
 
-    def _is_name(self, asked: str) -> bool:
-        """A rollout may hold its name across an update, so earlier steps are answered too, by the newest weights."""
-        name, _, step = asked.rpartition("@")
-        return asked in self._names or (name in self._names and step.isdecimal() and int(step) <= self.session.done)
+    def _is_alias(self, requested: str) -> bool:
+        """Accepts `name@step` for earlier steps too, since a rollout may keep that name across an update."""
+        name, _, step = requested.rpartition("@")
+        return requested in self._names or (name in self._names and step.isdecimal() and int(step) <= self.session.done)
 
     def _export(self) -> None:
         final = self._folder.checkpoint(self.session.done)
         if not final.exists():
-            shutil.rmtree(draft := final.with_name("draft"), ignore_errors=True)
-            draft.mkdir(parents=True)
-            self.session.export(draft).result()
-            draft.rename(final)
+            shutil.rmtree(partial := final.with_name("draft"), ignore_errors=True)
+            partial.mkdir(parents=True)
+            self.session.export(partial).result()
+            partial.rename(final)
 
-    def _read(self, given: Sequence[TrajectoryGroup], options: Options) -> list[list[Trajectory]]:
-        reader = Reader(self._conversation, options.allow_training_without_logprobs, REWARD)
+    def _convert(self, given: Sequence[TrajectoryGroup], options: TrainOptions) -> list[list[Trajectory]]:
+        converter = TrajectoryConverter(self._conversation, options.allow_training_without_logprobs)
         groups: list[list[Trajectory]] = [[] for _ in given]
         for index, group in enumerate(given):
             for member, trajectory in enumerate(group):
                 try:
-                    groups[index].append(reader.trajectory(trajectory))
+                    groups[index].append(converter.convert(trajectory))
                 except (InputError, LimitReached) as error:
                     raise InputError(f"Trajectory {member} of group {index}: {error}") from None
-        every = [trajectory for group in groups for trajectory in group]
-        if every and not any(trajectory.transcripts for trajectory in every):
-            warnings.warn(
+        trajectories = [trajectory for group in groups for trajectory in group]
+        if trajectories and not any(trajectory.transcripts for trajectory in trajectories):
+            logger.warning(
                 "Nothing is trained: no trajectory has a Choice with log-probs, sampled from this model above "
-                "temperature 0. Append the choices themselves, or pass allow_training_without_logprobs=True.",
-                stacklevel=1,
+                "temperature 0. Append the choices themselves, or pass allow_training_without_logprobs=True."
             )
         limit = min(options.packed_sequence_length or math.inf, self._conversation.chat_context.max_model_len)
-        if long := [t for t in every if any(len(each.tokens) > limit for each in t.transcripts)]:
-            warnings.warn(f"{len(long)} trajectories are longer than {limit} tokens, and not trained on.", stacklevel=1)
-        for dropped in long:
+        if too_long := [t for t in trajectories if any(len(each.tokens) > limit for each in t.transcripts)]:
+            logger.warning("%d trajectories are longer than %s tokens, and not trained on.", len(too_long), limit)
+        for dropped in too_long:
             dropped.transcripts = []
         return list(filter(None, groups))
 
-    def _reference(self, options: Options) -> str | None:
+    def _reference(self, options: TrainOptions) -> str | None:
         if not options.kl_penalty_coef:
             return None
         if options.kl_ref_adapter_path or (step := options.kl_penalty_reference_step) is None:
@@ -127,17 +134,42 @@ class Served:
         return str(self._folder.checkpoint(step))
 
 
-def _unlike_the_mean(group: list[Trajectory]) -> list[Trajectory]:
+def _with_advantage(group: list[Trajectory]) -> list[Trajectory]:
+    """The trajectories whose reward differs from their group's mean by more than rounding."""
     rewards = [trajectory.rewards[REWARD] or 0.0 for trajectory in group]
     mean, rounding = fmean(rewards), ROUNDING_TOLERANCE * max(map(abs, rewards))
     return [trajectory for trajectory, reward in zip(group, rewards, strict=True) if abs(reward - mean) > rounding]
 
 
-def _updates(rows: Sequence[Trajectory], options: Options) -> int:
-    """ART makes one for each packed sequence. Keeping that number keeps the meaning of a script's learning rate."""
-    lengths = [len(transcript.tokens) for row in rows for transcript in row.transcripts]
+def _count_updates(trained: Sequence[Trajectory], options: TrainOptions) -> int:
+    """Counts the updates that ART would make, one for each packed sequence, so that learning rates carry over."""
+    lengths = [len(transcript.tokens) for t in trained for transcript in t.transcripts]
     size = options.packed_sequence_length or math.ceil(max(lengths, default=1) / _PACK_UNIT) * _PACK_UNIT
     packs = room = 0
     for length in lengths:
-        packs, room = (packs, room - length) if length <= room else (packs + 1, size - length)
-    return min(math.ceil(packs / options.grad_accumulation_sequences), len(rows))
+        if length > room:
+            packs, room = packs + 1, size
+        room -= length
+    return min(math.ceil(packs / options.grad_accumulation_sequences), len(trained))
+
+
+def _plot(trajectories: Sequence[Trajectory], file: Path) -> None:
+    """Draws `plot_tensors`: a panel for each per-token quantity, with a line of pixels for each sequence."""
+    from matplotlib.figure import Figure  # not pyplot, which needs the main thread
+
+    sequences = [(trajectory, transcript) for trajectory in trajectories for transcript in trajectory.transcripts]
+    longest = max((len(transcript.tokens) for _, transcript in sequences), default=1)
+    values = np.full((len(_PANELS), len(sequences) or 1, longest), np.nan)
+    for line, (trajectory, transcript) in enumerate(sequences):
+        values[:2, line, : len(transcript.tokens)] = transcript.tokens, transcript.mask
+        at = transcript.sampled
+        values[2, line, at] = np.array(transcript.logprobs)[at]
+        values[3, line, at] = trajectory.advantage
+        values[4, line, at] = 1 / len(trajectory.tokens)
+    figure = Figure(figsize=(12, 2 * len(_PANELS)), layout="constrained")
+    for axes, title, panel in zip(figure.subplots(len(_PANELS), sharex=True), _PANELS, values, strict=True):
+        figure.colorbar(axes.imshow(panel, aspect="auto", interpolation="nearest"), ax=axes)
+        axes.set(title=title, ylabel="sequence")
+    figure.supxlabel("position")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file)

@@ -1,4 +1,4 @@
-"""Small records, and the names that scripts use in annotations."""
+"""ART's small records, and the type names that scripts use in annotations."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ Tools = list[dict[str, Any]]
 
 
 class TrainConfig(BaseModel, extra="allow"):
-    """Other keys are kept, and checked with the rest of the options when training starts."""
+    """The `config` of `model.train`. Other keys are kept, and checked with the other options when training starts."""
 
     learning_rate: float = 5e-6
     kl_penalty_coef: float = 0.0
@@ -23,6 +23,8 @@ class TrainConfig(BaseModel, extra="allow"):
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What `backend.train` returns."""
+
     step: int
     metrics: dict[str, float]
     checkpoint_path: str | None = None

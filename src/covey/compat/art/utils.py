@@ -1,15 +1,15 @@
 """The helpers that scripts take from `art.utils` and its submodules."""
 
 import asyncio
-import inspect
+import math
 import random
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Generic, TypeVar, cast
 
+import tenacity
 from openai.types.chat.chat_completion import Choice
 from pydantic import BaseModel
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
@@ -33,6 +33,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class DatasetBatch(Generic[T]):
+    """One step's items from `iterate_dataset`."""
+
     items: list[T]
     step: int
     epoch: int
@@ -42,13 +44,14 @@ class DatasetBatch(Generic[T]):
 def iterate_dataset(
     dataset: Sequence[T], groups_per_step: int = 1, num_epochs: int = 1, initial_step: int = 0, use_tqdm: bool = True
 ) -> Iterator[DatasetBatch[T]]:
-    """An epoch's order depends only on its number, so a resumed run sees the same batches."""
+    """Yields shuffled batches. An epoch's order depends only on its number, so a resumed run sees the same ones."""
     size = parts.build(parts.Count, groups_per_step, "groups_per_step")
-    first, each_epoch = parts.build(parts.CountOrZero, initial_step, "initial_step"), -(-len(dataset) // size)
-    total, order = each_epoch * parts.build(parts.CountOrZero, num_epochs, "num_epochs"), list[int]()
+    first = parts.build(parts.CountOrZero, initial_step, "initial_step")
+    steps_per_epoch = math.ceil(len(dataset) / size)
+    total = steps_per_epoch * parts.build(parts.CountOrZero, num_epochs, "num_epochs")
     for step in tqdm(range(first, total), "Iterating dataset", total, initial=first, disable=not use_tqdm):
-        epoch, at = divmod(step, each_epoch)
-        if not (at and order):
+        epoch, at = divmod(step, steps_per_epoch)
+        if at == 0 or step == first:
             random.Random(epoch).shuffle(order := list(range(len(dataset))))
         yield DatasetBatch([dataset[index] for index in order[at * size : (at + 1) * size]], step, epoch, at)
 
@@ -60,47 +63,33 @@ def retry(
     exceptions: type[Exception] | tuple[type[Exception], ...] | None = Exception,
     on_retry: Callable[[Exception, int], object] | None = None,
 ) -> Callable[[F], F]:
-    """Decorates a function, async or not. `on_retry` is given the error and the number of the attempt that failed."""
-    most, caught = parts.build(parts.Count, max_attempts, "max_attempts"), exceptions or Exception
+    """Retries a function, async or not. `on_retry` is given the error and the number of the attempt that failed."""
 
-    def pause(error: Exception, attempt: int) -> float:
+    def report(state: Any) -> None:
         if on_retry:
-            on_retry(error, attempt)
-        return delay * backoff_factor ** (attempt - 1)
+            on_retry(state.outcome.exception(), state.attempt_number)
 
-    def decorate(function: F) -> F:
-        def calling(*args: Any, **keys: Any) -> Any:
-            for attempt in range(1, most):
-                try:
-                    return function(*args, **keys)
-                except caught as error:
-                    time.sleep(pause(error, attempt))
-            return function(*args, **keys)
-
-        async def awaiting(*args: Any, **keys: Any) -> Any:
-            for attempt in range(1, most):
-                try:
-                    return await function(*args, **keys)
-                except caught as error:
-                    await asyncio.sleep(pause(error, attempt))
-            return await function(*args, **keys)
-
-        return cast(F, wraps(function)(awaiting if inspect.iscoroutinefunction(function) else calling))
-
-    return decorate
+    decorator = tenacity.retry(
+        stop=tenacity.stop_after_attempt(parts.build(parts.Count, max_attempts, "max_attempts")),
+        wait=tenacity.wait_exponential(multiplier=delay, exp_base=backoff_factor),
+        retry=tenacity.retry_if_exception_type(exceptions or Exception),
+        before_sleep=report,
+        reraise=True,
+    )
+    return cast(Callable[[F], F], decorator)
 
 
 def limit_concurrency(n: int, derive_key: Callable[..., Hashable] | None = None) -> Callable[[F], F]:
-    """At most `n` calls of an async function run at once, for each key that `derive_key` makes of the arguments."""
-    most = parts.build(parts.Count, n, "n")
+    """Limits an async function to `n` calls at once, for each key that `derive_key` makes of the arguments."""
+    limit = parts.build(parts.Count, n, "n")
 
     def decorate(function: F) -> F:
-        gates = defaultdict[Hashable, asyncio.Semaphore](lambda: asyncio.Semaphore(most))
+        semaphores = defaultdict[Hashable, asyncio.Semaphore](lambda: asyncio.Semaphore(limit))
 
         @wraps(function)
         async def limited(*args: Any, **keys: Any) -> Any:
             # A semaphore belongs to one event loop, and a script may start several.
-            async with gates[asyncio.get_running_loop(), derive_key(*args, **keys) if derive_key else None]:
+            async with semaphores[asyncio.get_running_loop(), derive_key(*args, **keys) if derive_key else None]:
                 return await function(*args, **keys)
 
         return cast(F, limited)
@@ -109,7 +98,7 @@ def limit_concurrency(n: int, derive_key: Callable[..., Hashable] | None = None)
 
 
 def strip_logprobs(value: Any) -> Any:
-    """A copy for a tracer to record, without the log-probs that make up most of a trajectory."""
+    """Copies a value for a tracer to record, without the log-probs that make up limit of a trajectory."""
     if isinstance(value, BaseModel):
         return value.model_copy(update={key: None if key == "logprobs" else strip_logprobs(v) for key, v in value})
     if isinstance(value, TrajectoryGroup):
@@ -120,7 +109,7 @@ def strip_logprobs(value: Any) -> Any:
 
 
 def convert_litellm_choice_to_openai(litellm_choice: Any) -> Choice:
-    """Keeps the sampled ids and the temperature, which litellm moves to `provider_specific_fields`."""
+    """Converts litellm's choice, with the sampled ids and temperature that it keeps in `provider_specific_fields`."""
     fields = litellm_choice.model_dump() if isinstance(litellm_choice, BaseModel) else {}
     if not fields.get("message"):
         raise InputError(f"Expected a choice of a reply that is not streamed, not {short_repr(litellm_choice)}.")
