@@ -1,4 +1,4 @@
-"""Episodes for the tests."""
+"""Episodes, tools and clients for the tests."""
 
 import ssl
 from itertools import groupby
@@ -15,6 +15,14 @@ def call(body, tag="tool_call"):
 
 AGAIN = {"role": "user", "content": "again"}
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them is most of what a client costs
+
+
+def openai_client(base_url, api_key="none"):
+    """A blocking client that does not retry."""
+    import openai
+
+    connection = openai.DefaultHttpxClient(verify=_NO_CERTIFICATES)
+    return openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0, http_client=connection)
 
 
 async def thrice(row, policy):

@@ -16,7 +16,7 @@ import covey
 from covey import InputError
 from covey.rollout.endpoint.server import MAX_BODY_BYTES
 from tests.helpers import scripted, stock, tiny
-from tests.helpers.agents import add, call, thrice, thrice_over_http, turns_of
+from tests.helpers.agents import add, call, openai_client, thrice, thrice_over_http, turns_of
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.samplers import LARGE_SGD, gap
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches
@@ -28,7 +28,7 @@ ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "o
 
 @pytest.fixture
 def client(trainer):
-    with openai.OpenAI(base_url=trainer.base_url, api_key="none", max_retries=0) as client:
+    with openai_client(trainer.base_url) as client:
         yield client
 
 
@@ -66,7 +66,7 @@ def test_a_stream_adds_up_to_the_whole_reply(ask, stop):
     assert ask(**keys | {"seed": 6}).choices[0].message != whole.choices[0].message
 
 
-def test_response_formats(ask):
+def test_response_format_constrains_the_reply(ask):
     schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
     reply = ask(response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}, max_tokens=30)
     assert json.loads(reply.choices[0].message.content) in ({"n": 1}, {"n": 2})
@@ -78,7 +78,7 @@ def test_tool_calls_come_back_as_text_and_still_join(trainer, monkeypatch, strea
     said = "I will add those two for you now. " + call('{"name":"add","arguments":{"b":2,"a":1}}')
     scripted.speak(monkeypatch, lambda context, _: "three" if "<tool_response>3" in context else said)
     (policy,), messages = trainer.group(1), list(HELLO)
-    chat = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key).chat.completions
+    chat = openai_client(policy.base_url, policy.api_key).chat.completions
     keys = {"model": policy.model, "messages": messages, "tools": [ADD], "max_tokens": 200}
     if stream:
         pieces = streamed(chat.create(**keys, stream=True))
@@ -124,7 +124,7 @@ def test_errors_have_openai_s_shape(ask, keys, status, words):
     assert ask(presence_penalty=0, user="me").choices
 
 
-def test_guards(trainer, client, start):
+def test_malformed_oversized_and_cross_origin_requests_are_refused(trainer, client, start):
     url, body = f"{trainer.base_url}/chat/completions", {"messages": HELLO}
     assert [model.id for model in client.models.list()] == [start]
     assert httpx.post(url, content=b"{").status_code == 400
@@ -178,11 +178,11 @@ def scored(groups):
 
 @pytest.mark.parametrize("episode", [thrice, thrice_over_http])
 def test_a_loop_of_one_s_own_makes_the_stock_step(llama, tmp_path, episode):
-    async def play(groups):
+    async def run_episodes(groups):
         await asyncio.gather(*(episode(row, p) for row, group in zip(tiny.ROWS, groups, strict=False) for p in group))
 
     with covey.Trainer(model=llama, out=tmp_path / "out", optimizer=PLAIN_SGD | {"lr": 9}, **KEYS) as trainer:
-        asyncio.run(play(groups := [trainer.group(), trainer.group(3)]))
+        asyncio.run(run_episodes(groups := [trainer.group(), trainer.group(3)]))
         trainer.metrics = [trainer.train(scored(groups), optimizer={"lr": 1}, logits_per_pass=5)]
     assert [len(line["sequences"]) for line in assert_step_matches(trainer, llama)] == [1] * 7
 
@@ -212,7 +212,7 @@ def test_old_samples_are_weighed_against_the_weights_that_drew_them(llama, tmp_p
     assert (metrics["lag"], metrics["clip_ratio/region_mean"] > 0) == (1, True)
 
 
-def test_mistakes_in_a_loop_of_one_s_own(trainer, llama):
+def test_mistakes_in_a_loop_of_one_s_own_are_named(trainer, llama):
     for keys, words in {"rewards": [len], "lag": 1, "data": tiny.ROWS}.items():
         with pytest.raises(InputError, match=f"`{keys}` has no effect"):
             covey.Trainer(model=llama, **{keys: words})

@@ -8,22 +8,20 @@ from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
-import openai
 import pytest
 import torch
 
 from covey import InputError, LimitReached, UserCodeError
-from covey.engines.builtin.scheduler import Scheduler
 from covey.model.runner import ModelRunner
-from tests.helpers import projects, stock, tiny
-from tests.helpers.agents import thrice, thrice_over_http, turns_of
+from tests.helpers import projects, scripted, stock, tiny
+from tests.helpers.agents import openai_client, thrice, thrice_over_http, turns_of
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.samplers import LARGE_SGD, assert_samples_from_new_weights, gap
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches, rollouts
 
 
 def thrice_blocking(row, policy):
-    client, messages = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key), list(row["prompt"])
+    client, messages = openai_client(policy.base_url, policy.api_key), list(row["prompt"])
     for _ in range(3):
         chunks = client.chat.completions.create(model="any name", messages=messages, stream=True)
         text = "".join(chunk.choices[0].delta.content for chunk in chunks)
@@ -44,7 +42,7 @@ def test_an_sgd_step_on_three_turns_is_the_stock_step(train, llama, episode, key
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "lfm2"])
-def test_other_architectures(train, tmp_path, architecture):
+def test_an_episode_makes_the_stock_step_on_other_architectures(train, tmp_path, architecture):
     start = tiny.save(tmp_path / "start", architecture)
     assert_step_matches(train(model=start, episode=thrice, optimizer=PLAIN_SGD), start)
 
@@ -54,10 +52,10 @@ def test_one_turn_is_a_plain_run(train):
         await policy.chat(row["prompt"])
 
     runs = [train(recipe="dr_grpo", episode=episode) for episode in (None, once)]
-    plain, played = map(rollouts, runs)
+    plain, episodes = map(rollouts, runs)
     assert runs[1].metrics[0]["grad_norm"] == pytest.approx(runs[0].metrics[0]["grad_norm"])
-    assert [line["sequences"][0]["tokens"] for line in played] == [line["sequences"][0]["tokens"] for line in plain]
-    assert [line["advantage"] for line in played] == [line["advantage"] for line in plain]
+    assert [line["sequences"][0]["tokens"] for line in episodes] == [line["sequences"][0]["tokens"] for line in plain]
+    assert [line["advantage"] for line in episodes] == [line["advantage"] for line in plain]
 
 
 def test_sampled_ids_stay_though_their_text_has_a_shorter_encoding(train):
@@ -80,7 +78,7 @@ FORGETS = tiny.TEMPLATE.replace("m.content", "m.content.split('z')[-1] if m.role
 
 
 @pytest.mark.parametrize("history", ["template", "append"])
-def test_a_template_that_deletes_reasoning(train, tmp_path, history):
+def test_a_template_that_deletes_reasoning_splits_a_sequence_unless_history_appends(train, tmp_path, history):
     """All up to a `z` is reasoning here."""
     tokenizer, model = tiny.tokenizer(FORGETS), tiny.model("phi")
     with torch.no_grad():
@@ -102,17 +100,17 @@ def test_a_template_that_deletes_reasoning(train, tmp_path, history):
 
 
 def test_each_turn_is_trained_at_its_own_temperature_and_a_greedy_one_not_at_all(train, llama, capsys):
-    async def play(row, policy):
+    async def episode(row, policy):
         messages = row["prompt"]
         for temperature in (0.5, 0, 1):
             messages += [await policy.chat(messages, temperature=temperature), {"role": "user", "content": "more"}]
         return policy.member
 
-    result, model, terms = train(episode=play, optimizer=PLAIN_SGD), stock.load(llama), []
+    result, model, terms = train(episode=episode, optimizer=PLAIN_SGD), stock.load(llama), []
     for line, advantage in zip(lines := rollouts(result), stock.advantages(lines), strict=True):
         (sequence,) = line["sequences"]
         first, _ = map(len, turns_of(sequence))
-        cold, warm = (stock.logprobs(model, sequence["tokens"], sequence["mask"], heat) for heat in (0.5, 1))
+        cold, warm = (stock.logprobs(model, sequence["tokens"], sequence["mask"], t) for t in (0.5, 1))
         terms.append(-advantage * torch.cat([cold[:first], warm[first:]]))
     torch.cat(terms).mean().backward()
     step = stock.flat(model.parameters()) - stock.flat(stock.load(result.out / "model").parameters())
@@ -120,15 +118,10 @@ def test_each_turn_is_trained_at_its_own_temperature_and_a_greedy_one_not_at_all
     assert "temperature 0 have no gradient" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("bursts", [False, True])
-def test_earlier_turns_are_not_computed_again(train, llama, monkeypatch, bursts):
-    prefilled, prefill, of = [], Scheduler._prefill, ModelRunner.build
-    monkeypatch.setattr(ModelRunner, "build", lambda *given: replace(of(*given), cuda_graphs=bursts))
-    monkeypatch.setattr(
-        Scheduler,
-        "_prefill",
-        lambda self, fresh: prefilled.extend(span.count for _, span in fresh) or prefill(self, fresh),
-    )
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_earlier_turns_are_not_computed_again(train, llama, monkeypatch, cuda_graphs):
+    prefilled, build = scripted.count_prefills(monkeypatch), ModelRunner.build
+    monkeypatch.setattr(ModelRunner, "build", lambda *given: replace(build(*given), cuda_graphs=cuda_graphs))
     result = train(episode=thrice, sampling={"max_tokens": 40}, optimizer=PLAIN_SGD)
     lines = assert_step_matches(result, llama)
     assert result.metrics[0]["sampler_gap"] < 1e-5
@@ -139,7 +132,7 @@ def test_earlier_turns_are_not_computed_again(train, llama, monkeypatch, bursts)
 def test_a_slow_episode_holds_up_no_other(train):
     finished, released = [], threading.Event()
 
-    async def play(row, policy):
+    async def episode(row, policy):
         if policy.member == 0:
             assert await asyncio.to_thread(released.wait, 60)
         await thrice(row, policy)
@@ -147,32 +140,32 @@ def test_a_slow_episode_holds_up_no_other(train):
         if len(finished) == 9:
             released.set()
 
-    train(episode=play)
+    train(episode=episode)
     assert finished[9:] == [0] * 3
 
 
 def test_at_once_limits_the_episodes_under_way(train):
-    playing, crowds = [], []
+    running, counts = [], []
 
-    async def play(row, policy):
-        playing.append(policy)
-        crowds.append(len(playing))
+    async def episode(row, policy):
+        running.append(policy)
+        counts.append(len(running))
         await policy.chat(row["prompt"])
-        playing.remove(policy)
+        running.remove(policy)
 
-    train(episode=play, limits={"at_once": 5})
-    assert (len(crowds), max(crowds)) == (12, 5)
+    train(episode=episode, limits={"at_once": 5})
+    assert (len(counts), max(counts)) == (12, 5)
 
 
 def test_the_endpoint_listens_where_it_is_told(train):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, urls = probe.getsockname()[1], []
 
-    async def play(row, policy):
+    async def episode(row, policy):
         urls.append(policy.base_url)
         return await thrice_over_http(row, policy)
 
-    train(episode=play, endpoint={"host": "localhost", "port": port}, prompts_per_step=1)
+    train(episode=episode, endpoint={"host": "localhost", "port": port}, prompts_per_step=1)
     assert {url.split("/")[2] for url in urls} == {f"localhost:{port}"}
 
 
@@ -185,14 +178,14 @@ class PaysTwo:
 
 
 @pytest.mark.parametrize(("key", "use"), [("episode", lambda row, policy: 2), ("environment", PaysTwo)])
-def test_weights_scale_an_episode_s_own_reward(train, key, use):
+def test_a_reward_weight_scales_an_episode_s_own_reward(train, key, use):
     assert train(rewards=[], **{key: {"use": use, "weight": 0.25}}).metrics[0]["reward"] == 0.5
 
 
 def test_members_may_open_differently_and_cannot_alter_the_rows(train, llama):
     seeds = set()
 
-    async def play(row, policy):
+    async def episode(row, policy):
         seeds.add((row["want"], policy.seed))
         assert len(row["prompt"]) == 2
         row["prompt"].append({"role": "user", "content": "x" * policy.member})
@@ -201,7 +194,7 @@ def test_members_may_open_differently_and_cannot_alter_the_rows(train, llama):
     def untouched(prompt, completion):
         return len(completion) if len(prompt) == 2 else 1 / 0
 
-    assert_step_matches(result := train(episode=play, rewards=[untouched], optimizer=PLAIN_SGD), llama)
+    assert_step_matches(result := train(episode=episode, rewards=[untouched], optimizer=PLAIN_SGD), llama)
     assert [line["messages"][2]["content"] for line in rollouts(result)[:4]] == ["", "x", "xx", "xxx"]
     assert len(seeds) == len({seed for _, seed in seeds}) == 3
 
@@ -236,18 +229,18 @@ def test_limits_end_an_episode_that_is_still_scored(train, episode):
 
 
 def test_the_time_limit_ends_only_the_episode_that_hangs(train):
-    async def play(row, policy):
+    async def episode(row, policy):
         await policy.chat(row["prompt"], ignore_eos=True)
         await asyncio.sleep(600 * (policy.member == 1))
 
-    assert [line["finish"] for line in rollouts(train(episode=play, limits={"seconds": 1}))[:3]] == [
+    assert [line["finish"] for line in rollouts(train(episode=episode, limits={"seconds": 1}))[:3]] == [
         "length",
         "time",
         "length",
     ]
 
 
-def test_an_episode_that_never_asks_the_policy(train, llama, capsys):
+def test_an_episode_may_leave_the_policy_unused(train, llama, capsys):
     async def sometimes(row, policy):
         return await thrice(row, policy) if policy.member else 0
 
@@ -279,7 +272,7 @@ def test_failures_name_the_row(train):
         ({"environment": dict}, "method `reset`"),
     ],
 )
-def test_bad_settings(train, no_weights, keys, words):
+def test_bad_episode_settings_are_refused(train, no_weights, keys, words):
     with pytest.raises(InputError, match=words):
         train(**keys)
 
@@ -287,13 +280,13 @@ def test_bad_settings(train, no_weights, keys, words):
 def test_256_clients_lose_no_trajectory(train, llama):
     together = asyncio.Barrier(256)
 
-    async def play(row, policy):
+    async def episode(row, policy):
         await together.wait()
         return await thrice_over_http(row, policy)
 
-    result = train(episode=play, prompts_per_step=8, group_size=32, sampling={"max_tokens": 4})
+    result = train(episode=episode, prompts_per_step=8, group_size=32, sampling={"max_tokens": 4})
     assert [len(turns_of(sequence)) for line in rollouts(result) for sequence in line["sequences"]] == [3] * 256
-    assert all(line["rewards"]["play"] == len(line["completion"]) for line in rollouts(result))
+    assert all(line["rewards"]["episode"] == len(line["completion"]) for line in rollouts(result))
     assert result.metrics[0]["sampler_gap"] < 1e-5
 
 
@@ -328,7 +321,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, lag):
 
 
 @pytest.mark.slow
-def test_two_ranks(tmp_path, llama):
+def test_episodes_on_two_ranks_make_the_stock_step(tmp_path, llama):
     keys = {"episode": "tests.helpers.agents.thrice_over_http", "steps": 1, "optimizer": PLAIN_SGD, "reward_workers": 0}
     projects.succeed(projects.train(projects.project(tmp_path, llama, **keys, parallel="fsdp"), ranks=2))
     result = SimpleNamespace(out=tmp_path / "out", metrics=tiny.lines(tmp_path / "out/metrics.jsonl"))
@@ -336,7 +329,7 @@ def test_two_ranks(tmp_path, llama):
 
 
 def test_an_episode_stopped_before_it_returns_gets_the_worst_reward(train, capsys):
-    async def play(row, policy):
+    async def episode(row, policy):
         try:
             for _ in range(3 if policy.member > 1 else 1):
                 await policy.chat(row["prompt"])
@@ -346,34 +339,34 @@ def test_an_episode_stopped_before_it_returns_gets_the_worst_reward(train, capsy
             raise
         return policy.member - 5 if row["want"] == "f" else 1
 
-    lines = rollouts(train(episode=play, limits={"turns": 2}, shuffle=False))
-    assert [line["rewards"]["play"] for line in lines[4:]] == [1, 1, 0, 0, -5, -4, -5, -5]
+    lines = rollouts(train(episode=episode, limits={"turns": 2}, shuffle=False))
+    assert [line["rewards"]["episode"] for line in lines[4:]] == [1, 1, 0, 0, -5, -4, -5, -5]
     assert ["KeyError" in str(line.get("extras")) for line in lines[:4]] == [False] * 3 + [True]
     assert "raised after its limit" in capsys.readouterr().out
 
 
-def test_a_question_that_is_too_long_can_be_asked_again_shorter(train):
-    async def play(row, policy):
+def test_a_shorter_request_may_follow_one_that_is_too_long(train):
+    async def episode(row, policy):
         with pytest.raises(LimitReached):
             await policy.chat("x" * 2000)
         await policy.chat("x", ignore_eos=True)
 
-    assert {line["finish"] for line in rollouts(train(episode=play))} == {"length"}
+    assert {line["finish"] for line in rollouts(train(episode=episode))} == {"length"}
 
 
 def test_episodes_are_not_charged_for_one_that_blocks(train):
-    async def play(row, policy):
+    async def episode(row, policy):
         time.sleep(3 * (policy.member == 0))
         await asyncio.sleep(0.01)
         return await thrice(row, policy)
 
-    assert train(episode=play, prompts_per_step=1, limits={"seconds": 2}).metrics[0]["episodes/out_of_time"] == 0
+    assert train(episode=episode, prompts_per_step=1, limits={"seconds": 2}).metrics[0]["episodes/out_of_time"] == 0
 
 
 def test_lag_refuses_turns_that_have_no_log_probs(train, llama):
-    async def play(row, policy):
+    async def episode(row, policy):
         await policy.chat(row["prompt"], temperature=0.5)
 
     with pytest.raises(InputError, match="need the sampler's log-probs"):
-        train(episode=play, lag=1, engine=(server := FakeVllm(llama)).url)
+        train(episode=episode, lag=1, engine=(server := FakeVllm(llama)).url)
     server.stop()

@@ -7,8 +7,9 @@ import openai
 import pytest
 
 import covey
-from covey.engines.builtin import scheduler
+from covey.engines.builtin.sequence import SequenceState
 from tests.helpers import scripted, tiny
+from tests.helpers.agents import openai_client
 from tests.helpers.families import FAMILIES
 
 QUESTION = [{"role": "user", "content": "Add 1 to 2."}]
@@ -33,7 +34,7 @@ def with_channels(tmp_path_factory):
 
 
 def asker(trainer):
-    client = openai.OpenAI(base_url=trainer.base_url, api_key="none", max_retries=0)
+    client = openai_client(trainer.base_url)
     model = client.models.list().data[0].id
 
     def ask(messages=QUESTION, stream=False, **body):
@@ -68,18 +69,18 @@ def test_replies_that_differ_only_in_their_reasoning_are_told_apart(trainer, mon
 
 def test_a_stream_sends_reasoning_and_text_while_they_are_sampled(trainer, monkeypatch):
     scripted.speak(monkeypatch, lambda *_: "<think>We add.</think>It is 3.<end>", tokenizer=TAGS.tokenizer)
-    advance, heard = scheduler.advance, {"reasoning_content": threading.Event(), "content": threading.Event()}
+    add, received = SequenceState.add, {"reasoning_content": threading.Event(), "content": threading.Event()}
     pauses = {len("<think>We add.</th"): "reasoning_content", len("<think>We add.</think>It is"): "content"}
 
-    def pausing(lanes, *others):
-        if key := pauses.get(len(lanes[0][0].tokens)):
-            assert heard[key].wait(20)
-        advance(lanes, *others)
+    def pausing(sequence, *sample):
+        if key := pauses.get(len(sequence.tokens)):
+            assert received[key].wait(20)
+        add(sequence, *sample)
 
-    monkeypatch.setattr(scheduler, "advance", pausing)
-    texts = dict.fromkeys(heard, "")
+    monkeypatch.setattr(SequenceState, "add", pausing)
+    texts = dict.fromkeys(received, "")
     for chunk in asker(trainer)(stream=True):
-        for key, event in heard.items():
+        for key, event in received.items():
             if piece := getattr(chunk.choices[0].delta, key, None):
                 texts[key] += piece
                 event.set()
@@ -113,7 +114,7 @@ def test_a_top_p_of_0_takes_the_likeliest_token(trainer):
     assert [choice.token_ids for choice in ask(top_p=0, n=2, max_tokens=6).choices] == [greedy] * 2
 
 
-def test_vllm_s_thinking_budget_and_started_turn(trainer):
+def test_vllm_s_keys_set_a_thinking_budget_and_continue_a_started_turn(trainer):
     ask, started = asker(trainer), [*QUESTION, {"role": "assistant", "content": "<think>So"}]
     keys = {"continue_final_message": True, "add_generation_prompt": False}
     response = ask(started, **keys, thinking_token_budget=3, max_tokens=16, ignore_eos=True, seed=0)

@@ -3,12 +3,11 @@
 import asyncio
 import json
 
-import openai
 import pytest
 
 import covey
 from tests.helpers import scripted
-from tests.helpers.agents import turns_of
+from tests.helpers.agents import openai_client, turns_of
 from tests.helpers.families import FAMILIES
 
 QUESTION = [{"role": "user", "content": "Add 1 to 2."}]
@@ -66,10 +65,10 @@ def sequences_of(policy, family):
 
 
 def client_of(policy):
-    return openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key, max_retries=0).chat.completions
+    return openai_client(policy.base_url, policy.api_key).chat.completions
 
 
-def test_single_turns(family, start, train, monkeypatch):
+def test_a_single_turn_s_rewards_get_its_reasoning_and_final_text(family, start, train, monkeypatch):
     seen = []
 
     def record(reasoning, final_text, completion, messages):
@@ -86,7 +85,7 @@ def test_single_turns(family, start, train, monkeypatch):
     assert sorted(seen) == sorted(want)
 
 
-def test_tool_episodes(family, start, train, monkeypatch):
+def test_a_tool_episode_keeps_the_reasoning_and_sampled_ids(family, start, train, monkeypatch):
     seen = []
 
     def add(a: int) -> str:
@@ -114,7 +113,7 @@ def test_tool_episodes(family, start, train, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_endpoint(family, trainer, monkeypatch, kind):
+def test_the_endpoint_separates_reasoning_from_content(family, trainer, monkeypatch, kind):
     speak(monkeypatch, family, lambda *_: said(family, kind, family.answer.format("It is 3.")))
     (policy,) = trainer.group(1)
     chat, keys = client_of(policy), {"model": "any", "messages": QUESTION}

@@ -183,7 +183,7 @@ def test_reset_takes_a_table_s_cells_as_a_reward_does(train, closed):
         ({"tools": [add], "rewards": []}, "'rewards' is required"),
     ],
 )
-def test_bad_settings(train, no_weights, keys, words):
+def test_bad_tool_and_environment_settings_are_refused(train, no_weights, keys, words):
     with pytest.raises(InputError, match=words):
         train(**keys)
 

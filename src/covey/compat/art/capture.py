@@ -99,9 +99,7 @@ class _Exchange:
         self._has_ended = True
         choice = _join_chunks(self._body) if self._request.get("stream") else json.loads(self._body)["choices"][0]
         if choice.get("finish_reason"):  # a stream may end in an error instead
-            _add_exchange(
-                self._trajectory, self._request["messages"], self._request.get("tools"), Choice.construct(**choice)
-            )
+            _add_exchange(self._trajectory, self._request, Choice.construct(**choice))
 
 
 def _join_chunks(body: bytearray) -> dict[str, Any]:
@@ -129,8 +127,9 @@ def _join_chunks(body: bytearray) -> dict[str, Any]:
     return choice | {"message": message, "logprobs": {"content": entries} if entries else None}
 
 
-def _add_exchange(trajectory: Trajectory, messages: list[Message], tools: Any, choice: Choice) -> None:
+def _add_exchange(trajectory: Trajectory, request: dict[str, Any], choice: Choice) -> None:
     """Adds a request and its choice to the history that the messages continue, or else to a new one."""
+    messages, tools = request["messages"], request.get("tools")
     sent = list(map(_comparable, get_messages(messages)))
     for history in all_histories(trajectory):
         past = list(map(_comparable, history.messages()))

@@ -1,8 +1,11 @@
-"""ART's models, which hold a name, an address to sample from and a folder of logs."""
+"""ART's models: a name, an address to sample from, and a folder of checkpoints, logs and the script's state."""
 
 import asyncio
 import copy
+import json
+import math
 import os
+import shutil
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -10,24 +13,77 @@ from datetime import datetime
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from covey import parts
-from covey.compat.art.folder import Folder, check_name
 from covey.compat.art.options import no_effect
 from covey.compat.art.training import compute_log_metrics
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import TrainConfig, TrainResult
-from covey.errors import InputError, short_repr
+from covey.errors import InputError, first_line, short_repr
 
 C = TypeVar("C")
 
 _TIMEOUT = 3600  # seconds; a request may wait behind a whole batch, and an update
 
 
+@dataclass(frozen=True)
+class Folder:
+    """A model's files, in `<base_path>/<project>/models/<name>`."""
+
+    path: Path
+
+    def checkpoint(self, step: int) -> Path:
+        """The folder of the adapter after that step."""
+        return self.path / "checkpoints" / f"{step:04d}"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        return sorted(int(each.name) for each in self.path.glob("checkpoints/*") if each.name.isdecimal())
+
+    @property
+    def newest(self) -> int:
+        return max(self.steps(), default=0)
+
+    def read_history(self) -> list[dict[str, Any]]:
+        """Reads the lines of `history.jsonl`."""
+        file = self.path / "history.jsonl"
+        try:
+            return list(map(json.loads, file.read_text(encoding="utf-8").splitlines())) if file.exists() else []
+        except ValueError as error:
+            raise InputError(f"{file} has a damaged line: {first_line(error)}") from None
+
+    def append_history(self, line: dict[str, Any]) -> None:
+        """Adds a line of metrics to `history.jsonl`."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / "history.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def append_trajectories(self, split: str, step: int, groups: Sequence[TrajectoryGroup]) -> None:
+        """Adds a row for each trajectory to the step's Parquet file. Nested values vary in shape, so they are JSON."""
+        import pyarrow
+        from pyarrow import parquet
+
+        file = self.path / "trajectories" / split / f"{step:04d}.parquet"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        rows = parquet.read_table(file).to_pylist() if file.exists() else []
+        for index, group in enumerate(groups, max((row["group_index"] + 1 for row in rows), default=0)):
+            for t in group:
+                nested = {"messages": t.messages(), "tools": t.tools, "metrics": t.metrics, "metadata": t.metadata}
+                nested |= {"additional_histories": [each.messages() for each in t.additional_histories], "logs": t.logs}
+                nested |= {"group_metadata": group.metadata, "group_metrics": group.metrics, "group_logs": group.logs}
+                texts = {key: json.dumps(value, default=str) for key, value in nested.items()}
+                rows.append({"group_index": index, "reward": float(t.reward), **texts})
+        parquet.write_table(pyarrow.Table.from_pylist(rows), partial := file.with_suffix(".draft"))
+        partial.replace(file)
+
+
 class _Backend(Protocol):
+    """What a model uses of `LocalBackend`."""
+
     async def register(self, model: "Model[Any]") -> None: ...
 
     async def train(self, model: "TrainableModel[Any]", groups: Any, /, **options: Any) -> TrainResult: ...
@@ -49,8 +105,8 @@ class Model(Generic[C]):
     report_metrics: list[str] | None = None
 
     def __post_init__(self) -> None:
-        check_name(self.name, "name")
-        check_name(self.project, "project")
+        _check_name(self.name, "name")
+        _check_name(self.project, "project")
         self._uses_wandb, self._started = _uses_wandb(self.report_metrics), time.monotonic()
         self._backend: _Backend | None = None
         self._client: tuple[object, AsyncOpenAI] | None = None
@@ -118,11 +174,21 @@ class Model(Generic[C]):
 
     def read_state(self) -> dict[str, Any] | None:
         """The script's saved state, if there is any."""
-        return self._folder.read_state()
+        file = self._folder.path / "state.json"
+        try:
+            return dict(json.loads(file.read_text(encoding="utf-8"))) if file.exists() else None
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{file} does not hold a JSON object: {first_line(error)}") from None
 
     def overwrite_state(self, state: dict[str, Any]) -> None:
         """Replaces the script's saved state."""
-        self._folder.write_state(state)
+        try:
+            text = json.dumps(dict(state), indent=2)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"The state must be a dict that JSON can hold: {first_line(error)}") from None
+        (folder := self._folder.path).mkdir(parents=True, exist_ok=True)
+        (partial := folder / "state.draft").write_text(text, encoding="utf-8")
+        partial.replace(folder / "state.json")
 
     def merge_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """Merges keys into the saved state, at every depth, and returns the result."""
@@ -138,7 +204,7 @@ class Model(Generic[C]):
         step: int | None = None,
     ) -> None:
         """Records groups or trajectories and their mean metrics, in the model's folder and in wandb if that is on."""
-        check_name(split, "split")
+        _check_name(split, "split")
         step = await self.get_step() if step is None else parts.build(parts.CountOrZero, step, "step")
         items = list(() if trajectories is None else trajectories)
         groups = [item for item in items if isinstance(item, TrajectoryGroup)]
@@ -171,8 +237,15 @@ class TrainableModel(Model[C]):
         return f"{self.inference_model_name or self.name}@{newest}"
 
     async def delete_checkpoints(self, best_checkpoint_metric: str = "val/reward") -> None:
-        """Deletes every checkpoint but the newest and the best."""
-        self._folder.keep_newest_and_best(best_checkpoint_metric)
+        """Deletes every checkpoint but the newest, and the one with the highest logged mean of that metric."""
+        steps, values = self._folder.steps(), dict[int, list[float]]()
+        for line in self._folder.read_history():
+            value = line.get(best_checkpoint_metric)
+            if line.get("step") in steps and value is not None and not math.isnan(value):
+                values.setdefault(line["step"], []).append(value)
+        best = max(values, key=lambda step: (fmean(values[step]), step), default=None)
+        for step in set(steps[:-1]) - {best}:
+            shutil.rmtree(self._folder.checkpoint(step))
 
     async def train(
         self,
@@ -188,6 +261,12 @@ class TrainableModel(Model[C]):
                 raise InputError(f"{key} is {value} in `config` and {options[key]} in `_config`. Give it once.")
         result = await self.backend().train(self, groups, **options)
         await self.log(groups, "train", metrics=result.metrics, step=result.step)
+
+
+def _check_name(name: object, key: str) -> None:
+    """Refuses a name that would lead out of the output folder."""
+    if not isinstance(name, str) or not name or Path(name).is_absolute() or ".." in Path(name).parts:
+        raise InputError(f"{key} names a folder inside the output, which {short_repr(name)} cannot.")
 
 
 def _deep_merge(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def objective_of(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _InitArgs:
+    """How the model is loaded."""
+
     max_seq_length: Count | None = None
     load_in_4bit: bool = False
     trust_remote_code: bool = False
@@ -109,6 +111,8 @@ class _InitArgs:
 
 @dataclass(frozen=True)
 class _PeftArgs:
+    """The LoRA adapter's settings."""
+
     r: Count | None = None
     lora_alpha: Positive | None = None
     target_modules: tuple[str, ...] = ()
@@ -119,6 +123,8 @@ class _PeftArgs:
 
 @dataclass(frozen=True)
 class _TrainerArgs:
+    """The optimiser's settings."""
+
     optim: str = "adamw"
     max_grad_norm: NonNegative = 0.1
     weight_decay: NonNegative = 0.1

@@ -1,4 +1,4 @@
-"""Trains one registered model through a `Session`, with ART's checkpoints, metrics and plots."""
+"""Trains a registered model through a `Session`: ART's trajectories in, and ART's checkpoints and metrics out."""
 
 import logging
 import math
@@ -6,27 +6,33 @@ import shutil
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
+from openai.types.chat.chat_completion import Choice
 
 from covey.api.trainer import Session
-from covey.compat.art.folder import Folder
+from covey.compat.art.model import Folder
 from covey.compat.art.options import InternalConfig, TrainOptions
-from covey.compat.art.tokens import TrajectoryConverter
 from covey.compat.art.training import GRADIENT_STEPS
-from covey.compat.art.trajectories import TrajectoryGroup
+from covey.compat.art.trajectories import History, TrajectoryGroup, all_histories
+from covey.compat.art.trajectories import Trajectory as ArtTrajectory
+from covey.compat.art.types import Messages
 from covey.config.without_data import REWARD
-from covey.errors import InputError, LimitReached
-from covey.records import ROUNDING_TOLERANCE, Trajectory
+from covey.errors import InputError, LimitReached, short_repr
+from covey.records import ROUNDING_TOLERANCE, Trajectory, Transcript
 from covey.rollout.conversation.base import Conversation
+from covey.rollout.conversation.request import ChatRequest, build_chat_request, parse_messages
+from covey.rollout.conversation.transcripts import append_turn, mask_reply
 
 logger = logging.getLogger(__name__)
 
 _PACK_UNIT = 2048  # ART rounds the length of a packed sequence up to a multiple of this
+_ID_PREFIX = "token_id:"
 _PANELS = ("token ids", "trained tokens", "sampler's log-probs", "advantages", "weights")
 _METRIC_NAMES = {
     "loss": "loss/train",
@@ -103,7 +109,7 @@ class ServedModel:
             partial.rename(final)
 
     def _convert(self, given: Sequence[TrajectoryGroup], options: TrainOptions) -> list[list[Trajectory]]:
-        converter = TrajectoryConverter(self._conversation, options.allow_training_without_logprobs)
+        converter = _TrajectoryConverter(self._conversation, options.allow_training_without_logprobs)
         groups: list[list[Trajectory]] = [[] for _ in given]
         for index, group in enumerate(given):
             for member, trajectory in enumerate(group):
@@ -132,6 +138,89 @@ class ServedModel:
         if step not in (steps := self._folder.steps()):
             raise InputError(f"kl_penalty_reference_step: there is no checkpoint {step}, only {steps}.")
         return str(self._folder.checkpoint(step))
+
+
+@dataclass(frozen=True)
+class _TrajectoryConverter:
+    """Converts ART's trajectories to covey's, with ids from each `Choice`, or else from the chat template."""
+
+    conversation: Conversation
+    allow_without_logprobs: bool  # whether replies that have none are trained on
+
+    def convert(self, given: ArtTrajectory) -> Trajectory:
+        """Builds covey's trajectory, with the transcripts of all the histories."""
+        if not hasattr(given.reward, "__float__") or not math.isfinite(given.reward):
+            raise InputError(f"its reward must be a finite number, not {short_repr(given.reward)}.")
+        transcripts = [each for history in all_histories(given) for each in self._build_transcripts(history)]
+        messages = parse_messages(given.messages()) if given.messages_and_choices else []
+        choices = [item for item in given.messages_and_choices if isinstance(item, Choice)]
+        versions = [_extra_fields(choice).get("weight_version") for choice in choices]
+        return Trajectory(
+            transcripts,
+            messages,
+            choices[-1].message.content or "" if choices else "",
+            "length" if choices and choices[-1].finish_reason == "length" else "stop",
+            version=min((each for each in versions if each is not None), default=given.initial_policy_version or 0),
+            rewards={REWARD: float(given.reward)},
+            opening=next((at for at, each in enumerate(messages) if each["role"] == "assistant"), len(messages)),
+        )
+
+    def _build_transcripts(self, history: History) -> list[Transcript]:
+        transcripts: list[Transcript] = []
+        messages, chat_context = history.messages(), self.conversation.chat_context
+        for at, item in enumerate(history.messages_and_choices):
+            extra = _extra_fields(item)
+            tokens, logprobs = _sampled_tokens(item)
+            temperature = extra.get("temperature", chat_context.sampling.temperature)
+            if messages[at]["role"] != "assistant" or not (logprobs or self.allow_without_logprobs) or not temperature:
+                continue  # only context; a greedy reply has no gradient
+            context = extra.get("prompt_token_ids") or self._encode_prompt(messages[:at], history.tools)
+            tokens = tokens or self._encode_reply(messages[: at + 1], history.tools)
+            if max((*context, *tokens)) >= (chat_context.template.vocab_size or math.inf):
+                raise InputError("a choice has token ids that this model lacks. Was it sampled from another model?")
+            if tokens:
+                turn = Transcript.from_completion(context, tokens, logprobs or [math.nan] * len(tokens))
+                forced = set(extra.get("forced_tokens") or ())
+                if any(kept := [index not in forced for index in range(len(tokens))]):
+                    append_turn(transcripts, mask_reply(turn, kept), temperature, chat_context.sampling.temperature)
+        return transcripts
+
+    def _build_request(self, messages: Messages, tools: Any) -> ChatRequest:
+        request = build_chat_request(self.conversation.chat_context.sampling, messages, tools or (), {})
+        return replace(request, template_args=self.conversation.template_args)
+
+    def _encode_prompt(self, messages: Messages, tools: Any) -> tuple[int, ...]:
+        if not messages:
+            raise InputError("a reply needs the messages that it answers before it.")
+        return self.conversation.encode(self._build_request(messages, tools)).tokens
+
+    def _encode_reply(self, messages: Messages, tools: Any) -> list[int]:
+        """Encodes the last message, whose sampled ids are unknown, as the chat template writes it."""
+        template, vocabulary = self.conversation.chat_context.template, self.conversation.chat_context.vocabulary
+        before = template.render(self._build_request(messages[:-1], tools).row)
+        after = template.render(self._build_request(messages, tools).row)
+        if after.startswith(before):
+            ids = template.tokenize(after[len(before) :])
+            if ends := [at for at, token in enumerate(ids) if token in vocabulary.end_tokens]:
+                return ids[: ends[0] + 1]
+        if messages[-1].get("tool_calls"):
+            raise InputError("the chat template does not show where this tool call starts and ends. Pass its Choice.")
+        content = str(parse_messages(messages[-1:])[0]["content"])
+        return template.tokenize(template.controls.escape(content, "assistant"))
+
+
+def _extra_fields(item: Any) -> dict[str, Any]:
+    return item.model_extra or {} if isinstance(item, Choice) else {}
+
+
+def _sampled_tokens(item: Any) -> tuple[list[int], list[float]]:
+    """A choice's ids and log-probs. Log-probs without ids are dropped, since they may be of another tokenizer."""
+    entries = item.logprobs.content or [] if isinstance(item, Choice) and item.logprobs else []
+    tokens = list(_extra_fields(item).get("token_ids") or ())
+    names = [entry.token.removeprefix(_ID_PREFIX) for entry in entries if entry.token.startswith(_ID_PREFIX)]
+    if not tokens and len(names) == len(entries) and all(map(str.isdecimal, names)):
+        tokens = list(map(int, names))
+    return tokens, [entry.logprob for entry in entries] if len(tokens) == len(entries) else []
 
 
 def _with_advantage(group: list[Trajectory]) -> list[Trajectory]:

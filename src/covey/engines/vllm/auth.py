@@ -22,11 +22,8 @@ class RequireKey:
     def _check(self, headers: Headers) -> JSONResponse | None:
         if self._key:
             if not secrets.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self._key}".encode()):
-                return _error(401, "The API key is missing or wrong.")
+                return JSONResponse({"error": {"message": "The API key is missing or wrong."}}, 401)
         elif "origin" in headers:  # any web page can reach loopback, and vLLM allows every origin
-            return _error(403, "Without a key, only programs on this machine are answered, not web pages.")
+            message = "Without a key, only programs on this machine are answered, not web pages."
+            return JSONResponse({"error": {"message": message}}, 403)
         return None
-
-
-def _error(status: int, message: str) -> JSONResponse:
-    return JSONResponse({"error": {"message": message}}, status)

@@ -37,6 +37,8 @@ class EncodedPrompt:
 
 @dataclass(frozen=True, slots=True)
 class _CachedReply:
+    """A sampled reply, and the prompt that it followed."""
+
     tokens: Sequence[int]  # the prompt's, and then the reply's
     prompt_length: int  # in characters
     prompt_hash: bytes

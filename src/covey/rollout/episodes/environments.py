@@ -85,16 +85,14 @@ class EnvironmentLoop(EpisodeFn):
 
 def _reset_arguments(reset: Any, row: Row, seed: int, skip: int = 0) -> dict[str, Any]:
     """Fills the parameters of `reset`, after the first `skip`, by name from the row, as a reward's are filled."""
-    available = {"seed": seed} | row | {"row": row}
-    arguments: dict[str, Any] = {}
-    for parameter in list(inspect.signature(reset).parameters.values())[skip:]:
-        name = parameter.name
-        if parameter.kind is parameter.VAR_KEYWORD:
-            arguments = row | arguments
-        elif parameter.kind is not parameter.VAR_POSITIONAL and matching_columns(name, available):
-            arguments[name] = read_argument(parameter, available)
-        elif parameter.kind is not parameter.VAR_POSITIONAL and parameter.default is parameter.empty:
-            raise InputError(f"the environment's reset takes '{name}', which is no column. {suggest(name, available)}")
+    cells = {"seed": seed} | row | {"row": row}
+    parameters = list(inspect.signature(reset).parameters.values())[skip:]
+    arguments = dict(row) if any(p.kind is p.VAR_KEYWORD for p in parameters) else {}
+    for p in (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)):
+        if matching_columns(p.name, cells):
+            arguments[p.name] = read_argument(p, cells)
+        elif p.default is p.empty:
+            raise InputError(f"the environment's reset takes '{p.name}', which is no column. {suggest(p.name, cells)}")
     return arguments
 
 
