@@ -1,8 +1,8 @@
-"""Building frozen dataclasses from the mappings that users write, and back.
+"""Builds frozen dataclasses ("parts") from the mappings that users write, and dumps them back.
 
 A part is its own config: its fields are the keys, their annotations are checked by pydantic, and its
 `__post_init__` raises `InputError` for combinations that make no sense. A class attribute `shorthand` names the
-field that a bare value fills, as in `data: train.jsonl`.
+field that a bare value fills, as in `data: train.jsonl`; `other_keys` names the one that collects unknown keys.
 """
 
 import dataclasses
@@ -46,6 +46,7 @@ class PathField:
     or_plain: bool = False  # what is not a path is plain data, which `dump` writes out
 
     def resolve(self, value: Any) -> Any:
+        """Makes a local path absolute, from its run file's folder. Anything else is returned as it is."""
         if self.or_plain and is_mapping(value) and "use" in value:
             return {**value, "use": self.resolve(value["use"])}
         if not isinstance(value, str | os.PathLike) or value in self.words:
@@ -65,10 +66,12 @@ class CustomField(ABC):
     """Marks a field that builds and dumps its own value."""
 
     @abstractmethod
-    def build(self, value: Any, where: str) -> Any: ...
+    def build(self, value: Any, where: str) -> Any:
+        """Builds the value from what the user wrote. `where` is its dotted key."""
 
     @abstractmethod
-    def dump(self, value: Any) -> Any: ...
+    def dump(self, value: Any) -> Any:
+        """Returns plain data from which `build` makes the value again."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,6 +82,7 @@ class Choice:
     key: str = "use"
 
     def build(self, base: type, value: Any, where: str) -> Any:
+        """Builds the subclass of `base` that `value` names, by default the first built-in."""
         if isinstance(value, base):
             return value
         arguments = as_mapping(value, self.key)
@@ -91,38 +95,38 @@ class Choice:
             kind = self.builtin.get(kind) or plugins.load(PathField().resolve(kind))
         if not (isinstance(kind, type) and issubclass(kind, base)):
             raise InputError(f"{where}: {short_repr(kind)} is not a subclass of {base.__name__}.")
-        return _build(kind, arguments, where)
+        return _build_part(kind, arguments, where)
 
     def name(self, part: Any) -> str:
+        """Returns the name by which a run file chooses this part."""
         names = {kind: name for name, kind in self.builtin.items()}
         return names.get(type(part)) or plugins.reference_to(type(part))
 
 
 def build(kind: type[T], value: Any, where: str = "") -> T:
-    """Check `value` against a part or any other annotation. `where` is its dotted key, for messages."""
+    """Builds `value` as a part, or checks it against any other annotation. `where` is its dotted key, for messages."""
     hint, marks = unwrap(kind)
     if value is None and allows_none(kind):
         return value  # type: ignore[return-value]
     if isinstance(value, bool) and allows_none(kind) and dataclasses.is_dataclass(hint):
-        value = {} if value else None  # a part that can be left out is switched on and off
-        return build(kind, value, where)
+        return build(kind, {} if value else None, where)  # a part that can be left out is switched on and off
     if custom := find_mark(marks, CustomField):  # type: ignore[type-abstract]
         return custom.build(value, where)  # type: ignore[no-any-return]
     if choice := find_mark(marks, Choice):
         return choice.build(hint, value, where)  # type: ignore[no-any-return]
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return _build(hint, value, where)  # type: ignore[no-any-return]
-    if get_origin(hint) is tuple and get_args(hint)[-1] is ...:
+        return _build_part(hint, value, where)  # type: ignore[no-any-return]
+    if is_list_type(hint):
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         keys = [f"{where}[{index}]" for index in range(len(items))] if len(items) > 1 else [where] * len(items)
         return tuple(build(get_args(hint)[0], item, key) for item, key in zip(items, keys, strict=True))  # type: ignore[return-value]
-    if located := find_mark(marks, PathField):
-        value = located.resolve(value)
-    return _leaf(kind, value, where)  # type: ignore[no-any-return]
+    if path_field := find_mark(marks, PathField):
+        value = path_field.resolve(value)
+    return _validate(kind, value, where)  # type: ignore[no-any-return]
 
 
 def dump(value: Any, hint: Any = Any) -> Any:
-    """Plain data from which `build` makes `value` again. Python objects become descriptions."""
+    """Returns plain data from which `build` makes `value` again. Python objects become descriptions."""
     hint, marks = unwrap(hint)
     if custom := find_mark(marks, CustomField):  # type: ignore[type-abstract]
         return custom.dump(value)
@@ -131,7 +135,7 @@ def dump(value: Any, hint: Any = Any) -> Any:
         plain = {name: dump(getattr(value, name), hints[name]) for name in hints}
         plain |= plain.pop(getattr(value, "other_keys", ""), {})
         return {choice.key: choice.name(value), **plain} if choice else plain
-    if (located := find_mark(marks, PathField)) and not located.or_plain and not isinstance(value, str | None):
+    if (path_field := find_mark(marks, PathField)) and not path_field.or_plain and not isinstance(value, str | None):
         return plugins.reference_to(value)
     if isinstance(value, list | tuple):
         return [dump(item, (get_args(hint) or [Any])[0]) for item in value]
@@ -142,13 +146,13 @@ def dump(value: Any, hint: Any = Any) -> Any:
     return value if isinstance(value, int | float | None) else plugins.reference_to(value)
 
 
-def resolve_count(amount: float, whole: int) -> int:
-    """`amount` is a count, or below 1 a share of `whole`."""
-    return math.ceil(round(amount * whole, 6)) if amount < 1 else int(amount)
+def resolve_count(amount: float, total: int) -> int:
+    """Turns a `CountOrShare` into a count: below 1, `amount` is a share of `total`."""
+    return math.ceil(round(amount * total, 6)) if amount < 1 else int(amount)
 
 
 def overlay(base: Any, extra: Any) -> Any:
-    """`extra` over `base`, key by key. Naming another part with `use` drops the settings of the one it replaces."""
+    """Merges `extra` over `base`, key by key. Naming another part with `use` drops the replaced one's settings."""
     if extra is True and is_mapping(base):
         return base
     if base is None or isinstance(extra, bool | None) or not (is_mapping(base) or is_mapping(extra)):
@@ -166,24 +170,20 @@ def is_mapping(value: Any) -> bool:
     return isinstance(value, Mapping) and not type(value).__module__.startswith("datasets.")
 
 
-def names_path(value: Mapping[str, Any]) -> bool:
-    return "path" in value or _BARE in value
-
-
 def as_mapping(value: Any, key: str) -> dict[str, Any]:
-    """`value` as a mapping, with a bare value under `key`."""
+    """Returns `value` as a mapping, with a bare value under `key`."""
     items = value.items() if is_mapping(value) else () if value is None else [(_BARE, value)]
     return {key if name == _BARE else name: item for name, item in items}
 
 
 def type_at(kind: Any, keys: list[str]) -> Any:
-    """The bare type of the setting at `keys`, or None if that depends on other settings."""
+    """Returns the bare type of the setting at `keys`, or None if that depends on other settings."""
     for key in keys:
         kind = field_types(unwrap(kind)[0]).get(key)
     return unwrap(kind)[0]
 
 
-def _build(kind: Any, value: Any, where: str) -> Any:
+def _build_part(kind: Any, value: Any, where: str) -> Any:
     if isinstance(value, kind):
         return value
     given = as_mapping(value, getattr(kind, "shorthand", _BARE))
@@ -197,11 +197,8 @@ def _build(kind: Any, value: Any, where: str) -> Any:
         if key not in hints:
             raise InputError(f"Unknown key '{prefix}{key}'. {_suggest_key(str(key), kind, prefix)}")
     for field in dataclasses.fields(kind) if hints else ():
-        if (
-            field.init
-            and field.default is field.default_factory is dataclasses.MISSING
-            and given.get(field.name) is None
-        ):
+        is_required = field.init and field.default is field.default_factory is dataclasses.MISSING
+        if is_required and given.get(field.name) is None:
             raise InputError(f"'{prefix}{field.name}' is required.")
     if lacking := sorted(getattr(kind, "__abstractmethods__", ())):
         raise InputError(f"{where}: {kind.__name__} must define the method `{lacking[0]}`.")
@@ -213,7 +210,7 @@ def _build(kind: Any, value: Any, where: str) -> Any:
 
 
 def _suggest_key(key: str, kind: type, prefix: str) -> str:
-    """Also looks one level down, for `lr` typed where `optimizer.lr` is meant."""
+    """Suggests a key in place of an unknown one. It also looks one level down, as from `lr` to `optimizer.lr`."""
     aliases = getattr(kind, "aliases", {})
     if key in aliases:
         return f"Did you mean '{prefix}{aliases[key]}'?"
@@ -223,7 +220,7 @@ def _suggest_key(key: str, kind: type, prefix: str) -> str:
     return suggest(prefix + key, [prefix + name for name in field_types(kind)])
 
 
-def _leaf(hint: Any, value: Any, where: str) -> Any:
+def _validate(hint: Any, value: Any, where: str) -> Any:
     # It is slow to import, and `covey --help` has no use for it.
     from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -237,14 +234,14 @@ def _leaf(hint: Any, value: Any, where: str) -> Any:
         return TypeAdapter(hint, config=config).validate_python(str(value) if isinstance(value, str) else value)
     except ValidationError as error:
         if get_origin(bare) is Literal:
-            raise InputError(
-                f"{where} cannot be {short_repr(value)}. {suggest(str(value), map(str, get_args(bare)))}"
-            ) from None
+            advice = suggest(str(value), map(str, get_args(bare)))
+            raise InputError(f"{where} cannot be {short_repr(value)}. {advice}") from None
         reasons = dict.fromkeys(problem["msg"].removeprefix("Input ") for problem in error.errors())
         raise InputError(f"{where} cannot be {short_repr(value)}: it {', or it '.join(reasons)}.") from None
 
 
 def field_types(kind: Any) -> dict[str, Any]:
+    """Returns each key of a part with its annotation, and none for any other type."""
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return {}
     hints = get_type_hints(kind, include_extras=True)
@@ -252,7 +249,7 @@ def field_types(kind: Any) -> dict[str, Any]:
 
 
 def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The type inside `Annotated` and `| None`, and the marks on it."""
+    """Returns the type inside `Annotated` and `| None`, and the marks on it."""
     if get_origin(hint) is Annotated:
         inner, marks = unwrap(get_args(hint)[0])
         return inner, (*marks, *get_args(hint)[1:])
@@ -263,8 +260,15 @@ def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def allows_none(hint: Any) -> bool:
+    """Whether the annotation includes None."""
     return allows_none(get_args(hint)[0]) if get_origin(hint) is Annotated else type(None) in get_args(hint)
 
 
+def is_list_type(hint: Any) -> bool:
+    """Whether the annotation is `tuple[X, ...]`, which takes a list or a single item."""
+    return get_origin(hint) is tuple and get_args(hint)[-1] is ...
+
+
 def find_mark(marks: tuple[Any, ...], kind: type[T]) -> T | None:
+    """Returns the first of an `Annotated` type's marks that is of this class."""
     return next((each for each in marks if isinstance(each, kind)), None)

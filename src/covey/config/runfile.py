@@ -1,7 +1,8 @@
-"""Reading and writing run files."""
+"""Reads and writes run files, and fills in the keys that others imply."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ _NO_BREAK = re.compile("[\u00a0\u2007\u202f]")
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars: `1e-6` is a number, while `no`, `007`, `1:30` and dates stay as typed."""
+    """Reads scalars as YAML 1.2 does: `1e-6` is a number, while `no`, `007`, `1:30` and dates stay as typed."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
     folder = Path()
@@ -57,6 +58,8 @@ for _tag, _pattern in {
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML without aliases, and quotes text that `_Loader` would read as a number."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -65,11 +68,11 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.0-9]+[
 
 
 def read(path: Path, repeats: bool = False) -> dict[str, Any]:
-    """The keys of a run file. A run folder's own gets its secrets back, and follows the folder if that has moved."""
+    """Reads a run file's keys. A run folder's `run.yaml` gets its secrets back, and its paths if it has moved."""
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a run file. If it is data, pass it with --data.")
     try:
-        settings = parse(_as_meant(read_text(path)), path.absolute().parent, repeats)
+        settings = parse(_undo_pasting(read_text(path)), path.absolute().parent, repeats)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
@@ -86,7 +89,7 @@ def read(path: Path, repeats: bool = False) -> dict[str, Any]:
 
 
 def read_untrusted(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """As `read`, for `eval` and `serve`. A run folder may be someone else's, so only a flag lets it run model code."""
+    """Reads a run file for `eval` or `serve`. A run folder may be a stranger's, so only a flag lets model code run."""
     if path is None:
         return {}
     is_stored = path.name == "run.yaml" and (path.parent / MARKER).exists()
@@ -94,7 +97,7 @@ def read_untrusted(path: Path | None, flags: Mapping[str, Any]) -> dict[str, Any
 
 
 def _without_trust(value: Any) -> Any:
-    """Engines and reward models have the key too."""
+    """Drops `trust_remote_code` at every depth, since engines and reward models have the key too."""
     if isinstance(value, dict):
         kept = (key for key in value if "trust_remote_code" not in str(key).replace("-", "_"))
         return {key: _without_trust(value[key]) for key in kept}
@@ -102,7 +105,7 @@ def _without_trust(value: Any) -> Any:
 
 
 def check_secrets(settings: dict[str, Any]) -> None:
-    """Has later messages hide the secrets of these settings, and refuses one that is only a placeholder."""
+    """Registers the secrets of these settings for redaction, and refuses one that is only a placeholder."""
     register_secrets(settings)
     for path, value in leaves(settings):
         if isinstance(value, str) and value == HIDDEN:
@@ -114,17 +117,18 @@ def check_secrets(settings: dict[str, Any]) -> None:
 
 
 def parse(text: str, folder: Path, repeats: bool = False) -> Any:
+    """Parses YAML whose paths are relative to `folder`. With `repeats`, a key may be given twice."""
     loader = _Loader(text)
     loader.folder, loader.repeats = folder, repeats
     try:
         value = loader.get_single_data()
-        _count(value, [0])
+        _check_size(value, count(1))
     except RecursionError:
         raise yaml.YAMLError("it is nested too deeply, or contains itself") from None
     return value
 
 
-def _as_meant(text: str) -> str:
+def _undo_pasting(text: str) -> str:
     """Undoes copying from a web page: a code fence around it all, and no-break spaces anywhere but inside a value."""
     if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1] + fenced[2]
@@ -141,26 +145,26 @@ def _as_meant(text: str) -> str:
 
 
 def render(settings: dict[str, Any]) -> str:
+    """Writes plain settings as the YAML of a run file."""
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _count(value: Any, seen: list[int]) -> None:
-    """Aliases let a small file stand for an enormous value."""
-    seen[0] += 1
-    if seen[0] > _MOST_VALUES:
+def _check_size(value: Any, seen: Iterator[int]) -> None:
+    """Refuses too many values, since YAML's aliases let a small file stand for an enormous one."""
+    if next(seen) > _MOST_VALUES:
         raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _count(item, seen)
+        _check_size(item, seen)
 
 
-def _with_references(given: dict[str, Any]) -> dict[str, Any]:
-    """Among the keys for the user's own code, a value such as `${model}` stands for that key of the run."""
+def _resolve_references(given: dict[str, Any]) -> dict[str, Any]:
+    """Replaces a value such as `${model}` by that key of the run, among the keys for the user's own code."""
 
-    def filled(value: Any) -> Any:
+    def resolve(value: Any) -> Any:
         if type(value) is dict:
-            return {key: filled(item) for key, item in value.items()}
+            return {key: resolve(item) for key, item in value.items()}
         if type(value) is list:
-            return list(map(filled, value))
+            return list(map(resolve, value))
         if not (isinstance(value, str) and (match := _REFERENCE.fullmatch(value))):
             return value
         found: Any = given
@@ -170,28 +174,28 @@ def _with_references(given: dict[str, Any]) -> dict[str, Any]:
             found = found[key]
         return parts.PathField().resolve(found)
 
-    def of_data(data: Any) -> Any:
+    def resolve_in_data(data: Any) -> Any:
         if type(data) is not dict:
             return data
         members: Any = data.get("path") if type(data.get("path")) is list else ()
         is_mix = bool(members) and all(type(each) is dict and "path" in each for each in members)
-        changes = {"path": list(map(of_data, members))} if is_mix else {}
-        return data | changes | ({"transform": filled(data["transform"])} if "transform" in data else {})
+        changes = {"path": list(map(resolve_in_data, members))} if is_mix else {}
+        return data | changes | ({"transform": resolve(data["transform"])} if "transform" in data else {})
 
-    fills = {"rewards": filled, "episode": filled, "data": of_data, "eval_data": of_data}
-    return given | {key: fill(given[key]) for key, fill in fills.items() if key in given}
+    resolvers = {"rewards": resolve, "episode": resolve, "data": resolve_in_data, "eval_data": resolve_in_data}
+    return given | {key: resolver(given[key]) for key, resolver in resolvers.items() if key in given}
 
 
-def with_shown_data(given: dict[str, Any]) -> dict[str, Any]:
-    """Without `data`, the demonstrations' prompts are the run's."""
+def with_demonstrations_as_data(given: dict[str, Any]) -> dict[str, Any]:
+    """Fills in a missing `data` with that of the demonstrations."""
     if given.get("data") is not None or given.get("demonstrations") is None:
         return given
     return given | {"data": parts.as_mapping(given["demonstrations"], "data").get("data")}
 
 
 def with_implied_data(given: dict[str, Any]) -> dict[str, Any]:
-    """An episode or an environment can write its own prompt."""
-    given = _with_references(with_shown_data(given))
+    """Resolves references and fills in `data`, which needs no prompt if an episode or environment can write one."""
+    given = _resolve_references(with_demonstrations_as_data(given))
     if given.get("data") is None or not (given.get("episode") or given.get("environment")):
         return given
     return given | {"data": {"needs_prompt": False, **parts.as_mapping(given["data"], "path")}}

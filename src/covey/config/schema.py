@@ -1,9 +1,9 @@
-"""A run file's keys, for editors and for the manual. Both come from the settings' own classes."""
+"""Describes a run file's keys, as a JSON schema for editors and as `docs/reference.md`, from the settings' classes."""
 
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
@@ -12,89 +12,99 @@ from covey.config.settings import Run
 
 Schema = dict[str, Any]
 
+# Defaults that depend on other keys, and so cannot be read from a field.
+_DEPENDENT_DEFAULTS = {
+    "data": "`demonstrations.data`; required without that",
+    "data.needs_prompt": "`true`; `false` under an `episode` or `environment`",
+    "eval_data": "none; keys that shape a prompt default to their values in `data`",
+    "demonstrations.data": "required; keys for the chat template default to their values in `data`",
+    "objective": "as `recipe` sets it, and otherwise as below",
+    "objective.old_logprobs": "`trainer`; `sampler` under `lag`, unless there is a `correction`",
+    "eval_sampling": "each key defaults to its value in `sampling`",
+}
+_OPENING = """# Every key
+
+Written by `covey schema --markdown`. [Settings](settings.md) explains the keys. A key in brackets belongs to
+that choice alone. For completion and checks in an editor, run `covey schema > covey.schema.json` and start a
+run file with `# yaml-language-server: $schema=covey.schema.json`.
+
+| Key | Takes | Default |
+|---|---|---|
+"""
+
 
 def schema() -> Schema:
-    """A JSON schema. It knows keys and types; what depends on other keys is left to `covey check`."""
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "covey run file"} | _object(Run)
+    """Returns the JSON schema. It knows keys and types; what depends on other keys is left to `covey check`."""
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "covey run file"} | _part_schema(Run)
 
 
 def reference() -> str:
-    """In Markdown."""
-    opening = [
-        "# Every key",
-        "",
-        "Written by `covey schema --markdown`. [Settings](settings.md) explains the keys. A key in brackets belongs to",
-        "that choice alone. For completion and checks in an editor, run `covey schema > covey.schema.json` and start a",
-        "run file with `# yaml-language-server: $schema=covey.schema.json`.",
-        "",
-        "| Key | Takes | Default |",
-        "|---|---|---|",
-    ]
-    return "\n".join([*opening, *_rows(Run, "")]) + "\n"
+    """Returns the manual's table of every key, in Markdown."""
+    return _OPENING + "".join(f"{row}\n" for row in _table_rows(Run, "", listed={}))
 
 
-def _of(kind: Any) -> Schema:
+def _field_schema(kind: Any) -> Schema:
     hint, marks = parts.unwrap(kind)
     if parts.find_mark(marks, parts.CustomField) or hint is Any:  # type: ignore[type-abstract]
         return {}
     if choice := parts.find_mark(marks, parts.Choice):
-        users = {"type": ["string", "array"], "pattern": "[.:]"}
-        options = [_object(each, choice.key, {"const": name}) for name, each in choice.builtin.items()]
-        own = {"type": "object", "required": [choice.key], "properties": {choice.key: users}}
-        forms = [{"enum": list(choice.builtin)}, users, *options, own]
+        reference = {"type": ["string", "array"], "pattern": "[.:]"}  # to a class of the user's
+        options = [_part_schema(each, **{choice.key: {"const": name}}) for name, each in choice.builtin.items()]
+        custom = {"type": "object", "required": [choice.key], "properties": {choice.key: reference}}
+        forms = [{"enum": list(choice.builtin)}, reference, *options, custom]
     elif dataclasses.is_dataclass(hint):
-        bare = parts.field_types(hint).get(getattr(hint, "shorthand", ""))
-        forms = [_object(hint), *([{"allOf": [_of(bare), {"not": {"type": "object"}}]}] if bare else [])]
-        forms += [{"type": "boolean"}] * parts.allows_none(kind)
-    elif get_origin(hint) is tuple and get_args(hint)[-1] is ...:
-        forms = [item := _of(get_args(hint)[0]), {"type": "array", "items": item}]
+        forms = [_part_schema(hint)]
+        if bare := parts.field_types(hint).get(getattr(hint, "shorthand", "")):
+            forms.append({"allOf": [_field_schema(bare), {"not": {"type": "object"}}]})
+        if parts.allows_none(kind):
+            forms.append({"type": "boolean"})
+    elif parts.is_list_type(hint):
+        forms = [item := _field_schema(get_args(hint)[0]), {"type": "array", "items": item}]
     else:
         return TypeAdapter(kind).json_schema()
     return {"anyOf": [*forms, {"type": "null"}]}
 
 
-def _object(kind: Any, key: str = "", name: Schema | None = None) -> Schema:
+def _part_schema(kind: Any, /, **extra_keys: Schema) -> Schema:
     others = getattr(kind, "other_keys", None)
-    properties = {each: _of(hint) for each, hint in parts.field_types(kind).items() if each != others}
-    return {
-        "type": "object",
-        "properties": properties | ({key: name} if key else {}),
-        "additionalProperties": bool(others),
-    }
+    properties = {key: _field_schema(hint) for key, hint in parts.field_types(kind).items() if key != others}
+    return {"type": "object", "properties": properties | extra_keys, "additionalProperties": bool(others)}
 
 
-def _rows(kind: Any, prefix: str) -> Iterator[str]:
+def _table_rows(kind: Any, prefix: str, listed: dict[Any, str]) -> Iterator[str]:
+    """Yields a row for each key of a part. A class's keys are listed once: `listed` says under which key."""
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for name, declared in parts.field_types(kind).items():
         if name == getattr(kind, "other_keys", None):
             continue
         key, (hint, marks) = prefix + name, parts.unwrap(declared)
-        if is_list := get_origin(hint) is tuple and get_args(hint)[-1] is ...:
+        or_list = ", or a list" if parts.is_list_type(hint) else ""
+        if or_list:
             hint, marks = parts.unwrap(get_args(hint)[0])
-        choice, is_part = parts.find_mark(marks, parts.Choice), dataclasses.is_dataclass(hint)
-        takes = ", ".join(f"`{each}`" for each in choice.builtin) if choice else "keys" if is_part else _words(declared)
-        takes += ", or a list" * (is_list and (is_part or bool(choice)))
-        yield f"| `{key}` | {takes} | {_default(fields[name], choice)} |"
+        choice = parts.find_mark(marks, parts.Choice)
+        default = _DEPENDENT_DEFAULTS.get(key) or _default(fields[name], choice)
         if choice:
-            rows = [list(_rows(each, f"{key}.")) for each in choice.builtin.values()]
-            for row in dict.fromkeys(row for own in rows for row in own):
-                users = [each for each, own in zip(choice.builtin, rows, strict=True) if row in own]
-                yield row if len(users) == len(rows) else row.replace("` |", f"` ({', '.join(users)}) |", 1)
-        elif is_part and (name == "data") == (not prefix and name.endswith("data")):  # its keys are listed once
-            yield from _rows(hint, f"{key}.")
+            yield f"| `{key}` | {', '.join(f'`{each}`' for each in choice.builtin)}{or_list} | {default} |"
+            rows = {option: list(_table_rows(part, f"{key}.", listed)) for option, part in choice.builtin.items()}
+            for row in dict.fromkeys(row for own in rows.values() for row in own):
+                options = [option for option, own in rows.items() if row in own]
+                yield row if len(options) == len(rows) else row.replace("` |", f"` ({', '.join(options)}) |", 1)
+        elif not dataclasses.is_dataclass(hint):
+            yield f"| `{key}` | {', '.join(dict.fromkeys(_type_names(_field_schema(declared))))} | {default} |"
+        elif listed.setdefault(hint, key) != key:
+            yield f"| `{key}` | the keys of `{listed[hint]}`{or_list} | {default} |"
+        else:
+            yield f"| `{key}` | keys{or_list} | {default} |"
+            yield from _table_rows(hint, f"{key}.", listed)
 
 
-def _words(kind: Any) -> str:
-    def each(form: Schema) -> Iterator[str]:
-        if "anyOf" in form:
-            yield from (word for inner in form["anyOf"] for word in each(inner))
-        elif "enum" in form or "const" in form:
-            yield from (f"`{value}`" for value in form.get("enum") or [form["const"]])
-        elif form.get("type") != "null":
-            word = str(form.get("type", "any"))
-            yield {"object": "mapping", "array": "list", "string": "text"}.get(word, word)
-
-    return ", ".join(dict.fromkeys(each(_of(kind))))
+def _type_names(form: Schema) -> Iterator[str]:
+    if "anyOf" in form:
+        yield from (name for inner in form["anyOf"] for name in _type_names(inner))
+    elif "enum" in form or "const" in form:
+        yield from (f"`{value}`" for value in form.get("enum") or [form["const"]])
+    elif (name := str(form.get("type", "any"))) != "null":
+        yield {"object": "mapping", "array": "list", "string": "text"}.get(name, name)
 
 
 def _default(field: "dataclasses.Field[Any]", choice: parts.Choice | None) -> str:

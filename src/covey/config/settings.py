@@ -1,4 +1,4 @@
-"""Every setting of a run. Each part's own settings are defined beside its code."""
+"""Defines and loads `Run`, which holds every setting. Each part's own settings are defined beside its code."""
 
 import re
 from collections.abc import Mapping
@@ -33,8 +33,18 @@ from covey.training.distillation import Teacher
 from covey.training.evaluation import PassCriterion
 from covey.training.optimizer import AdamW, AdamW8bit, AnyOptimizer
 
+_ACTING_ON_REWARDS = ("advantage", "resample", "off_policy_mask")  # keys of `objective`
+_WITH_ROWS = ("data", "eval_data", "demonstrations")
+_TRAINING_ONLY = {
+    *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
+    *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
+    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
+    *("print_completions", "label", "track", "callbacks"),
+}
+
 
 def is_epoch_or_its_part(text: str) -> bool:
+    """Whether the text is `epoch`, or a part of one such as `epoch/4`."""
     return re.fullmatch(r"epoch(/[1-9][0-9]{0,8})?", text) is not None
 
 
@@ -43,6 +53,8 @@ Interval = CountOrShare | Annotated[str, Predicate(is_epoch_or_its_part)]  # ste
 
 @dataclass(frozen=True)
 class Run:
+    """A run's settings. The fields are the top-level keys of a run file, which `docs/settings.md` explains."""
+
     model: PathOrName
     data: Data
     eval_data: Data | None = None
@@ -115,24 +127,25 @@ class Run:
     }
 
     def __post_init__(self) -> None:
-        self._check_signals()
+        self._check_learning_signal()
+        objective = self.objective
         if self.episode and (self.tools or self.environment):
             raise InputError("An `episode` runs its own tools and environment. Pass tools to policy.chat instead.")
         if self.steps is not None and self.epochs is not None:
             raise InputError("Give `steps` or `epochs`, not both.")
-        if self.group_size == 1 and self.objective.advantage.compares and not (self.teacher or self.is_sft_only):
+        if self.group_size == 1 and objective.advantage.compares and not (self.teacher or self.is_sft_only):
             raise InputError(
                 "group_size: a completion is compared with the others in its group, so it needs 2 or more."
             )
-        units = self.prompts_per_step * (1 if self.objective.whole_groups else self.group_size)
+        units = self.prompts_per_step * (1 if objective.whole_groups else self.group_size)
         if self.updates_per_step > units:
-            kind = "groups, which this objective keeps whole" if self.objective.whole_groups else "completions"
+            kind = "groups, which this objective keeps whole" if objective.whole_groups else "completions"
             raise InputError(f"updates_per_step is {self.updates_per_step}, but a step has only {units} {kind}.")
-        if self.group_size == 1 and self.objective.resample:
+        if self.group_size == 1 and objective.resample:
             raise InputError(
                 "objective.resample looks for groups whose rewards differ, so it needs a group_size of 2 or more."
             )
-        if self.lora and self.lora.reference != "start" and self.objective.reference_sync:
+        if self.lora and self.lora.reference != "start" and objective.reference_sync:
             raise InputError(
                 "objective.reference_sync blends the policy into its start, so lora.reference must be start."
             )
@@ -140,15 +153,10 @@ class Run:
             raise InputError("save_every has no effect with keep_checkpoints: 0. Leave one of them out.")
         if len(set(map(type, self.track))) < len(self.track):
             raise InputError("track names a tracker twice. Leave one out.")
-        if self.parallel == "fsdp":
-            whole = {
-                "quantize": self.quantize,
-                "offload": self.offload,
-                "adamw_8bit": isinstance(self.optimizer, AdamW8bit),
-            }
-            for key in (key for key, used in whole.items() if used):
-                raise InputError(f"{key} needs whole tensors, which `parallel: fsdp` splits. Use ddp, or leave it out.")
-        if self.lag and self.objective.old_logprobs == "trainer" and not self.objective.correction:
+        used = {"quantize": self.quantize, "offload": self.offload, "adamw_8bit": isinstance(self.optimizer, AdamW8bit)}
+        if self.parallel == "fsdp" and (key := next(filter(used.get, used), None)):
+            raise InputError(f"{key} needs whole tensors, which `parallel: fsdp` splits. Use ddp, or leave it out.")
+        if self.lag and objective.old_logprobs == "trainer" and not objective.correction:
             raise InputError(
                 "Under `lag` the trainer no longer has the weights that sampled, so the ratio needs the sampler's "
                 "log-probs. Set objective.old_logprobs: sampler, or add an objective.correction."
@@ -158,25 +166,22 @@ class Run:
                 "sampling.temperature: at 0 a group's completions are all the same, and nothing is learnt."
             )
 
-    def _check_signals(self) -> None:
+    def _check_learning_signal(self) -> None:
+        """Checks that there is a reward, a teacher or demonstrations to learn from, and that the objective suits it."""
         objective = self.objective
         if objective.gkd and not self.teacher:
             raise InputError("gkd needs a `teacher`: for example `teacher: {model: ID}`.")
         if not (self.has_rewards or self.teacher or self.is_sft_only):
-            alone = " For plain fine-tuning, set demonstrations.weight: 1." * bool(self.demonstrations)
-            raise InputError(f"'rewards' is required: for example `rewards: [rewards.py:exact]`.{alone}")
+            advice = " For plain fine-tuning, set demonstrations.weight: 1." if self.demonstrations else ""
+            raise InputError(f"'rewards' is required: for example `rewards: [rewards.py:exact]`.{advice}")
         if self.teacher and self.is_sft_only:
             raise InputError("A teacher has no effect while demonstrations.weight stays at 1. Leave one of them out.")
         if self.teacher and (objective.whole_groups or objective.advantage.drops_ties):
             raise InputError("A teacher gives each token an advantage, which `real` and `art` cannot use.")
         if self.teacher and not self.has_rewards:
-            plain = Objective()
-            idle = [
-                key
-                for key in ("advantage", "resample", "off_policy_mask")
-                if getattr(objective, key) != getattr(plain, key)
-            ]
-            for key in idle + ["kl_in"] * bool(objective.kl_coef_in("reward")):
+            used = {key: getattr(objective, key) != getattr(Objective(), key) for key in _ACTING_ON_REWARDS}
+            used["kl_in"] = bool(objective.kl_coef_in("reward"))
+            if key := next(filter(used.get, used), None):
                 raise InputError(f"objective.{key} acts on rewards, and this run has only a teacher. Leave it out.")
             if not objective.teacher_weight:
                 raise InputError("With no reward and an objective.teacher_weight of 0, nothing would be learnt.")
@@ -201,10 +206,11 @@ class Run:
 
     @property
     def full_length(self) -> int:
-        """What lengths are measured against. The default limit on an episode's tokens is only a backstop."""
+        """The tokens that length rewards are scaled by. An episode's default limit, a mere backstop, is not used."""
         return (self.has_episodes and self.limits.tokens) or self.sampling.max_tokens
 
     def longest_completion(self, sampling: Sampling) -> int:
+        """Returns the most tokens that a completion, or a whole episode, may have."""
         return self.limits.total(sampling.max_tokens) if self.has_episodes else sampling.max_tokens
 
     @property
@@ -214,30 +220,32 @@ class Run:
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:
+    """Loads the settings from a run file, if there is one, with flags or keywords over them."""
     return from_mapping(runfile.read(file) if file else {}, overrides)
 
 
 def from_mapping(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
+    """Builds the settings from a run file's keys, with flags or keywords over them."""
     given = dict(keys)
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
             given.pop(other, None)
     if "recipe" in overrides:
-        given["objective"] = _chosen(given.get("objective"), given.get("recipe"))
-    return _build(parts.overlay(given, overrides))
+        given["objective"] = _without_recipe_keys(given.get("objective"), given.get("recipe"))
+    return _build_run(parts.overlay(given, overrides))
 
 
 def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
-    """With no training to apply to, `data`, `sampling` and `group_size` given as flags mean the evaluation's."""
-    for key in overrides.keys() & _TRAINING_ONLY:
-        raise InputError(f"--{key} has no effect on an evaluation. Leave it out.")
-    given, flags = runfile.with_shown_data(runfile.read_untrusted(file, overrides)), dict(overrides)
+    """Loads the settings for `covey eval`, whose flags `data`, `sampling` and `group_size` mean the evaluation's."""
+    if unused := sorted(overrides.keys() & _TRAINING_ONLY):
+        raise InputError(f"--{unused[0]} has no effect on an evaluation. Leave it out.")
+    given, flags = runfile.with_demonstrations_as_data(runfile.read_untrusted(file, overrides)), dict(overrides)
     for key in (*_TRAINING_ONLY, "group_size"):
         given.pop(key, None)
     if "group_size" in flags:
         given["eval_group_size"] = flags.pop("group_size")
     if (data := flags.pop("data", None)) is not None:
-        if not parts.is_mapping(data) or parts.names_path(data):
+        if "path" in parts.as_mapping(data, "path"):
             given["eval_data"] = data
         else:
             key = "data" if given.get("eval_data") is None else "eval_data"
@@ -245,25 +253,18 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     asked = parts.overlay(flags.pop("sampling", None) or {}, flags.pop("eval_sampling", None) or {})
     given = parts.overlay(given, flags)
     given.setdefault("data", given.get("eval_data"))
-    training = _sampling(given.get("sampling"))
-    given["eval_sampling"] = _sampling(parts.overlay(parts.overlay(training, given.get("eval_sampling") or {}), asked))
+    training = _full_sampling(given.get("sampling"))
+    evaluation = parts.overlay(training, given.get("eval_sampling") or {})
+    given["eval_sampling"] = _full_sampling(parts.overlay(evaluation, asked))
     # Length rewards are scaled by this limit, as they were in training unless a flag changes it.
     given["sampling"] = {"max_tokens": (given["eval_sampling"] if "max_tokens" in asked else training)["max_tokens"]}
     if not any(given.get(key) for key in ("rewards", "episode", "environment")):
         raise InputError("'rewards' is required to score a model: for example `--rewards exact`.")
-    return _build(given)
+    return _build_run(given)
 
 
-_WITH_ROWS = ("data", "eval_data", "demonstrations")
-_TRAINING_ONLY = {
-    *("recipe", "objective", "steps", "epochs", "prompts_per_step", "updates_per_step", "passes", "optimizer"),
-    *("micro_batch_tokens", "gradient_checkpointing", "shuffle", "eval_every", "log_rollouts", "out"),
-    *("parallel", "offload", "max_memory", "save_every", "keep_checkpoints", "lag", "teacher", "demonstrations"),
-    *("print_completions", "label", "track", "callbacks"),
-}
-
-
-def _build(given: dict[str, Any]) -> Run:
+def _build_run(given: dict[str, Any]) -> Run:
+    """Fills in the defaults that depend on other keys, which `schema.py` describes, and builds the settings."""
     runfile.check_secrets({key: value for key, value in given.items() if key not in _WITH_ROWS})
     if given.get("recipe") is not None:
         given["objective"] = parts.overlay(get_recipe(given["recipe"]), given.get("objective") or {})
@@ -271,18 +272,18 @@ def _build(given: dict[str, Any]) -> Run:
     if given.get("lag") not in (None, 0, "0") and parts.is_mapping(objective) and not objective.get("correction"):
         given["objective"] = {"old_logprobs": "sampler", **objective}
     if given.get("eval_sampling") is not None:
-        given["eval_sampling"] = parts.overlay(_sampling(given.get("sampling")), given["eval_sampling"])
+        given["eval_sampling"] = parts.overlay(_full_sampling(given.get("sampling")), given["eval_sampling"])
     run = parts.build(Run, runfile.with_implied_data(given))
     runfile.check_secrets(parts.dump(run, Run))  # now with the data's settings, but without rows passed in Python
     return run
 
 
-def _sampling(keys: Any) -> Any:
+def _full_sampling(keys: Any) -> Any:
     return parts.dump(parts.build(Sampling, keys, "sampling"), Sampling)
 
 
-def _chosen(objective: Any, former_recipe: str | None) -> Any:
-    """A run folder's file spells out its whole objective. Only what the user chose outlasts a change of recipe."""
+def _without_recipe_keys(objective: Any, former_recipe: str | None) -> Any:
+    """Drops what the former recipe implied, since a run folder's file spells out its whole objective."""
     implied = parts.dump(parts.build(Objective, get_recipe(former_recipe) if former_recipe else {}), Objective)
     if not parts.is_mapping(objective) or objective.keys() != implied.keys():
         return objective
