@@ -19,7 +19,8 @@ ON_CPU = ["math", "fewshot", "ragged", "lora"]
 AGAINST_VLLM = ["math", "fewshot"]
 
 
-def arguments(on_gpu: bool) -> argparse.Namespace:
+def parse_arguments(on_gpu: bool) -> argparse.Namespace:
+    """Parses the command line, whose defaults depend on the hardware and on what is installed."""
     samplers = ["generate", "continuous", *(["vllm"] if on_gpu and find_spec("vllm") else [])]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["gpu"] if on_gpu else ON_CPU)
@@ -31,7 +32,7 @@ def arguments(on_gpu: bool) -> argparse.Namespace:
         "--trl",
         nargs="*",
         choices=samplers,
-        default=samplers * bool(find_spec("trl")),
+        default=samplers if find_spec("trl") else [],
         help="samplers; the best counts",
     )
     parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter with vLLM's CPU build, to compare sampling")
@@ -40,7 +41,7 @@ def arguments(on_gpu: bool) -> argparse.Namespace:
 
 
 def matrix_rate(device: torch.device, dtype: str) -> float:
-    """Operations a second in large products, under the faster of torch's routine and covey's."""
+    """Measures operations a second in large products, under the faster of torch's routine and covey's."""
     size, best = 8192 if device.type == "cuda" else 1536, float("inf")
     left, right = torch.randn(2, size, size, device=device).to(getattr(torch, dtype))
     for multiply in [torch.mm, matmul] * 12:
@@ -51,7 +52,8 @@ def matrix_rate(device: torch.device, dtype: str) -> float:
     return 2 * size**3 / best
 
 
-def peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+def measure_peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
+    """Yields each peer's name and figures for a workload, dtype and number of steps. TRL's are its best."""
     if WORKLOADS[given[0]].random_qwen:
         yield "generate, padded update", measure("with_generate", *given)
     elif not samplers:
@@ -63,7 +65,7 @@ def peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[tuple[st
 
 def main() -> None:
     device = choose_device("auto")
-    options = arguments(device.type == "cuda")
+    options = parse_arguments(device.type == "cuda")
     dtype = str(choose_dtype(options.dtype, device)).removeprefix("torch.")
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
     if os.environ.get("HF_HUB_OFFLINE"):  # on CUDA, transformers would fail to fetch its kernels
@@ -90,7 +92,7 @@ def main() -> None:
                 f"| {modes[best] / ours['sample']:.1f}x | | | | |",
                 flush=True,
             )
-        for peer, theirs in peers(given, options.trl):
+        for peer, theirs in measure_peers(given, options.trl):
             compared[name] = ours, theirs
             print(
                 f"| `{name}` | {peer} | {theirs['step']:.1f} s "

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 
 def draw(compared: dict[str, tuple[dict, dict]], peer: str, file: Path) -> None:
+    """Saves bars of time and memory, from covey's and the peer's figures for each workload."""
     figure = Figure(figsize=(9, 3), layout="constrained")
     titles = {"step": "Seconds per step", "memory": "Peak memory, GB"}
     for panel, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):

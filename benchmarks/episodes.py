@@ -17,6 +17,7 @@ REPLY = {"role": "user", "content": "Look again at each step, and then go on wit
 
 
 async def play(row: dict, policy: covey.Policy, turns: int) -> float:
+    """Runs an episode of that many turns."""
     messages = row["prompt"]
     for _ in range(turns):
         messages += [await policy.chat(messages), REPLY]
@@ -24,7 +25,7 @@ async def play(row: dict, policy: covey.Policy, turns: int) -> float:
 
 
 def count(model: str, turns: int) -> Counter:
-    """Tokens per episode that pass through the model, counted where they enter it."""
+    """Counts the tokens per episode that pass through the model, where they enter it."""
     counts, prefill, forward, is_on = Counter(), Scheduler._prefill, PackedForward._forward, []
 
     def prefilling(batch, fresh):
@@ -32,9 +33,10 @@ def count(model: str, turns: int) -> Counter:
         counts["prefilled"] += sum(span.count for _, span in fresh)
         return prefill(batch, fresh)
 
-    def passing(path, ids, *others, **named):
-        counts["trained"] += len(ids) * (bool(is_on) and torch.is_grad_enabled())
-        return forward(path, ids, *others, **named)
+    def passing(packed, ids, *others, **named):
+        if is_on and torch.is_grad_enabled():
+            counts["trained"] += len(ids)
+        return forward(packed, ids, *others, **named)
 
     with (
         tempfile.TemporaryDirectory() as out,

@@ -13,12 +13,13 @@ STEPS = 6
 
 
 def slow(completions: list, seconds: float) -> list[float]:
+    """Scores a batch after sleeping."""
     time.sleep(seconds)
     return [hashed(completion[0]["content"]) for completion in completions]
 
 
 def seconds(engine: str, lag: int, pause: float, steps: int = STEPS) -> dict[str, float]:
-    """Means over the middle steps: under `lag` the first samples twice, and the last not at all."""
+    """Returns each phase's mean time over the middle steps: under `lag` the first samples twice, the last never."""
     with tempfile.TemporaryDirectory() as out:
         lines = covey.train(
             model=MODEL,

@@ -1,4 +1,4 @@
-"""Running one contender in a process of its own, and watching its memory."""
+"""Runs one contender in a process of its own, and measures its memory."""
 
 import json
 import os
@@ -17,9 +17,9 @@ import torch
 
 
 def measure(module: str, *arguments: object, python: str = sys.executable) -> dict[str, float]:
-    """The mean of each figure over the steps after the first, and peak resident memory in GB, children included.
+    """Runs a module of this package, and returns the mean of each figure over the steps after the first.
 
-    On a GPU, the memory is the device's.
+    `memory` is the peak in GB: of the process and its children, or on a GPU of the device.
     """
     with tempfile.TemporaryFile("w+") as output:
         command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
@@ -49,11 +49,13 @@ def report(figures: dict[str, list[float]]) -> None:
 
 
 def wait() -> None:
+    """Waits for the GPU, if there is one."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 
 
 def processor() -> str:
+    """Returns the CPU's name."""
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()

@@ -7,12 +7,10 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}assistant"
 
 
-def save(shape: dict, folder: str) -> str:
-    """Each word of a prompt is one token, so prompts are about as long as under a real tokenizer."""
-    from benchmarks.workloads import WORKLOADS
-
+def save(shape: dict, rows: list[dict], folder: str) -> str:
+    """Saves the model. Each word of the rows is one token, so prompts are about as long as under a real tokenizer."""
     splitter = pre_tokenizers.Whitespace()
-    texts = [message["content"] for row in WORKLOADS["gpu"].rows(4) for message in row["prompt"]]
+    texts = [message["content"] for row in rows for message in row["prompt"]]
     known = ["<unk>", "<end>", *(word for text in texts for word, _ in splitter.pre_tokenize_str(text))]
     words = list(dict.fromkeys([*known, *(f"w{index}" for index in range(shape["vocab_size"]))]))
     core = Tokenizer(

@@ -16,6 +16,7 @@ REWARDED = [name for name in RECIPES if name != "gkd"]
 
 
 def train(recipe: str) -> list[dict[str, float]]:
+    """Trains the demo task under one recipe, and returns its metrics."""
     with tempfile.TemporaryDirectory() as folder:
         file = orders.write(Path(folder))
         # Two updates per batch, since with one the ratio is 1 and most recipes coincide.

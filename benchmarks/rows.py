@@ -14,6 +14,7 @@ LIMIT = 1024
 
 
 def write(path: Path, size: int) -> None:
+    """Writes a file of that many generated questions."""
     with path.open("w", encoding="utf-8") as file:
         for number in range(size):
             story = f"A shop sells {number} apples on Monday and twice as many on Tuesday. " * (1 + number % 5)
@@ -21,10 +22,12 @@ def write(path: Path, size: int) -> None:
 
 
 def peak_mib() -> float:
+    """Returns this process's peak resident memory."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def measure(model: str, path: str) -> None:
+    """Loads one file, and prints its line of the table."""
     from transformers import AutoTokenizer
 
     from covey.chat.template import Template
@@ -56,4 +59,7 @@ def main(model: str = MODEL) -> None:
 
 
 if __name__ == "__main__":
-    (measure if len(sys.argv) == 3 else main)(*sys.argv[1:])
+    if len(sys.argv) == 3:
+        measure(*sys.argv[1:])
+    else:
+        main(*sys.argv[1:])

@@ -4,16 +4,17 @@ import sys
 import tempfile
 
 import covey
-from benchmarks import random_model
 from benchmarks.measure import measure, report
 from benchmarks.workloads import TOY, Workload, hashed
 
 
 def run(prompts: int, group_size: int, tokens: int, vocabulary: int, steps: int) -> None:
+    """Trains a toy model at these sizes, and reports each step's seconds."""
+    workload = Workload(tokens, ignore_eos=True, prompts_per_step=prompts, random_qwen=TOY | {"vocab_size": vocabulary})
     with tempfile.TemporaryDirectory() as folder:
         result = covey.train(
-            model=random_model.save(TOY | {"vocab_size": vocabulary}, f"{folder}/random"),
-            data=Workload(tokens, True, prompts_per_step=prompts).rows(steps),
+            model=workload.model(folder),
+            data=workload.rows(steps),
             rewards=[hashed],
             keep_checkpoints=0,
             steps=steps,
@@ -41,4 +42,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    run(*map(int, sys.argv[1:])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        run(*map(int, sys.argv[1:]))
+    else:
+        main()

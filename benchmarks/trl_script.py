@@ -26,6 +26,7 @@ def fields(completions, want, **_):
 
 
 def script(trl, seed: int, out: str) -> None:
+    """Trains as a TRL user's script would, with `trl` standing for either module."""
     args = trl.GRPOConfig(
         output_dir=out,
         max_steps=8,

@@ -12,6 +12,7 @@ from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, Workload,
 
 
 def step(model, tokenizer, optimizer, workload: Workload, rows: list[dict]) -> None:
+    """Samples a group for each row, and makes one update."""
     prompts = [row["prompt"] for row in rows for _ in range(GROUP_SIZE)]
     inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
     length, inputs = workload.max_tokens, inputs.to(model.device)

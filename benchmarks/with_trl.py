@@ -14,6 +14,8 @@ from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
 
 
 class Stopwatch(TrainerCallback):
+    """Records the seconds of each step."""
+
     def __init__(self):
         self.seconds = []
 

@@ -16,6 +16,8 @@ GSM8K = Path(os.environ.get("COVEY_GSM8K", Path(__file__).parents[2] / "shared/d
 
 @dataclass(frozen=True)
 class Workload:
+    """The model, prompts and lengths of one timed run."""
+
     max_tokens: int
     ignore_eos: bool
     worked_examples: int = 0
@@ -26,13 +28,15 @@ class Workload:
     trl_micro_batch: int = 4
 
     def model(self, folder: str) -> str:
+        """Returns the model's name, after saving it under `folder` if it is a random one."""
         if self.random_qwen is None:
             return MODEL
-        from benchmarks import random_model
+        from benchmarks import random_model  # here, so that its imports cost the other workloads no memory
 
-        return random_model.save(self.random_qwen, f"{folder}/random")
+        return random_model.save(self.random_qwen, WORKLOADS["gpu"].rows(4), f"{folder}/random")
 
     def rows(self, steps: int) -> list[dict]:
+        """Builds the prompts for that many steps."""
         count = steps * self.prompts_per_step
         problems = _problems(count + self.worked_examples)
         worked, asked = problems[: self.worked_examples], problems[self.worked_examples :]
@@ -65,7 +69,7 @@ WORKLOADS = {
 
 
 def hashed(completion: str) -> float:
-    """A reward under which no group ties, so that no tool can skip work."""
+    """Computes a reward under which no group ties, so that no tool can skip work."""
     return zlib.crc32(completion.encode()) / 2**32
 
 
@@ -73,11 +77,11 @@ def _problems(count: int) -> list[dict]:
     if GSM8K.exists():
         return [json.loads(line) for line in GSM8K.read_text(encoding="utf-8").splitlines()[:count]]
     rng = random.Random(0)
-    return [_stand_in(rng) for _ in range(count)]
+    return [_generate_problem(rng) for _ in range(count)]
 
 
-def _stand_in(rng: random.Random) -> dict:
-    """A word problem about as long as one of GSM8K's."""
+def _generate_problem(rng: random.Random) -> dict:
+    """Generates a word problem about as long as one of GSM8K's."""
     name, thing = rng.choice(["Ada", "Ben", "Cleo", "Dev"]), rng.choice(["apples", "stamps", "books", "shells"])
     start, daily, days = rng.randint(10, 99), rng.randint(2, 9), rng.randint(2, 9)
     gained, total = daily * days, start + daily * days
