@@ -1,4 +1,4 @@
-"""Threads beside the trainer's: an event loop, since a notebook's thread already runs one, and a place to block."""
+"""Background threads: an event loop of covey's own, and a thread for the user's blocking functions."""
 
 import asyncio
 import inspect
@@ -27,7 +27,7 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def _device_selector() -> Callable[[], None]:
-    """A function that makes the calling thread's CUDA device the current one of whichever thread runs it."""
+    """Returns a function that makes the calling thread's CUDA device the current one of whichever thread runs it."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)  # not imported here: reward workers do without torch
     if cuda is None or not cuda.is_initialized():
         return lambda: None
@@ -35,26 +35,31 @@ def _device_selector() -> Callable[[], None]:
 
 
 class EventLoop:
-    """It starts on first use and lasts until closed, because clients bind to the loop that first uses them."""
+    """An asyncio loop in its own thread, since a notebook's thread already runs one.
+
+    It starts on first use and lasts until closed, because clients bind to the loop that first uses them.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedules a coroutine from any other thread."""
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             self._loop.set_default_executor(ThreadPoolExecutor(initializer=_device_selector()))  # for `to_thread`
-            start_thread(partial(_serve, self._loop), self._name)
+            start_thread(partial(_run_loop, self._loop), self._name)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
+        """Stops the loop, which cancels its unfinished tasks."""
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
     for task in (unfinished := asyncio.all_tasks(loop)):
         task.cancel()
@@ -64,17 +69,18 @@ def _serve(loop: asyncio.AbstractEventLoop) -> None:
 
 
 class CallThread:
-    """Calls the user's functions from async code. Plain ones share a thread, which a hang cannot keep alive."""
+    """Calls the user's functions from async code. Plain ones share a daemon thread, so a hang cannot block exit."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+        """Awaits an async function, or runs a plain one in the thread."""
         if inspect.iscoroutinefunction(function):
             return await function(*args, **keywords)
         if self._jobs is None:
             self._jobs = SimpleQueue()
-            start_thread(partial(_work, self._jobs), "covey-sideline")
+            start_thread(partial(_run_jobs, self._jobs), "covey-calls")
         future = Future[Any]()
         self._jobs.put(partial(run_into_future, future, partial(function, *args, **keywords)))
         try:
@@ -85,13 +91,14 @@ class CallThread:
         return await result if inspect.isawaitable(result) else result
 
     def close(self) -> None:
+        """Lets the thread end after the calls that it already has."""
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
 
 
 async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """As asyncio.gather, but an error also stops the others."""
+    """Awaits all, as `asyncio.gather` does, but an error in one also cancels the others."""
     tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         return await asyncio.gather(*tasks)
@@ -102,7 +109,7 @@ async def gather_or_cancel(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def run_into_future(future: Future[T], work: Callable[[], T]) -> None:
-    """Unless it has been cancelled."""
+    """Runs `work` and puts its result or exception in `future`, unless that has been cancelled."""
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
@@ -113,6 +120,6 @@ def run_into_future(future: Future[T], work: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
-def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+def _run_jobs(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
         job()

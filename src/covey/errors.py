@@ -1,4 +1,4 @@
-"""The ways in which a run ends early through no fault of covey's, and the wording of messages."""
+"""The exceptions that end a run through no fault of covey's, and helpers for wording their messages."""
 
 import difflib
 import re
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from covey.redaction import scrubbed
 
 # Control characters can move the cursor or retitle the window; direction marks can reorder what is shown.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -19,7 +19,7 @@ class InputError(ValueError):
 
 
 class SamplerError(InputError):
-    """The engine failed, or does not hold the trainer's weights. Those are still the last whole step's."""
+    """The engine failed, or does not hold the trainer's weights. The trainer's are those of the last whole step."""
 
 
 class UserCodeError(RuntimeError):
@@ -41,7 +41,7 @@ class Aborted(Exception):
 
 
 class Interrupted(BaseException):
-    """A signal ended the run, in good order."""
+    """A signal ended the run, which stopped at a safe point."""
 
     def __init__(self, signal: int) -> None:
         self.signal = signal
@@ -49,6 +49,7 @@ class Interrupted(BaseException):
 
 @contextmanager
 def user_code(doing: str) -> Iterator[None]:
+    """Turns an exception from the block into a `UserCodeError` that says what the user's code was `doing`."""
     try:
         yield
     except (InputError, UserCodeError):
@@ -58,7 +59,7 @@ def user_code(doing: str) -> Iterator[None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest choice, or with all of them if none is near."""
+    """Returns a sentence with the nearest choice, or with all of them if none is near."""
     known = sorted(set(choices))
     if near := difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.7):
         return f"Did you mean '{near[0]}'?"
@@ -66,14 +67,16 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def short_repr(value: object, limit: int = 80) -> str:
+    """Returns `repr(value)` without the run's secrets, cut to `limit` characters."""
     text: str = scrubbed(repr(value))
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def printable(text: str) -> str:
-    """The text without control characters or the run's secrets, and so safe to show in a terminal."""
-    return _ACTIVE.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
+    """Escapes control characters and hides the run's secrets, so that text is safe to show in a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), scrubbed(text))
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of an error's message, or its class's name if it has none."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,4 +1,4 @@
-"""Finding the user's own code by name."""
+"""Loads the user's own code by name: `file.py:name` or `package.module.name`."""
 
 import hashlib
 import importlib
@@ -18,15 +18,16 @@ from covey.redaction import register_secrets
 
 _IN_FILE = re.compile(r"(?P<file>.+\.py):(?P<name>[\w.]+)")
 _DOTTED = re.compile(r"(?P<module>\w+(\.\w+)*)[.:](?P<name>\w+)")
-SOURCES: dict[str, tuple[Path, bytes]] = {}  # of the files imported, as they then were, by module name
+SOURCES: dict[str, tuple[Path, bytes]] = {}  # by module name: each imported file, and its contents at the time
 
 
 def is_reference(text: str) -> bool:
+    """Whether the text has a form that `load` takes."""
     return bool(_IN_FILE.fullmatch(text) or _DOTTED.fullmatch(text))
 
 
 def load(reference: str) -> Any:
-    """The object named by `file.py:name` or `package.module.name`."""
+    """Imports the object named by `file.py:name` or `package.module.name`."""
     if reference.endswith(".py"):
         raise InputError(f"'{reference}' names a file but nothing in it. Write {Path(reference).name}:NAME.")
     if match := _IN_FILE.fullmatch(reference):
@@ -44,7 +45,7 @@ def load(reference: str) -> Any:
 
 
 def load_callable(given: Any, key: str) -> Callable[..., Any]:
-    """What the setting `key` names, or holds. In a mapping, other keys than `use` are a class's or a function's own."""
+    """Loads the function that the setting `key` names or holds. In a mapping, keys beside `use` are arguments."""
     if isinstance(given, Mapping):
         arguments = dict(given)
         found = load_callable(arguments.pop("use", None), key)
@@ -73,22 +74,23 @@ def _is_setting(value: Any) -> bool:
 
 
 def unwrap_partial(function: Any) -> Any:
-    """Without the arguments that `partial` has fixed."""
+    """Returns the function inside any number of `partial`s."""
     return unwrap_partial(function.func) if isinstance(function, partial) else function
 
 
 def callable_name(function: Any) -> str:
-    """A `partial` goes by its function's name, unless it was given one."""
+    """Returns the name to show for a callable. A `partial` has its function's name, unless it was given one."""
     named = function if hasattr(function, "__name__") else unwrap_partial(function)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
 def is_async(function: Any) -> bool:
+    """Whether calling it returns a coroutine, even through a `partial` or an object's `__call__`."""
     return any(map(inspect.iscoroutinefunction, (inner := unwrap_partial(function), type(inner).__call__)))
 
 
 def reference_to(thing: Any) -> str:
-    """Text that `load` turns back into `thing` where there is one, and otherwise a description in angle brackets."""
+    """Returns text that `load` turns back into `thing`, or failing that a description in angle brackets."""
     name = getattr(thing, "__qualname__", "<")
     module = sys.modules.get(getattr(thing, "__module__", ""))
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not thing:
@@ -98,7 +100,7 @@ def reference_to(thing: Any) -> str:
 
 
 class SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Lets another process import those modules, if it needs them, whatever has since become of their files."""
+    """Imports modules from a copy of `SOURCES`, so that a worker runs the same code even if the files changed."""
 
     def __init__(self, sources: dict[str, tuple[Path, bytes]]) -> None:
         self._sources = sources

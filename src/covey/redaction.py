@@ -1,4 +1,4 @@
-"""Keeping the keys, tokens and passwords among a run's settings out of its files and off the terminal."""
+"""Keeps the keys, tokens and passwords among a run's settings out of its files and off the terminal."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,9 +18,8 @@ _DOUBTFUL_NAME = re.compile(r"\b(key|token)s?\b|\b(auth|headers|pass|pat)$")
 _PLAIN_VALUE = re.compile(r"[A-Za-z][a-z_ ]{0,23}|[a-z]+/[a-z-]+|.{0,3}|\d{1,7}|.*[<>\[\]].*", re.DOTALL)
 _POINTER = re.compile(r"\b(env|file|path|name|column)$")  # says where a secret is
 _NUMERIC_SECRET = re.compile(r"password|passwd|api ?key")
-_OF_THE_DATA = ("columns", "when", "properties")  # their keys name columns, or the fields of a JSON schema
-
-_PROSE = ("system", "chat template", "template args", "rubric", "pattern", "regex", "stop")  # read by a model
+_DATA_KEYS = ("columns", "when", "properties")  # their keys name columns, or the fields of a JSON schema
+_PROSE_KEYS = ("system", "chat template", "template args", "rubric", "pattern", "regex", "stop")  # read by a model
 
 _LOGIN = re.compile(r"(?<=://)[^/\s]+@")
 _URL = re.compile(r"\b[a-zA-Z][\w+.-]{0,30}://\S+")
@@ -35,11 +34,11 @@ _IN_TEXT = re.compile(
     r"|eyJ[\w-]+\.[\w-]+\.[\w-]+)"
 )
 
-_known: list[str] = []  # longest first, since one may hold another
+_registered: list[str] = []  # longest first, since one may hold another
 
 
 def redacted(settings: Any, path: KeyPath = ()) -> Any:
-    """A copy of plain settings without their secrets, which are told by the key's name or by their own form."""
+    """Copies plain settings without their secrets, which are recognised by their key's name or their own form."""
     if isinstance(settings, Mapping):
         return {key: redacted(item, (*path, key)) for key, item in settings.items()}
     if isinstance(settings, list | tuple):
@@ -48,12 +47,12 @@ def redacted(settings: Any, path: KeyPath = ()) -> Any:
 
 
 def redacted_flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As `redacted`, for settings under dotted keys."""
+    """Does as `redacted` does, for settings under dotted keys."""
     return {key: redacted(value, tuple(key.split("."))) for key, value in settings.items()}
 
 
 def leaves(settings: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Every value in nested settings, with the keys and indices that lead to it."""
+    """Yields every value in nested settings, with the keys and indices that lead to it."""
     if isinstance(settings, dict | list | tuple):
         for key, item in settings.items() if isinstance(settings, dict) else enumerate(settings):
             yield from leaves(item, (*path, key))
@@ -62,35 +61,35 @@ def leaves(settings: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def secret_settings(settings: Any) -> list[tuple[KeyPath, Any]]:
-    """The place and value of each setting that `redacted` changes."""
+    """Returns the place and value of each setting that `redacted` changes."""
     return [(path, value) for path, value in leaves(settings) if _redact(path, value)[1]]
 
 
 def register_secrets(settings: Any) -> None:
-    """Has `scrubbed` hide the secrets of these settings from now on."""
+    """Makes `scrubbed` hide the secrets of these settings from now on."""
     found = {part for path, value in leaves(settings) for part in _redact(path, value)[1]}
     found |= set(map(unquote, found))
     # A word or a number, such as a guessing game's `secret`, also turns up in text that has nothing to do with it.
     distinct = {part for part in found if len(part) >= 6 and not (_PLAIN_VALUE.fullmatch(part) or part.isdigit())}
-    _known[:] = sorted({*_known, *distinct} - {HIDDEN}, key=len, reverse=True)
+    _registered[:] = sorted({*_registered, *distinct} - {HIDDEN}, key=len, reverse=True)
 
 
 def scrubbed(value: Any) -> Any:
-    """Text, or plain data that holds text, without the remembered secrets. An error message may quote one."""
-    if not _known:
+    """Hides the registered secrets in text, or in plain data that holds text. An error message may quote one."""
+    if not _registered:
         return value
     if isinstance(value, dict):
         return {key: scrubbed(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(scrubbed, value))
     if isinstance(value, str):
-        for secret in _known:
+        for secret in _registered:
             value = value.replace(secret, HIDDEN)
     return value
 
 
 def scrub_causes(error: BaseException | None) -> None:
-    """Takes the remembered secrets out of the messages that an error's traceback would show."""
+    """Takes the registered secrets out of the messages that an error's traceback would show."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -99,11 +98,11 @@ def scrub_causes(error: BaseException | None) -> None:
 
 
 def _redact(path: KeyPath, value: Any) -> tuple[Any, list[str]]:
-    """One value as it may be shown, and the secrets that were taken out of it."""
+    """Returns one value as it may be shown, and the secrets that were taken out of it."""
     names = [" ".join(_WORD.findall(key)).lower() for key in path if isinstance(key, str)]
-    if any(name in _PROSE for name in names):
+    if any(name in _PROSE_KEYS for name in names):
         return value, []
-    if any(name in _OF_THE_DATA for name in names[:-1]):
+    if any(name in _DATA_KEYS for name in names[:-1]):
         names = []
     if type(value) is int and names and _NUMERIC_SECRET.search(names[-1]):
         return HIDDEN, [str(value)]

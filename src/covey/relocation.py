@@ -1,4 +1,4 @@
-"""Following a run's stored paths after its project has been moved or copied."""
+"""Corrects a run's stored paths after its project has been moved or copied."""
 
 import json
 import os
@@ -12,22 +12,22 @@ _CODE = re.compile(r"(.+\.py)(:[\w.]+)")
 
 
 def read_marker(folder: Path) -> dict[str, Any]:
-    """What a run folder's `covey.json` holds; nothing if it is absent or damaged."""
+    """Reads a run folder's `covey.json`. The result is empty if that is absent or damaged."""
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / MARKER).read_bytes()))
     return {}
 
 
 def run_origin(folder: Path) -> str | None:
-    """Where a run's folder was when its settings were stored."""
+    """Returns where a run's folder was when its settings were stored."""
     origin: str | None = read_marker(folder).get("identity", {}).get("settings", {}).get("out")
     return origin
 
 
 def relocated(value: Any, before: str | None, now: Path) -> Any:
-    """Plain settings whose absolute paths lead from `now` as they led from `before`, where something is there.
+    """Rewrites the absolute paths in plain settings, for a run folder that has moved from `before` to `now`.
 
-    A path with nothing there is outside the project, or was left behind, and stays as it is.
+    A path with nothing at its new place is outside the project, or was left behind, and stays as it is.
     """
     if isinstance(value, dict):
         return {key: relocated(item, before, now) for key, item in value.items()}

@@ -164,7 +164,7 @@ def test_the_demo_leaves_files_that_train_again_and_never_replaces_edits(covey, 
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["# mine"]
 
 
-def test_the_demos_rows_and_rewards():
+def test_the_demo_holds_out_other_orders_and_gives_partial_credit():
     training, held_out = orders.rows()
     assert not {row["want"] for row in training} & {row["want"] for row in held_out}
     want = '{"name": "Ada", "item": "cups", "count": 3}'

@@ -85,7 +85,7 @@ def test_no_copy_of_a_held_out_row_is_among_the_training_rows(kind, seed):
     assert set(asked(rows)) == set(WORDS) - set(asked(rows.held_out))
 
 
-def test_rows_that_share_a_prompt_differ_by_their_pictures_or_for_an_episode_by_their_columns(tmp_path):
+def test_rows_that_share_a_prompt_differ_by_their_images_or_for_an_episode_by_their_columns(tmp_path):
     for shade in range(4):
         Image.new("L", (2, 2), shade).save(tmp_path / f"{shade}.png")
         shutil.copy(tmp_path / f"{shade}.png", tmp_path / f"{shade}-copy.png")

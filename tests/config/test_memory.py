@@ -66,7 +66,7 @@ def test_the_longest_batch_is_allowed_for_at_the_start(covey, tmp_path):
     assert (code, "gradient_checkpointing" in output, "sampling.max_tokens" in output) == (2, True, True)
 
 
-def test_a_containers_limit_counts(tmp_path):
+def test_a_container_s_limit_counts(tmp_path):
     for folder, limit in ((tmp_path / "job", "5000"), (tmp_path / "job/step", "max")):
         folder.mkdir()
         (folder / "memory.max").write_text(limit)
@@ -86,7 +86,6 @@ def test_offloading_changes_nothing(train, monkeypatch, capsys, device):
 
 
 def test_a_loss_that_is_not_finite_skips_the_update(train, llama, capsys):
-
     term = type("Infinite", (Term,), {"loss": lambda _, tokens: tokens.logprobs + torch.inf})
     result = train(objective={"term": {"use": term}}, steps=2, optimizer={"lr": 1})
     assert torch.equal(stock.flat(result.model.parameters()), stock.flat(stock.load(llama).parameters()))

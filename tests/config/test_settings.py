@@ -120,7 +120,7 @@ def test_a_mistake_is_named(load, text, message):
 
 
 @pytest.mark.parametrize("missing", ["model", "data", "rewards"])
-def test_required_keys(missing):
+def test_a_required_key_is_asked_for(missing):
     with pytest.raises(InputError, match=f"'{missing}' is required"):
         settings.load(None, {key: "x" for key in ("model", "data", "rewards") if key != missing})
 
@@ -150,7 +150,7 @@ def test_a_prompt_can_be_cut_to_its_end(train, capsys):
     assert "lose their start" in capsys.readouterr().out
 
 
-def test_peft_s_usual_targets(train):
+def test_lora_can_take_peft_s_usual_targets(train):
     names = {name.split(".")[-4] for name in train(lora={"targets": "usual"}).model.state_dict() if "lora_A" in name}
     assert names == {"q_proj", "v_proj"}
 

@@ -8,9 +8,9 @@ from statistics import fmean
 
 import pytest
 
+from covey.observe import diagnostics
 from covey.observe.console import Console
-from covey.observe.findings import diagnostics
-from covey.observe.findings.base import Finding
+from covey.observe.findings import Finding
 from covey.observe.folder import RunFolder
 from tests.helpers import projects, tiny
 from tests.helpers.fake_vllm import FakeVllm

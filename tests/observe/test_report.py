@@ -13,11 +13,9 @@ import pytest
 
 from covey.api.trainer import Session
 from covey.observe import logs
-from covey.observe.report import Reporter, report
 from covey.observe.report.contents import TRAINING_STEPS, build_contents
-from covey.observe.report.curves import POINTS, build_curves
-from covey.observe.report.reporter import write_page
-from covey.observe.report.verdict import compute_verdict
+from covey.observe.report.curves import POINTS, build_curves, compute_verdict
+from covey.observe.report.reporter import Reporter, report, write_page
 
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x.png onerror=window.ran=1><b>&amp;</b>"
 
@@ -275,7 +273,7 @@ def test_the_command_explains_mistakes(covey, words, message):
 
 
 def test_the_report_needs_no_torch():
-    script = "import sys, covey.cli.main, covey.observe.report; sys.exit('torch' in sys.modules)"
+    script = "import sys, covey.cli.main, covey.observe.report.reporter; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -1,4 +1,4 @@
-"""`covey demo`."""
+"""`covey demo`: trains a small model on the bundled task, and shows its answers before and after."""
 
 import os
 import shlex
@@ -22,15 +22,18 @@ from covey.records import Group
 _EXAMPLES = 3
 
 
-class _Exams(Observer):
+class _Evaluations(Observer):
+    """Keeps the groups of each evaluation."""
+
     def __init__(self) -> None:
-        self.taken: list[Sequence[Group]] = []
+        self.groups: list[Sequence[Group]] = []
 
     def on_eval(self, step: int, groups: Sequence[Group]) -> None:
-        self.taken.append(groups)
+        self.groups.append(groups)
 
 
 def run_demo(words: Sequence[str]) -> None:
+    """Writes the task's files into a new folder, and trains on them. `words` are the command's flags."""
     file, overrides = flags.parse(words, settings.Run)
     if file is not None:
         raise InputError(f"The demo takes no run file. Did you mean `covey train {file}`, or `--out {file}`?")
@@ -42,11 +45,11 @@ def run_demo(words: Sequence[str]) -> None:
     RunFolder(folder).check()
     if RunFolder(folder).has_model():
         raise InputError(f"--out: {folder} already holds a run. Name another folder.")
-    file, console, exams = orders.write(folder), Console(), _Exams()
+    file, console, evaluations = orders.write(folder), Console(), _Evaluations()
     console.say("A small model learns to turn a one-line order into JSON. After one example, it gets only scores.\n")
-    run_training(settings.load(file, {"keep_checkpoints": 0, **overrides, "out": folder}), [exams])
+    run_training(settings.load(file, {"keep_checkpoints": 0, **overrides, "out": folder}), [evaluations])
 
-    before, after = exams.taken[0], exams.taken[-1]
+    before, after = evaluations.groups[0], evaluations.groups[-1]
     missed = [pair for pair in zip(before, after, strict=True) if _accuracy(pair[:1]) < 1]
     console.say("\nThe first held-out orders that it got wrong before training:")
     for first, last in missed[:_EXAMPLES]:
@@ -61,7 +64,7 @@ def run_demo(words: Sequence[str]) -> None:
 
 
 def _program() -> str:
-    """How to call covey from this shell, in which its virtualenv may not be active."""
+    """Returns how to call covey from this shell, in which its virtualenv may not be active."""
     beside_python = shutil.which("covey", path=os.path.dirname(sys.executable))
     return os.path.relpath(beside_python) if beside_python and not shutil.which("covey") else "covey"
 

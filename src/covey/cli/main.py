@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+"""Defines the `covey` commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import io
 import json
@@ -14,6 +14,7 @@ import typer
 
 import covey
 from covey.errors import InputError, Interrupted, UserCodeError, printable
+from covey.relocation import MARKER
 
 if TYPE_CHECKING:
     from covey.config.settings import Run
@@ -47,7 +48,7 @@ def demo(context: typer.Context) -> None:
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def train(context: typer.Context) -> None:
-    """Train a model. Given a run's folder, or the same --out again, it goes on from the last checkpoint.
+    """Train a model. Given a run's folder, or the same --out again, it resumes from the last checkpoint.
 
     FILE may also be a config of ms-swift, TRL, Axolotl, EasyDeL or Fast-LLM. Any key of a run file is also a flag,
     and overrides the file:
@@ -58,15 +59,15 @@ def train(context: typer.Context) -> None:
     """
     from covey.api.train import run_training
 
-    run_training(_settings(context, launches=True))
+    run_training(_load_run(context, launches=True))
 
 
 @app.command(context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
 def check(context: typer.Context) -> None:
     """Validate a run and try a few groups: is there signal, and how long is a step? Trains nothing."""
-    from covey.api import check as api
+    from covey.api.check import check
 
-    api.check(_settings(context))
+    check(_load_run(context))
 
 
 @app.command("eval", context_settings=_OPEN_FLAGS, options_metavar=_USAGE_WITH_FOLDER)
@@ -75,13 +76,13 @@ def evaluate(context: typer.Context) -> None:
 
     Given a run's folder, it scores the run's newest weights on the rows that it held out.
     """
-    from covey.api import evaluate as api
+    from covey.api.evaluate import evaluate
     from covey.compat import commands
     from covey.config import flags, settings
 
     commands.require_run_file(flags.split(context.args)[0], "eval")
-    with _trained(*flags.parse(context.args, settings.Run)) as (file, overrides):
-        metrics = api.evaluate(settings.for_evaluation(file, overrides), file.parent if file else None)
+    with _with_trained_weights(*flags.parse(context.args, settings.Run)) as (file, overrides):
+        metrics = evaluate(settings.for_evaluation(file, overrides), file.parent if file else None)
     if metrics:
         print(json.dumps(metrics, indent=2))
 
@@ -94,7 +95,7 @@ def report(
     ] = None,
 ) -> None:
     """Write a run's HTML report, or compare several runs."""
-    from covey.observe.report import report
+    from covey.observe.report.reporter import report
 
     print(printable(f"Wrote {report(folders, out)}"))
 
@@ -124,16 +125,16 @@ def serve(context: typer.Context) -> None:
     from covey.observe.console import Console
 
     console = Console(stderr=True)
-    if found := commands.translate_args(
-        context.args, serving.ServeSettings, "rollout", is_swift=context.info_name == "rollout"
-    ):
+    is_swift = context.info_name == "rollout"
+    if found := commands.translate_args(context.args, serving.ServeSettings, "rollout", is_swift=is_swift):
         found.accept()
         found.print_summary(console)
         serving.serve(serving.ServeSettings.from_mapping(found.keys, found.overrides), console)
         return
     file, overrides = flags.parse(context.args, serving.ServeSettings)
     # vLLM's server replaces this process, which could then not remove an unpacked checkpoint.
-    with _trained(file, overrides, unpacks=overrides.get("engine") in (None, "builtin")) as (file, overrides):
+    unpacks = overrides.get("engine") in (None, "builtin")
+    with _with_trained_weights(file, overrides, unpacks) as (file, overrides):
         serving.serve(serving.ServeSettings.load(file, overrides), console)
 
 
@@ -179,13 +180,12 @@ def schema(markdown: Annotated[bool, typer.Option("--markdown", help="As a page 
 
 
 @contextmanager
-def _trained(
+def _with_trained_weights(
     file: Path | None, overrides: dict[str, Any], unpacks: bool = True
 ) -> Iterator[tuple[Path | None, dict[str, Any]]]:
-    """A run's folder stands for its settings with its newest weights, and a checkpoint's for those with its own."""
+    """Turns a run's or a checkpoint's folder into the run's file, with flags that name the trained weights."""
     from covey.config.trained import TrainedWeights
     from covey.observe.console import Console
-    from covey.relocation import MARKER
     from covey.training.signals import exit_on_signals
 
     if not (file and file.is_dir()):
@@ -209,6 +209,8 @@ def _trained(
 
 
 class _Dtype(StrEnum):
+    """The choices of `--dtype`."""
+
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
@@ -232,17 +234,17 @@ def export(
     export(source, out, dtype.value, Console(), remote_code=trust_remote_code, base=base, masters=master_weights)
 
 
-def _settings(context: typer.Context, launches: bool = False) -> "Run":
+def _load_run(context: typer.Context, launches: bool = False) -> "Run":
+    """Loads the settings from a run file, a run's folder or another tool's config, and from the flags."""
     from covey.compat import commands
     from covey.config import flags, settings
-    from covey.relocation import MARKER
 
     if found := commands.translate_args(context.args, settings.Run, is_swift=context.info_name == "rlhf"):
         if launches:
             commands.relaunch_with_torchrun(found)
         return commands.load_run(found)
     file, overrides = flags.parse(context.args, settings.Run)
-    if file and file.is_dir():  # a run's folder stands for going on with it
+    if file and file.is_dir():  # a run to resume
         if not (file / MARKER).exists():
             raise InputError(f"{file} is a folder, and holds no run to go on with. Name a run file.")
         file = file / "run.yaml"
@@ -250,6 +252,7 @@ def _settings(context: typer.Context, launches: bool = False) -> "Run":
 
 
 def main() -> None:
+    """Runs the command. A user's mistake exits 2, an error in their code 1, and a signal 128 plus its number."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a completion must not crash a narrow encoding

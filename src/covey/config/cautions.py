@@ -1,4 +1,4 @@
-"""What a user should hear before a run that is valid, but may not do what they expect."""
+"""Warnings about settings that are valid, but may not do what the user expects."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,7 @@ from covey.training.evaluation import PassCriterion
 
 
 def prompt_warnings(plan: Plan) -> Iterator[str]:
+    """Yields the warnings about data and sampling, which apply to training and evaluation alike."""
     run = plan.run
     for prompts in filter(None, (plan.prompts, plan.eval_prompts, plan.distillation.demonstrations)):
         if skipped := prompts.skipped:
@@ -38,28 +39,24 @@ def prompt_warnings(plan: Plan) -> Iterator[str]:
     is_text = isinstance(first["prompt"], str)
     if not is_text and plan.prompts.template.is_plain:
         yield "The model has no chat template, so turns are written as 'User: ...'. data.chat_template gives it one."
-    if (
-        is_text
-        and not plan.episode_fn
-        and "input_ids" not in first
-        and plan.spec.tokenizer.chat_template
-        and run.data.chat is None
-    ):
+    is_raw_text = is_text and run.data.chat is None and not plan.episode_fn and "input_ids" not in first
+    if is_raw_text and plan.spec.tokenizer.chat_template:
         yield "Text prompts go to the model as they are. To send them as a user's message, set data.chat: true."
     if any("\\n" in stop for stop in run.sampling.stop):
         yield 'A stop string holds a backslash and an n. For a line break, write ["\\n"] in double quotes.'
     yield from plan.engine_limits.cautions
-    idle = {
+    unused = {
         "limits": not run.has_episodes and run.limits != Limits(),
         "history": not run.has_episodes and run.history != "template",
         "endpoint": not run.episode and run.endpoint != Address(),
     }
-    yield from (f"{key} has no effect without an episode." for key, is_idle in idle.items() if is_idle)
+    yield from (f"{key} has no effect without an episode." for key, is_unused in unused.items() if is_unused)
     if plan.dtype == torch.bfloat16 and not bfloat16_is_fast(plan.device):
         yield "This machine has no fast bfloat16; float32 may be several times faster."
 
 
 def training_warnings(plan: Plan) -> Iterator[str]:
+    """Yields the warnings about the objective, the optimiser, ranks and evaluation during training."""
     run, objective = plan.run, plan.run.objective
     if plan.prompts.size is None:
         order = f"shuffled {SHUFFLE_WINDOW:,} rows at a time" if run.shuffle else "taken in order"
@@ -67,11 +64,11 @@ def training_warnings(plan: Plan) -> Iterator[str]:
             f"The data is a stream: it is {order}, starts again if it ends, and only its first {LOOKAHEAD} rows have "
             "been checked."
         )
-        for key in (key for key in ("save_every", "eval_every") if isinstance(getattr(run, key), str)):
-            yield f"{key} has no effect: a stream has no epochs."
-    yield from _about_teaching(plan)
+        by_epochs = [key for key in ("save_every", "eval_every") if isinstance(getattr(run, key), str)]
+        yield from (f"{key} has no effect: a stream has no epochs." for key in by_epochs)
+    yield from _distillation_warnings(plan)
     if run.optimizer.warmup > plan.updates:
-        yield f"The run ends before optimizer.warmup does, so the rate never reaches {run.optimizer.lr:g}."
+        yield f"The run ends before optimizer.warmup does, so the learning rate never reaches {run.optimizer.lr:g}."
     if run.sampling.alters_distribution:
         yield "top_k, top_p, min_p, repetition_penalty or a grammar is on, which biases the gradient."
     if isinstance(objective.term, Cispo) and objective.term.cap < 1:
@@ -94,21 +91,18 @@ def training_warnings(plan: Plan) -> Iterator[str]:
         yield "`vision` has no effect on training: no row has images."
     if objective.reference_sync and objective.reference_sync.every > plan.updates:
         yield f"objective.reference_sync has no effect: the run has only {plan.updates} updates."
-    if run.updates_per_step * run.passes == 1 and (idle := _needing_moved_weights(objective, bool(run.teacher))):
+    if run.updates_per_step * run.passes == 1 and (unused := _off_policy_keys(objective, bool(run.teacher))):
         yield (
             f"With one update per batch the ratio is always 1, so these have no effect on the gradient: "
-            f"objective.{', objective.'.join(idle)}. Raise updates_per_step or passes to use them."
+            f"objective.{', objective.'.join(unused)}. Raise updates_per_step or passes to use them."
         )
     if plan.eval_prompts is None:
-        unused = {
-            "eval_every": run.eval_every,
-            "eval_sampling": run.eval_sampling,
-            "eval_group_size": run.eval_group_size > 1,
-        }
-        yield from (f"{key} has no effect without eval_data." for key, value in unused.items() if value)
+        for key in ("eval_every", "eval_sampling", "eval_group_size"):
+            if getattr(run, key) != getattr(type(run), key):
+                yield f"{key} has no effect without eval_data."
 
 
-def _about_teaching(plan: Plan) -> Iterator[str]:
+def _distillation_warnings(plan: Plan) -> Iterator[str]:
     run, objective = plan.run, plan.run.objective
     yield from plan.distillation.cautions
     if objective.teacher_weight != 1 and not run.teacher:
@@ -127,13 +121,14 @@ def _about_teaching(plan: Plan) -> Iterator[str]:
         yield "objective.ratio spreads the teacher's signal over each completion. `sequence_token` keeps it in place."
 
 
-def _needing_moved_weights(objective: Objective, has_teacher: bool) -> list[str]:
+def _off_policy_keys(objective: Objective, has_teacher: bool) -> list[str]:
+    """The objective's keys that are set, but act only once the weights differ from those that sampled."""
     if objective.old_logprobs == "sampler":
         return []
     is_builtin = type(objective.term) in TERMS.values()
     used = {
         "term": is_builtin and objective.term != Clipped() and not (objective.whole_groups or objective.gkd),
-        # A shared ratio spreads a row's gradient evenly, which shows once its tokens are weighted unevenly.
+        # A shared ratio spreads a sequence's gradient evenly, which shows once its tokens are weighted unevenly.
         "ratio": objective.ratio != "token" and not (objective.needs_preview or objective.correction or has_teacher),
         "kimi_tau": objective.kimi_tau,
         "off_policy_mask": objective.off_policy_mask is not None,

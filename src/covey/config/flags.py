@@ -1,4 +1,4 @@
-"""Reading any run-file key as a flag."""
+"""Parses the command line, on which any run-file key is a flag."""
 
 import re
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ def parse(words: Sequence[str], schema: type) -> tuple[Path | None, dict[str, An
 
 
 def split(words: Sequence[str]) -> tuple[Path | None, list[Flag]]:
+    """Splits a command line into its run file, which may come first or last, and its flags."""
     leading: list[str] = []
     flags: list[Flag] = []
     for word in words:
@@ -39,6 +40,7 @@ def split(words: Sequence[str]) -> tuple[Path | None, list[Flag]]:
 
 
 def to_settings(flags: Sequence[Flag], schema: type) -> dict[str, Any]:
+    """Turns flags into nested settings. The dataclass `schema` says which values must stay text."""
     settings: dict[str, Any] = {}
     seen = set()
     for name, texts in flags:
@@ -46,7 +48,7 @@ def to_settings(flags: Sequence[Flag], schema: type) -> dict[str, Any]:
         if tuple(keys) in seen:
             raise InputError(f"--{name} is given twice. For a list, write all the values after one --{name}.")
         seen.add(tuple(keys))
-        values = [_value(text, parts.type_at(schema, keys)) for text in texts]
+        values = [_parse_value(text, parts.type_at(schema, keys)) for text in texts]
         setting: Any = True if not values else values[0] if len(values) == 1 else values
         for key in reversed(keys):
             setting = {key: setting}
@@ -54,8 +56,8 @@ def to_settings(flags: Sequence[Flag], schema: type) -> dict[str, Any]:
     return settings
 
 
-def _value(text: str, wanted: Any) -> Any:
-    """Numbers, booleans and bracketed YAML are parsed, unless text is wanted. Anything else stays as typed."""
+def _parse_value(text: str, wanted: Any) -> Any:
+    """Parses numbers, booleans and bracketed YAML, unless text is wanted. Anything else stays as typed."""
     if text == "null":
         return None
     if wanted is str or (wanted == tuple[str, ...] and not text.startswith(('["', "['", "[]"))):

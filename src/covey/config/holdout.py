@@ -1,4 +1,4 @@
-"""Choosing the rows to train on and to evaluate on, so that the second are never among the first."""
+"""Chooses the rows to train on and to evaluate on, so that no row is in both."""
 
 import json
 import re
@@ -13,13 +13,13 @@ from covey.errors import InputError
 from covey.model.loading import explain_load_errors
 from covey.relocation import read_marker
 
-_NOTE = "covey_origin.json"
+_ORIGIN_FILE = "covey_origin.json"
 _SOURCE = re.compile(r"data\.path(\[\d+\]\.path)?")
 
 
 @dataclass(frozen=True)
 class DataOrigin:
-    """How the run that trained a model chose its rows. An evaluation of that model chooses them alike."""
+    """How the run that trained a model held out its rows, so that an evaluation can use the same ones."""
 
     seed: int
     sources: list[str]  # the names of its `data`, without their folders
@@ -29,35 +29,34 @@ class DataOrigin:
 
     @classmethod
     def for_run(cls, run: Run, folder: Path | None) -> "DataOrigin | None":
-        """That of the model which `run` evaluates. `folder` holds the file of its settings."""
+        """Finds the origin of the model that `run` evaluates. `folder` holds the run file."""
         return cls.find(Path(run.model) if isinstance(run.model, str) else None, folder)
 
     @classmethod
     def find(cls, path: Path | None, folder: Path | None) -> "DataOrigin | None":
-        """From `folder` if that is a run's, or else from the run or the export that holds the model at `path`."""
+        """Reads it from `folder` if that is a run's, or else from the run or export with the model at `path`."""
         for marker in (read_marker(each) for each in (folder, path and path.parent) if each):
             if identity := marker.get("identity"):
                 settings = identity["settings"]
                 sources = [Path(str(value)).name for key, value in settings.items() if _SOURCE.fullmatch(key)]
-                return cls(
-                    settings["seed"], sources, settings["data.holdout"], marker.get("holdout"), identity["eval_data"]
-                )
-        if path and (path / _NOTE).is_file():
-            with explain_load_errors("model", str(path / _NOTE)):
-                return cls(**json.loads((path / _NOTE).read_bytes()))
+                record = marker.get("holdout")
+                return cls(settings["seed"], sources, settings["data.holdout"], record, checksum=identity["eval_data"])
+        if path and (path / _ORIGIN_FILE).is_file():
+            with explain_load_errors("model", str(path / _ORIGIN_FILE)):
+                return cls(**json.loads((path / _ORIGIN_FILE).read_bytes()))
         return None
 
     def save(self, model: Path) -> None:
-        """Keeps it with an exported model."""
-        (model / _NOTE).write_text(json.dumps(vars(self)) + "\n", encoding="utf-8")
+        """Writes it into an exported model's folder."""
+        (model / _ORIGIN_FILE).write_text(json.dumps(vars(self)) + "\n", encoding="utf-8")
 
-    def held_out_of(self, data: Data) -> bool:
+    def is_holdout_source(self, data: Data) -> bool:
         """Whether this is the run's source, and rows are to be held out of it."""
         return data.holdout is not None and self.sources == [Path(member.name).name for member in data.members]
 
     def check(self, run: Run, prompts: Prompts) -> None:
-        """Without a record the rows are drawn again, and must have the checksum that they had."""
-        is_redrawn = run.eval_data is None and self.held_out_of(run.data) and not self.record
+        """Refuses held-out rows that were drawn again for lack of a record, if their checksum has changed."""
+        is_redrawn = run.eval_data is None and self.is_holdout_source(run.data) and not self.record
         if is_redrawn and self.checksum != prompts.checksum():
             raise InputError(
                 "data: the rows, or which of them fit, have changed since this model's run, so there is no telling "
@@ -66,7 +65,7 @@ class DataOrigin:
 
 
 def split_rows(run: Run) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those to evaluate on."""
+    """Loads the rows to train on, and those to evaluate on."""
     if run.eval_data is not None and run.data.holdout is not None:
         raise InputError("Give `eval_data` or `data.holdout`, not both.")
     if run.data.is_stream and run.steps is None:
@@ -79,7 +78,7 @@ def split_rows(run: Run) -> tuple[Rows, Rows | None]:
 
 
 def evaluated_rows(run: Run, origin: DataOrigin | None) -> Rows:
-    """`eval_data`, or else the rows held out of `data`, or else all of those."""
+    """Loads `eval_data`, or else the rows held out of `data`, or else all of `data`."""
     data = run.data if run.eval_data is None else run.eval_data.with_row_settings(run.data)
     seed = origin.seed if origin else run.seed
     if data.is_stream and data.holdout is None:
@@ -89,7 +88,7 @@ def evaluated_rows(run: Run, origin: DataOrigin | None) -> Rows:
             raise InputError("eval_data.holdout has no effect. To evaluate on fewer rows, set eval_data.rows.")
         return Rows(data, seed, EVAL_SPLITS)
     record = None
-    if origin and origin.held_out_of(data):
+    if origin and origin.is_holdout_source(data):
         if data.holdout != origin.holdout:
             raise InputError(
                 f"data.holdout was {origin.holdout} for this model's run, which trained on "

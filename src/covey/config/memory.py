@@ -1,4 +1,4 @@
-"""Estimating a run's memory at its worst, and choosing the sizes that make it fit."""
+"""Estimates a run's peak memory, and chooses the batch sizes that make it fit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,173 +11,154 @@ from covey.config.plan import Plan
 from covey.engines.builtin.engine import Builtin, default_width
 from covey.engines.vllm.colocated import Vllm
 from covey.errors import InputError
-from covey.model.forward import PackedForward
 from covey.model.hardware import free_memory
 from covey.model.runner import ModelRunner
 
 # Past this many tokens, larger matrix products are no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 864}
 _SLACK = 1.4  # on activations, for the backward pass's own tensors and the gaps between blocks
-_OVERHEAD = {"cuda": 1.0e9, "mps": 0.5e9, "cpu": 0.5e9}  # torch, transformers and their workspaces
+_OVERHEAD = {"cuda": 10**9, "mps": 5 * 10**8, "cpu": 5 * 10**8}  # bytes of torch, transformers and their workspaces
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A run's memory on one device, in bytes."""
+    """A run's bytes on one device, apart from activations and the KV cache."""
 
-    lasting: int  # weights, master weights, optimiser state, reference and teachers
-    gradients: int
-    gathered: int  # under FSDP, the whole model while it samples
-    offloaded: int  # what leaves the device while it samples
-    engine: int  # what an engine with weights of its own adds while it samples
+    updating: int  # weights, master weights, optimiser state, gradients, reference, teachers and the sleeping engine
+    sampling: int  # without gradients or what is offloaded; with the engine awake, and under FSDP the gathered model
 
     @classmethod
-    def of(cls, plan: Plan, total: int, trained: int, weights: int) -> "Footprint":
-        """`weights` is the bytes of all `total` parameters, as the model computes with them."""
+    def estimate(cls, plan: Plan, total: int, trained: int, weight_bytes: int) -> "Footprint":
+        """Estimates it for a model of `total` parameters, of which `trained` are trained."""
         run, size = plan.run, plan.dtype.itemsize
-        has_copy = bool(run.objective.kl) and (run.lora is None or run.lora.reference == "start")
+        has_reference = run.objective.kl and (run.lora is None or run.lora.reference == "start")
+        copied = trained if has_reference else 0
         state = run.optimizer.state_bytes * trained
-        (awake, asleep), in_use = (
-            run.engine.estimate_memory(plan.device, total * size),
-            weights * run.engine.shares_model,
-        )
-        teachers = sum(_teacher_bytes(post, plan.dtype) for post in plan.distillation.teachers)
+        awake, asleep = run.engine.estimate_memory(plan.device, total * size)
+        in_use = weight_bytes if run.engine.shares_model else 0
+        teachers = sum(_teacher_bytes(teacher, plan.dtype) for teacher in plan.distillation.teachers)
         if plan.is_sharded:
-            shard = (4 * total + state + 4 * trained * has_copy + teachers) // plan.ranks.size
-            return cls(shard + asleep, 4 * trained // plan.ranks.size, in_use, 0, awake - asleep)
-        own = weights + state + 4 * trained * (size != 4) + size * trained * has_copy
-        return cls(own + teachers + asleep, 4 * trained, 0, (own - in_use) * plan.offloads, awake - asleep)
-
-    @property
-    def sampling(self) -> int:
-        return self.lasting + self.gathered + self.engine - self.offloaded
-
-    @property
-    def least(self) -> int:
-        return max(self.lasting + self.gradients, self.sampling)
+            shard = (4 * total + state + 4 * copied + teachers) // plan.ranks.size
+            return cls(updating=shard + asleep + 4 * trained // plan.ranks.size, sampling=shard + awake + in_use)
+        masters = 0 if size == 4 else 4 * trained
+        own = weight_bytes + state + masters + size * copied
+        kept = in_use if plan.offloads else own
+        return cls(updating=own + teachers + asleep + 4 * trained, sampling=kept + teachers + awake)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The batch sizes chosen for a run, and the bytes that it needs and has on one device."""
+
     micro_batch_tokens: int
-    width: int  # of the built-in engine
+    width: int  # sequences that the built-in engine decodes at once
     needed: int
     available: int
 
     @classmethod
     def estimate(
-        cls,
-        plan: Plan,
-        runner: ModelRunner,
-        recomputed_layers: int,
-        available: int,
-        chosen: Mapping[str, int],
+        cls, plan: Plan, runner: ModelRunner, recomputed_layers: int, available: int, chosen: Mapping[str, int]
     ) -> "MemoryPlan":
-        """`chosen` has the sizes of the run that this one resumes, which are kept if they still fit."""
+        """Chooses the sizes for a loaded model. Those `chosen` before a resume are kept if they still fit."""
         run, parameters, kind = plan.run, list(runner.model.parameters()), plan.device.type
-        total, trained = (sum(p.numel() for p in parameters if p.requires_grad or every) for every in (True, False))
+        total = sum(parameter.numel() for parameter in parameters)
+        trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         stored = total * plan.dtype.itemsize if plan.is_sharded else sum(parameter.nbytes for parameter in parameters)
-        footprint = Footprint.of(plan, total, trained, stored)
-        lasting = int(_OVERHEAD[kind]) + footprint.lasting
+        footprint = Footprint.estimate(plan, total, trained, weight_bytes=stored)
         per_token = max(runner.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
         if recomputed_layers:  # one layer's activations, and each layer's input
             per_token = per_token // recomputed_layers + per_token // 16
-        prompt = plan.prompts.longest
+        prompt, demonstration = plan.prompts.longest, plan.distillation.longest_demonstration
         length = min(run.longest_completion(run.sampling), plan.longest - prompt)
-        rows = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
-        unit = prompt + length * (run.group_size if run.objective.whole_groups else 1)
-        unit = max(unit, plan.distillation.longest_demonstration)
-        everything = max(
-            rows * (prompt + length), plan.distillation.longest_demonstration * run.demonstrations_per_update
-        )
+        sequences = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
+        # The fewest tokens that a micro-batch must be able to hold, and the most that an update has.
+        fewest = max(prompt + length * (run.group_size if run.objective.whole_groups else 1), demonstration)
+        most = max(sequences * (prompt + length), demonstration * run.demonstrations_per_update)
 
-        def updating(tokens: int) -> int:
-            tokens = min(max(tokens, unit), everything)
+        def update_bytes(tokens: int) -> int:
+            tokens = min(max(tokens, fewest), most)
             logits = runner.forward.head.working_bytes(plan.device, tokens)
-            return lasting + footprint.gradients + int(_SLACK * per_token * tokens) + logits
+            return _OVERHEAD[kind] + footprint.updating + int(_SLACK * per_token * tokens) + logits
 
         tokens = run.micro_batch_tokens
-        if tokens == "auto" and "tokens" in chosen and updating(chosen["tokens"]) <= available:
+        if tokens == "auto" and "tokens" in chosen and update_bytes(chosen["tokens"]) <= available:
             tokens = chosen["tokens"]
         if tokens == "auto":
-            # A prompt is held beside its completions, or else computed again with each few. Long ones want room.
-            is_held = isinstance(runner.forward, PackedForward) and run.splits_sequences
-            tokens = max(
-                _ENOUGH_TOKENS[kind], prompt * 3 // 2 + _ENOUGH_TOKENS[kind] * 2 // 3 if is_held else 3 * prompt
-            )
-            while tokens > unit and updating(tokens) > 0.9 * available:
+            # A prompt is held beside its completions, or else computed again in each micro-batch. Long ones need room.
+            is_held, enough = runner.forward.packed and run.splits_sequences, _ENOUGH_TOKENS[kind]
+            tokens = max(enough, prompt * 3 // 2 + enough * 2 // 3 if is_held else 3 * prompt)
+            while tokens > fewest and update_bytes(tokens) > 0.9 * available:
                 tokens = tokens * 3 // 4
-        resident = int(_OVERHEAD[kind]) + footprint.sampling
+        resident = _OVERHEAD[kind] + footprint.sampling
         if not isinstance(run.engine, Builtin):
-            return cls(tokens, 0, max(updating(tokens), resident), available)
+            return cls(tokens, 0, max(update_bytes(tokens), resident), available)
         if plan.eval_prompts:
-            rows = max(rows, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
-        cached = (
-            runner.cache_bytes_per_token() if isinstance(runner.forward, PackedForward) else _stock_cache_bytes(plan)
-        )
-        sequence = cached * plan.longest + 12 * runner.forward.head.vocab_size
-        width = run.engine.width or max(
-            1, min(default_width(plan.device), int(0.9 * (available - resident)) // sequence)
-        )
-        if not run.engine.width and 0 < chosen.get("width", 0) * sequence <= available - resident:
+            sequences = max(sequences, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
+        cached = runner.cache_bytes_per_token() if runner.forward.packed else _full_cache_bytes(plan)
+        per_sequence, room = cached * plan.longest + 12 * runner.forward.head.vocab_size, available - resident
+        width = run.engine.width or max(1, min(default_width(plan.device), int(0.9 * room) // per_sequence))
+        if not run.engine.width and 0 < chosen.get("width", 0) * per_sequence <= room:
             width = chosen["width"]
-        return cls(tokens, width, max(updating(tokens), resident + sequence * min(rows, width)), available)
+        return cls(tokens, width, max(update_bytes(tokens), resident + per_sequence * min(sequences, width)), available)
 
     def describe(self) -> str:
+        """Returns its line of the run's summary."""
         return (
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
             f"in micro-batches of {self.micro_batch_tokens:,} tokens"
         )
 
 
-def _teacher_bytes(post: TeacherSpec, dtype: torch.dtype) -> int:
-    total = (post.spec and post.spec.count_parameters()) or 0
-    return total // 2 if post.teacher.quantize or (post.spec and post.spec.is_quantized) else total * dtype.itemsize
+def _teacher_bytes(each: TeacherSpec, dtype: torch.dtype) -> int:
+    total = (each.spec and each.spec.count_parameters()) or 0
+    return total // 2 if each.teacher.quantize or (each.spec and each.spec.is_quantized) else total * dtype.itemsize
 
 
-def _stock_cache_bytes(plan: Plan) -> int:
-    """For a token, if every layer has attention."""
+def _full_cache_bytes(plan: Plan) -> int:
+    """The KV cache's bytes for a token, if every layer has attention."""
     config = plan.spec.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    return int(
-        2 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * shared * plan.dtype.itemsize
-    )
+    kv_share = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    values = 2 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) * kv_share
+    return int(values * plan.dtype.itemsize)
 
 
 def available_memory(plan: Plan) -> int:
-    """All that this process could hold, before it loads its model."""
+    """Returns the bytes that this process could hold in all. Call it before the model loads."""
     if plan.run.max_memory is not None:
         return int(plan.run.max_memory * 1e9)
     if plan.device.type == "cuda":
-        return free_memory(plan.device) + torch.cuda.memory_allocated(plan.device) + int(_OVERHEAD["cuda"]) // 2
+        return free_memory(plan.device) + torch.cuda.memory_allocated(plan.device) + _OVERHEAD["cuda"] // 2
     return free_memory(plan.device) // plan.ranks.local_size + psutil.Process().memory_info().rss
 
 
 def check_weights_fit(plan: Plan, available: int) -> None:
-    """From the model's shape alone, so that a hopeless run is refused before anything is downloaded."""
+    """Refuses a run that cannot fit, from the model's config alone and so before any weights are downloaded."""
     run, total = plan.run, plan.spec.count_parameters()
-    is_whole = run.lora is None and not plan.spec.has_adapter and not plan.spec.has_vision
+    trains_all = run.lora is None and not plan.spec.has_adapter and not plan.spec.has_vision
     if total and isinstance(run.model, str):
-        weights = total // 2 if run.quantize or plan.spec.is_quantized else total * plan.dtype.itemsize
-        check_fits(plan, Footprint.of(plan, total, total * is_whole, weights).least, available, "at least")
+        weight_bytes = total // 2 if run.quantize or plan.spec.is_quantized else total * plan.dtype.itemsize
+        footprint = Footprint.estimate(plan, total, total if trains_all else 0, weight_bytes)
+        check_fits(plan, max(footprint.updating, footprint.sampling), available, is_measured=False)
 
 
-def check_fits(plan: Plan, needed: int, available: int, bound: str = "about") -> None:
+def check_fits(plan: Plan, needed: int, available: int, is_measured: bool = True) -> None:
+    """Refuses a run that needs too much, with remedies. Unless `is_measured`, `needed` is only a lower bound."""
     if needed <= available:
         return
     run, is_adapted = plan.run, plan.run.lora is not None or plan.spec.has_adapter
     on_gpu = plan.device.type == "cuda"
+    bound = "about" if is_measured else "at least"
     remedies = {
-        "lower micro_batch_tokens": bound == "about" and run.micro_batch_tokens != "auto",
-        "lower engine.width": bound == "about" and isinstance(run.engine, Builtin) and run.engine.width is not None,
+        "lower micro_batch_tokens": is_measured and run.micro_batch_tokens != "auto",
+        "lower engine.width": is_measured and isinstance(run.engine, Builtin) and run.engine.width is not None,
         "lower engine.gpu_memory_utilization, or set engine.sleep: 1": isinstance(run.engine, Vllm) and on_gpu,
         "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
-        "set gradient_checkpointing: true": bound == "about" and run.gradient_checkpointing is not True,
-        "lower limits.tokens": bound == "about" and run.has_episodes,
-        "lower sampling.max_tokens or data.max_prompt_tokens": bound == "about",
-        "serve the teacher elsewhere (teacher.url)": any(post.spec for post in plan.distillation.teachers),
-        "lower demonstrations.max_tokens": bound == "about" and plan.distillation.longest_demonstration > plan.longest,
+        "set gradient_checkpointing: true": is_measured and run.gradient_checkpointing is not True,
+        "lower limits.tokens": is_measured and run.has_episodes,
+        "lower sampling.max_tokens or data.max_prompt_tokens": is_measured,
+        "serve the teacher elsewhere (teacher.url)": any(each.spec for each in plan.distillation.teachers),
+        "lower demonstrations.max_tokens": is_measured and plan.distillation.longest_demonstration > plan.longest,
         "train an adapter (lora: {rank: 16})": not is_adapted,
         "set quantize: nf4": is_adapted and not run.quantize,
         "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2,

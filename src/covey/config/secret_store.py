@@ -1,4 +1,4 @@
-"""Where a run's secret settings wait for it to resume: in the user's own folder, so that a run folder can be shared."""
+"""Stores a run's secret settings in the user's own folder, so that it can resume and its folder can be shared."""
 
 import json
 import os
@@ -47,6 +47,7 @@ def restore(settings: dict[str, Any], record: Any) -> None:
 
 
 def folder() -> Path:
+    """Returns the folder that holds a file of secrets for each run."""
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "covey", "secrets")
 
 

@@ -1,4 +1,4 @@
-"""Finding the newest weights in a run's folder, for `covey export`, `eval` and `serve`."""
+"""Finds the newest weights in a run's folder, for `covey export`, `eval` and `serve`."""
 
 import os
 import tempfile
@@ -27,20 +27,22 @@ from covey.training.checkpoints.manager import check_fit, named_weights
 from covey.training.checkpoints.storage import STATE, Checkpoint, CheckpointStore
 
 _TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_COMPARED = 16  # tensors, to tell which checkpoint a model of format 1 came from
 
 
 @dataclass(frozen=True)
 class ModelNotes:
-    """How a run's model and tokenizer differ from their files: a chat template, added tokens, a resized embedding."""
+    """How a run's model and tokenizer differ from their files. Runs store it, under the names of its fields."""
 
     base: str | None = None  # where a model that was passed as an object came from, if only an adapter is trained
-    embedded: int | None = None  # the rows of its embedding
+    embedded: int | None = None  # the vocabulary size of its embedding
     chat_template: str | None = None
     tokens: list[dict[str, Any]] = field(default_factory=list)  # the added ones of a tokenizer passed as an object
     roles: dict[str, str] = field(default_factory=dict)  # its `eos_token` and the like
 
     @classmethod
     def from_run(cls, run: Run, spec: ModelSpec) -> "ModelNotes":
+        """Notes what is needed to make a model of the run's checkpoints."""
         tokenizer, is_object = spec.tokenizer, not isinstance(run.tokenizer, str | None)
         template = tokenizer.chat_template if is_object or spec.has_new_template else None
         added = sorted(tokenizer.added_tokens_decoder.items()) if is_object else []
@@ -55,7 +57,7 @@ class ModelNotes:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON can hold them. They are the keywords of this class."""
+        """Returns the fields as plain data."""
         return asdict(self)
 
     def restore_tokens(self, tokenizer: Any) -> None:
@@ -63,9 +65,6 @@ class ModelNotes:
         tokenizer.add_tokens([AddedToken(**token) for token in self.tokens])
         for role, token in self.roles.items():
             setattr(tokenizer, role, token)
-
-
-_COMPARED = 16  # tensors, to tell which checkpoint a model of format 1 came from
 
 
 @dataclass(frozen=True)
@@ -79,37 +78,37 @@ class TrainedWeights:
 
     @classmethod
     def find(cls, folder: Path, masters: bool = False) -> "TrainedWeights | None":
-        """The newest weights of a run's folder, or those of a checkpoint's. None for any other folder.
+        """Finds the newest weights in a run's folder, or those in a checkpoint's. Returns None for any other folder.
 
         With `masters`, a checkpoint is preferred to the `model/` of the same step, which is rounded.
         """
         folder = folder.absolute()
-        if (folder / STATE).exists() and not (folder / MARKER).exists():
+        if not (folder / MARKER).exists():
+            if not (folder / STATE).exists():
+                return None
             checkpoint = Checkpoint.read(folder)
             if checkpoint is None or not checkpoint.is_intact(Ranks()):
                 raise InputError(f"The checkpoint {folder} is damaged. Name an earlier one.")
-            return cls._of(checkpoint)
-        if not (folder / MARKER).exists():
-            return None
-        run, shelf = RunFolder(folder), CheckpointStore(folder / "checkpoints", 0, Ranks())
-        step = (run.model_step() or _unrecorded_step(run, shelf)) if run.has_model() else 0
-        if checkpoint := shelf.newest(after=step - 1 if masters else step, or_none=run.has_model()):
-            return cls._of(checkpoint)
+            return cls._from_checkpoint(checkpoint)
+        run, store = RunFolder(folder), CheckpointStore(folder / "checkpoints", 0, Ranks())
+        step = (run.model_step() or _unrecorded_step(run, store)) if run.has_model() else 0
+        if checkpoint := store.newest(after=step - 1 if masters else step, or_none=run.has_model()):
+            return cls._from_checkpoint(checkpoint)
         if not run.has_model():
             raise InputError(f"The run in {folder} has saved neither a model nor a checkpoint yet.")
         return cls(folder, step, _dtype(run.identity()))
 
     @classmethod
-    def _of(cls, checkpoint: Checkpoint) -> "TrainedWeights":
+    def _from_checkpoint(cls, checkpoint: Checkpoint) -> "TrainedWeights":
         return cls(checkpoint.folder.parent.parent, checkpoint.step, _dtype(checkpoint.state["identity"]), checkpoint)
 
     def __str__(self) -> str:
-        place = self.checkpoint.folder if self.checkpoint else self.run / "model"
-        return f"the weights of {f'step {self.step}' if self.step else 'an unknown step'}, from {place}"
+        folder = self.checkpoint.folder if self.checkpoint else self.run / "model"
+        return f"the weights of {f'step {self.step}' if self.step else 'an unknown step'}, from {folder}"
 
     @contextmanager
     def as_model(self, remote_code: bool, base: str | None = None) -> Iterator[Path]:
-        """A folder that transformers or peft loads. A checkpoint is written to a temporary one, unrounded."""
+        """Yields a folder that transformers or peft loads. A checkpoint is written to a temporary one, unrounded."""
         if self.checkpoint is None:
             yield self.run / "model"
             return
@@ -120,15 +119,14 @@ class TrainedWeights:
 
     def _unpack(self, checkpoint: Checkpoint, folder: Path, remote_code: bool, base: str | None) -> None:
         stored = relocated(checkpoint.state["model"], checkpoint.state["identity"]["settings"]["out"], self.run)
-        notes = self._notes
-        if (model := PathField().resolve(base) or notes.base or stored["model"]).startswith("<"):
+        if (model := PathField().resolve(base) or self._notes.base or stored["model"]).startswith("<"):
             raise InputError(
                 f"This run's model was passed as an object, and {checkpoint.folder} holds only what was trained. "
                 "Make a model of it with `covey export --base`, which names the folder or hub id it started from."
             )
         vision = build(Vision, stored["vision"])
         lora = stored["lora"] and build(Lora, stored["lora"])
-        spec = self._blueprint(checkpoint, model, stored["tokenizer"], lora.start if lora else None, remote_code)
+        spec = self._build_spec(checkpoint, model, stored["tokenizer"], lora.start if lora else None, remote_code)
         weights = Weights(spec, WeightsConfig(torch.device("cpu"), torch.float32, lora, stored["quantize"], vision))
         has_new_rows = weights.trains_embeddings or spec.adapter or (lora and lora.start)
         if spec.base_vocab_size and not has_new_rows:
@@ -145,10 +143,10 @@ class TrainedWeights:
         preprocessor = load_processor(spec, None, vision.processor) if spec.has_vision else spec.tokenizer
         preprocessor.save_pretrained(folder)
 
-    def _blueprint(
+    def _build_spec(
         self, checkpoint: Checkpoint, model: str, tokenizer: str | None, start: str | None, remote_code: bool
     ) -> ModelSpec:
-        """The base, with the tokens, the template and the size of embedding that the run had."""
+        """Describes the base model, with the tokens, chat template and vocabulary size that the run had."""
         notes, is_object = self._notes, str(tokenizer).startswith("<")
         if is_object:  # `model/` has it whole
             tokenizer = str(self.run / "model") if (self.run / "model" / "tokenizer_config.json").is_file() else None
@@ -157,11 +155,8 @@ class TrainedWeights:
         spec = ModelSpec.resolve(model, found, remote_code, chat_template=self.chat_template, start=start)
         shapes = {key.replace("/", "."): entry.size for key, entry in checkpoint.shapes().items()}
         spec = spec.resized(notes.embedded or spec.find_vocab_size(shapes))
-        if (
-            is_object
-            and not (tokenizer or notes.tokens)
-            and len(found) <= (spec.base_vocab_size or 0) < (spec.vocab_size or 0)
-        ):
+        lacks_tokens = len(found) <= (spec.base_vocab_size or 0) < (spec.vocab_size or 0)
+        if is_object and lacks_tokens and not (tokenizer or notes.tokens):
             raise InputError(
                 f"This run's tokenizer was passed as an object, and {checkpoint.folder} lacks the tokens that were "
                 "added to it. Save it in a copy of the base's folder, and name that with --base."
@@ -170,11 +165,10 @@ class TrainedWeights:
 
     @property
     def chat_template(self) -> str | None:
-        """The one that the run trained under, if that is not the one in its model's files."""
-        identity = self._identity
-        if "model" in identity:
+        """The chat template that the run trained under, if that is not the one in its model's files."""
+        if "model" in self._identity:
             return self._notes.chat_template
-        settings = identity.get("settings", {})  # format 1 has only the setting, which may name a file
+        settings = self._identity.get("settings", {})  # format 1 has only the setting, which may name a file
         template = load_chat_template(relocated(settings.get("data.chat_template"), settings.get("out"), self.run))
         return None if template == PREFORMATTED else template
 
@@ -196,11 +190,10 @@ def _dtype(identity: dict[str, Any]) -> torch.dtype:
     return torch.bfloat16 if identity.get("settings", {}).get("dtype") == "bfloat16" else torch.float32
 
 
-def _unrecorded_step(run: RunFolder, shelf: CheckpointStore) -> int:
-    """The step of a `model/` of format 1, which the run may have been extended past. 0 if it cannot be told."""
-    checkpoints = filter(None, map(Checkpoint.read, shelf.folders()))
+def _unrecorded_step(run: RunFolder, store: CheckpointStore) -> int:
+    """Works out the step of a `model/` of format 1, which the run may have been extended past. 0 if unknown."""
     steps = []
-    for checkpoint in checkpoints:
+    for checkpoint in filter(None, map(Checkpoint.read, store.folders())):
         if checkpoint.is_intact(Ranks()) and _has_weights_of(run.path / "model", checkpoint):
             return checkpoint.step
         steps.append(checkpoint.step)
@@ -210,6 +203,7 @@ def _unrecorded_step(run: RunFolder, shelf: CheckpointStore) -> int:
 
 
 def _has_weights_of(model: Path, checkpoint: Checkpoint) -> bool:
+    """Whether a sample of the checkpoint's tensors equals those of the saved model."""
     saved: dict[str, Path] = {}
     for file in model.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:

@@ -17,7 +17,7 @@ from safetensors import SafetensorError
 import covey
 from covey.errors import InputError
 from covey.observe import logs
-from covey.observe.findings.base import Finding
+from covey.observe.findings import Finding
 from covey.observe.observers import Observer
 from covey.records import Group, Metrics
 from covey.redaction import scrubbed

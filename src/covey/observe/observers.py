@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from covey.observe.findings.base import Finding
-from covey.observe.findings.diagnostics import Diagnostics
+from covey.observe.diagnostics import Diagnostics
+from covey.observe.findings import Finding
 from covey.records import Group, Metrics
 
 logger = logging.getLogger(__name__)

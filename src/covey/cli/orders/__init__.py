@@ -29,7 +29,7 @@ _WORDINGS = [
 
 
 def rows() -> tuple[list[Row], list[Row]]:
-    """Training and held-out rows. No order is in both."""
+    """Generates the training and held-out rows. No order is in both."""
     rng = random.Random(0)
     orders = rng.sample(list(product(_NAMES, _ITEMS, range(2, 30))), TRAINING_ROWS + HELD_OUT_ROWS)
     made = []

@@ -15,8 +15,7 @@ import yaml
 from covey.errors import printable
 from covey.observe import logs
 from covey.observe.folder import RunFolder
-from covey.observe.report.curves import build_curves, phase_seconds, rounded
-from covey.observe.report.verdict import compute_verdict, end_means
+from covey.observe.report.curves import build_curves, compute_verdict, end_means, phase_seconds, rounded
 from covey.observe.text import Turn, as_text, turns_of
 from covey.redaction import redacted
 

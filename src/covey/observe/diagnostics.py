@@ -1,11 +1,25 @@
-"""Checks on a window of steps: what the rewards can teach, and where the policy and the time are going."""
+"""Says in plain words why a run is not learning: first from faults in one step, then from a window of steps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from covey.observe.findings.base import Finding, RunHistory
+from covey.errors import short_repr
+from covey.observe.findings import Finding, RunFacts, RunHistory
+from covey.records import EPISODE_KEY, Group, Metrics
 from covey.rewards.replies import last_reply
 
+# Kinds of finding that follow from most replies never leaving their reasoning, and would name the wrong remedy.
+_SYMPTOMS_OF_UNCLOSED = ("cut_off", "all_failed", "never_earned", "untrained/masked")
+_FAULTS = {
+    "timeouts": "passed reward_timeout, and were stopped",
+    "crashes": "crashed their worker",
+    "errors": "raised",
+    "late": "passed reward_timeout, but cannot be stopped in the trainer's process",
+}
+_FAILED = (
+    "A completion that failed never ranks above one that was scored, and counts as unsolved. Later failures are only "
+    "counted; `failures` in the rollouts log has each cause."
+)
 _DROWNING = 10  # times the spread of another reward
 _PENALTIES = ("soft_overlong", "repetition")  # built in, and 0 while all is well
 _TOO_HARD = (
@@ -20,6 +34,100 @@ _SLOWEST = {
     "update": ("The update", "Raise micro_batch_tokens, train an adapter (`lora`), or make fewer passes if several."),
 }
 _SECONDS_THAT_MATTER = 0.5  # of a step
+
+
+class Diagnostics:
+    """Runs the checks, and reports each kind of finding once. A resumed run passes what it has `reported`."""
+
+    def __init__(self, facts: RunFacts, history: Iterable[Metrics] = (), reported: Iterable[str] = ()) -> None:
+        self._run, self._reported = RunHistory(facts), set(reported)
+        for line in history:
+            self._run.add(line)
+
+    def examine(self, line: Metrics, groups: Sequence[Group]) -> list[Finding]:
+        """Adds a step to the run's history, and returns the findings that are new."""
+        self._run.add(line, groups)
+        found = list(_step_faults(line, groups))
+        if groups and self._run.groups is groups:  # the step sampled them
+            found += self._run_checks()
+        if self._run.unclosed > 0.5:
+            found = [finding for finding in found if not finding.kind.startswith(_SYMPTOMS_OF_UNCLOSED)]
+        found = [finding for finding in found if finding.kind not in self._reported]
+        self._reported.update(finding.kind for finding in found)
+        return found
+
+    def _run_checks(self) -> Iterator[Finding]:
+        for check in CHECKS:
+            try:
+                yield from list(check(self._run))
+            except Exception as error:  # a fault in a check must not end the run
+                summary = f"covey's check for {check.__name__} failed; training goes on."
+                yield Finding(f"unexamined/{check.__name__}", summary, short_repr(error))
+
+
+def _step_faults(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+    """Finds what went wrong in the step with these metrics."""
+    yield from _failures(line, groups)
+    if line.get("episodes/greedy_turns"):
+        yield Finding("greedy", "Turns asked for at temperature 0 have no gradient, and are not trained.")
+    if line.get("episodes/errors_after_limit"):
+        yield Finding("late", "An episode raised after its limit.", "rollouts.jsonl has the error, under `extras`.")
+    if line.get("tools/failure_frequency") == 1:
+        yield Finding("tools", "Every tool call failed.", "rollouts.jsonl has the errors, under `messages`.")
+    if line.get("skipped_updates"):
+        yield Finding(f"skipped/{line['step']}", "The loss or its gradient was not finite, so the update was skipped.")
+    elif why := _why_untrained(line):
+        yield Finding(f"untrained/{why[0]}", f"This step taught nothing: {why[1]}", remedy=why[2])
+
+
+def reward_faults(metrics: Metrics) -> dict[str, str]:
+    """Returns a sentence for each metric that counts failed or late rewards or episodes."""
+    return {finding.kind: finding.summary for finding in _failures(metrics, ())}
+
+
+def _failures(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
+    """Finds rewards and episodes that failed or ran late, each with the first cause among `groups`."""
+    for key, count in line.items():
+        metric = key.removeprefix("eval_")
+        name, _, kind = metric.removeprefix("rewards/").rpartition("/")
+        has_cause = any(f"{key.removesuffix(kind)}{other}" in line for other in ("timeouts", "crashes", "errors"))
+        if metric == "episodes/failed":
+            name, summary = EPISODE_KEY, f"{count:g} episode(s) failed."
+        elif metric.startswith("rewards/") and kind in _FAULTS:
+            summary = f"{count:g} call(s) of the reward '{name}' {_FAULTS[kind]}."
+        elif metric.startswith("rewards/") and kind == "failed" and not has_cause:
+            summary = f"The reward '{name}' failed on {count:g} completion(s)."
+        else:
+            continue
+        if kind == "late":
+            yield Finding(key, summary, remedy="Later ones are only counted.")
+        else:
+            yield Finding(key, summary, _first_cause(name, groups if key == metric else ()), _FAILED)
+
+
+def _first_cause(name: str, groups: Sequence[Group]) -> str:
+    for group in groups:
+        for trajectory in group.trajectories:
+            if name in trajectory.failures:
+                return f"The first, on {group.prompt.where}: {trajectory.failures[name].rstrip('.')}."
+    return ""
+
+
+def _why_untrained(line: Metrics) -> tuple[str, str, str] | None:
+    """The kind, cause and remedy if the step trained nothing. Tied groups are left to `no_signal`."""
+    if line.get("ratio_stopped") == 1:
+        return "ratio", "the mean ratio was over objective.ratio_stop in every update.", "Lower optimizer.lr."
+    if "completions/failed" in line and "reward" not in line:
+        return None  # the failures are reported already
+    if line.get("episodes/sequences") == 0:
+        return "idle", "no episode sampled from the policy.", "Does the agent use policy.chat or policy.base_url?"
+    if line.get("tokens/trained") != 0:
+        return None
+    if "reward" not in line and "frac_reward_zero_std" in line:
+        return "missing", "every reward was missing.", "Does the reward lack a `return`?"
+    if line.get("frac_reward_zero_std", 0) < 1 and line.get("completions/clipped_ratio"):
+        return "masked", "the completions that mattered were truncated and are masked.", "Raise sampling.max_tokens."
+    return None
 
 
 def no_signal(run: RunHistory) -> Iterator[Finding]:
