@@ -56,7 +56,7 @@ def test_the_longest_batch_is_allowed_for_at_the_start(covey, tmp_path):
 
     def check(gigabytes, tokens, *flags):
         sizes = ("--model", wide, "--dtype", "float32", "--max-memory", gigabytes, "--sampling.max_tokens", tokens)
-        return covey("check", "run.yaml", *sizes, "--sampling.stop", "a", "e", "o", *flags)
+        return covey("check", "run.yaml", *sizes, "--reward-workers", 0, "--sampling.stop", "a", "e", "o", *flags)
 
     def tokens(*given):
         return int(re.search(r"micro-batches of ([\d,]+) tokens", check(*given)[1])[1].replace(",", ""))

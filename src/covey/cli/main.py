@@ -198,12 +198,11 @@ def _with_trained_weights(
     if "model" in overrides:
         yield run / "run.yaml", replaced | overrides
         return
-    console = Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
     if (trained := TrainedWeights.find(file)) is None:
         raise InputError(f"{file} is neither a run's folder nor a checkpoint's. Did you mean {run}?")
     if trained.checkpoint and not unpacks:
         raise InputError(f"vLLM cannot load {trained}. Run `covey export {file} --out DIR`, and serve that.")
-    console.say(f"Using {trained}.")
+    Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0").say(f"Using {trained}.")
     with exit_on_signals(), trained.as_model(remote_code=overrides.get("trust_remote_code") is True) as model:
         yield run / "run.yaml", replaced | {"model": model} | overrides
 

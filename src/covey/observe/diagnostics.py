@@ -16,7 +16,7 @@ _FAULTS = {
     "errors": "raised",
     "late": "passed reward_timeout, but cannot be stopped in the trainer's process",
 }
-_FAILED = (
+_ABOUT_FAILURES = (
     "A completion that failed never ranks above one that was scored, and counts as unsolved. Later failures are only "
     "counted; `failures` in the rollouts log has each cause."
 )
@@ -27,13 +27,13 @@ _TOO_HARD = (
 )
 _RETURN_ZERO = "If a bad answer should count against the model, return 0 for it and not None."
 _CLIPPED = "completions/clipped_ratio"
-_MAX_KL = 0.5  # nats of KL a token
+_MAX_KL = 0.5  # nats a token
 _SLOWEST = {
     "sample": ("Sampling", "Lower sampling.max_tokens, raise engine.width, or sample on a server with `lag: 1`."),
     "reward": ("Scoring", "Raise reward_workers, make the reward async, or set `lag: 1` to score while training."),
     "update": ("The update", "Raise micro_batch_tokens, train an adapter (`lora`), or make fewer passes if several."),
 }
-_SECONDS_THAT_MATTER = 0.5  # of a step
+_SLOW_STEP = 0.5  # seconds, below which a step's phases do not matter
 
 
 class Diagnostics:
@@ -102,14 +102,13 @@ def _failures(line: Metrics, groups: Sequence[Group]) -> Iterator[Finding]:
         if kind == "late":
             yield Finding(key, summary, remedy="Later ones are only counted.")
         else:
-            yield Finding(key, summary, _first_cause(name, groups if key == metric else ()), _FAILED)
+            yield Finding(key, summary, _first_cause(name, groups if key == metric else ()), _ABOUT_FAILURES)
 
 
 def _first_cause(name: str, groups: Sequence[Group]) -> str:
     for group in groups:
-        for trajectory in group.trajectories:
-            if name in trajectory.failures:
-                return f"The first, on {group.prompt.where}: {trajectory.failures[name].rstrip('.')}."
+        if causes := [trajectory.failures[name] for trajectory in group.trajectories if name in trajectory.failures]:
+            return f"The first, on {group.prompt.where}: {causes[0].rstrip('.')}."
     return ""
 
 
@@ -322,9 +321,8 @@ def disagreement(run: RunHistory) -> Iterator[Finding]:
 def slow_phase(run: RunHistory) -> Iterator[Finding]:
     """Finds a phase that takes nearly all of each step, among steps that sampled and had tokens to train on."""
     lines = run.steps[-run.window :]
-    if not run.is_full or not all(
-        each["time/step"] >= _SECONDS_THAT_MATTER and each["tokens/trained"] and "time/sample" in each for each in lines
-    ):
+    counted = (each["time/step"] >= _SLOW_STEP and each["tokens/trained"] and "time/sample" in each for each in lines)
+    if not (run.is_full and all(counted)):
         return
     for phase, (title, remedy) in _SLOWEST.items():
         if min(line.get(f"time/{phase}", 0) / line["time/step"] for line in lines) >= 0.9:

@@ -29,8 +29,8 @@ from covey.rewards.replies import last_reply, split_messages
 logger = logging.getLogger(__name__)
 
 Table = list[dict[str, Any]]  # a row per completion
-
 _MAX_FAILURES = 3  # in a row, after which a tracker is given up
+_GIVEN_UP = "The run goes on without it."
 
 
 class Writer(Protocol):
@@ -93,7 +93,7 @@ class TrackerObserver(Observer):
         self._failures = 0
 
     def on_start(self, steps: int, done: int, settings: Mapping[str, Any]) -> None:
-        with self._warn_on_error("could not start", "The run goes on without it."):
+        with self._warn_on_error("could not start", _GIVEN_UP):
             if caution := self._tracker.caution():
                 logger.warning(caution)
             self._writer = self._tracker.open(self._out, done, redacted(settings))
@@ -105,14 +105,10 @@ class TrackerObserver(Observer):
         tracker, eval_groups, self._eval_groups = self._tracker, self._eval_groups, ()
         if self._writer is None or self._failures == _MAX_FAILURES:
             return
-        shown = {
-            "completions": groups if step % tracker.completions_every == 0 else (),
-            "eval_completions": eval_groups,
-        }
-        self._failures += 1
-        consequence = (
-            "The run goes on without it." if self._failures == _MAX_FAILURES else "metrics.jsonl has the step."
-        )
+        is_due = step % tracker.completions_every == 0
+        shown = {"completions": groups if is_due else (), "eval_completions": eval_groups}
+        self._failures += 1  # until the write has succeeded
+        consequence = _GIVEN_UP if self._failures == _MAX_FAILURES else "metrics.jsonl has the step."
         with self._warn_on_error(f"failed at step {step}", consequence):
             tables = {name: tracker.table(step, each) for name, each in shown.items() if each and tracker.completions}
             self._writer.write(step, metrics, tables)
