@@ -19,9 +19,8 @@ from covey.model.allocator import keep_freed_memory
 from covey.model.hardware import synchronize
 from covey.objectives.control import Resample
 from covey.observe.console import Console
-from covey.observe.findings.base import RunFacts
-from covey.observe.findings.diagnostics import Diagnostics
-from covey.observe.findings.faults import reward_faults
+from covey.observe.diagnostics import Diagnostics, reward_faults
+from covey.observe.findings import RunFacts
 from covey.observe.metrics import UNCLOSED, group_metrics
 from covey.observe.text import duration, labelled, one_line, turns_of
 from covey.parallel.ranks import init_distributed

@@ -12,7 +12,7 @@ from covey.config.plan import Plan
 from covey.config.settings import Run
 from covey.model.hardware import synchronize
 from covey.observe.console import Console
-from covey.observe.findings.faults import reward_faults
+from covey.observe.diagnostics import reward_faults
 from covey.observe.observers import Observers
 from covey.parallel.ranks import init_distributed
 from covey.records import Metrics

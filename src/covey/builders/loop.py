@@ -19,11 +19,11 @@ from covey.errors import InputError
 from covey.model.hardware import synchronize
 from covey.objectives.advantages import Gdpo
 from covey.observe.callbacks import Callback
-from covey.observe.findings.base import RunFacts
-from covey.observe.findings.diagnostics import Diagnostics
+from covey.observe.diagnostics import Diagnostics
+from covey.observe.findings import RunFacts
 from covey.observe.logs import rollout_lines
 from covey.observe.observers import Observer, Observers
-from covey.observe.report import Reporter
+from covey.observe.report.reporter import Reporter
 from covey.observe.tracking import TrackerObserver
 from covey.records import Metrics
 from covey.redaction import redacted

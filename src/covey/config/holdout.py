@@ -28,13 +28,9 @@ class DataOrigin:
     checksum: int | None  # of the rows that it evaluated on
 
     @classmethod
-    def for_run(cls, run: Run, folder: Path | None) -> "DataOrigin | None":
-        """Finds the origin of the model that `run` evaluates. `folder` holds the run file."""
-        return cls.find(Path(run.model) if isinstance(run.model, str) else None, folder)
-
-    @classmethod
-    def find(cls, path: Path | None, folder: Path | None) -> "DataOrigin | None":
-        """Reads it from `folder` if that is a run's, or else from the run or export with the model at `path`."""
+    def find(cls, model: object, folder: Path | None) -> "DataOrigin | None":
+        """Reads it from `folder` if that is a run's, or else from the run or export that holds `model`."""
+        path = Path(model) if isinstance(model, str | Path) else None
         for marker in (read_marker(each) for each in (folder, path and path.parent) if each):
             if identity := marker.get("identity"):
                 settings = identity["settings"]

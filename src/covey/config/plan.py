@@ -73,7 +73,7 @@ class Plan:
         episode_fn, shaped = _build_episode_fn(run)
         _check_reward_names(run, [*(each.name for each in scorers), *(episode_fn.reward_weights if episode_fn else ())])
 
-        origin = None if training else DataOrigin.for_run(run, settings_folder)
+        origin = None if training else DataOrigin.find(run.model, settings_folder)
         rows, eval_rows = split_rows(shaped) if training else (None, evaluated_rows(shaped, origin))
         sources = list(filter(None, (rows, eval_rows)))
         if run.parallel == "fsdp" and any(source.has_images for source in sources):

@@ -168,7 +168,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
         "data": _checksum(plan.prompts),
         "eval_data": plan.eval_prompts.checksum() if plan.eval_prompts else None,
         "demonstrations": shown.checksum() if (shown := plan.distillation.demonstrations) else None,
-        "model": ModelNotes.from_run(plan.run, plan.spec).to_dict(),
+        "model": vars(ModelNotes.from_run(plan.run, plan.spec)),
         "files": {file.name: zlib.crc32(file.read_bytes()) for file in map(_users_file, code) if file},
     }
 

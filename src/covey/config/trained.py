@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +55,6 @@ class ModelNotes:
             tokens=[{flag: getattr(token, flag) for flag in _TOKEN_FLAGS} for _, token in added],
             roles={role: token for role, token in roles.items() if isinstance(token, str)},
         )
-
-    def to_dict(self) -> dict[str, Any]:
-        """Returns the fields as plain data."""
-        return asdict(self)
 
     def restore_tokens(self, tokenizer: Any) -> None:
         """Adds to the base's tokenizer what the run's had."""

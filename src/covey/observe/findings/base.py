@@ -1,3 +1,0 @@
-from covey.observe.findings import RunFacts
-
-__all__ = ["RunFacts"]

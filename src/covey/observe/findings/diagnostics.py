@@ -1,3 +1,0 @@
-from covey.observe.diagnostics import Diagnostics
-
-__all__ = ["Diagnostics"]
