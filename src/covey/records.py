@@ -1,24 +1,21 @@
-"""The plain data that passes between the parts."""
+"""The plain data that passes between packages: prompts, transcripts, trajectories, groups and their rewards."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from covey.errors import InputError, short_repr
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Row = dict[str, Any]
 Message = dict[str, Any]
 Metrics = dict[str, float]
 Finish = Literal["stop", "length", "turns", "tokens", "time"]
-EPISODE_LIMITS = ("turns", "tokens", "time")  # of an episode
+EPISODE_LIMITS = ("turns", "tokens", "time")
 # After an error in a reward or an episode: end the run, record a failure, or record one unless it has never worked.
 OnError = Literal["stop", "missing", "auto"]
 EPISODE_KEY = "(episode)"  # stands where a reward's name would, when the episode itself failed
@@ -39,7 +36,7 @@ class RawImagePrompt:
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """What a model reads of a prompt besides its ids. Pixels are large, so they are made only when needed."""
+    """A prompt's images, as model inputs. Pixels are large, so they are computed only when needed."""
 
     inputs: Callable[[], dict[str, Any]]
     length: int  # of the prompt, in tokens
@@ -59,12 +56,12 @@ class Prompt:
 
     @property
     def messages(self) -> list[Message]:
-        """A text prompt is a user's message."""
-        opening = self.row["prompt"]
-        return [{"role": "user", "content": opening}] if isinstance(opening, str) else opening
+        """The prompt as a conversation. A text prompt becomes one message of the user's."""
+        prompt = self.row["prompt"]
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
     def media_for(self, tokens: tuple[int, ...]) -> Media | None:
-        """An episode may also hold conversations that lack the prompt's images."""
+        """Returns the prompt's images if `tokens` start with the prompt. An episode's other conversations may not."""
         return self.media if self.media and tokens[: len(self.tokens)] == self.tokens else None
 
 
@@ -82,17 +79,18 @@ class Transcript:
     def from_completion(
         cls, prompt: Sequence[int], sampled: Sequence[int], logprobs: Sequence[float], media: Media | None = None
     ) -> Transcript:
+        """Builds the transcript of a prompt and one completion."""
         mask = (False,) * len(prompt) + (True,) * len(sampled)
         return cls((*prompt, *sampled), mask, (0.0,) * len(prompt) + tuple(logprobs), media)
 
     @cached_property
     def inputs(self) -> tuple[int, ...]:
-        """The last token predicts nothing, so the model never reads it."""
+        """The ids that the model runs over: all but the last, which predicts nothing."""
         return self.tokens[:-1]
 
     @cached_property
     def prompt(self) -> tuple[int, ...]:
-        """All before the first sampled token."""
+        """The ids before the first sampled token."""
         return self.inputs[: self.mask.index(True)] if any(self.mask) else self.inputs
 
     @property
@@ -117,7 +115,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class RewardResult:
-    """What one reward made of one completion. With neither a value nor a failure, the reward does not apply."""
+    """One reward's result for one completion. With neither a value nor a failure, the reward does not apply."""
 
     value: float | None = None
     failure: str | None = None  # why there is no value
@@ -126,25 +124,26 @@ class RewardResult:
 
 
 class FailedZero(float):
-    """A failure for code that expects a number: scripts call TRL's and ms-swift's rewards, and compute with a 0."""
+    """A 0 that records a reward's failure, for scripts that call TRL's or ms-swift's rewards and expect a number."""
 
     failure: str
 
     @classmethod
     def because(cls, failure: str) -> FailedZero:
+        """Builds a zero with that reason for the failure."""
         zero = cls()
         zero.failure = failure
         return zero
 
     @classmethod
     def or_else(cls, score: float, derived: float) -> float:
-        """A value derived from a score, unless that score is a failure, which is passed on."""
+        """Returns `derived`, a value computed from `score`, unless `score` is a failure, which is passed on."""
         return score if isinstance(score, cls) else derived
 
 
 @dataclass
 class Trajectory:
-    """One attempt at a prompt."""
+    """One completion or episode of a prompt, with its tokens, messages and rewards. Its fields are stored by name."""
 
     transcripts: list[Transcript]
     messages: list[Message]
@@ -168,11 +167,12 @@ class Trajectory:
 
     @classmethod
     def from_transcript(cls, transcript: Transcript) -> Trajectory:
-        """Just enough to be scored."""
+        """Builds a trajectory with only a transcript, which is enough to compute log-probs."""
         return cls([transcript], [], "", "length")
 
     @property
     def tokens(self) -> list[int]:
+        """The sampled ids, of all turns."""
         return [transcript.tokens[at] for transcript in self.transcripts for at in transcript.sampled]
 
     @property
@@ -185,136 +185,65 @@ class Trajectory:
         return self.finish in ("length", "tokens")
 
     def failed_on(self, reward: str) -> bool:
-        """Whether that reward failed. When an episode fails, so do all of its rewards."""
+        """Returns whether that reward failed. When an episode fails, so do all of its rewards."""
         return reward in self.failures or EPISODE_KEY in self.failures
 
-    def has_failed(self, weights: Mapping[str, float]) -> bool:
-        """Whether a reward that has weight failed."""
-        return any(self.failed_on(name) for name, weight in weights.items() if weight)
+    def has_failed(self, reward_weights: Mapping[str, float]) -> bool:
+        """Returns whether any reward with a nonzero weight failed."""
+        return any(self.failed_on(name) for name, weight in reward_weights.items() if weight)
 
 
 @dataclass
 class Group:
-    """The attempts at one prompt, which are compared with each other."""
+    """The trajectories of one prompt, whose rewards are compared with each other."""
 
     prompt: Prompt
     trajectories: list[Trajectory]
 
-    def total_rewards(self, weights: Mapping[str, float]) -> list[float]:
-        """The weighted sum of rewards of each trajectory that has any."""
-        return [math.fsum(terms) for terms in self._terms(weights)]
+    def total_rewards(self, reward_weights: Mapping[str, float]) -> list[float]:
+        """Returns the weighted sum of rewards of each trajectory that has any."""
+        return [math.fsum(terms) for terms in self._terms(reward_weights)]
 
-    def has_signal(self, weights: Mapping[str, float]) -> bool:
-        """Whether the totals differ by more than rounding."""
-        totals, sizes = self.total_rewards(weights), [sum(map(abs, terms)) for terms in self._terms(weights)]
-        return bool(totals) and max(totals) - min(totals) > ROUNDING_TOLERANCE * max(sizes)
+    def has_signal(self, reward_weights: Mapping[str, float]) -> bool:
+        """Returns whether the total rewards differ by more than rounding."""
+        terms = self._terms(reward_weights)
+        totals, magnitudes = list(map(math.fsum, terms)), [sum(map(abs, each)) for each in terms]
+        return bool(totals) and max(totals) - min(totals) > ROUNDING_TOLERANCE * max(magnitudes)
 
-    def _terms(self, weights: Mapping[str, float]) -> list[list[float]]:
-        rows = [weighted_rewards(rewards, weights) for rewards in counted_rewards([self], weights)]
-        return [terms for terms in rows if terms]
+    def _terms(self, reward_weights: Mapping[str, float]) -> list[list[float]]:
+        counted = counted_rewards([self], reward_weights)
+        return [terms for rewards in counted if (terms := weighted_rewards(rewards, reward_weights))]
 
 
-def weighted_rewards(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> list[float]:
-    """Each reward that has a value, times its weight."""
-    return [weight * value for name, weight in weights.items() if (value := rewards[name]) is not None]
+def weighted_rewards(rewards: Mapping[str, float | None], reward_weights: Mapping[str, float]) -> list[float]:
+    """Returns each reward that has a value, times its weight."""
+    return [weight * value for name, weight in reward_weights.items() if (value := rewards[name]) is not None]
 
 
 def worst_reward(trajectories: Iterable[Trajectory], name: str, weight: float) -> float:
-    """The worst of 0 and the values that the reward gave. Under a negative weight that is the highest."""
+    """Returns the worst of 0 and the values that the reward gave. Under a negative weight that is the highest."""
     values = [0.0, *(value for each in trajectories if (value := each.rewards[name]) is not None)]
     return max(values) if weight < 0 else min(values)
 
 
-def counted_rewards(groups: Sequence[Group], weights: Mapping[str, float]) -> list[dict[str, float | None]]:
-    """Each trajectory's rewards as training and evaluation count them.
+def counted_rewards(groups: Sequence[Group], reward_weights: Mapping[str, float]) -> list[dict[str, float | None]]:
+    """Returns each trajectory's rewards as training and evaluation count them.
 
     One that failed gets the batch's worst value of every reward that applies to its group, so a failure can neither
     dodge a penalty nor keep what the other rewards gave.
     """
     batch = [each for group in groups for each in group.trajectories]
-    worst = {name: worst_reward(batch, name, weight) for name, weight in weights.items()}
-    rows: list[dict[str, float | None]] = []
+    worst = {name: worst_reward(batch, name, weight) for name, weight in reward_weights.items()}
+    counted: list[dict[str, float | None]] = []
     for members in (group.trajectories for group in groups):
-        applying = {name for name in weights if any(t.rewards[name] is not None or t.failed_on(name) for t in members)}
-        if_failed = {name: worst[name] if name in applying else None for name in weights}
-        rows += [if_failed if each.has_failed(weights) else each.rewards for each in members]
-    return rows
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The sampled tokens of some trajectories, flat, with aligned columns. A row is one trajectory."""
-
-    trajectories: Sequence[Trajectory]
-    # One value per row.
-    lengths: Tensor
-    group: Tensor
-    row_advantage: Tensor
-    # One value per token.
-    position: Tensor
-    advantage: Tensor
-    sampler: Tensor
-    # These are NaN until something needs them.
-    old: Tensor  # the trainer's log-probs under the weights that sampled
-    reference: Tensor
-    entropy: Tensor
-    teacher: Tensor
-    prompts: Sequence[Prompt] = ()  # by group
-    groups: Sequence[Group] = ()  # all of the step's
-
-    @property
-    def row(self) -> Tensor:
-        """The row of each token."""
-        return self.spread(self.lengths.new_ones(len(self.lengths)).cumsum(0) - 1)
-
-    @property
-    def from_data(self) -> Tensor:
-        """For each token, whether it comes from the data."""
-        return self.spread(self.lengths.new_tensor([each.is_given for each in self.trajectories]).bool())
-
-    def row_sum(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self.lengths)).index_add(0, self.row, values)
-
-    def row_mean(self, values: Tensor) -> Tensor:
-        return self.row_sum(values) / self.lengths.clamp(min=1)
-
-    def spread(self, per_row: Tensor) -> Tensor:
-        """Give each token its row's value."""
-        return per_row.repeat_interleave(self.lengths)
-
-    def token_index(self, rows: Sequence[int]) -> Tensor:
-        """Where the tokens of `rows` stand, in that order."""
-        chosen = self.lengths.new_tensor(rows)
-        lengths, ends = self.lengths[chosen], self.lengths.cumsum(0)[chosen]
-        shift = (ends - lengths.cumsum(0)).repeat_interleave(lengths)
-        return shift + shift.new_ones(len(shift)).cumsum(0) - 1
-
-    def select(self, rows: Sequence[int]) -> Batch:
-        chosen = self.lengths.new_tensor(rows)
-        return replace(
-            self._keep_tokens(self.token_index(rows)),
-            trajectories=[self.trajectories[row] for row in rows],
-            **{name: getattr(self, name)[chosen] for name in _PER_ROW},
-        )
-
-    def emptied(self, rows: Tensor) -> Batch:
-        """Without the tokens of the rows marked true. The rows themselves stay."""
-        return replace(self._keep_tokens(self.spread(~rows)), lengths=self.lengths * ~rows)
-
-    def _keep_tokens(self, index: Tensor) -> Batch:
-        columns = [
-            column.name
-            for column in fields(self)
-            if column.name not in ("trajectories", "prompts", "groups", *_PER_ROW)
-        ]
-        return replace(self, **{name: getattr(self, name)[index] for name in columns})
-
-
-_PER_ROW = ("lengths", "group", "row_advantage")
+        applying = {name for name in worst if any(t.rewards[name] is not None or t.failed_on(name) for t in members)}
+        if_failed = {name: value if name in applying else None for name, value in worst.items()}
+        counted += [if_failed if each.has_failed(reward_weights) else each.rewards for each in members]
+    return counted
 
 
 def parse_reward(value: Any) -> float | None:
-    """What the user's code returned, as a number, or None if it does not apply."""
+    """Converts what a user's reward returned to a number, or to None if the reward does not apply."""
     try:
         number = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -9,11 +9,13 @@ from covey import parts
 from covey.model.forward import Forward, ForwardOutput
 from covey.model.head import LMHead, LogprobOutput
 from covey.model.precision import MasterWeights
+from covey.objectives.batch import Column, floats
 from covey.objectives.objective import Objective
 from covey.records import Group, Prompt, Trajectory, Transcript
-from covey.training.distillation import LocalTeacher, Teacher, TeacherPool
+from covey.training.columns import OldPolicyColumn, ReferenceColumn
+from covey.training.distillation import LocalTeacher, Teacher, TeacherPool, TeacherSpec
 from covey.training.learner import Learner
-from covey.training.logprobs import LogprobModel, floats
+from covey.training.logprobs import LogprobModel
 from covey.training.optimizer import SGD, ScheduledOptimizer
 
 
@@ -64,10 +66,9 @@ class WideHead(LMHead):
         return hidden.clone()  # in float64
 
 
-def faculty(path, temperature=1.0):
-    return TeacherPool(
-        [Teacher("a table")], [LocalTeacher(LogprobModel(path, temperature, 1000), getattr(path, "head", None))]
-    )
+def teacher(forward, temperature=1.0):
+    model = LocalTeacher(LogprobModel(forward, temperature, 1000), getattr(forward, "head", None))
+    return TeacherPool([TeacherSpec(Teacher("a table"), "a table", None, None)], [model])
 
 
 class TableReference:
@@ -99,12 +100,15 @@ def groups(rewards, size, mask=None, sampler=None, truncated=None):
     return [Group(prompt, trajectories[start : start + size]) for start in range(0, len(rewards), size)]
 
 
-def learner(objective, policy, weights=(1,), reference=None, rows=1000, max_tokens=1, optimizer=None, **keys):
+def learner(
+    objective, policy, weights=(1,), reference=None, rows=1000, max_tokens=1, optimizer=None, teacher=None, **keys
+):
     """`rows` is the size of a micro-batch."""
     objective = parts.build(Objective, objective)
+    sources = [teacher, ReferenceColumn(TableReference(policy, reference)) if objective.kl else None, OldPolicyColumn()]
     return Learner(
         policy=LogprobModel(policy, 1.0, rows),
-        reference=TableReference(policy, reference) if objective.kl else None,
+        sources=[source for source in sources if source],
         objective=objective,
         optimizer=ScheduledOptimizer(
             SGD(**{"lr": 1, "max_grad_norm": None} | (optimizer or {})), TableMasters(policy), 100
@@ -115,10 +119,18 @@ def learner(objective, policy, weights=(1,), reference=None, rows=1000, max_toke
     )
 
 
+def prepare(learner, groups):
+    """The step's batch as the first update gets it."""
+    batch = learner.compute_advantages(groups)
+    learner.fill_columns(batch, "before_step")
+    return batch
+
+
 def column(table, batch):
-    """The values of an [n, T] table at a batch's tokens."""
+    """The values of a [completions, positions] table at a batch's tokens."""
     rows = torch.tensor([t.transcripts[0].tokens[0] for t in batch.trajectories], dtype=torch.long)
-    return floats(table)[batch.spread(rows), batch.position.long() - 1]
+    values = floats(table)[batch.per_token(rows), batch.position - 1]
+    return Column(values, ~values.isnan())
 
 
 def gradient(policy):

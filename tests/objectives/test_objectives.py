@@ -14,11 +14,11 @@ from covey import InputError, UserCodeError
 from covey.config import settings
 from covey.engines.builtin.sequence import SequenceState
 from covey.objectives.advantages import ADVANTAGES
+from covey.objectives.batch import floats
 from covey.objectives.objective import Objective
 from covey.objectives.recipes import RECIPES
 from covey.objectives.terms import TERMS
 from covey.observe.metrics import group_metrics
-from covey.training.logprobs import floats
 from tests.helpers import stock, table, tiny
 from tests.helpers.sgd_step import PLAIN_SGD
 
@@ -50,19 +50,19 @@ def random_step(objective, seed, rows):
     groups = table.groups(rewards, 4, mask, near(old, 0.2), [row > 5 and rng.random() < 0.3 for row in range(12)])
     policy = table.Table(old, near(old, 1))
     learner = table.learner(objective, policy, (1, 0.5), near(old, 0.3), rows, max_tokens=7)
-    batch = learner.compute_advantages(groups)
+    batch = table.prepare(learner, groups)
     policy.logprobs = floats(near(old, 0.3)).requires_grad_()
-    metrics, _ = learner.accumulate(replace(batch, old=table.column(old, batch)))
+    metrics = learner.compute_gradient(replace(batch, old=table.column(old, batch)))
     del metrics["tokens/trained"]
     return table.gradient(policy), metrics
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 @given(seed=st.integers(0, 999), rows=st.integers(1, 11))
-def test_neither_the_cut_nor_skipping_rows_changes_the_gradient(name, seed, rows):
+def test_neither_micro_batches_nor_skipping_completions_changes_the_gradient(name, seed, rows):
     gradient, metrics = random_step(OBJECTIVES[name], seed, rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Objective, "rows_with_gradient", lambda self, batch: batch.lengths > 0)
+        patch.setattr(Objective, "has_gradient", lambda self, batch: batch.lengths > 0)
         whole_gradient, whole_metrics = random_step(OBJECTIVES[name], seed, 1000)
     torch.testing.assert_close(gradient, whole_gradient, rtol=1e-9, atol=1e-12)
     assert metrics.keys() == whole_metrics.keys()
@@ -71,7 +71,7 @@ def test_neither_the_cut_nor_skipping_rows_changes_the_gradient(name, seed, rows
 
 
 @pytest.mark.parametrize("recipe", REWARDED)
-def test_on_a_model_the_cut_changes_no_recipes_step(train, llama, recipe):
+def test_micro_batches_change_no_recipes_step_on_a_model(train, llama, recipe):
     start = stock.flat(stock.load(llama).parameters())
     keys = {"recipe": recipe, "updates_per_step": 2, "optimizer": PLAIN_SGD | {"lr": 0.1}}
     one, whole = (stock.flat(train(**keys, micro_batch_tokens=n).model.parameters()) - start for n in (1, 9999))
@@ -137,7 +137,7 @@ def test_a_missing_reward_is_neither_zero_nor_contagious(advantage):
 
 
 @pytest.mark.parametrize("missing", [None, math.nan])
-def test_nan_is_missing_too(train, missing):
+def test_a_reward_of_none_or_nan_is_missing(train, missing):
     scores = iter([-1, -0.5, missing, -1.5])
     result = train(rewards=[lambda: next(scores)], prompts_per_step=1, recipe="dr_grpo")
     assert [line["advantage"] for line in tiny.lines(result.out / "rollouts.jsonl")] == [0, 0.5, 0, -0.5]
@@ -159,8 +159,8 @@ def test_a_huge_gap_stays_finite_and_a_masked_one_changes_nothing(term, column, 
         policy = table.Table(logprobs)
         objective = {"term": term, "kl": 0.1, "advantage": {"scale": "none"}}
         learner = table.learner(objective, policy, reference=shifted if column == "reference" else logprobs)
-        batch = learner.compute_advantages(table.groups([[0], [1]], 2, [[1, 0, 1]] * 2))
-        metrics, _ = learner.accumulate(
+        batch = table.prepare(learner, table.groups([[0], [1]], 2, [[1, 0, 1]] * 2))
+        metrics = learner.compute_gradient(
             replace(batch, old=table.column(shifted if column == "old" else logprobs, batch))
         )
         return metrics["loss"], table.gradient(policy).float()
@@ -177,7 +177,7 @@ def test_the_correction_keeps_long_answers(mode):
     policy = table.Table([[-1.002] * 2000] * 2)
     learner = table.learner({"correction": mode, "advantage": "raw"}, policy)
     groups = table.groups([[1], [1]], 2, [[1] * 20 + [0] * 1980, [1] * 2000], [[-1.0] * 2000] * 2)
-    metrics, _ = learner.accumulate(learner.compute_advantages(groups))
+    metrics = learner.compute_gradient(table.prepare(learner, groups))
     assert (-2020 * table.gradient(policy)[:, 0]).tolist() == pytest.approx([math.exp(-0.002)] * 2)
     assert metrics["rollout_correction/is_weight_mean"] == pytest.approx(math.exp(-0.002))
 
@@ -196,7 +196,7 @@ def test_the_correction_keeps_long_answers(mode):
         ({"log_mismatch": True}, {}, [4, 5]),
     ],
 )
-def test_the_policy_is_scored_without_a_gradient_only_when_a_part_needs_it(objective, keys, scored):
+def test_the_policy_is_run_without_a_gradient_only_when_a_part_needs_it(objective, keys, scored):
     logprobs = [[-1.0]] * 6
     policy = table.Table(logprobs, logprobs)
     groups = table.groups([[0], [1], [0], [1], [1], [1]], 2, sampler=logprobs)
@@ -344,7 +344,7 @@ def test_a_part_that_cannot_act_is_reported(train, capsys, keys, warning):
     assert warning in shown if warning else "warning" not in shown
 
 
-def test_a_reference_that_syncs_within_a_step_is_measured_again(train):
+def test_a_reference_that_syncs_within_a_step_is_computed_again(train):
     objective = {"kl": 0.1, "reference_sync": {"every": 1, "alpha": 1.0}}
     assert train(objective=objective, passes=3, optimizer={"lr": 1e-2}).metrics[0]["kl"] < 1e-10
 
@@ -371,7 +371,7 @@ def test_the_sampler_is_still_checked_when_its_log_probs_are_the_old_ones(train,
         ("Term", {}, "Mine must define the method `loss`"),
         ("Term", {"loss": lambda _, t: t.logprobs.mean()}, "Mine.loss must return a tensor of one value per token"),
         ("Term", {"loss": lambda _, t: t.advantage}, "Mine.loss has no gradient"),
-        ("Advantage", {"of": lambda _, r: r.total[:2]}, r"one value per row \(12\), not the shape \[2\]"),
+        ("Advantage", {"of": lambda _, r: r.total[:2]}, r"one value per completion \(12\), not the shape \[2\]"),
     ],
 )
 def test_a_mistake_in_a_users_part_is_named(train, base, methods, message):

@@ -11,12 +11,15 @@ import torch
 
 from covey import parts
 from covey.model.references import ReferenceSnapshot
-from covey.objectives.control import ReferenceSync, Resample, SFTMixing
+from covey.objectives.batch import floats
+from covey.objectives.control import ReferenceSync, Resample
+from covey.objectives.objective import Objective
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import settings as reward
 from covey.rewards.context import RewardContext
 from covey.rewards.manager import RewardBatch, RewardManager
-from covey.training.logprobs import floats
+from covey.training.columns import ReferenceColumn
+from covey.training.demonstrations import Demonstrations
 from tests.helpers import ROOT, peers, table
 
 FOLDER = Path(os.environ.get("COVEY_VECTORS") or ROOT / "tests/vectors")
@@ -41,9 +44,9 @@ def prepared(case, policy, optimizer=None):
         options.get("reward_weights") or [1] * len(rewards[0]),
         inputs.get("ref_logps"),
         max_tokens=options.get("max_completion_length", 1),
-        teachers=table.faculty(table.Table(inputs["teacher_logps"])) if "teacher_logps" in inputs else None,
+        teacher=table.teacher(table.Table(inputs["teacher_logps"])) if "teacher_logps" in inputs else None,
     )
-    batch = learner.compute_advantages(groups)
+    batch = table.prepare(learner, groups)
     moved = table.learner(peers.objective(case), policy, reference=inputs.get("ref_logps"), optimizer=optimizer)
     learner.policy, learner.optimizer = moved.policy, moved.optimizer
     return learner, batch, [trajectory.advantage for group in groups for trajectory in group.trajectories]
@@ -61,23 +64,23 @@ def objective(case):
     rows = [row + [0] * (width - len(row)) for row in inputs["logps"] + shown]
     policy = table.Table(rows, inputs.get("entropies"), [*layout, range(own, len(rows))])
     power = case["options"].get("num_trajectories_learning_rate_multiplier_power") or 0
-    learner, batch, row_advantages = prepared(case, policy, {"rows_power": power})
+    learner, batch, completion_advantages = prepared(case, policy, {"rows_power": power})
     if "old_logps" in inputs:
         batch = replace(batch, old=table.column(inputs["old_logps"], batch))
     if shown:
         demonstrations = table.groups([[None]] * len(rows), 1, inputs["mask"] + inputs["sft_mask"])[own:]
         learner.sft_loader = SimpleNamespace(
-            mixing=SFTMixing(**peers.mixing(case["options"])), take=lambda _: demonstrations
+            settings=Demonstrations(data=None, **peers.mixing(case["options"])), take=lambda _: demonstrations
         )
         learner.optimizer.updates_done = inputs["global_step"]
     listed = {row for part in layout for row in part}
     rows = [at for at, trajectory in enumerate(batch.trajectories) if trajectory.transcripts[0].tokens[0] in listed]
-    metrics, _ = learner.accumulate(batch.select(rows))
+    metrics = learner.compute_gradient(batch.select(rows))
     return {
         "loss": metrics["loss"],
         "grad": table.gradient(policy)[:own, : len(inputs["logps"][0])].tolist(),
         "sft_grad": table.gradient(policy)[own:, : len(shown[0]) if shown else 0].tolist(),
-        "advantages": row_advantages,
+        "advantages": completion_advantages,
         "token_advantages": token_advantages(learner, batch, inputs)
         if "token_advantages" in case["expected"]
         else None,
@@ -87,21 +90,24 @@ def objective(case):
 
 
 def token_advantages(learner, batch, inputs):
-    current, placed = table.column(inputs["logps"], batch), torch.zeros_like(floats(inputs["mask"]))
-    tokens = learner.objective._tokens(current, batch, learner.objective.normalizers(batch, current, 1))
-    placed[batch.row, batch.position - 1] = tokens.advantage
+    batch, placed = (
+        replace(batch, current=table.column(inputs["logps"], batch)),
+        torch.zeros_like(floats(inputs["mask"])),
+    )
+    tokens = learner.objective._tokens(batch.current.values, batch, learner.objective.normalizers(batch, 1))
+    placed[batch.completion, batch.position - 1] = tokens.advantage
     return placed.tolist()
 
 
 def distill(case):
     options, inputs = case["options"], case["inputs"]
-    student, heat = table.Logits.of(inputs["student_logits"]), options["temperature"]
+    student, temperature = table.Logits.of(inputs["student_logits"]), options["temperature"]
     term = {"use": "gkd", "beta": options["beta"], "top_k": options.get("gkd_logits_topk")}
-    faculty = table.faculty(table.Logits.of(inputs["teacher_logits"]), heat)
-    learner = table.learner({"term": term}, student, weights=(), rows=1, teachers=faculty)
-    learner.policy.temperature = heat
-    metrics, _ = learner.accumulate(
-        learner.compute_advantages(table.groups([[]] * len(inputs["mask"]), 1, inputs["mask"]))
+    teacher = table.teacher(table.Logits.of(inputs["teacher_logits"]), temperature)
+    learner = table.learner({"term": term}, student, weights=(), rows=1, teacher=teacher)
+    learner.policy.temperature = temperature
+    metrics = learner.compute_gradient(
+        table.prepare(learner, table.groups([[]] * len(inputs["mask"]), 1, inputs["mask"]))
     )
     return {"loss": metrics["loss"], "grad": table.gradient(student).tolist()}
 
@@ -120,12 +126,12 @@ def dynamic_sample(case):
 
 def schedule(case):
     if keys := peers.mixing(case["options"]):
-        return {"values": list(map(SFTMixing(**keys).weight_at, case["inputs"]["steps"]))}
-    stepper = table.learner({}, table.Table([[0]]), optimizer={"follow_reward_std": True}).optimizer
+        return {"values": list(map(Demonstrations(data=None, **keys).weight_at, case["inputs"]["steps"]))}
+    optimizer = table.learner({}, table.Table([[0]]), optimizer={"follow_reward_std": True}).optimizer
     by_step, values = dict(zip(case["inputs"]["steps"], case["inputs"]["group_rewards"], strict=True)), []
     for step in range(max(by_step) + 1):
-        stepper.begin_step(by_step.get(step, []))
-        values += [stepper.learning_rate(1)] if step in by_step else []
+        optimizer.begin_step(by_step.get(step, []))
+        values += [optimizer.learning_rate(1)] if step in by_step else []
     return {"values": values}
 
 
@@ -135,7 +141,7 @@ def ref_sync(case):
     reference = ReferenceSnapshot([weights])
     for updates, policy in enumerate(floats(case["inputs"]["policy"]), 1):
         weights.copy_(policy)
-        sync.apply(updates, reference.blend)
+        ReferenceColumn(reference).after_update(Objective(kl=1, reference_sync=sync), updates)
         with reference.in_use():
             values.append(weights.tolist())
     return {"values": values}

@@ -39,7 +39,7 @@ def test_the_step_mixes_both_losses(train, llama, token_weights, keys):
 @pytest.mark.parametrize("lora", [None, 2])
 def test_a_constant_weight_of_one_is_fine_tuning_and_samples_nothing(train, llama, monkeypatch, lora):
     start = train(lora=lora, optimizer=PLAIN_SGD).out / "model"
-    monkeypatch.setattr(BuiltinEngine, "serve", None)
+    monkeypatch.setattr(BuiltinEngine, "generate", None)
     keys = {"data": None, "rewards": [], "steps": None, "prompts_per_step": 6, "optimizer": PLAIN_SGD}
     result = train(model=start, demonstrations={"data": SHOWN["data"], "weight": 1}, **keys)
     assert len(result.metrics) == 1
@@ -146,6 +146,6 @@ def test_weights_do_not_move_while_neither_part_has_a_gradient(train, llama):
         ({"demonstrations": SHOWN, "rewards": []}, r"demonstrations\.weight: 1"),
     ],
 )
-def test_bad_settings(train, no_weights, keys, words):
+def test_bad_demonstration_settings_are_refused(train, no_weights, keys, words):
     with pytest.raises(InputError, match=words):
         train(**keys)

@@ -27,14 +27,14 @@ def gkd(**term):
 
 
 @pytest.fixture(scope="module")
-def wise(tmp_path_factory):
+def teacher_folder(tmp_path_factory):
     """Of another architecture and width, with a cap on its logits."""
-    return tiny.save(tmp_path_factory.mktemp("wise"), "gemma2", seed=1, hidden_size=48)
+    return tiny.save(tmp_path_factory.mktemp("teacher_folder"), "gemma2", seed=1, hidden_size=48)
 
 
 @pytest.fixture
-def server(wise):
-    yield (running := FakeVllm(wise))
+def server(teacher_folder):
+    yield (running := FakeVllm(teacher_folder))
     running.stop()
 
 
@@ -44,17 +44,17 @@ def train(train):
 
 
 @pytest.mark.parametrize("keys", [{"group_size": 1}, {"micro_batch_tokens": 45}, {"episode": thrice}])
-def test_the_teacher_s_advantage(train, llama, wise, keys):
-    result = train(teacher=wise, sampling={"temperature": 0.7}, **keys)
-    lines, teacher = rollouts(result), by(wise)
+def test_a_teacher_gives_each_token_an_advantage(train, llama, teacher_folder, keys):
+    result = train(teacher=teacher_folder, sampling={"temperature": 0.7}, **keys)
+    lines, teacher = rollouts(result), by(teacher_folder)
     assert_step_is(result, llama, taught.on_policy(lines, teacher, temperature=0.7, rewarded="episode" in keys))
     gaps = taught.gaps(stock.load(llama), lines, teacher, 0.7)
     assert result.metrics[0]["teacher_kl"] == pytest.approx((gaps.exp() - gaps - 1).mean().item(), rel=1e-4)
 
 
-def test_it_is_added_to_that_of_the_rewards(train, llama, wise):
-    result = train(teacher=stock.load(wise), rewards=[tiny.vowels], objective={"teacher_weight": 0.3})
-    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(wise), 0.3, rewarded=True))
+def test_the_teachers_advantage_is_added_to_that_of_the_rewards(train, llama, teacher_folder):
+    result = train(teacher=stock.load(teacher_folder), rewards=[tiny.vowels], objective={"teacher_weight": 0.3})
+    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(teacher_folder), 0.3, rewarded=True))
 
 
 @pytest.mark.parametrize(
@@ -66,21 +66,21 @@ def test_it_is_added_to_that_of_the_rewards(train, llama, wise):
         ({"top_k": 5}, {"episode": thrice}),
     ],
 )
-def test_gkd(train, llama, wise, monkeypatch, term, keys):
-    heights, logits = [], head.LMHead.logits
+def test_a_gkd_step_is_the_stock_step_with_logits_made_in_chunks(train, llama, teacher_folder, monkeypatch, term, keys):
+    chunk_sizes, logits = [], head.LMHead.logits
     monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 8 * len(tiny.VOCABULARY))
-    learn = Learner.update
+    update = Learner.update
 
-    def watched(*given, **keys):
+    def recording_update(*given, **keys):
         monkeypatch.setattr(
-            head.LMHead, "logits", lambda self, hidden: heights.append(len(hidden)) or logits(self, hidden)
+            head.LMHead, "logits", lambda self, hidden: chunk_sizes.append(len(hidden)) or logits(self, hidden)
         )
-        return learn(*given, **keys)
+        return update(*given, **keys)
 
-    monkeypatch.setattr(Learner, "update", watched)
-    result = train(teacher=wise, sampling={"temperature": 0.7}, **gkd(**term), **keys)
-    assert_step_is(result, llama, taught.divergence(rollouts(result), by(wise), temperature=0.7, **term))
-    assert 0 < max(heights) <= 8
+    monkeypatch.setattr(Learner, "update", recording_update)
+    result = train(teacher=teacher_folder, sampling={"temperature": 0.7}, **gkd(**term), **keys)
+    assert_step_is(result, llama, taught.divergence(rollouts(result), by(teacher_folder), temperature=0.7, **term))
+    assert 0 < max(chunk_sizes) <= 8
     assert result.metrics[0]["sampler_gap"] < 1e-5 < result.metrics[0]["teacher_kl"]
 
 
@@ -90,26 +90,28 @@ def test_gkd_from_a_teacher_whose_vocabulary_is_padded_further(train, llama, tmp
     assert_step_is(result, llama, taught.divergence(rollouts(result), by(padded)))
 
 
-def test_gkd_on_the_data_s_responses(train, llama, wise):
+def test_gkd_trains_on_the_datas_responses(train, llama, teacher_folder):
     keys = {"data": ANSWERED, "shuffle": False, "prompts_per_step": 2, "sampling": {"temperature": 2}}
-    result = train(teacher=wise, **gkd(student_share=0, sft_weight=0.4), **keys)
+    result = train(teacher=teacher_folder, **gkd(student_share=0, sft_weight=0.4), **keys)
     texts = [f"<s>s:be brief<end>u:{asked}<end>a:[a it is<end>]" for asked in ("apple", "apple pie with cream")]
-    matching = taught.divergence(rollouts(result), by(wise), temperature=2)
+    matching = taught.divergence(rollouts(result), by(teacher_folder), temperature=2)
     assert_step_is(result, llama, lambda model: matching(model) + 0.4 * taught.cross_entropy(model, texts))
     assert "teacher_kl" not in result.metrics[0]
 
 
 @pytest.mark.parametrize(("share", "lag", "fewest", "most"), [(None, 1, 6, 14), (0.9, 0, 1, 5)])
-def test_the_student_s_share(train, wise, share, lag, fewest, most):
+def test_student_share_sets_how_many_steps_are_sampled(train, teacher_folder, share, lag, fewest, most):
     keys = {"data": ANSWERED, "steps": 20, "prompts_per_step": 1, "group_size": 1, "optimizer": {}, "lag": lag}
-    result = train(teacher=wise, **gkd(student_share=share), **keys, sampling={"max_tokens": 8}, rewards=[tiny.vowels])
+    result = train(
+        teacher=teacher_folder, **gkd(student_share=share), **keys, sampling={"max_tokens": 8}, rewards=[tiny.vowels]
+    )
     given = [line["step"] for line in result.metrics if "completions/from_data" in line]
     assert fewest <= len(given) <= most
     assert [step for step in range(1, 21) if rollouts(result, step)[0]["completion"].endswith(" it is")] == given
 
 
 def hinted(model):
-    def view(line, sequence):
+    def read(line, sequence):
         question, tokenizer = line["prompt"][-1]["content"], tiny.tokenizer()
         start = len(tokenizer.encode(f"s:be brief<end>u:{question}"))
         opening = tokenizer.encode(f"s:be brief<end>u:say {question[0]}")
@@ -118,7 +120,7 @@ def hinted(model):
             "mask": [0] * len(opening) + sequence["mask"][start:],
         }
 
-    return view
+    return read
 
 
 async def adds_to_the_question(row, policy):
@@ -134,7 +136,7 @@ def test_the_policy_teaches_itself_from_a_privileged_prompt(train, llama, episod
     assert_step_is(result, llama, loss(rollouts(result), hinted(stock.load(llama))))
 
 
-def test_an_episode_that_drops_the_question_cannot_be_taught_in_silence(train):
+def test_an_episode_that_drops_the_question_is_refused(train):
     async def play(row, policy):
         await policy.chat("something else")
 
@@ -143,7 +145,7 @@ def test_an_episode_that_drops_the_question_cannot_be_taught_in_silence(train):
 
 
 @pytest.mark.parametrize("top_k", [None, 4])
-def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, wise, server, tmp_path, top_k):
+def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, teacher_folder, server, tmp_path, top_k):
     other = tiny.save(tmp_path / "other", "lfm2", seed=2)
     teachers = [
         {"url": server.url, "when": {"want": ["a", "f"]}},
@@ -151,10 +153,12 @@ def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, wise, 
         {"prompt": "hint"},
     ]
     result = train(teacher=teachers, data=HINTED, prompts_per_step=6, group_size=2, **gkd(top_k=top_k) if top_k else {})
-    views = dict.fromkeys("af", by(wise)) | {"g": by(other)} | dict.fromkeys("kl", hinted(stock.load(llama)))
+    readers = (
+        dict.fromkeys("af", by(teacher_folder)) | {"g": by(other)} | dict.fromkeys("kl", hinted(stock.load(llama)))
+    )
 
     def teacher(line, sequence):
-        return views[line["prompt"][-1]["content"][0]](line, sequence)
+        return readers[line["prompt"][-1]["content"][0]](line, sequence)
 
     lines = rollouts(result)
     assert_step_is(
@@ -170,7 +174,7 @@ def test_a_server_that_fails_leaves_a_checkpoint_of_a_whole_step(train, server, 
     assert [each.name for each in (tmp_path / "o/checkpoints").iterdir()] == ["step-000001"]
 
 
-def test_a_server_s_waits_are_its_own(train, server, no_weights):
+def test_a_teachers_server_has_its_own_timeouts(train, server, no_weights):
     server.before = lambda path: time.sleep(1) if path == "/detokenize" else None
     with pytest.raises(InputError, match=r"within 0.2 s \(teacher.timeout"):
         train(teacher={"url": server.url, "timeout": 0.2})
@@ -180,44 +184,46 @@ def test_a_server_s_waits_are_its_own(train, server, no_weights):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_adapters_on_both_sides(train, llama, wise, whole):
-    ours, theirs = (train(model=model, lora=2, rewards=[tiny.vowels]).out / "model" for model in (llama, wise))
-    result = train(model=ours, teacher={"model": wise, "adapter": theirs}, **gkd() if whole else {})
+def test_student_and_teacher_can_both_have_adapters(train, llama, teacher_folder, whole):
+    ours, theirs = (
+        train(model=model, lora=2, rewards=[tiny.vowels]).out / "model" for model in (llama, teacher_folder)
+    )
+    result = train(model=ours, teacher={"model": teacher_folder, "adapter": theirs}, **gkd() if whole else {})
     assert_step_is(result, ours, (taught.divergence if whole else taught.on_policy)(rollouts(result), by(theirs)))
 
 
-def test_a_quantised_teacher(train, wise):
+def test_a_quantised_teacher_is_near_the_exact_one(train, teacher_folder):
     exact, rounded = (
-        train(teacher={"model": wise, "quantize": each}).metrics[0]["teacher_kl"] for each in (None, "nf4")
+        train(teacher={"model": teacher_folder, "quantize": each}).metrics[0]["teacher_kl"] for each in (None, "nf4")
     )
     assert 1e-4 < abs(rounded / exact - 1) < 0.5
 
 
-def test_images(train, tmp_path):
+def test_a_local_teacher_reads_the_students_images(train, tmp_path):
     config, (processor,) = vision_models.idefics()
-    for seed, name in enumerate(("start", "wise")):
+    for seed, name in enumerate(("start", "teacher_folder")):
         torch.manual_seed(seed)
         for part in (transformers.AutoModelForImageTextToText.from_config(config), processor):
             part.save_pretrained(tmp_path / name)
     keys = vision_models.KEYS | {"rewards": [], "model": tmp_path / "start", "vision": {"train": True}}
-    result = train(teacher=tmp_path / "wise", **keys)
+    result = train(teacher=tmp_path / "teacher_folder", **keys)
     lines = vision_models.with_pixels(result, tmp_path / "start")
-    assert_step_is(result, tmp_path / "start", taught.on_policy(lines, by(tmp_path / "wise")))
+    assert_step_is(result, tmp_path / "start", taught.on_policy(lines, by(tmp_path / "teacher_folder")))
     with pytest.raises(InputError, match="need a local `model`"):
         train(teacher={"prompt": "question"}, **keys)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", [{"lag": 1}, gkd(beta=1) | {"passes": 2}])
-def test_the_student_comes_to_agree_on_held_out_rows(train, wise, keys):
+def test_the_student_comes_to_agree_on_held_out_rows(train, teacher_folder, keys):
     held_out = {"data": tiny.ROWS[:4], "eval_data": tiny.ROWS[4:], "eval_group_size": 16}
-    result = train(teacher=wise, steps=24, optimizer={"lr": 5e-3}, **held_out, **keys)
+    result = train(teacher=teacher_folder, steps=24, optimizer={"lr": 5e-3}, **held_out, **keys)
     assert result.metrics[-1]["eval_teacher_kl"] < 0.5 * result.metrics[0]["eval_teacher_kl"]
 
 
 @pytest.mark.parametrize("keys", [{}, gkd() | {"lag": 1, "lora": 2}])
-def test_a_resumed_run_ends_as_an_unbroken_one(train, wise, tmp_path, keys):
-    keys = keys | {"teacher": wise, "data": ANSWERED, "steps": 4, "save_every": 2, "keep_checkpoints": 1}
+def test_a_resumed_run_ends_as_an_unbroken_one(train, teacher_folder, tmp_path, keys):
+    keys = keys | {"teacher": teacher_folder, "data": ANSWERED, "steps": 4, "save_every": 2, "keep_checkpoints": 1}
     keys |= {"optimizer": {"lr": 1e-2}, "demonstrations": {"data": ANSWERED, "decay": 4, "rows_per_update": 4}}
     unbroken = train(**keys)
     projects.crash(train, 2, **keys, out=tmp_path / "broken")
@@ -226,9 +232,13 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, wise, tmp_path, keys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("parallel", "whole"), [("fsdp", True), ("fsdp", False), ("ddp", True)])
-def test_two_ranks(tmp_path, llama, wise, server, parallel, whole):
+def test_a_step_on_two_ranks_is_the_stock_step(tmp_path, llama, teacher_folder, server, parallel, whole):
     """One rank has no row for some teachers."""
-    teachers = [{"model": wise, "when": {"want": "a"}}, {"url": server.url, "when": {"want": "f"}}, {"prompt": "hint"}]
+    teachers = [
+        {"model": teacher_folder, "when": {"want": "a"}},
+        {"url": server.url, "when": {"want": "f"}},
+        {"prompt": "hint"},
+    ]
     keys = {
         "teacher": teachers,
         "rewards": [],
@@ -243,10 +253,10 @@ def test_two_ranks(tmp_path, llama, wise, server, parallel, whole):
     (tmp_path / "shown.jsonl").write_text('{"question": "hi", "response": "hello"}')
     projects.succeed(projects.train(file, ranks=2))
     result = SimpleNamespace(out=tmp_path / "out", metrics=tiny.lines(tmp_path / "out/metrics.jsonl"))
-    views = dict.fromkeys("af", by(wise)) | dict.fromkeys("gk", hinted(stock.load(llama)))
+    readers = dict.fromkeys("af", by(teacher_folder)) | dict.fromkeys("gk", hinted(stock.load(llama)))
 
     def teacher(line, sequence):
-        return views[line["prompt"][-1]["content"][0]](line, sequence)
+        return readers[line["prompt"][-1]["content"][0]](line, sequence)
 
     own = (
         taught.divergence(rollouts(result), teacher, top_k=6) if whole else taught.on_policy(rollouts(result), teacher)
@@ -258,24 +268,24 @@ def test_two_ranks(tmp_path, llama, wise, server, parallel, whole):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("term", [None, {}, {"top_k": 5}])
-def test_on_a_gpu(train, llama, wise, term, dtype):
+def test_a_step_on_a_gpu_is_the_stock_step(train, llama, teacher_folder, term, dtype):
     shown = {"data": [{"question": "hi", "response": "hello"}], "weight": 0.25}
     result = train(
-        teacher=wise, demonstrations=shown, device="cuda", dtype=dtype, **{} if term is None else gkd(**term)
+        teacher=teacher_folder, demonstrations=shown, device="cuda", dtype=dtype, **{} if term is None else gkd(**term)
     )
-    own = (taught.on_policy if term is None else taught.divergence)(rollouts(result), by(wise), **term or {})
+    own = (taught.on_policy if term is None else taught.divergence)(rollouts(result), by(teacher_folder), **term or {})
     texts, tolerance = ["<s>u:hi<end>a:[hello<end>]"], 1e-3 if dtype == "float32" else 0.1
     assert_step_is(
         result, llama, lambda model: 0.75 * own(model) + 0.25 * taught.cross_entropy(model, texts), tolerance
     )
 
 
-def test_a_loop_of_the_user_s_own_needs_no_reward(llama, wise, tmp_path):
+def test_a_loop_of_the_user_s_own_needs_no_reward(llama, teacher_folder, tmp_path):
     keys = {"optimizer": PLAIN_SGD, "sampling": {"max_tokens": 8}, "log_rollouts": "tokens", "dtype": "float32"}
-    with covey.Trainer(model=llama, teacher=wise, device="cpu", out=tmp_path / "own", **keys) as trainer:
+    with covey.Trainer(model=llama, teacher=teacher_folder, device="cpu", out=tmp_path / "own", **keys) as trainer:
         metrics = trainer.train(trainer.sample(["hi"], 2))
     result = SimpleNamespace(out=tmp_path / "own", metrics=[metrics])
-    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(wise)))
+    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(teacher_folder)))
 
 
 def test_check_names_the_teacher_and_counts_its_memory(covey, tmp_path):
@@ -316,6 +326,6 @@ def test_mismatched_tokenizers_are_refused(train, tmp_path, no_weights):
         ({"objective": {"teacher_weight": 0}}, "nothing would be learnt"),
     ],
 )
-def test_bad_settings(train, no_weights, keys, words):
+def test_bad_teacher_settings_are_refused(train, no_weights, keys, words):
     with pytest.raises(InputError, match=words):
         train(**{"teacher": {"prompt": "hint"}, "data": HINTED} | keys)

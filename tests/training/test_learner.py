@@ -57,12 +57,12 @@ def test_the_kl_term_pulls_towards_the_starting_weights(train, llama):
     assert two.metrics[0]["kl"] < 1e-10 < 1e-3 < two.metrics[1]["kl"]
 
 
-def test_rows_without_advantage_are_not_computed_yet_count_in_the_divisor(train, llama, monkeypatch):
-    scored, score = [], forward.Forward.compute_logprobs
+def test_completions_without_advantage_are_not_computed_yet_count_in_the_divisor(train, llama, monkeypatch):
+    computed, compute = [], forward.Forward.compute_logprobs
     monkeypatch.setattr(
         forward.Forward,
         "compute_logprobs",
-        lambda self, rows, *args, **keys: scored.extend(rows) or score(self, rows, *args, **keys),
+        lambda self, given, *args, **keys: computed.extend(given) or compute(self, given, *args, **keys),
     )
     result = train(
         rewards=[lambda completion, want: 0.35 if want == "a" else tiny.vowels(completion)],
@@ -71,10 +71,10 @@ def test_rows_without_advantage_are_not_computed_yet_count_in_the_divisor(train,
     )
     rollouts = assert_step_matches(result, llama)
     assert [line["advantage"] for line in rollouts[:8]] == [0] * 8
-    assert len(scored) == 4
+    assert len(computed) == 4
 
 
-def test_masked_rows_leave_the_divisor(train, llama):
+def test_masked_completions_leave_the_divisor(train, llama):
     result = train(objective={"mask_truncated": True}, optimizer=PLAIN_SGD, sampling={"max_tokens": 10})
     rollouts = assert_step_matches(result, llama, mask_truncated=True)
     assert {line["finish"] for line in rollouts} == {"stop", "length"}
@@ -121,7 +121,7 @@ def test_adamw_matches_torch_over_several_steps(train, llama):
         ({"schedule": "linear", "min_lr_ratio": 0.2}, [1, 0.8, 0.6, 0.4]),
     ],
 )
-def test_schedules(settings, rates):
+def test_the_learning_rate_follows_its_schedule(settings, rates):
     assert [SGD(lr=1, **settings).learning_rate_at(done, 4) for done in range(4)] == pytest.approx(rates, abs=1e-6)
 
 
@@ -129,10 +129,10 @@ def test_small_updates_survive_in_bfloat16():
     layer = torch.nn.Linear(8, 8, bias=False, dtype=torch.bfloat16)
     torch.nn.init.constant_(layer.weight, 0.02)
     start = layer.weight.detach().float()
-    stepper = ScheduledOptimizer(AdamW(lr=1e-6), MasterWeights(layer, torch.bfloat16), 1000)
+    optimizer = ScheduledOptimizer(AdamW(lr=1e-6), MasterWeights(layer, torch.bfloat16), 1000)
     for _ in range(1000):
         layer.weight.sum().backward()
-        stepper.step()
+        optimizer.step()
     assert layer.weight.dtype == torch.bfloat16
     assert (start - layer.weight.float()).mean().item() == pytest.approx(1e-3, rel=0.1)
 
@@ -161,22 +161,25 @@ def test_dropout_is_off(train):
     assert result.metrics[0]["sampler_gap"] < 1e-5
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_saved_model_is_the_trained_one(train, llama, dtype):
-    result = train(steps=25, optimizer={"lr": 1e-2}, dtype=dtype)
-    assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.3
-    script = (
-        "import sys, torch, transformers as t;"
-        "m = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype='float32');"
-        "assert m.lm_head.weight is m.model.embed_tokens.weight;"
-        "ids = t.AutoTokenizer.from_pretrained(sys.argv[1])('fig', return_tensors='pt').input_ids;"
-        "torch.save(m(ids).logits[0, :-1].log_softmax(-1), sys.argv[2])"
-    )
-    subprocess.run([sys.executable, "-c", script, result.out / "model", result.out / "seen.pt"], check=True)
-    seen, tokens = torch.load(result.out / "seen.pt"), tiny.tokenizer().encode("fig")
-    torch.testing.assert_close(seen, stock.distributions(result.model, tokens), atol=1e-4, rtol=0)
-    assert (seen - stock.distributions(stock.load(llama), tokens)).abs().mean() > 0.5
-    assert result.model.lm_head.weight is result.model.model.embed_tokens.weight
+LOAD_WITH_STOCK_TRANSFORMERS = """
+import sys, torch, transformers
+for out in sys.argv[1:]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(f"{out}/model", dtype="float32")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    ids = transformers.AutoTokenizer.from_pretrained(f"{out}/model")("fig", return_tensors="pt").input_ids
+    torch.save(model(ids).logits[0, :-1].log_softmax(-1), f"{out}/seen.pt")
+"""
+
+
+def test_the_saved_model_is_the_trained_one_in_either_dtype(train, llama):
+    results = [train(steps=25, optimizer={"lr": 1e-2}, dtype=dtype) for dtype in ("float32", "bfloat16")]
+    subprocess.run([sys.executable, "-c", LOAD_WITH_STOCK_TRANSFORMERS, *(each.out for each in results)], check=True)
+    for result in results:
+        assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.3
+        seen, tokens = torch.load(result.out / "seen.pt"), tiny.tokenizer().encode("fig")
+        torch.testing.assert_close(seen, stock.distributions(result.model, tokens), atol=1e-4, rtol=0)
+        assert (seen - stock.distributions(stock.load(llama), tokens)).abs().mean() > 0.5
+        assert result.model.lm_head.weight is result.model.model.embed_tokens.weight
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""What the KL term compares the policy with. Each runs in the policy's own model."""
+"""The reference models that the KL term compares the policy with. Each runs inside the policy's own model."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -15,13 +15,14 @@ Swap = Callable[[Mapping[nn.Parameter, Tensor]], AbstractContextManager[None]]
 
 
 class ReferenceSnapshot:
-    """Earlier values of the trained parameters. Those that are frozen need no second copy."""
+    """A reference that is an earlier copy of the trained parameters. Frozen parameters need no second copy."""
 
     def __init__(self, trained: list[nn.Parameter], swap: Swap = swap_parameters) -> None:
         self._swap = swap
         self.values: dict[nn.Parameter, Tensor] = {parameter: parameter.detach().clone() for parameter in trained}
 
     def in_use(self) -> AbstractContextManager[None]:
+        """Makes the policy's model run as the reference."""
         return self._swap(self.values)
 
     @torch.no_grad()
@@ -33,12 +34,15 @@ class ReferenceSnapshot:
 
 @dataclass(frozen=True)
 class ReferenceAdapter:
+    """A reference that is another LoRA adapter on the policy's base, or that base alone."""
+
     adapted: Any
     trained: list[nn.Parameter]
     bare: bool  # no adapter at all
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Makes the policy's model run as the reference."""
         active = self.adapted.active_adapter
         try:
             if self.bare:
@@ -49,7 +53,7 @@ class ReferenceAdapter:
                 yield
         finally:
             self.adapted.set_adapter(active)
-            self.adapted.requires_grad_(False)  # peft has its own idea of what is trained
+            self.adapted.requires_grad_(False)  # peft resets `requires_grad` when it switches adapters
             for parameter in self.trained:
                 parameter.requires_grad_()
 

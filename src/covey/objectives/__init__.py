@@ -1,1 +1,1 @@
-"""The mathematics, on tensors alone."""
+"""Advantages and losses, computed on the tensors of a batch without any model."""

@@ -1,4 +1,4 @@
-"""From rewards to advantages. NaN marks a missing reward throughout, and the arithmetic is float64."""
+"""The ways of computing advantages from rewards. The arithmetic is float64, and a missing reward is NaN."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ Scale = Literal["group", "batch", "none"]
 class Rewards:
     """The rewards of one sampled batch."""
 
-    columns: Tensor  # [rows, reward functions]
-    weights: Tensor
-    group: Tensor  # per row
-    penalty: Tensor  # per row: the KL that is taken from the reward, or zeros
+    columns: Tensor  # [completions, reward functions]
+    weights: Tensor  # [reward functions]
+    group: Tensor  # [completions]
+    penalty: Tensor  # [completions]: the KL that is taken from the reward, or zeros
 
     @property
     def total(self) -> Tensor:
-        """Each row's weighted sum; missing only if all of its rewards are."""
+        """Each completion's weighted sum, less its penalty; missing only if all of its rewards are."""
         total = (self.columns * self.weights).nansum(1) - self.penalty
         return total.masked_fill(self.columns.isnan().all(1), torch.nan)
 
@@ -37,18 +37,20 @@ class Rewards:
 
 @dataclass(frozen=True)
 class Advantage(ABC):
-    """Subclass this for a new way of comparing completions."""
+    """A way of turning rewards into advantages. Subclass it, as a frozen dataclass, for a new one."""
 
     compares: ClassVar[bool] = True  # it needs groups of two or more
-    drops_ties: ClassVar[bool] = False  # rows at their group's mean leave the batch, and so the divisors
+    drops_ties: ClassVar[bool] = False  # completions at their group's mean leave the batch and its divisors
 
     @abstractmethod
     def of(self, rewards: Rewards) -> Tensor:
-        """One value per row. NaN, for a row with no reward, becomes 0."""
+        """Returns the advantages [completions]. NaN, for a completion with no reward, becomes 0."""
 
 
 @dataclass(frozen=True)
 class GroupMean(Advantage):
+    """GRPO's advantage: the reward less its group's mean, over the standard deviation of the pool named by `scale`."""
+
     scale: Scale = "group"
 
     def of(self, rewards: Rewards) -> Tensor:
@@ -57,6 +59,8 @@ class GroupMean(Advantage):
 
 @dataclass(frozen=True)
 class LeaveOneOut(Advantage):
+    """RLOO's advantage: the reward less the mean of the group's other rewards."""
+
     scale: Scale = "none"
 
     def of(self, rewards: Rewards) -> Tensor:
@@ -66,6 +70,8 @@ class LeaveOneOut(Advantage):
 
 @dataclass(frozen=True)
 class ReinforcePlusPlus(Advantage):
+    """REINFORCE++'s advantage: the reward less its group's mean, over the standard deviation of those differences."""
+
     scale: Scale = "batch"
 
     def of(self, rewards: Rewards) -> Tensor:
@@ -74,6 +80,8 @@ class ReinforcePlusPlus(Advantage):
 
 @dataclass(frozen=True)
 class Raw(Advantage):
+    """The reward itself, with no baseline."""
+
     compares: ClassVar[bool] = False
 
     def of(self, rewards: Rewards) -> Tensor:
@@ -82,7 +90,7 @@ class Raw(Advantage):
 
 @dataclass(frozen=True)
 class Gdpo(Advantage):
-    """Each reward is standardised within its group, and their weighted sum over the batch."""
+    """GDPO's advantage: each reward is standardised within its group, and their weighted sum over the batch."""
 
     def of(self, rewards: Rewards) -> Tensor:
         summed, magnitude = self._summed(rewards, 1e-8)
@@ -100,7 +108,7 @@ class Gdpo(Advantage):
 
 @dataclass(frozen=True)
 class Art(Advantage):
-    """OpenPipe ART's: whatever the scaling, the batch ends with a mean absolute advantage of 1."""
+    """OpenPipe ART's advantage: whatever the scaling, the batch ends with a mean absolute advantage of 1."""
 
     scale: Literal["group", "none"] = "group"
     balance: Annotated[float, Ge(-1), Le(1)] = 0.0  # above 0 shrinks negative advantages, below 0 positive ones
@@ -137,7 +145,7 @@ def _standardised(values: Tensor, group: Tensor, magnitude: Tensor, epsilon: flo
 
 
 def _centred(values: Tensor, group: Tensor, magnitude: Tensor) -> Tensor:
-    """`magnitude` is the size of what was added up to make each value, against which rounding is judged."""
+    """Subtracts each group's mean. A difference that is only rounding, against the summands' `magnitude`, becomes 0."""
     count = _count(values, group)
     difference = values - _sum(values, group) / count
     return difference.masked_fill(difference.abs() <= ROUNDING_TOLERANCE * _sum(magnitude, group) / count, 0)

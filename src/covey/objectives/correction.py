@@ -1,53 +1,48 @@
 """Correcting for, and measuring, a sampler whose log-probs differ from the trainer's."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-import torch
 from torch import Tensor
 
+from covey.objectives.batch import Batch
 from covey.objectives.ratios import bounded_exp, k3
 from covey.parts import Positive
-from covey.records import Batch
-
-Mode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
-
-# Each takes the tokens' weights, their rows' geometric means and the threshold. A product over the row would vanish
-# on long completions, however small the difference per token.
-_MODES: dict[Mode, Callable[[Tensor, Tensor, float], Tensor]] = {
-    "token_truncate": lambda own, row, limit: own.clamp(max=limit),
-    "token_mask": lambda own, row, limit: own * (own <= limit),
-    "sequence_truncate": lambda own, row, limit: row.clamp(max=limit),
-    "sequence_mask": lambda own, row, limit: own * (row <= limit),
-}
 
 
 @dataclass(frozen=True)
 class Correction:
-    mode: Mode
+    """Importance sampling, which weighs each token by the trainer's probability over the sampler's."""
+
+    mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
     threshold: Positive = 2.0
 
     shorthand: ClassVar = "mode"
 
-    def weights(self, old: Tensor, batch: Batch) -> Tensor:
-        own, row = _mismatch(old, batch)
-        return _MODES[self.mode](own, batch.spread(row), self.threshold)
+    def importance_weights(self, old: Tensor, batch: Batch) -> Tensor:
+        """Computes each token's weight from the trainer's `old` log-probs: [tokens] to [tokens]."""
+        token, sequence = _ratios(old, batch)
+        judged = token if self.mode.startswith("token") else batch.per_token(sequence)
+        return (
+            judged.clamp(max=self.threshold) if self.mode.endswith("truncate") else token * (judged <= self.threshold)
+        )
 
     def metrics(self, old: Tensor, batch: Batch) -> dict[str, Tensor]:
-        (own, row), weights = _mismatch(old, batch), self.weights(old, batch)
-        bounded = weights.clamp(1 / self.threshold, self.threshold)
-        judged = own if self.mode.startswith("token") else row[batch.lengths > 0]
+        """Computes the mean weight, the effective sample size and the share that is over the threshold."""
+        (token, sequence), importance = _ratios(old, batch), self.importance_weights(old, batch)
+        bounded = importance.clamp(1 / self.threshold, self.threshold)
+        judged = token if self.mode.startswith("token") else sequence[batch.lengths > 0]
         return {
-            "is_weight_mean": weights.mean(),
+            "is_weight_mean": importance.mean(),
             "ess": (bounded.mean() + 1e-8).square() / bounded.square().mean(),
             "clipped_frac": (judged > self.threshold).double().mean(),
         }
 
 
-def diagnostics(old: Tensor, batch: Batch) -> dict[str, Tensor]:
-    sampler, rows = torch.where(batch.sampler.isnan(), old, batch.sampler), batch.lengths > 0
-    trainer_loss, sampler_loss = -batch.row_mean(old)[rows], -batch.row_mean(sampler)[rows]
+def mismatch_metrics(old: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Measures how far the sampler's log-probs are from the trainer's `old` ones [tokens]."""
+    sampler, present = batch.sampler.or_else(old), batch.lengths > 0
+    trainer_loss, sampler_loss = -batch.completion_mean(old)[present], -batch.completion_mean(sampler)[present]
     gap = trainer_loss - sampler_loss
     return {
         "kl": (sampler - old).mean(),
@@ -66,7 +61,7 @@ def diagnostics(old: Tensor, batch: Batch) -> dict[str, Tensor]:
     }
 
 
-def _mismatch(old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Trainer over sampler, per token and per row. A token with no log-prob from the sampler counts as agreeing."""
-    log_ratio = (old - batch.sampler).nan_to_num(0).clamp(-20, 20)
-    return log_ratio.exp(), batch.row_mean(log_ratio).exp()
+def _ratios(old: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns trainer over sampler [tokens], and its geometric mean [completions]: a product would vanish."""
+    log_ratio = (old - batch.sampler.or_else(old)).clamp(-20, 20)
+    return log_ratio.exp(), batch.completion_mean(log_ratio).exp()

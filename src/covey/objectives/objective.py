@@ -1,7 +1,7 @@
-"""How the parts combine: per token, `off-policy mask * correction * (entropy mask * term + kl * KL)`, then reduced."""
+"""The objective, which combines an advantage, a loss term, KL and masks into the loss of a batch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -10,21 +10,20 @@ from torch import Tensor
 
 from covey.errors import InputError, short_repr
 from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
+from covey.objectives.batch import Batch, Column, floats
 from covey.objectives.control import ReferenceSync, Resample
-from covey.objectives.correction import Correction, diagnostics
+from covey.objectives.correction import Correction, mismatch_metrics
 from covey.objectives.ratios import RATIOS, Level, bounded_exp, k3
 from covey.objectives.terms import AnyTerm, Clipped, Gkd, GroupTerm, Tokens
 from covey.parts import NonNegative, Positive
-from covey.records import Batch
-
-Reduction = Literal["token_mean", "row_mean", "row_sum", "constant"]
+from covey.records import Metrics, counted_rewards
 
 
 @dataclass(frozen=True)
 class Normalizers:
-    """What a micro-batch must know of its whole update, so that the cut changes nothing."""
+    """Counts and statistics of a whole update, so that its loss does not depend on micro-batches or ranks."""
 
-    rows: int
+    completions: int
     tokens: int
     groups: int
     max_tokens: int
@@ -32,20 +31,14 @@ class Normalizers:
     mean_kl: float | None = None
 
 
-_REDUCTIONS: dict[Reduction, Callable[[Tensor, Batch, Normalizers], Tensor]] = {
-    "token_mean": lambda values, batch, totals: values.sum() / totals.tokens,
-    "row_mean": lambda values, batch, totals: batch.row_mean(values).sum() / totals.rows,
-    "row_sum": lambda values, batch, totals: values.sum() / totals.rows,
-    "constant": lambda values, batch, totals: values.sum() / (totals.rows * totals.max_tokens),
-}
-
-
 @dataclass(frozen=True)
 class Objective:
+    """The setting `objective`. A token's loss is `off-policy mask * correction * (entropy mask * term + kl * KL)`."""
+
     advantage: AnyAdvantage = field(default_factory=GroupMean)
     term: AnyTerm = field(default_factory=Clipped)
     ratio: Level = "token"
-    reduction: Reduction = "token_mean"
+    reduction: Literal["token_mean", "row_mean", "row_sum", "constant"] = "token_mean"
     old_logprobs: Literal["trainer", "sampler"] = "trainer"
     kl: NonNegative = 0.0
     kl_in: Literal["loss", "reward", "advantage"] = "loss"
@@ -88,9 +81,8 @@ class Objective:
                 "gdpo standardises each reward apart, so there is no sum to take KL from. Use `kl_in: loss`."
             )
         if self.gkd:
-            plain = Objective()
-            idle = ("advantage", "ratio", "kimi_tau", "teacher_weight", "off_policy_mask", "resample")
-            for key in (key for key in idle if getattr(self, key) != getattr(plain, key)):
+            unused = ("advantage", "ratio", "kimi_tau", "teacher_weight", "off_policy_mask", "resample")
+            if key := next((key for key in unused if getattr(self, key) != getattr(Objective(), key)), None):
                 raise InputError(f"gkd has no advantage and no ratio, so `{key}` would have no effect. Leave it out.")
             if self.kl and self.kl_in != "loss":
                 raise InputError("gkd has no advantage to take KL from. Use `kl_in: loss`.")
@@ -107,17 +99,19 @@ class Objective:
                 or isinstance(self.advantage, Gdpo),
                 "advantage.scale": getattr(self.advantage, "scale", "none") != "none",
             }
-            for key in (key for key, used in per_token.items() if used):
+            if key := next((key for key, used in per_token.items() if used), None):
                 raise InputError(
                     f"this term only asks which of a group's completions are better, so it cannot use that `{key}`. "
                     "`recipe: real` has the settings that go with it."
                 )
 
     def kl_coef_in(self, place: str) -> float:
+        """Returns the KL's coefficient in the loss, reward or advantage."""
         return self.kl if self.kl_in == place else 0.0
 
     @property
     def whole_groups(self) -> bool:
+        """Whether a group must stay in one micro-batch."""
         return isinstance(self.term, GroupTerm)
 
     @property
@@ -127,122 +121,132 @@ class Objective:
 
     @property
     def needs_preview(self) -> bool:
-        """Whether `totals` reads the current log-probs or entropies, which takes a pass before the first gradient."""
+        """Whether `normalizers` reads current log-probs or entropies, which takes a pass before the gradient's."""
         return self.top_entropy < 1 or self.kl_coef_in("advantage") > 0
 
     @property
-    def reads_every_row(self) -> bool:
-        """Whether `metrics` needs the log-probs of rows that have no gradient."""
+    def needs_all_logprobs(self) -> bool:
+        """Whether `metrics` needs the log-probs of completions that have no gradient."""
         return self.log_mismatch or self.correction is not None or self.ratio_stop is not None
 
-    def compute_advantages(
-        self, batch: Batch, rewards: Tensor, weights: Tensor, failed: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Each row's advantage, and whether the row stays in the batch.
+    def compute_advantages(self, batch: Batch, reward_weights: Mapping[str, float]) -> tuple[Tensor, Tensor]:
+        """Computes the advantages [completions] of a step's whole batch, and which completions stay in it.
 
-        Whatever the estimator gives, a row that `failed` gets no more than 0, nor more than any it is compared with.
+        One whose reward failed gets no more than 0, nor more than any that it is compared with.
         """
-        failed = torch.zeros_like(batch.group, dtype=torch.bool) if failed is None else failed
-        penalty = torch.zeros_like(batch.row_advantage)
-        if weight := self.kl_coef_in("reward"):
-            penalty = weight * batch.row_sum((batch.old - batch.reference).nan_to_num(0))
-            penalty = torch.where(failed, _reduced(penalty, batch.group, "amax"), penalty)
-        scored = Rewards(rewards, weights, batch.group, penalty)
-        stays = scored.centred.abs() > 0 if self.advantage.drops_ties else torch.ones_like(penalty, dtype=torch.bool)
-        values = _checked(self.advantage, "of", self.advantage.of(scored), len(penalty), "row").nan_to_num(0)
+        count = len(batch.trajectories)
+        failed = torch.tensor([each.has_failed(reward_weights) for each in batch.trajectories], dtype=torch.bool)
+        penalty = torch.zeros_like(batch.advantage)
+        if kl := self.kl_coef_in("reward"):
+            reference = batch.reference.values
+            penalty = kl * batch.completion_sum((self._old(batch).or_else(reference) - reference).nan_to_num(0))
+            penalty = torch.where(failed, _group_extreme(penalty, batch.group, "amax"), penalty)
+        counted = [[each[name] for name in reward_weights] for each in counted_rewards(batch.groups, reward_weights)]
+        columns = floats(counted).reshape(count, len(reward_weights))
+        rewards = Rewards(columns, floats(list(reward_weights.values())), batch.group, penalty)
+        kept = rewards.centred.abs() > 0 if self.advantage.drops_ties else torch.ones_like(failed)
+        values = _checked(self.advantage, "of", self.advantage.of(rewards), count, "completion").nan_to_num(0)
         compared = batch.group if self.advantage.compares else torch.zeros_like(batch.group)
-        return torch.where(failed, _reduced(values, compared, "amin").clamp(max=0), values), stays
+        return torch.where(failed, _group_extreme(values, compared, "amin").clamp(max=0), values), kept
 
-    def rows_with_gradient(self, batch: Batch) -> Tensor:
+    def has_gradient(self, batch: Batch) -> Tensor:
+        """Returns which completions [completions] can have a gradient. The learner skips the others."""
         present = batch.lengths > 0
         if not self.term.needs_advantage or self.kimi_tau or self.router_loss or (self.kl and self.kl_in != "reward"):
             return present
-        signal = batch.row_advantage != 0
+        signal = batch.advantage != 0
         if self.teacher_weight:
-            signal |= ~batch.row_sum(batch.teacher).isnan()
+            signal |= batch.is_filled(batch.teacher)
         return present & (torch.isin(batch.group, batch.group[signal]) if self.whole_groups else signal)
 
-    def normalizers(self, batch: Batch, current: Tensor, max_tokens: int) -> Normalizers:
-        totals = Normalizers(len(batch.lengths), max(len(current), 1), len(batch.group.unique()), max_tokens)
-        if self.top_entropy < 1 and len(current):
-            totals = replace(totals, entropy_threshold=_quantile(batch.entropy, 1 - self.top_entropy))
+    def normalizers(self, batch: Batch, max_tokens: int) -> Normalizers:
+        """Computes the normalizers of one update's batch."""
+        tokens, threshold, mean_kl = max(len(batch.position), 1), None, None
+        if self.top_entropy < 1 and len(batch.position):
+            threshold = _quantile(batch.entropy.values, 1 - self.top_entropy)
         if self.kl_coef_in("advantage"):
-            totals = replace(totals, mean_kl=(current - batch.reference).sum().item() / totals.tokens)
-        return totals
+            mean_kl = (batch.current.values - batch.reference.values).sum().item() / tokens
+        return Normalizers(len(batch.lengths), tokens, len(batch.group.unique()), max_tokens, threshold, mean_kl)
 
-    def loss(self, logprobs: Tensor, batch: Batch, totals: Normalizers, divergence: Tensor | None = None) -> Tensor:
-        """This micro-batch's share of the update's loss."""
-        tokens = replace(self._tokens(logprobs, batch, totals), divergence=divergence)
-        weight, reduce = tokens.kept.double(), _REDUCTIONS[self.reduction]
+    def loss(self, logprobs: Tensor, batch: Batch, norms: Normalizers, divergence: Tensor | None = None) -> Tensor:
+        """Computes a micro-batch's share of the update's loss, a scalar, from its `logprobs` [tokens]."""
+        tokens = self._tokens(logprobs, batch, norms, divergence)
+        scale = tokens.kept.double()
         if self.correction:
-            weight = weight * self.correction.weights(_known(batch.old, logprobs), batch)
+            scale = scale * self.correction.importance_weights(batch.old.or_else(logprobs.detach()), batch)
         count, unit = (len(batch.group.unique()), "group") if self.whole_groups else (len(logprobs), "token")
         term = _checked(self.term, "loss", self.term.loss(tokens), count, unit)
         if logprobs.requires_grad and not term.requires_grad:
             raise InputError(f"{type(self.term).__name__}.loss has no gradient. It must depend on `tokens.logprobs`.")
         if self.whole_groups:
-            loss = term.sum() / totals.groups
+            loss = term.sum() / norms.groups
         else:
-            uncertain = True if totals.entropy_threshold is None else batch.entropy >= totals.entropy_threshold
-            loss = reduce(term * weight * uncertain, batch, totals)
+            uncertain = True if norms.entropy_threshold is None else batch.entropy.values >= norms.entropy_threshold
+            loss = self._reduce(term * scale * uncertain, batch, norms)
         if kl := self.kl_coef_in("loss"):
-            weight = weight * bounded_exp(tokens.log_ratio) if self.kl_times_ratio else weight
-            loss = loss + kl * reduce(weight * k3(batch.reference - logprobs), batch, totals)
+            scale = scale * bounded_exp(tokens.log_ratio) if self.kl_times_ratio else scale
+            loss = loss + kl * self._reduce(scale * k3(batch.reference.values - logprobs), batch, norms)
         return loss
 
-    def metrics(self, current: Tensor, batch: Batch, totals: Normalizers) -> dict[str, float]:
-        """For a whole update. `current` is NaN in rows that were skipped, which then count as not having moved."""
-        if not len(current):
+    def metrics(self, batch: Batch, norms: Normalizers) -> Metrics:
+        """Computes a whole update's metrics. A completion that was skipped counts as not having moved."""
+        if not len(batch.position):
             return {}
-        logprobs = _known(current, _known(batch.old, batch.sampler.nan_to_num(0)))
-        tokens, old = self._tokens(logprobs, batch, totals), _known(batch.old, logprobs)
+        logprobs = batch.current.or_else(batch.old.or_else(batch.sampler.or_else(0.0)))
+        tokens, old = self._tokens(logprobs, batch, norms), batch.old.or_else(logprobs)
         values = {name: torch.as_tensor(value) for name, value in self.term.metrics(tokens).items()}
+        sampled = self._old(batch).or_else(old)
         if self.kl_coef_in("reward"):
-            sampled = batch.sampler if self.old_logprobs == "sampler" else old
-            values["kl"] = batch.row_sum(sampled - batch.reference)[batch.lengths > 0]
+            values["kl"] = batch.completion_sum(sampled - batch.reference.values)[batch.lengths > 0]
         elif self.kl:
-            values["kl"] = k3(batch.reference - logprobs)
-        values |= teacher_kl(batch, _known(batch.sampler, old) if self.old_logprobs == "sampler" else old)
+            values["kl"] = k3(batch.reference.values - logprobs)
+        values |= teacher_kl(batch, sampled)
         if self.ratio_stop is not None:
             values["ratio_mean"] = tokens.ratio
         if self.off_policy_mask is not None:
             values["off_policy_masked"] = ~tokens.kept
         if self.correction or self.log_mismatch:
-            found = diagnostics(old, batch) | (self.correction.metrics(old, batch) if self.correction else {})
+            found = mismatch_metrics(old, batch) | (self.correction.metrics(old, batch) if self.correction else {})
             values |= {f"rollout_correction/{name}": value for name, value in found.items()}
-        known = {"entropy/threshold": totals.entropy_threshold, "kl_policy_ref": totals.mean_kl}
-        return {name: value.double().mean().item() for name, value in values.items()} | {
-            name: value for name, value in known.items() if value is not None
-        }
+        means = {name: value.double().mean().item() for name, value in values.items()}
+        optional = {"entropy/threshold": norms.entropy_threshold, "kl_policy_ref": norms.mean_kl}
+        return means | {name: value for name, value in optional.items() if value is not None}
 
-    def stops(self, metrics: dict[str, float]) -> bool:
-        return self.ratio_stop is not None and metrics.get("ratio_mean", 1) > self.ratio_stop
+    def _old(self, batch: Batch) -> Column:
+        return batch.sampler if self.old_logprobs == "sampler" else batch.old
 
-    def _tokens(self, logprobs: Tensor, batch: Batch, totals: Normalizers) -> Tokens:
-        now = logprobs.detach()
-        old = _known(batch.sampler if self.old_logprobs == "sampler" else batch.old, now)
+    def _tokens(self, logprobs: Tensor, batch: Batch, norms: Normalizers, divergence: Tensor | None = None) -> Tokens:
+        """Builds the term's input. Here the teacher, `kimi_tau` and KL add their per-token parts to the advantage."""
+        current = logprobs.detach()
+        old = self._old(batch).or_else(current)
         log_ratio = logprobs - old
-        advantage = batch.advantage - self.kimi_tau * (now - old)
-        advantage = advantage + self.teacher_weight * (_known(batch.teacher, old) - old)
-        if totals.mean_kl is not None:
-            advantage = advantage + self.kl * (totals.mean_kl - (now - batch.reference))
+        advantage = batch.per_token(batch.advantage) - self.kimi_tau * (current - old)
+        advantage = advantage + self.teacher_weight * (batch.teacher.or_else(old) - old)
+        if norms.mean_kl is not None:
+            advantage = advantage + self.kl * (norms.mean_kl - (current - batch.reference.values))
         kept = torch.ones_like(batch.lengths, dtype=torch.bool)
         if self.off_policy_mask is not None:
-            kept = (batch.row_advantage >= 0) | (
-                batch.row_mean(_known(batch.sampler, old) - now) <= self.off_policy_mask
-            )
-        ratio = RATIOS[self.ratio](log_ratio, batch.spread(batch.row_mean(log_ratio)))
-        return Tokens(logprobs, log_ratio, ratio, advantage, batch.spread(kept), batch)
+            drift = batch.completion_mean(batch.sampler.or_else(old) - current)
+            kept = (batch.advantage >= 0) | (drift <= self.off_policy_mask)
+        ratio = RATIOS[self.ratio](log_ratio, batch.per_token(batch.completion_mean(log_ratio)))
+        return Tokens(logprobs, log_ratio, ratio, advantage, batch.per_token(kept), batch, divergence)
+
+    def _reduce(self, values: Tensor, batch: Batch, norms: Normalizers) -> Tensor:
+        if self.reduction == "token_mean":
+            return values.sum() / norms.tokens
+        if self.reduction == "constant":
+            return values.sum() / (norms.completions * norms.max_tokens)
+        return (batch.completion_mean(values) if self.reduction == "row_mean" else values).sum() / norms.completions
 
 
-def teacher_kl(batch: Batch, old: Tensor) -> dict[str, Tensor]:
-    """Per token, an estimate of KL(student, teacher). It holds only for tokens that the student sampled."""
-    gaps = (batch.teacher - old)[~batch.teacher.isnan() & ~batch.from_data]
+def teacher_kl(batch: Batch, logprobs: Tensor) -> dict[str, Tensor]:
+    """Estimates KL(student, teacher) from the student's `logprobs` [tokens], at the tokens that it sampled."""
+    gaps = (batch.teacher.values - logprobs)[batch.teacher.filled & ~batch.from_data]
     return {"teacher_kl": bounded_exp(gaps) - gaps - 1} if len(gaps) else {}
 
 
 def _checked(part: object, method: str, values: object, count: int, unit: str) -> Tensor:
-    """A user's part that returned one number would otherwise be broadcast in silence."""
+    """Checks the shape of what a user's part returned, since a single number would be broadcast silently."""
     if isinstance(values, Tensor) and values.shape == (count,):
         return values.double()
     found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else short_repr(values)
@@ -251,13 +255,9 @@ def _checked(part: object, method: str, values: object, count: int, unit: str) -
     )
 
 
-def _reduced(values: Tensor, group: Tensor, how: Literal["amin", "amax"]) -> Tensor:
-    """For each row, the least or the greatest value in its group."""
+def _group_extreme(values: Tensor, group: Tensor, how: Literal["amin", "amax"]) -> Tensor:
+    """Gives each completion the least or the greatest value in its group."""
     return torch.zeros_like(values).scatter_reduce(0, group, values, how, include_self=False)[group]
-
-
-def _known(values: Tensor, otherwise: Tensor) -> Tensor:
-    return torch.where(values.isnan(), otherwise.detach(), values)
 
 
 def _quantile(values: Tensor, share: float) -> float:

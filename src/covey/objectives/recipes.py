@@ -28,6 +28,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 
 def get_recipe(name: object) -> dict[str, Any]:
+    """Returns the keys of `objective` that a recipe sets."""
     if not isinstance(name, str) or name not in RECIPES:
         raise InputError(f"recipe: there is no '{name}'. {suggest(str(name), RECIPES)}")
     return RECIPES[name]

@@ -1,5 +1,6 @@
-"""The policy term of the loss."""
+"""The losses that `objective.term` can name. A new one is one subclass of `Term`, listed in `TERMS` if built in."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
@@ -9,41 +10,40 @@ from annotated_types import Gt
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.objectives.divergences import jensen_shannon
+from covey.objectives.batch import Batch
 from covey.objectives.ratios import bounded_exp
 from covey.parts import Choice, Count, NonNegative, Positive, Share
-from covey.records import Batch
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a term reads: one float64 value per sampled token, for whole completions laid end to end."""
+    """The input of a loss. Each tensor has one value per sampled token, for whole completions laid end to end."""
 
-    logprobs: Tensor  # under the current weights; the source of every gradient
+    logprobs: Tensor  # float64, under the current weights; the source of every gradient
     log_ratio: Tensor  # `logprobs` less those from when the token was sampled
     ratio: Tensor  # at the objective's level: token, sequence, ...
     advantage: Tensor
-    kept: Tensor  # false in rows that the off-policy mask drops
+    kept: Tensor  # false in completions that the off-policy mask drops
     batch: Batch
-    divergence: Tensor | None = None  # from the teacher's whole distribution, for a term that asks
+    divergence: Tensor | None = None  # under GKD, from the teacher's whole distribution
 
     def row_mean(self, values: Tensor) -> Tensor:
-        """For each token, the mean of `values` over its completion."""
-        return self.batch.spread(self.batch.row_mean(values))
+        """Gives each token the mean of `values` over its completion: [tokens] to [tokens]."""
+        return self.batch.per_token(self.batch.completion_mean(values))
 
 
 @dataclass(frozen=True)
 class Term(ABC):
-    """Subclass this, as a frozen dataclass, for a new loss. Its fields become its settings."""
+    """A per-token loss. Subclass it, as a frozen dataclass, for a new one. Its fields become its settings."""
 
-    needs_advantage: ClassVar[bool] = False  # zero advantage means zero loss, so such rows may be skipped
+    needs_advantage: ClassVar[bool] = False  # zero advantage means zero loss, so such completions may be skipped
 
     @abstractmethod
     def loss(self, tokens: Tokens) -> Tensor:
-        """One value per token. The objective masks, weighs and reduces them."""
+        """Returns the losses [tokens]. The objective masks, weighs and reduces them."""
 
     def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
-        """Per-token values, to be logged as their means."""
+        """Returns named values [tokens], whose means are logged."""
         return {}
 
 
@@ -64,8 +64,8 @@ class _Bounded(Term):
         return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
 
     def _pessimistic(self, ratio: Tensor, unclipped: Tensor, advantage: Tensor) -> Tensor:
-        free, held = unclipped * advantage, ratio.clamp(*self.bounds) * advantage
-        return -torch.where(held < free, held, free)
+        plain, clipped = unclipped * advantage, ratio.clamp(*self.bounds) * advantage
+        return -torch.where(clipped < plain, clipped, plain)
 
     def _clip_metrics(self, ratio: Tensor, advantage: Tensor) -> dict[str, Tensor]:
         low, high = (ratio < self.bounds[0]) & (advantage < 0), (ratio > self.bounds[1]) & (advantage > 0)
@@ -74,6 +74,8 @@ class _Bounded(Term):
 
 @dataclass(frozen=True)
 class Clipped(_Bounded):
+    """PPO's clipped loss, which GRPO and DAPO use."""
+
     delta: Annotated[float, Gt(1)] | None = None  # a cap on the ratio, which bounds the loss of negative advantages
 
     def loss(self, tokens: Tokens) -> Tensor:
@@ -88,6 +90,8 @@ class Clipped(_Bounded):
 
 @dataclass(frozen=True)
 class Cispo(Term):
+    """CISPO's loss: the policy gradient, weighted by the capped and detached ratio."""
+
     cap: Positive = 5.0
 
     needs_advantage: ClassVar[bool] = True
@@ -102,6 +106,8 @@ class Cispo(Term):
 
 @dataclass(frozen=True)
 class Sapo(Term):
+    """SAPO's loss: a sigmoid of the ratio takes the place of the clip."""
+
     tau_pos: Positive = 1.0
     tau_neg: Positive = 1.05
 
@@ -114,7 +120,7 @@ class Sapo(Term):
 
 @dataclass(frozen=True)
 class Fipo(Clipped):
-    """The clipped term, weighted by how far the rest of the completion has moved."""
+    """FIPO's loss: the clipped one, weighted by how far the rest of the completion has moved."""
 
     half_life: Positive = 32.0  # tokens
     clip_range: NonNegative | None = 0.2
@@ -144,11 +150,11 @@ class Fipo(Clipped):
 
 
 def _discounted_future(values: Tensor, batch: Batch, discount: float) -> Tensor:
-    """Each value plus the later ones of its row, discounted by distance. Every round doubles the reach."""
-    sums, row, position, reach = values.clone(), batch.row, batch.position.to(values.dtype), 1
+    """Adds to each value the later ones of its completion, discounted by distance. Every round doubles the reach."""
+    sums, completion, position, reach = values.clone(), batch.completion, batch.position.to(values.dtype), 1
     while reach < batch.lengths.max():
         decay = discount ** (position[reach:] - position[:-reach]).abs()
-        sums[:-reach] += sums[reach:] * decay * (row[reach:] == row[:-reach])
+        sums[:-reach] += sums[reach:] * decay * (completion[reach:] == completion[:-reach])
         reach *= 2
     return sums
 
@@ -163,12 +169,12 @@ class Real(GroupTerm):
 
     def loss(self, tokens: Tokens) -> Tensor:
         batch = tokens.batch
-        score = batch.row_mean(tokens.log_ratio) / self.tau
-        present, better = batch.row_sum(tokens.kept.double()) > 0, batch.row_advantage > 0
+        logit = batch.completion_mean(tokens.log_ratio) / self.tau
+        present, better = batch.completion_sum(tokens.kept.double()) > 0, batch.advantage > 0
         losses = []
         for group in batch.group.unique():
             members = present & (batch.group == group)
-            sides = (-score[members & better], score[members & ~better])
+            sides = (-logit[members & better], logit[members & ~better])
             both = all(len(side) for side in sides)
             losses.append(both * sum(torch.cat([side, side.new_zeros(1)]).logsumexp(0) for side in sides))
         return torch.stack(losses)  # type: ignore[arg-type]
@@ -176,6 +182,8 @@ class Real(GroupTerm):
 
 @dataclass(frozen=True)
 class ArtPpo(_Bounded):
+    """OpenPipe ART's form of the clipped loss."""
+
     negative_cap: Positive | None = None  # on the ratio, where the advantage is negative
     mask_prob_ratio: bool = False  # tokens whose ratio is out of bounds carry no loss
 
@@ -198,6 +206,8 @@ class ArtPpo(_Bounded):
 
 @dataclass(frozen=True)
 class ArtCispo(ArtPpo):
+    """OpenPipe ART's form of CISPO's loss."""
+
     epsilon: Share = 1.0
     epsilon_high: NonNegative | None = 4.0
 
@@ -207,9 +217,9 @@ class ArtCispo(ArtPpo):
 
 @dataclass(frozen=True)
 class Gkd(Term):
-    """Matches the teacher's whole distribution at each token. It reads no advantage."""
+    """Generalised knowledge distillation: matches the teacher's distribution at each token, and reads no advantage."""
 
-    beta: Share = 0.5
+    beta: Share = 0.5  # 0 gives KL(teacher, student), and 1 gives KL(student, teacher)
     student_share: Share | None = None  # of the steps; the others take the data's responses. None: half, if it has any
     sft_weight: NonNegative = 0.0  # of the cross-entropy on those responses
     top_k: Count | None = None  # both distributions are cut to the teacher's likeliest tokens
@@ -223,7 +233,23 @@ class Gkd(Term):
             raise InputError("over a top_k of 1 any two distributions are equal. Use 2 or more.")
 
     def divergence(self, student: Tensor, teacher: Tensor) -> Tensor:
-        return jensen_shannon(student, teacher, self.beta)
+        """Computes the generalised Jensen-Shannon divergence of two sets of logits: [tokens, vocabulary] to [tokens].
+
+        The gradient is written out, so that the backward pass keeps one tensor of this size and not a dozen.
+        """
+        beta = self.beta
+        with torch.no_grad():
+            ours, theirs = student.log_softmax(-1), teacher.log_softmax(-1)
+            if beta == 0:
+                value, grad = _kl(theirs, ours), ours.exp().sub_(theirs.exp_())
+            else:
+                mixed = theirs if beta == 1 else torch.logaddexp(theirs + math.log(beta), ours + math.log1p(-beta))
+                value = _kl(ours, mixed)
+                grad = (ours - mixed).sub_(value[:, None]).mul_(ours.exp_())
+                if beta < 1:
+                    value, grad = beta * _kl(theirs, mixed) + (1 - beta) * value, grad.mul_(1 - beta)
+        surrogate = (student * grad).sum(-1)
+        return value + (surrogate - surrogate.detach())
 
     def loss(self, tokens: Tokens) -> Tensor:
         assert tokens.divergence is not None
@@ -232,15 +258,19 @@ class Gkd(Term):
         return tokens.divergence - self.sft_weight * tokens.logprobs * tokens.batch.from_data
 
 
+def _kl(logprobs: Tensor, other: Tensor) -> Tensor:
+    return (logprobs - other).mul_(logprobs.exp()).sum(-1)
+
+
 @dataclass(frozen=True)
 class SFTLoss(Term):
-    """Cross-entropy, for demonstrations."""
+    """The cross-entropy loss of demonstrations."""
 
     token_weights: bool = False
 
     def loss(self, tokens: Tokens) -> Tensor:
-        chance = tokens.logprobs.detach().exp()
-        return -tokens.logprobs * (chance * (1 - chance) if self.token_weights else 1)
+        probs = tokens.logprobs.detach().exp()
+        return -tokens.logprobs * (probs * (1 - probs) if self.token_weights else 1)
 
 
 TERMS = {

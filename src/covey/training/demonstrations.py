@@ -1,9 +1,8 @@
-"""Trajectories that the data holds, in place of sampled ones."""
+"""Supervised training (SFT) on the dataset's own responses: the setting `demonstrations`, and its batches."""
 
 import heapq
 import math
-import random
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import ClassVar
@@ -16,16 +15,24 @@ from covey.data.normalize import is_empty, text_or_messages
 from covey.data.prompts import Prompts
 from covey.data.source import Data
 from covey.errors import InputError, short_repr
-from covey.objectives.control import SFTMixing
-from covey.parts import Count
-from covey.records import Group, Message, Prompt, Row, Trajectory, Transcript
+from covey.objectives.objective import Objective
+from covey.objectives.terms import SFTLoss
+from covey.parts import Count, CountOrZero, Share
+from covey.records import Finish, Group, Message, Prompt, Row, Trajectory, Transcript
 from covey.rollout.conversation.transcripts import append_turn
 
-_TRIED = 64  # the first rows and the longest, before the model loads
+_CHECKED = 64  # this many of the first rows, and of the longest, are encoded before the model loads
 
 
-@dataclass(frozen=True)
-class Demonstrations(SFTMixing):
+@dataclass(frozen=True, kw_only=True)
+class Demonstrations:
+    """The setting `demonstrations`. As in CHORD, the loss is `(1 - weight) * objective + weight * cross-entropy`."""
+
+    weight: Share = 0.5  # at its peak
+    warmup: CountOrZero = 0  # updates over which it rises from 0
+    decay: CountOrZero = 0  # updates over which it then falls, by a cosine
+    final_weight: Share | None = None  # None: 0 after a decay, and otherwise `weight`
+    token_weights: bool = False  # p (1 - p), which spares tokens that are far too unlikely or already learnt
     data: Data
     rows_per_update: Count | None = None  # over all processes. None: as prompts_per_step
     max_tokens: Count | None = None  # of the last response, past which it is cut. None: what the context leaves
@@ -39,74 +46,83 @@ class Demonstrations(SFTMixing):
         if not (self.weight or self.final_weight):
             raise InputError("with a weight of 0 they would have no effect. Leave them out.")
 
+    @property
+    def objective(self) -> Objective:
+        return Objective(term=SFTLoss(self.token_weights))
 
-def has_response(row: Row) -> bool:
-    return not all(is_empty(row.get(name)) for name in columns.RESPONSES)
+    @property
+    def is_sft_only(self) -> bool:
+        """Whether the weight is always 1, which is plain fine-tuning."""
+        return not self.warmup and self.weight_at(0) == self.weight_at(self.decay) == 1
+
+    def weight_at(self, updates_done: int) -> float:
+        """Returns the weight of the next update."""
+        if updates_done < self.warmup:
+            return self.weight * updates_done / self.warmup
+        final = (0.0 if self.decay else self.weight) if self.final_weight is None else self.final_weight
+        if (done := updates_done - self.warmup) >= self.decay:
+            return final
+        return final + (self.weight - final) * (1 + math.cos(math.pi * done / self.decay)) / 2
 
 
 @dataclass(frozen=True)
-class Responses:
+class ResponseEncoder:
+    """Turns the responses in a dataset's rows into trajectories, as if the model had sampled them."""
+
     template: Template
-    ends: Container[int]
-    temperature: float  # of the run; these tokens are scored at 1
+    ends: Container[int]  # the ids that end a turn
+    temperature: float  # of the run; these tokens' log-probs are taken at 1
     context: int | None
     max_tokens: int | None
 
-    def trajectory(self, prompt: Prompt) -> Trajectory:
-        try:
-            return self._trajectory(prompt, _reply(prompt.row))
-        except InputError as error:
-            raise InputError(f"{prompt.where}: {error}") from None
+    def groups(self, prompts: Iterable[Prompt], version: int = 0, rewards: Sequence[str] = ()) -> list[Group]:
+        """Builds a group of one trajectory for each prompt. It has no value for any of `rewards`."""
+        groups = []
+        for prompt in prompts:
+            try:
+                trajectory = self._encode(prompt, _response(prompt.row))
+            except InputError as error:
+                raise InputError(f"{prompt.where}: {error}") from None
+            groups.append(Group(prompt, [replace(trajectory, version=version, rewards=dict.fromkeys(rewards))]))
+        return groups
 
-    def groups(self, prompts: Sequence[Prompt], version: int = 0, rewards: Sequence[str] = ()) -> list[Group]:
-        made = (replace(self.trajectory(p), version=version, rewards=dict.fromkeys(rewards)) for p in prompts)
-        return [Group(prompt, [trajectory]) for prompt, trajectory in zip(prompts, made, strict=True)]
-
-    def tried(self, prompts: Prompts) -> list[Group]:
-        """Refuses a row with no response. Gives the first few, and those that look longest."""
+    def check_rows(self, prompts: Prompts) -> list[Group]:
+        """Refuses a row with no response. Returns the groups of the first rows, and of those that look longest."""
 
         def size(index: int) -> int:
             where, row = prompts.rows[index]
             try:
-                return len(str(row["prompt"])) + len(str(_reply(row)))
+                return len(str(row["prompt"])) + len(str(_response(row)))
             except InputError as error:
                 raise InputError(f"{where}: {error}") from None
 
         every = range(len(prompts.rows))
-        chosen = sorted({*every[:_TRIED], *heapq.nlargest(_TRIED, every, key=size)})
-        return self.groups(list(prompts.encode(map(prompts.rows.__getitem__, chosen), count())))
+        chosen = sorted({*every[:_CHECKED], *heapq.nlargest(_CHECKED, every, key=size)})
+        return self.groups(prompts.encode(map(prompts.rows.__getitem__, chosen), count()))
 
-    def _trajectory(self, prompt: Prompt, reply: Message) -> Trajectory:
-        row, messages, transcripts = prompt.row, prompt.messages, list[Transcript]()
-        # Beside a `prompt` column's response, its earlier turns are examples to read, not to learn.
+    def _encode(self, prompt: Prompt, response: Message) -> Trajectory:
+        row, template, turns = prompt.row, self.template, []
+        # A conversation's earlier turns are learnt too. Those in a `prompt` column are only context.
         is_dialogue = any(row.get(name) for name in (*columns.CONVERSATIONS, "history")) and prompt.media is None
-        for message in (*(messages if is_dialogue else ()), reply):
+        earlier = prompt.messages if is_dialogue else []
+        for message in (*earlier, response):
             long_texts.check(str(message), "a message to learn from")
-        for at, message in enumerate(messages if is_dialogue else ()):
+        for at, message in enumerate(earlier):
             if at and message["role"] == "assistant":
-                before = row | {"prompt": messages[:at]}
-                self._add(
-                    transcripts,
-                    prompt,
-                    self.template.encode(before),
-                    self.template.encode_response(before, message, self.ends),
-                )
-        ids = self.template.encode_response(row, reply, self.ends)
-        room = min(self.max_tokens or len(ids), (self.context or math.inf) - len(prompt.tokens))
-        self._add(transcripts, prompt, prompt.tokens, ids[: int(room)])
-        finish = "length" if len(ids) > room else "stop"
-        return Trajectory(transcripts, [*messages, reply], content_text(reply["content"]), finish, is_given=True)  # type: ignore[arg-type]
-
-    def _add(self, transcripts: list[Transcript], prompt: Prompt, context: Sequence[int], ids: list[int]) -> None:
-        append_turn(
-            transcripts,
-            Transcript.from_completion(context, ids, [math.nan] * len(ids), prompt.media),
-            1.0,
-            self.temperature,
-        )
+                before = row | {"prompt": earlier[:at]}
+                turns.append((template.encode(before), template.encode_response(before, message, self.ends)))
+        last = template.encode_response(row, response, self.ends)
+        room = int(min(self.max_tokens or len(last), (self.context or math.inf) - len(prompt.tokens)))
+        transcripts: list[Transcript] = []
+        for context, ids in (*turns, (prompt.tokens, last[:room])):
+            turn = Transcript.from_completion(context, ids, [math.nan] * len(ids), prompt.media)
+            append_turn(transcripts, turn, 1.0, self.temperature)
+        finish: Finish = "length" if len(last) > room else "stop"
+        text = content_text(response["content"])
+        return Trajectory(transcripts, [*prompt.messages, response], text, finish, is_given=True)
 
 
-def _reply(row: Row) -> Message:
+def _response(row: Row) -> Message:
     cell = next((row[name] for name in (*columns.RESPONSES, *columns.ANSWERS) if not is_empty(row.get(name))), None)
     if cell is None:
         raise InputError(
@@ -123,38 +139,17 @@ def _reply(row: Row) -> Message:
     return normalize_messages(turns)[0]
 
 
-@dataclass
 class SFTLoader:
-    """The demonstrations of each update. They depend on its number alone, so a resumed run needs no place in them."""
+    """Loads `size` demonstrations for each update. They depend on its number alone, so resuming needs no state."""
 
-    mixing: SFTMixing
-    prompts: Prompts
-    responses: Responses
-    size: int
-    seed: int
-    shuffle: bool
+    def __init__(
+        self, settings: Demonstrations, prompts: Prompts, encoder: ResponseEncoder, size: int, seed: int, shuffle: bool
+    ) -> None:
+        self.settings, self._prompts, self._encoder, self._size = settings, prompts, encoder, size
+        self._rows, self._next_update = prompts.cycle(seed, shuffle), 0
 
-    def __post_init__(self) -> None:
-        self._entries: Iterator[tuple[str, Row]] = self.prompts.cycle(self.seed, self.shuffle)
-        self._updates = 0
-
-    def take(self, updates: int) -> list[Group]:
-        """For the update that follows that many. Each call must name a later one."""
-        skipped, self._updates = (updates - self._updates) * self.size, updates + 1
-        entries = islice(self._entries, skipped, skipped + self.size)
-        return self.responses.groups(list(self.prompts.encode(entries, count())))
-
-
-@dataclass(frozen=True)
-class Alternation:
-    """Which steps train on the data's responses, and which on samples."""
-
-    responses: Responses
-    student_share: float
-    seed: int
-    rewards: Sequence[str]
-
-    def groups(self, prompts: Sequence[Prompt], step: int) -> list[Group] | None:
-        if random.Random(f"{self.seed}/student/{step}").random() < self.student_share:
-            return None
-        return self.responses.groups(prompts, step - 1, self.rewards)
+    def take(self, updates_done: int) -> list[Group]:
+        """Returns the next update's demonstrations. Each call must name a later update than the last."""
+        skipped = (updates_done - self._next_update) * self._size
+        self._next_update = updates_done + 1
+        return self._encoder.groups(self._prompts.encode(islice(self._rows, skipped, skipped + self._size), count()))

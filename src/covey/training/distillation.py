@@ -1,4 +1,7 @@
-"""Having each row of a batch scored by its teacher. Every rank makes the same calls."""
+"""Distillation: the setting `teacher`, and the pool of teachers that fills a batch's `teacher` column.
+
+The objective adds the teacher's log-probs to the advantage, or under `objectives.terms.Gkd` matches its distributions.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from covey.chat import long_texts
 from covey.chat.control_tokens import replace_last
@@ -16,19 +18,22 @@ from covey.engines.vllm.connection import is_address, parse_base_url
 from covey.engines.vllm.teacher import TeacherClient
 from covey.errors import InputError, short_repr
 from covey.model.head import LMHead
-from covey.model.loading import Quantize
+from covey.model.loading import ModelSpec, Quantize
 from covey.model.teacher_logits import TeacherOutput
+from covey.objectives.batch import Batch, Column, build_batch
+from covey.objectives.objective import Objective, teacher_kl
 from covey.parallel.ranks import Ranks
 from covey.parts import PathField, PathOrName, Positive
-from covey.records import Batch, Prompt, Row, Transcript
-from covey.training.logprobs import LogprobModel, unknown
+from covey.records import Group, Metrics, Prompt, Row, Transcript
+from covey.training.columns import ColumnSource, Stage
+from covey.training.logprobs import LogprobModel
 
-_OF_A_MODEL, _OF_A_SERVER = ("adapter", "tokenizer", "quantize"), ("start_timeout", "timeout")
+_KEYS_OF = {"model": ("adapter", "tokenizer", "quantize"), "url": ("start_timeout", "timeout")}
 
 
 @dataclass(frozen=True)
 class Teacher:
-    """With neither `model` nor `url`, it is the policy itself."""
+    """The settings of one teacher. With neither `model` nor `url`, it is the policy itself."""
 
     model: PathOrName = None
     url: str | None = None  # of a vLLM server
@@ -50,76 +55,71 @@ class Teacher:
             raise InputError("give `model` or `url`, not both.")
         if self.model is None and self.url is None and self.prompt is None:
             raise InputError("give a `model`, a `url`, or a `prompt` with which the policy can teach itself.")
-        for kind, keys in (("model", _OF_A_MODEL), ("url", _OF_A_SERVER)):
-            for key in (key for key in keys if getattr(self, key) != getattr(Teacher, key)):
-                if getattr(self, kind) is None:
+        for kind, keys in _KEYS_OF.items():
+            for key in keys:
+                if getattr(self, kind) is None and getattr(self, key) != getattr(Teacher, key):
                     raise InputError(f"`{key}` has no effect without `{kind}`. Leave it out.")
         if self.url is not None:
             parse_base_url(self.url)
 
-    def takes(self, row: Row) -> bool:
-        listed = {name: value if isinstance(value, list | tuple) else [value] for name, value in self.when.items()}
-        return all(
-            name in row and (row[name] in values or str(row[name]) in map(str, values))
-            for name, values in listed.items()
-        )
 
-
-def teacher_of(row: Row, teachers: Sequence[Teacher]) -> int:
-    """The first that takes the row."""
+def choose_teacher(row: Row, teachers: Sequence[Teacher]) -> int:
+    """Returns the index of the first teacher whose `when` matches the row."""
     for index, teacher in enumerate(teachers):
-        if teacher.takes(row):
+        listed = {name: value if isinstance(value, list | tuple) else [value] for name, value in teacher.when.items()}
+        if all(name in row and (row[name] in x or str(row[name]) in map(str, x)) for name, x in listed.items()):
             return index
-    cells = {name: row.get(name) for teacher in teachers for name in teacher.when}
+    cells = short_repr({name: row.get(name) for teacher in teachers for name in teacher.when})
     raise InputError(
-        f"no teacher takes a row with {short_repr(cells)}. Add that to a teacher's `when`, or list one without `when` last."
+        f"no teacher takes a row with {cells}. Add that to a teacher's `when`, or list one without `when` last."
     )
 
 
 @dataclass(frozen=True)
 class PrivilegedPrompt:
+    """Shows a teacher the text of another column in place of the user's last message."""
+
     template: Template
     column: str
 
     def row(self, row: Row) -> Row:
-        """As the teacher reads it."""
-        told, prompt = self.told(row), row["prompt"]
+        """Returns the row as the teacher reads it."""
+        text, prompt = self._text(row), row["prompt"]
         if isinstance(prompt, str):
-            return row | {"prompt": told}
+            return row | {"prompt": text}
         at = _last_question(row)
-        return row | {"prompt": [*prompt[:at], prompt[at] | {"content": told}, *prompt[at + 1 :]]}
-
-    def told(self, row: Row) -> str:
-        if not isinstance(told := row.get(self.column), str) or not told.strip():
-            raise InputError(f"teacher.prompt: the column '{self.column}' must hold text, not {short_repr(told)}.")
-        long_texts.check(told, f"teacher.prompt: the column '{self.column}'")
-        return told
+        return row | {"prompt": [*prompt[:at], prompt[at] | {"content": text}, *prompt[at + 1 :]]}
 
     def transcripts(self, prompt: Prompt, transcripts: Sequence[Transcript]) -> list[Transcript]:
-        """Sampled ids stay as they are. A side conversation, which lacks the question, stays whole."""
-        seen = [self._of(prompt, transcript) for transcript in transcripts]
-        if not any(seen):
+        """Rewrites each transcript's prompt and keeps its sampled ids. One that lacks the question is unchanged."""
+        rewritten = [self._rewrite(prompt, transcript) for transcript in transcripts]
+        if not any(rewritten):
             raise InputError("the episode never put the row's question to the model, so teacher.prompt has no place.")
-        return [new or old for new, old in zip(seen, transcripts, strict=True)]
+        return [new or old for new, old in zip(rewritten, transcripts, strict=True)]
 
-    def _of(self, prompt: Prompt, transcript: Transcript) -> Transcript | None:
+    def _text(self, row: Row) -> str:
+        if not isinstance(text := row.get(self.column), str) or not text.strip():
+            raise InputError(f"teacher.prompt: the column '{self.column}' must hold text, not {short_repr(text)}.")
+        long_texts.check(text, f"teacher.prompt: the column '{self.column}'")
+        return text
+
+    def _rewrite(self, prompt: Prompt, transcript: Transcript) -> Transcript | None:
         row, start = prompt.row, len(prompt.tokens)
         if transcript.prompt[:start] == prompt.tokens:
-            opening = self.template.encode(self.row(row))
+            prefix = self.template.encode(self.row(row))
         else:  # an episode has added to the question, or put something before it
             start, controls = len(transcript.prompt), self.template.controls
             asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][_last_question(row)]["content"]
-            told = controls.escape(self.told(row), "user")
-            text = replace_last(controls.decode(transcript.prompt), content_text(asked).strip() or "\0", told)
+            escaped = controls.escape(self._text(row), "user")
+            text = replace_last(controls.decode(transcript.prompt), content_text(asked).strip() or "\0", escaped)
             if text is None:
                 return None
-            opening = tuple(self.template.tokenize(text))
-        mask, logprobs = (False,) * len(opening), (0.0,) * len(opening)
+            prefix = tuple(self.template.tokenize(text))
         return replace(
             transcript,
-            tokens=opening + transcript.tokens[start:],
-            mask=mask + transcript.mask[start:],
-            logprobs=logprobs + transcript.logprobs[start:],
+            tokens=prefix + transcript.tokens[start:],
+            mask=(False,) * len(prefix) + transcript.mask[start:],
+            logprobs=(0.0,) * len(prefix) + transcript.logprobs[start:],
         )
 
 
@@ -130,91 +130,107 @@ def _last_question(row: Row) -> int:
     return asked[-1]
 
 
-@dataclass(kw_only=True)
-class TeacherModel(ABC):
-    view: PrivilegedPrompt | None = None
-    context: int | None = None
+@dataclass(frozen=True)
+class TeacherSpec:
+    """A teacher that has been checked but not loaded. With neither `spec` nor `client`, it is the policy itself."""
 
-    def begin(self, transcripts: Sequence[Transcript]) -> None:  # noqa: B027
-        """These are all that it will be asked about in this step, whose weights have not yet moved."""
+    teacher: Teacher
+    name: str
+    context: int | None  # the most tokens that it reads
+    privileged: PrivilegedPrompt | None
+    spec: ModelSpec | None = None
+    client: TeacherClient | None = None
+
+
+class TeacherModel(ABC):
+    """A loaded teacher, which computes log-probs of the student's tokens."""
+
+    def prefetch(self, transcripts: Sequence[Transcript]) -> None:  # noqa: B027
+        """Receives all ranks' transcripts for this step, before the weights move."""
 
     @abstractmethod
-    def teach(self, transcripts: Sequence[Transcript], whole: bool) -> list[TeacherOutput]:
-        """Each rank passes its own, perhaps none. With `whole`, the lessons hold distributions."""
+    def compute(self, transcripts: Sequence[Transcript], distributions: bool) -> list[TeacherOutput]:
+        """Returns the output for each of this rank's transcripts. Every rank must call it, even with none."""
 
 
 @dataclass
 class LocalTeacher(TeacherModel):
-    scoring: LogprobModel
+    """A teacher in this process: another model, or the policy itself."""
+
+    model: LogprobModel
     head: LMHead  # it can be run outside the model's own pass
 
-    def teach(self, transcripts: Sequence[Transcript], whole: bool) -> list[TeacherOutput]:
-        return self.scoring.lessons(transcripts, self.head if whole else None)
+    def compute(self, transcripts: Sequence[Transcript], distributions: bool) -> list[TeacherOutput]:
+        return self.model.lessons(transcripts, self.head if distributions else None)
 
 
 @dataclass
 class ServerTeacher(TeacherModel):
-    """It asks at the start of a step, so that a server that fails leaves the weights those of a whole step."""
+    """A teacher on a vLLM server. It is asked before a step's first update, so a failure leaves no step half made."""
 
-    reader: TeacherClient
+    client: TeacherClient
     ranks: Ranks
-    _known: dict[tuple[object, ...], TeacherOutput] = field(default_factory=dict)
+    _outputs: dict[tuple[object, ...], TeacherOutput] = field(default_factory=dict)  # by tokens and mask
 
-    def begin(self, transcripts: Sequence[Transcript]) -> None:
-        distinct = list({_key(each): each for each in transcripts}.values())
-        mine = [distinct[index] for index in self.ranks.partition([len(each.tokens) for each in distinct])]
-        shares = self.ranks.on_all_ranks(
-            lambda: dict(zip(map(_key, mine), self.reader.compute_logprobs(mine), strict=True))
-        )
-        self._known = {key: lesson for share in shares for key, lesson in share.items()}
+    def prefetch(self, transcripts: Sequence[Transcript]) -> None:
+        distinct = list({(each.tokens, each.mask): each for each in transcripts}.values())
+        own = [distinct[index] for index in self.ranks.partition([len(each.tokens) for each in distinct])]
+        keys = [(each.tokens, each.mask) for each in own]
+        shares = self.ranks.on_all_ranks(lambda: dict(zip(keys, self.client.compute_logprobs(own), strict=True)))
+        self._outputs = {key: output for share in shares for key, output in share.items()}
 
-    def teach(self, transcripts: Sequence[Transcript], whole: bool) -> list[TeacherOutput]:
-        return [self._known[_key(transcript)] for transcript in transcripts]
-
-
-def _key(transcript: Transcript) -> tuple[object, ...]:
-    return transcript.tokens, transcript.mask
+    def compute(self, transcripts: Sequence[Transcript], distributions: bool) -> list[TeacherOutput]:
+        return [self._outputs[each.tokens, each.mask] for each in transcripts]
 
 
 @dataclass
-class TeacherPool:
-    teachers: Sequence[Teacher]
-    tutors: Sequence[TeacherModel]
-    _seen: dict[int, tuple[int, list[Transcript]]] = field(default_factory=dict)  # by trajectory: its tutor and view
+class TeacherPool(ColumnSource):
+    """Routes each completion to its teacher, and fills `teacher` with their log-probs."""
 
-    def begin(self, batch: Batch) -> None:
-        """Until the next call, any part of this batch can be asked about."""
-        rows = (batch.lengths > 0).nonzero().flatten().tolist()
-        self._seen = {id(batch.trajectories[row]): self._assigned(batch, row) for row in rows}
-        for index, tutor in enumerate(self.tutors):
-            tutor.begin([each for chosen, seen in self._seen.values() if chosen == index for each in seen])
+    specs: Sequence[TeacherSpec]
+    models: Sequence[TeacherModel]
+    # By the id of each of the step's trajectories: its teacher's index, and its transcripts as that teacher reads them.
+    _routes: dict[int, tuple[int, list[Transcript]]] = field(default_factory=dict)
 
-    def lessons(
-        self, batch: Batch, student: LogprobModel, whole: bool
-    ) -> tuple[Tensor, dict[int, list[TeacherOutput]]]:
-        """The log-probs of all tokens, and by row the lessons of those that this rank trains on."""
-        mine = [row for group in student.share(batch, batch.lengths > 0) for row in group]
-        seen, lessons = {row: self._seen[id(batch.trajectories[row])] for row in mine}, dict[int, list[TeacherOutput]]()
-        for index, tutor in enumerate(self.tutors):
-            own = {row: transcripts for row, (chosen, transcripts) in seen.items() if chosen == index}
-            taught = iter(tutor.teach([each for transcripts in own.values() for each in transcripts], whole))
-            lessons |= {row: [next(taught) for _ in transcripts] for row, transcripts in own.items()}
-        column = unknown(batch.sampler)
-        if mine:
-            column[batch.token_index(mine)] = torch.cat([each.logprobs for row in mine for each in lessons[row]])
-        return student.ranks.merge_column(column), lessons
+    def fill(self, batch: Batch, stage: Stage, policy: LogprobModel, objective: Objective) -> None:
+        if stage == "before_step":
+            present = batch.lengths.nonzero().flatten().tolist()
+            self._routes = {id(batch.trajectories[index]): self._route(batch, index) for index in present}
+            for number, model in enumerate(self.models):
+                model.prefetch([each for chosen, seen in self._routes.values() if chosen == number for each in seen])
+        # GKD's distributions are too large to keep for a whole step.
+        if stage == ("before_update" if objective.gkd else "before_step"):
+            self._compute(batch, policy, distributions=objective.gkd is not None)
 
-    def taught(self, batch: Batch, student: LogprobModel) -> Batch:
-        self.begin(batch)
-        return replace(batch, teacher=self.lessons(batch, student, whole=False)[0])
+    def evaluate(self, groups: Sequence[Group], policy: LogprobModel) -> Metrics:
+        """Measures the student's KL from its teachers on these groups."""
+        batch = build_batch(groups)
+        self.fill(batch, "before_step", policy, Objective())
+        logprobs, _ = policy.compute_logprobs(batch)
+        return {name: values.mean().item() for name, values in teacher_kl(batch, logprobs.values).items()}
 
-    def _assigned(self, batch: Batch, row: int) -> tuple[int, list[Transcript]]:
-        prompt, transcripts = batch.prompts[int(batch.group[row])], batch.trajectories[row].transcripts
+    def _route(self, batch: Batch, index: int) -> tuple[int, list[Transcript]]:
+        prompt, transcripts = batch.groups[int(batch.group[index])].prompt, batch.trajectories[index].transcripts
         try:
-            tutor = self.tutors[index := teacher_of(prompt.row, self.teachers)]
-            seen = tutor.view.transcripts(prompt, transcripts) if tutor.view else transcripts
-            if tutor.context and (longest := max(len(each.tokens) for each in seen)) > tutor.context:
-                raise InputError(f"its teacher would have to read {longest} tokens, and takes only {tutor.context}.")
+            spec = self.specs[number := choose_teacher(prompt.row, [each.teacher for each in self.specs])]
+            seen = spec.privileged.transcripts(prompt, transcripts) if spec.privileged else transcripts
+            if spec.context and (longest := max(len(each.tokens) for each in seen)) > spec.context:
+                raise InputError(f"its teacher would have to read {longest} tokens, and takes only {spec.context}.")
         except InputError as error:
             raise InputError(f"{prompt.where}: {error}") from None
-        return index, seen
+        return number, seen
+
+    def _compute(self, batch: Batch, policy: LogprobModel, distributions: bool) -> None:
+        """Fills `teacher` for all completions, and `teacher_outputs` for those that this rank trains on."""
+        own = [index for unit in policy.partition(batch, batch.lengths > 0) for index in unit]
+        routes = {index: self._routes[id(batch.trajectories[index])] for index in own}
+        outputs: list[list[TeacherOutput]] = [[] for _ in batch.trajectories]
+        for number, model in enumerate(self.models):
+            asked = [(index, each) for index, (chosen, seen) in routes.items() if chosen == number for each in seen]
+            computed = model.compute([each for _, each in asked], distributions)
+            for (index, _), output in zip(asked, computed, strict=True):
+                outputs[index].append(output)
+        if own:
+            batch.teacher.values[batch.token_index(own)] = torch.cat([x.logprobs for i in own for x in outputs[i]])
+        batch.teacher = Column(policy.ranks.merge_column(batch.teacher.values), torch.ones_like(batch.teacher.filled))
+        batch.teacher_outputs = outputs

@@ -15,20 +15,17 @@ def offload_to_host(weights: Weights, learner: Learner | None, with_model: bool)
     """Keeps the master weights, and any learner's optimiser state and reference, in host memory for a while."""
     held = list(weights.masters.tensors)
     if learner:
-        held += [
-            value for tensor in weights.masters.tensors for value in learner.optimizer.param_state(tensor).values()
-        ]
+        held += [value for tensor in held for value in learner.optimizer.param_state(tensor).values()]
         if isinstance(learner.reference, ReferenceSnapshot):
             held += learner.reference.values.values()
-    moved = [t for t in held if isinstance(t, Tensor) and not isinstance(t, nn.Parameter)]
-    # A quantised base stays: its scales are held apart from it.
-    homes = {
-        t: t.device for t in (*moved, *(weights.model.parameters() if with_model and not weights.quantize else ()))
-    }
+    moved = [each for each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
+    if with_model and not weights.quantize:  # a quantised base stays, since its scales are held apart from it
+        moved += weights.model.parameters()
+    devices = {tensor: tensor.device for tensor in moved}
     try:
-        for tensor in homes:
+        for tensor in devices:
             tensor.data = tensor.data.to("cpu", copy=True)
         yield
     finally:
-        for tensor, device in homes.items():
+        for tensor, device in devices.items():
             tensor.data = tensor.data.to(device)

@@ -1,9 +1,10 @@
-"""Optimisers and the schedule of their rate."""
+"""The optimisers, the schedule of their learning rate, and the optimiser step."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean, linear_regression, pstdev
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 from covey.errors import InputError
 from covey.model.loading import require_bitsandbytes
 from covey.model.precision import MasterWeights
-from covey.objectives.control import RewardStdTrend
 from covey.parallel.ranks import Ranks
 from covey.parallel.sharding import local_shard
 from covey.parts import Choice, Count, CountOrZero, NonNegative, Positive, Share, resolve_count
@@ -29,6 +29,8 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 @dataclass(frozen=True)
 class Optimizer(ABC):
+    """The setting `optimizer`: the keys that all optimisers share, and the schedule."""
+
     lr: NonNegative = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: NonNegative = 0  # updates, or below 1 their share of the run
@@ -46,12 +48,12 @@ class Optimizer(ABC):
     def __post_init__(self) -> None:
         if self.warmup > 1 and self.warmup % 1:
             raise InputError(f"warmup is a whole number of updates, or a share below 1, not {self.warmup}.")
-        for key in (key for key in ("min_lr_ratio", "hold", "decay") if getattr(self, key)):
-            if self.schedule == "constant":
+        for key in ("min_lr_ratio", "hold", "decay"):
+            if getattr(self, key) and self.schedule == "constant":
                 raise InputError(f"{key} has no effect on a constant rate. Set `schedule` to linear or cosine.")
 
     def learning_rate_at(self, done: int, total: int) -> float:
-        """The rate of the next update, when `done` of `total` are made. No update has a rate of zero."""
+        """Returns the learning rate of the next update, when `done` of `total` are made. Warm-up starts above zero."""
         warmup = resolve_count(self.warmup, total)
         if done < warmup:
             return self.lr * (done + 1) / warmup
@@ -60,29 +62,34 @@ class Optimizer(ABC):
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * decay)
 
     @abstractmethod
-    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer: ...
+    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+        """Builds the torch optimiser for these parameter groups."""
 
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
+    """torch's fused AdamW."""
+
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
 
     state_bytes: ClassVar[int] = 8
 
-    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
         return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=True)
 
 
 @dataclass(frozen=True)
 class AdamW8bit(AdamW):
+    """bitsandbytes' AdamW, whose state has 8 bits."""
+
     state_bytes: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_bitsandbytes("adamw_8bit")
 
-    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
         from bitsandbytes.optim import adamw
 
         return adamw.AdamW8bit(groups, betas=self.betas, eps=self.eps)  # type: ignore[no-untyped-call]
@@ -90,7 +97,9 @@ class AdamW8bit(AdamW):
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    def make(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    """Plain gradient descent."""
+
+    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups)
 
 
@@ -98,87 +107,84 @@ AnyOptimizer = Annotated[Optimizer, Choice({"adamw": AdamW, "adamw_8bit": AdamW8
 
 
 class ScheduledOptimizer:
-    """Turns the accumulated gradient into a change of the weights."""
+    """Clips the accumulated gradient and steps the master weights, at the scheduled learning rate."""
 
     def __init__(self, settings: Optimizer, masters: MasterWeights, total: int, ranks: Ranks | None = None) -> None:
         self.settings, self._masters, self._total, self._ranks = settings, masters, total, ranks or Ranks()
-        self.updates_done = 0
+        self.updates_done = self._steps = 0
         self.is_mid_step = False  # the weights may have had only some of a step's updates
-        self._steps, self._trend = 0, RewardStdTrend()
-        matrices = [tensor for tensor in masters.tensors if tensor.ndim > 1]
-        vectors = [tensor for tensor in masters.tensors if tensor.ndim <= 1]
+        self._reward_stds: list[tuple[int, float]] = []  # each step, with its groups' mean standard deviation
         groups: list[dict[str, object]] = [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
+            {"params": [each for each in masters.tensors if each.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [each for each in masters.tensors if each.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._optimizer = settings.make([group for group in groups if group["params"]])
+        self._optimizer = settings.build([group for group in groups if group["params"]])
 
     @property
     def schedule_state(self) -> dict[str, Any]:
-        """In the schedule."""
-        return {"updates": self.updates_done, "steps": self._steps, "spreads": self._trend.records}
+        """What a checkpoint needs to resume the schedule."""
+        return {"updates": self.updates_done, "steps": self._steps, "spreads": self._reward_stds}
 
     @schedule_state.setter
     def schedule_state(self, stored: dict[str, Any]) -> None:
-        self.updates_done, self._steps, self._trend = (
-            stored["updates"],
-            stored["steps"],
-            RewardStdTrend(stored["spreads"]),
-        )
+        self.updates_done, self._steps, self._reward_stds = stored["updates"], stored["steps"], stored["spreads"]
 
     def param_state(self, tensor: Tensor) -> dict[str, Any]:
+        """Returns the optimiser's state of one master weight, such as Adam's moments."""
         state: dict[str, Any] = self._optimizer.state[tensor]
         return state
 
-    def add_up_gradients(self) -> None:
-        """Once per update. torch's DDP wrapper would need every rank to make the same passes, through autograd."""
-        self._ranks.all_reduce([tensor.grad for tensor in self._masters.tensors if tensor.grad is not None])
-
-    def begin_step(self, groups: Sequence[Sequence[float]]) -> None:
-        """Call once per step, before its updates."""
-        self._trend.record(self._steps, groups)
+    def begin_step(self, group_rewards: Sequence[Sequence[float]]) -> None:
+        """Records a step's rewards, before its first update."""
+        if stds := [pstdev(rewards) for rewards in group_rewards if len(rewards) > 1]:
+            self._reward_stds.append((self._steps, fmean(stds)))
         self._steps += 1
         self.is_mid_step = True
 
     def end_step(self) -> None:
+        """Marks the weights as those of a whole step."""
         self.is_mid_step = False
 
-    def learning_rate(self, rows: int) -> float:
-        trend = self._trend.factor if self.settings.follow_reward_std else 1
-        factor = trend * float(max(rows, 1) ** self.settings.rows_power)
+    def learning_rate(self, completions: int) -> float:
+        """Returns the learning rate of the next update, if it has that many completions."""
+        factor = float(max(completions, 1) ** self.settings.rows_power)
+        if self.settings.follow_reward_std and len(self._reward_stds) > 1:
+            steps, stds = zip(*self._reward_stds, strict=True)
+            slope, start = linear_regression(steps, stds)
+            factor *= max((start + slope * steps[-1]) / start, 0.0) if start > 0 else 1.0
         return self.settings.learning_rate_at(self.updates_done, self._total) * factor
 
-    def begin(self) -> None:
-        """Gives every tensor a gradient. Made ahead of the activations, they do not break up the memory."""
+    def zero_grad(self) -> None:
+        """Frees the accumulated gradient."""
+        self._optimizer.zero_grad()
+
+    def allocate_grads(self) -> None:
+        """Gives every tensor a gradient. Allocated before the activations, they do not fragment the memory."""
         for tensor in self._masters.tensors:
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
 
-    def step(self, rows: int = 1, skip: bool = False) -> dict[str, float]:
-        """A skipped update leaves weights and momentum alone, but still counts in the schedule."""
+    def all_reduce_grads(self) -> None:
+        """Sums the gradients over ranks. torch's DDP wrapper would need every rank to make the same passes."""
+        self._ranks.all_reduce([tensor.grad for tensor in self._masters.tensors if tensor.grad is not None])
+
+    def step(self, completions: int = 1, skip: bool = False) -> dict[str, float]:
+        """Makes one update. One that is skipped leaves weights and momentum alone, but counts in the schedule."""
         tensors = self._masters.tensors
-        self.begin()  # skipped rows add zero, so momentum and decay must act as if they had been computed
-        gradients = [local_shard(tensor.grad) for tensor in tensors if tensor.grad is not None]
-        norm = _norm(gradients)
+        self.allocate_grads()  # momentum and weight decay must act even where the gradient is zero
+        grads = [local_shard(tensor.grad) for tensor in tensors if tensor.grad is not None]
+        # Row by row: on a CPU one float32 sum over a whole embedding matrix is wrong in the fourth digit.
+        row_norms = torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads])
+        norm = row_norms.cpu().double().norm().item()
         if local_shard(tensors[0]) is not tensors[0]:
             norm = math.hypot(*self._ranks.all_gather(norm))
-        rate, limit = self.learning_rate(rows), self.settings.max_grad_norm
+        learning_rate, limit = self.learning_rate(completions), self.settings.max_grad_norm
         if math.isfinite(norm) and not skip:
             if limit is not None and norm > limit:
-                torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+                torch._foreach_mul_(grads, limit / (norm + 1e-6))
             for group in self._optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = learning_rate
             self._optimizer.step()
             self._masters.copy_to_model()
         self.zero_grad()
         self.updates_done += 1
-        return {"grad_norm": norm, "learning_rate": rate}
-
-    def zero_grad(self) -> None:
-        """Forgets the accumulated gradient."""
-        self._optimizer.zero_grad()
-
-
-def _norm(gradients: list[Tensor]) -> float:
-    # Row by row: on a CPU one float32 sum over a whole embedding matrix is wrong in the fourth digit.
-    rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
-    return float(torch.cat(rows).cpu().double().norm())
+        return {"grad_norm": norm, "learning_rate": learning_rate}
