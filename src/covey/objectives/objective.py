@@ -12,8 +12,7 @@ from covey.errors import InputError, short_repr
 from covey.objectives.advantages import AnyAdvantage, Gdpo, GroupMean, Rewards
 from covey.objectives.batch import Batch, Column, floats
 from covey.objectives.control import ReferenceSync, Resample
-from covey.objectives.correction import Correction, mismatch_metrics
-from covey.objectives.ratios import RATIOS, Level, bounded_exp, k3
+from covey.objectives.ratios import RATIOS, Correction, Level, bounded_exp, k3, mismatch_metrics
 from covey.objectives.terms import AnyTerm, Clipped, Gkd, GroupTerm, Tokens
 from covey.parts import NonNegative, Positive
 from covey.records import Metrics, counted_rewards
