@@ -46,9 +46,7 @@ class Correction:
         """Computes each token's weight from the trainer's `old` log-probs: [tokens] to [tokens]."""
         token, sequence = _trainer_over_sampler(old, batch)
         judged = token if self.mode.startswith("token") else batch.per_token(sequence)
-        return (
-            judged.clamp(max=self.threshold) if self.mode.endswith("truncate") else token * (judged <= self.threshold)
-        )
+        return token * (judged <= self.threshold) if self.mode.endswith("mask") else judged.clamp(max=self.threshold)
 
     def metrics(self, old: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Computes the mean weight, the effective sample size and the share that is over the threshold."""

@@ -54,6 +54,8 @@ class GroupTerm(Term):
 
 @dataclass(frozen=True)
 class _Bounded(Term):
+    """The base of the losses that clip the ratio."""
+
     epsilon: Share = 0.2
     epsilon_high: NonNegative | None = None  # None: as `epsilon`
 
