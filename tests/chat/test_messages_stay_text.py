@@ -1,4 +1,4 @@
-"""Text that spells a control token stays text on every path from a message to a model."""
+"""Text that spells a control token stays text however a message reaches a model."""
 
 from itertools import pairwise
 

@@ -24,13 +24,13 @@ TO_ADD = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a
 
 
 @cache
-def template_of(name):
+def build_template(name):
     tokenizer = FAMILIES[name].tokenizer
     return Template(tokenizer, call_format=CallFormat.detect(tokenizer))
 
 
 def parsed(name, text, prompt_end="", **keys):
-    template = template_of(name)
+    template = build_template(name)
     prompt = (*template.encode(QUESTION), *template.tokenizer.encode(prompt_end))
     return template.parser.parse(prompt, template.tokenizer.encode(text), **{"tools": TOOLS} | keys)
 
@@ -99,7 +99,7 @@ def test_an_opening_tag_that_is_used_as_a_word_is_text_unless_it_is_a_token():
     ],
 )
 def test_a_text_prompt_opens_the_reasoning_unless_it_only_mentions_the_tag(prompt, state):
-    template = template_of("added-tags")
+    template = build_template("added-tags")
     assert template.parser.prompt_state(template.encode({"prompt": prompt})) == state
 
 
@@ -146,7 +146,7 @@ def test_a_message_to_a_tool_is_no_answer():
 
 @pytest.mark.parametrize("name", ["added-tags", "special-tags"])
 def test_only_the_token_closes_the_reasoning(name):
-    template = template_of(name)
+    template = build_template(name)
     encode = template.tokenizer.encode
     ids = encode("<think>a") + encode("</th") + encode("ink>18")
     assert gist(template.parser.parse(template.encode(QUESTION), ids)) == ("a</think>18", "", False, [])
@@ -175,7 +175,7 @@ def test_a_stop_string_counts_only_where_it_was_sampled():
     [("Think in <think> tags. Q: 1+1?", "absent"), ("Q: 1+1? A: <think>", "open"), ("Q\n<think>So", "open")],
 )
 def test_a_text_prompt_may_open_the_reasoning(prompt, state):
-    template = template_of("plain-tags")
+    template = build_template("plain-tags")
     assert template.parser.prompt_state(template.encode({"prompt": prompt})) == state
 
 
@@ -200,15 +200,17 @@ def test_the_tokenizer_s_response_template_is_used(opening):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_what_is_streamed_at_any_point_starts_the_whole_reply(name):
-    family, template = FAMILIES[name], template_of(name)
+    family, template = FAMILIES[name], build_template(name)
     prompt = template.encode(QUESTION)
     for rest in (family.answer.format("It is <b>12</b> é;x"), family.call):
         ids = family.tokenizer.encode(family.reasoned("a < b 😀", rest))[:-1]
         whole = template.parser.parse(prompt, ids, [";x"], TOOLS)
-        settled = [template.parser.parse_partial(prompt, ids[:end], [";x"], TOOLS) for end in range(len(ids) + 1)]
-        assert all(whole.reasoning.startswith(reasoning) and whole.text.startswith(text) for reasoning, text in settled)
-        assert settled[-1] == (whole.reasoning, whole.text)
-        assert ("a < b", "") in settled
+        streamed = [template.parser.parse_partial(prompt, ids[:end], [";x"], TOOLS) for end in range(len(ids) + 1)]
+        assert all(
+            whole.reasoning.startswith(reasoning) and whole.text.startswith(text) for reasoning, text in streamed
+        )
+        assert streamed[-1] == (whole.reasoning, whole.text)
+        assert ("a < b", "") in streamed
 
 
 PIECES = ["<think>", "</think>", CALL, "<call>", "```", "\n", "x", NEXT, ANALYSIS, FINAL, TO_ADD, "<|message|>", "é"]

@@ -1,4 +1,4 @@
-"""`data.continue_final_message`: the model goes on from a started assistant turn."""
+"""`data.continue_final_message`: the model continues a started assistant turn."""
 
 from importlib.util import find_spec
 from pathlib import Path

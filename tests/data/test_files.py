@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from covey import InputError, parts
-from covey.data import json_rows, table_rows
+from covey.data.readers import csv_rows, json_rows
 from covey.data.rows import Rows
 from covey.data.source import Data
 
@@ -109,7 +109,7 @@ def test_plain_tables(read):
 def test_what_the_csv_module_writes_is_read_back(cells, separator):
     csv.writer(file := io.StringIO(), delimiter=separator, lineterminator="\n").writerows([("prompt", "b"), *cells])
     file.seek(0)
-    assert [tuple(row.values()) for _, row in table_rows.read(file, "", {"prompt"})] == cells
+    assert [tuple(row.values()) for _, row in csv_rows.read(file, "", {"prompt"})] == cells
 
 
 @pytest.mark.parametrize("chunk", range(1, 12))
@@ -148,7 +148,7 @@ def test_json_values_may_straddle_reads(monkeypatch, chunk):
     ids=lambda value: ascii(value)[:24],
 )
 def test_a_broken_file_is_explained(read, monkeypatch, name, text, message):
-    monkeypatch.setattr("covey.text_files.MOST_CHARACTERS", 10_000)
+    monkeypatch.setattr("covey.text_files.MAX_ROW_CHARACTERS", 10_000)
     with pytest.raises(InputError, match=message):
         read(name, text)
 

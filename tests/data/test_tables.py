@@ -16,8 +16,8 @@ BODY = [["Add 2 and 2", 4], ["Halve 5", 2.5], ["Double 600", 1200]]
 CLEAN = [{"prompt": prompt, "answer": str(answer)} for prompt, answer in BODY]
 
 
-def rows_in(path, usual=TRAIN_SPLITS, **keys):
-    return [row for _, row in Rows(Data(str(path), **keys), usual=usual)]
+def rows_in(path, defaults=TRAIN_SPLITS, **keys):
+    return [row for _, row in Rows(Data(str(path), **keys), defaults=defaults)]
 
 
 def workbook(path, hidden=(), **sheets):

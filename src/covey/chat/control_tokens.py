@@ -24,7 +24,7 @@ _MARKER = str(10**19 + secrets.randbelow(9 * 10**19))
 
 _BRACKET = re.compile(r"[<>\[\]|\uff5c]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # how most families spell control tokens, flagged special or not
-_FALLBACK_MARKUP = "<tool_call></tool_call><tool_response></tool_response>"  # written by covey.data.calls
+_FALLBACK_MARKUP = "<tool_call></tool_call><tool_response></tool_response>"  # written by covey.chat.calls
 
 # Tags with which a model structures its own reply. None opens or ends a turn, and prompts name them on purpose.
 _REPLY_TAG = re.compile(
@@ -49,25 +49,25 @@ class ControlTokens:
         added = tokenizer.added_tokens_decoder
         special = {token.content for token in added.values() if token.special} | set(tokenizer.all_special_tokens)
         self._spellings: dict[int, str] = {
-            number: text
-            for number, text in ((number, token.content) for number, token in added.items())
-            if len(text.strip()) > 1  # a tokenizer may use "\n" or "!" to end or pad a text
+            token_id: text
+            for token_id, token in added.items()
+            if len((text := token.content).strip()) > 1  # a tokenizer may use "\n" or "!" to end or pad a text
             and (text in special or _BARRED.fullmatch(text) or (text in markup and _BRACKET.search(text)))
         }
         spellings = set(self._spellings.values())
         self._ids = self._spellings.keys() - {tokenizer.unk_token_id}
-        self._whole, self._starts = _any_of(spellings), _first_characters(spellings)
+        self._whole, self._starts = any_of(spellings), _first_characters(spellings)
         self._prefixes = {text[:end] for text in spellings if not text[0].isalnum() for end in range(1, len(text))}
-        self._initial = _any_of({text[0] for text in spellings})
+        self._initial = any_of({text[0] for text in spellings})
         self._longest = max(map(len, spellings), default=0)
         reply_tags = set(filter(_REPLY_TAG.fullmatch, spellings))
         # A decoded reply shows call tags that are not special, so there they stand for the tokens that were sampled.
         call_tags = set(filter(_CALL_TAG.search, spellings - special))
-        self._kept = {"user": _any_of(reply_tags)}
-        self._kept |= dict.fromkeys(("system", "developer", "assistant"), _any_of(reply_tags | call_tags))
+        self._kept = {"user": any_of(reply_tags)}
+        self._kept |= dict.fromkeys(("system", "developer", "assistant"), any_of(reply_tags | call_tags))
 
     def escape(self, value: Any, role: str | None = None) -> Any:
-        """Escapes a string, or those in nested lists and mappings, but for the reply tags that `role` may use."""
+        """Escapes a string, or those in nested lists and mappings, except the reply tags that `role` may use."""
         if isinstance(value, str):
             return self._escape_text(value, role) if self._initial.search(value) else value
         if isinstance(value, Mapping):
@@ -88,7 +88,7 @@ class ControlTokens:
         return escaped
 
     def encode(self, escaped: str) -> list[int]:
-        """The ids of escaped text, with no start or end token added. Most text takes the stock tokenizer."""
+        """Encodes escaped text, adding no start or end token. Most text needs only the stock tokenizer."""
         written = len(self._whole.findall(escaped))
         if not self.is_spelt_in(escaped):
             ids = _encode(self._tokenizer, unescape(escaped))
@@ -100,17 +100,17 @@ class ControlTokens:
             first, *others = escaped.split(_MARKER)
             ids = _encode(self._tokenizer, first)
             for piece in others:
-                ids += _mid_text(lambda text: _encode(self._tokenizer, text), piece)
+                ids += _encode_mid_text(lambda text: _encode(self._tokenizer, text), piece)
         if self._count(ids) > written:
             raise InputError(_CANNOT_ESCAPE)
         return ids
 
     def encode_continuation(self, escaped: str) -> list[int]:
-        """Like `encode`, for text that goes on from the middle of a message."""
-        return _mid_text(self.encode, escaped)
+        """Encodes escaped text that continues a message, so that no space is put before it."""
+        return _encode_mid_text(self.encode, escaped)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The escaped text of these ids, in which only the control tokens among them are left unescaped."""
+        """Decodes ids to escaped text, in which only the control tokens among the ids are left unescaped."""
         starts = [at for at, token in enumerate(ids) if at == 0 or token in self._spellings]
         pieces = []
         for start, end in pairwise([*starts, len(ids)]):
@@ -136,18 +136,16 @@ class ControlTokens:
         for token in spec["added_tokens"]:
             token["normalized"] = token["normalized"] and token["content"] not in spellings
         drop = {"type": "Replace", "pattern": {"String": _MARKER}, "content": ""}
-        spec["normalizer"] = _sequence("normalizers", drop, spec["normalizer"])
+        spec["normalizer"] = _chain("normalizers", drop, spec["normalizer"])
         # The vocabulary could still assemble them, if it comes from sentencepiece.
         model = spec["model"]
         if model["type"] == "BPE":
             model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in spellings]
         else:
             cut = {"pattern": {"Regex": self._starts.pattern}, "behavior": "MergedWithPrevious", "invert": False}
-            spec["pre_tokenizer"] = _sequence("pretokenizers", spec["pre_tokenizer"], {"type": "Split", **cut})
+            spec["pre_tokenizer"] = _chain("pretokenizers", spec["pre_tokenizer"], {"type": "Split", **cut})
         tokenizer = copy.copy(self._tokenizer)
-        tokenizer._tokenizer = tokenizer.backend_tokenizer.from_str(
-            json.dumps(spec)
-        )  # `backend_tokenizer` has no setter
+        tokenizer._tokenizer = tokenizer.backend_tokenizer.from_str(json.dumps(spec))  # the property has no setter
         return tokenizer
 
     def _escape_text(self, text: str, role: str | None) -> str:
@@ -168,14 +166,21 @@ class ControlTokens:
 
 
 def unescape(escaped: str) -> str:
-    """The characters that the model reads."""
+    """Removes the markers, which leaves the characters that the model reads."""
     return escaped.replace(_MARKER, "")
 
 
 def cut_at(escaped: str, length: int) -> str:
-    """The escaped text of the first `length` characters that the model reads."""
+    """Cuts escaped text after `length` characters, not counting its markers."""
     markers = accumulate(map(len, escaped.split(_MARKER)[:-1]))
     return escaped[: length + len(_MARKER) * sum(place < length for place in markers)]
+
+
+def cut_at_stop(escaped: str, stop: Sequence[str], start: int = 0) -> str:
+    """Cuts escaped text before the first stop string that begins at or after its character `start`."""
+    plain = unescape(escaped)
+    ends = [end for string in stop if (end := plain.find(string, start)) >= 0]
+    return cut_at(escaped, min(ends)) if ends else escaped
 
 
 def replace_last(escaped: str, old: str, new: str) -> str | None:
@@ -187,8 +192,8 @@ def replace_last(escaped: str, old: str, new: str) -> str | None:
     return escaped[:start] + new + escaped[end:]
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of the texts, as a group, so that `split` keeps it."""
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Compiles a pattern that matches the longest of the texts, as a group, so that `split` keeps it."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
@@ -199,7 +204,7 @@ def _first_characters(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(options) or "(?!)")
 
 
-def _sequence(key: str, *steps: dict[str, Any] | None) -> dict[str, Any]:
+def _chain(key: str, *steps: dict[str, Any] | None) -> dict[str, Any]:
     """Chains normalisers or pre-tokenizers, in the format of tokenizer.json."""
     return {"type": "Sequence", key: [step for step in steps if step]}
 
@@ -208,7 +213,7 @@ def _encode(tokenizer: Any, text: str) -> list[int]:
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
-def _mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
+def _encode_mid_text(encode: Callable[[str], list[int]], text: str) -> list[int]:
     """Encodes the text after a line break, since sentencepiece puts a space before a text that stands alone."""
     line, after = encode("\n"), encode(f"\n{text}")
     return after[len(line) :] if after[: len(line)] == line else encode(text)

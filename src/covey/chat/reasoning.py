@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
 
+from covey.chat.call_syntax import Call
+from covey.chat.probing import QUESTION, TAG, assistant_message, render_replies
+
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # under which templates read a message's reasoning
 
-TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
-_QUESTION, _REASONING, _ANSWER = "zq_question", "zq_reasoning", "zq_answer"
+_REASONING, _ANSWER = "zq_reasoning", "zq_answer"
 _SWITCHES = ("enable_thinking", "thinking")
 # For templates that drop a message's reasoning, and so cannot show how it is written.
-_KNOWN = (("<|channel>thought\n", "\n<channel|>"), ("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]"))
+_KNOWN_TAGS = (("<|channel>thought\n", "\n<channel|>"), ("<seed:think>", "</seed:think>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """A reply is written `opening` REASONING `closing` ANSWER. Without a better source, the tags are `<think>`'s."""
+    """How a model writes a reply with reasoning: `opening` REASONING `closing` ANSWER. The default is `<think>`."""
 
     opening: str = "<think>\n"
     closing: str = "\n</think>\n\n"  # all between the reasoning and the answer, which closes it when it is forced
@@ -30,26 +31,20 @@ class ReasoningFormat:
 
     @classmethod
     def detect(cls, tokenizer: Any, chat_template: str | None = None) -> ReasoningFormat:
-        """Learns the format by having the template write a reply with reasoning."""
-        render = partial(_rendered, tokenizer, chat_template)
-        reply = {"role": "assistant", "content": _ANSWER, **dict.fromkeys(REASONING_KEYS, _REASONING)}
-        header, written = (render(replies).rpartition(_QUESTION)[2] for replies in ([], [reply]))
+        """Detects the format by having the template render a reply with reasoning."""
+        render = partial(render_replies, tokenizer, chat_template)
+        reply = assistant_message(content=_ANSWER) | dict.fromkeys(REASONING_KEYS, _REASONING)
+        header, written = (text.rpartition(QUESTION)[2] for text in (render(), render(reply)))
         opening, closing = _written_tags(header, written) or _declared_tags(tokenizer, chat_template)
         for tag in (opening.strip(), cls(opening, closing).closing_tag):
             header = header.partition(tag)[0] if header.partition(tag)[0].strip() else header
         start = max((tag.start() for tag in TAG.finditer(header)), default=0)  # past the end of the user's turn
-        call = {"id": "c00000000", "type": "function", "function": {"name": "f", "arguments": {}}}
-        has_key = _REASONING in written + render([reply | {"content": "", "tool_calls": [call]}])
-        inline = render([{"role": "assistant", "content": f"{opening}{_REASONING}{closing}{_ANSWER}"}])
+        has_key = _REASONING in written + render(reply | assistant_message(Call("f", {})))
+        inline = render(assistant_message(content=f"{opening}{_REASONING}{closing}{_ANSWER}"))
         is_dropped = _ANSWER in inline and _REASONING not in inline
-        switches = (name for name in _SWITCHES if render([], **{name: True}) != render([], **{name: False}))
-        return cls(
-            opening,
-            closing,
-            turn_header=header[start:].strip(),
-            is_inline=not (has_key or is_dropped),
-            switch=next(switches, None),
-        )
+        switches = (name for name in _SWITCHES if render(**{name: True}) != render(**{name: False}))
+        turn_header, is_inline = header[start:].strip(), not (has_key or is_dropped)
+        return cls(opening, closing, turn_header=turn_header, is_inline=is_inline, switch=next(switches, None))
 
     @property
     def opening_tag(self) -> str:
@@ -76,16 +71,13 @@ class ReasoningFormat:
         return str(TAG.findall(self.answer_header)[-1])
 
 
-def _rendered(tokenizer: Any, chat_template: str | None, replies: list[dict[str, Any]], **variables: bool) -> str:
-    """A question and these replies to it, or else the opening of one."""
-    messages = [{"role": "user", "content": _QUESTION}, *replies]
-    options = {"chat_template": chat_template, "add_generation_prompt": not replies, "tokenize": False}
-    with suppress(Exception):  # there may be no template, or one that refuses these messages
-        return str(tokenizer.apply_chat_template(messages, **options, **variables))
-    return ""
+def response_fields(tokenizer: Any, chat_template: str | None) -> dict[str, Any]:
+    """Returns the fields of the tokenizer's `response_template`, which holds only for its own chat template."""
+    return {} if chat_template else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
 
 
 def _written_tags(header: str, written: str) -> tuple[str, str] | None:
+    """Finds the text before and after the reasoning in a rendered reply, given the generation prompt `header`."""
     before, found, after = written.partition(_REASONING)
     closing, answered, _ = after.partition(_ANSWER)
     if not (found and answered and TAG.search(closing)):
@@ -99,18 +91,18 @@ def _written_tags(header: str, written: str) -> tuple[str, str] | None:
 
 
 def _declared_tags(tokenizer: Any, chat_template: str | None) -> tuple[str, str]:
-    """Those of the tokenizer's `response_template`, or known ones that its template mentions."""
-    fields = {} if chat_template else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    """Returns the tags of the tokenizer's `response_template`, or else known tags that its chat template mentions."""
+    fields = response_fields(tokenizer, chat_template)
     for field in (fields[key] for key in REASONING_KEYS if key in fields):
-        opening, closing = (_literal(field, end) for end in ("open", "close"))
+        opening, closing = (_plain_delimiter(field, end) for end in ("open", "close"))
         if opening and closing and opening.strip() != "<think>":
             return opening, closing
     source = str(chat_template or tokenizer.chat_template)
-    known = (tags for tags in _KNOWN if tags[1].strip() in source)
+    known = (tags for tags in _KNOWN_TAGS if tags[1].strip() in source)
     return next(known, (ReasoningFormat.opening, ReasoningFormat.closing))
 
 
-def _literal(field: dict[str, Any], end: str) -> str | None:
+def _plain_delimiter(field: dict[str, Any], end: str) -> str | None:
     """A delimiter of a response template, if it is plain text but for optional white space."""
     if isinstance(field.get(end), str):
         return str(field[end])

@@ -1,10 +1,10 @@
-"""A prompt that ends in a started assistant turn, which the model continues."""
+"""Started turns: prompts whose last message is the start of the assistant's reply, which the model continues."""
 
 import re
 
-from covey.chat.messages import content_text
-from covey.chat.reasoning import REASONING_KEYS, ReasoningFormat
-from covey.chat.splitting import is_a_word
+from covey.chat.messages import content_text, message_reasoning
+from covey.chat.reasoning import ReasoningFormat
+from covey.chat.replies import is_mentioned
 from covey.errors import InputError
 from covey.records import Message, Row
 
@@ -14,7 +14,7 @@ _THINK = ReasoningFormat()  # rows may use these tags for any model
 
 
 def started_turn(row: Row) -> Message | None:
-    """The row's last message, if the model is to continue it."""
+    """Returns the row's last message if the model is to continue it, and otherwise None."""
     prompt = row["prompt"]
     if not (prompt and isinstance(prompt, list) and (row.get("chat_template_kwargs") or {}).get(CONTINUE)):
         return None
@@ -22,23 +22,23 @@ def started_turn(row: Row) -> Message | None:
 
 
 def append_reply(row: Row, messages: list[Message], reply: Message) -> list[Message]:
-    """The prompt's messages and then the reply, which takes the place of a started turn and begins with its text."""
+    """Returns the messages and then the reply. The reply replaces a started turn, and begins with its text."""
     if (started := started_turn(row)) is None:
         return [*messages, reply]
-    return [*messages[:-1], reply | {"content": _as_text(started, _THINK) + reply["content"]}]
+    return [*messages[:-1], reply | {"content": _inline_reasoning(started, _THINK) + reply["content"]}]
 
 
 def started_reasoning(message: Message, form: ReasoningFormat) -> str | None:
-    """A started turn that has reasoning, as the model would have written it. None if it is only an answer."""
+    """Writes a started turn that has reasoning as the model would have. Returns None if it is only an answer."""
     if message.get("tool_calls"):
         raise InputError(f"{CONTINUE}: the last message has tool calls, which cannot be continued.")
-    text = _as_text(message, form)
+    text = _inline_reasoning(message, form)
     for tags in (form, _THINK):
         is_opened = text.lstrip().startswith(tags.opening_tag)
         reasoning, closing, answer = text.lstrip().removeprefix(tags.opening_tag).partition(tags.closing_tag)
         if is_opened and tags.opening_tag == form.opening_tag:
             return text.lstrip()
-        if not (is_opened or closing) and (at := opening_in(text, tags)) is not None:  # after a preamble
+        if not (is_opened or closing) and (at := find_opening(text, tags)) is not None:  # after a preamble
             if tags.opening_tag == form.opening_tag:
                 return text.lstrip()
             return form.opening.lstrip() + (text[:at] + text[at + len(tags.opening_tag) :]).lstrip()
@@ -48,14 +48,14 @@ def started_reasoning(message: Message, form: ReasoningFormat) -> str | None:
     return None
 
 
-def opening_in(text: str, form: ReasoningFormat) -> int | None:
-    """Where a started turn opens its reasoning, if it does."""
+def find_opening(text: str, form: ReasoningFormat) -> int | None:
+    """Returns where a started turn opens its reasoning, or None if it does not."""
     before, tag, after = text.partition(form.opening_tag)
-    return len(before) if tag and not is_a_word(before, after) else None
+    return len(before) if tag and not is_mentioned(before, after) else None
 
 
-def before_reply(generation_prompt: str, form: ReasoningFormat) -> str:
-    """The text up to where reasoning would open, without any tags that the template has written for the model."""
+def strip_reasoning_tags(generation_prompt: str, form: ReasoningFormat) -> str:
+    """Removes the reasoning tags that a template has written at the end of its generation prompt."""
     tags = rf"(?:{re.escape(form.opening_tag)}\s*)?(?:{re.escape(form.closing_tag)}\s*)?\Z"
     found = re.search(tags, tail := generation_prompt[-100:])
     assert found is not None  # both tags are optional
@@ -64,9 +64,9 @@ def before_reply(generation_prompt: str, form: ReasoningFormat) -> str:
     return text.removesuffix(space) + space
 
 
-def _as_text(message: Message, form: ReasoningFormat) -> str:
-    """Reasoning under a key of its own is closed if an answer follows it."""
+def _inline_reasoning(message: Message, form: ReasoningFormat) -> str:
+    """Returns a message's text with its reasoning before it. The reasoning is closed only if an answer follows."""
     text = content_text(message["content"])
-    if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
+    if reasoning := message_reasoning(message):
         return f"{form.opening.lstrip()}{reasoning}{form.closing if text else ''}{text}"
     return text

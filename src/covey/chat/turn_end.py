@@ -1,18 +1,17 @@
-"""Where a model's turn ends under its chat template, and saving that with the model."""
+"""Finds the token or text that ends a model's turn, and writes it into the tokenizer and generation config."""
 
 from __future__ import annotations
 
 import copy
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from covey.chat.probing import TAG, try_render
 
 if TYPE_CHECKING:
     from transformers import GenerationConfig
 
 _MARK = "\N{SECTION SIGN}"
-_TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
@@ -24,12 +23,12 @@ class Stops:
 
     @classmethod
     def detect(cls, tokenizer: Any, generation: Any, is_new_template: bool) -> Stops:
-        """Those of the generation config, the tokenizer and its template.
+        """Collects the stops of the generation config, the tokenizer and its chat template.
 
-        A model's own template only adds a special token, which some configs omit.
+        A model's own template adds at most a special token, which some configs omit.
         """
-        tokens = {tokenizer.eos_token_id, *_listed(getattr(generation, "eos_token_id", None))}
-        strings = _listed(getattr(generation, "stop_strings", None))
+        tokens = {tokenizer.eos_token_id, *_as_list(getattr(generation, "eos_token_id", None))}
+        strings = _as_list(getattr(generation, "stop_strings", None))
         end = find_turn_end(tokenizer, by_next_turn=is_new_template)
         token = tokenizer.convert_tokens_to_ids(end) if end in tokenizer.added_tokens_encoder else None
         if token is not None and (is_new_template or tokenizer.added_tokens_decoder[token].special):
@@ -39,9 +38,9 @@ class Stops:
         return cls(frozenset(tokens - {None}), tuple(dict.fromkeys(strings)))
 
     def added_to(self, generation: GenerationConfig) -> GenerationConfig:
-        """A copy of the generation config with which `generate` stops at these too."""
+        """Returns a copy of the generation config with which `generate` stops at these too."""
         generation = copy.deepcopy(generation)
-        listed = _listed(generation.eos_token_id)
+        listed = _as_list(generation.eos_token_id)
         if missing := sorted(self.tokens - set(listed)):
             generation.eos_token_id = [*listed, *missing]
         if self.strings:
@@ -50,7 +49,7 @@ class Stops:
 
 
 def with_template(tokenizer: Any, chat_template: str | None) -> Any:
-    """A copy of the tokenizer that has this template, and ends a text as it ends a turn. Itself, if that is its own."""
+    """Returns a copy of the tokenizer with this template and its end token, or itself if it has the template."""
     if chat_template is None or chat_template == tokenizer.chat_template:
         return tokenizer
     tokenizer = copy.deepcopy(tokenizer)
@@ -67,30 +66,30 @@ def with_template(tokenizer: Any, chat_template: str | None) -> Any:
 
 
 def find_turn_end(tokenizer: Any, by_next_turn: bool, chat_template: str | None = None) -> str:
-    """The token or text with which the template closes an assistant's turn; empty if it has none.
+    """Finds the token or text with which the template closes an assistant's turn; empty if it has none.
 
     With `by_next_turn`, a template that closes it only by opening the user's gives that opening.
     """
-    after = _after_reply(tokenizer, chat_template, ("user", "assistant"))
+    after = _text_after_reply(tokenizer, chat_template, ("user", "assistant"))
     if by_next_turn and not after.strip():
-        after = _after_reply(tokenizer, chat_template, ("user", "assistant", "user"))
+        after = _text_after_reply(tokenizer, chat_template, ("user", "assistant", "user"))
     text = after.strip()
     added = [token for token in tokenizer.added_tokens_encoder if token.strip() and text.startswith(token)]
     if added:
         return str(max(added, key=len))
-    if tag := _TAG.match(text):
+    if tag := TAG.match(text):
         return tag[0]
     return after.rstrip()  # with the line breaks before it, without which `User:` could be part of a reply
 
 
-def _after_reply(tokenizer: Any, chat_template: str | None, roles: tuple[str, ...]) -> str:
+def _text_after_reply(tokenizer: Any, chat_template: str | None, roles: tuple[str, ...]) -> str:
     for content in (_MARK, [{"type": "text", "text": _MARK}]):
         turns = [{"role": role, "content": content} for role in roles]
-        with suppress(Exception):  # no template, or one that will not take these turns
-            text = tokenizer.apply_chat_template(turns, chat_template=chat_template, tokenize=False)
-            return str(text.split(_MARK)[1 - len(roles)])
+        text = try_render(tokenizer, chat_template, turns)
+        if text and len(pieces := text.split(_MARK)) >= len(roles) - 1:
+            return pieces[1 - len(roles)]
     return ""
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

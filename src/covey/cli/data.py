@@ -1,4 +1,4 @@
-"""`covey data`."""
+"""`covey data`, which prints the rows as training would see them."""
 
 import json
 import os
@@ -19,39 +19,37 @@ from covey.parts import CountOrZero
 from covey.records import Row
 
 # What JSON leaves as it is, but a terminal acts on or cannot show.
-_ACTIVE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class _Settings:
-    """The part of a run that decides its rows. The whole of it cannot be built without torch."""
+    """The settings that decide a run's rows. A whole run's settings cannot be built without torch."""
 
     data: Data
     seed: CountOrZero = 0
 
 
 def show(words: Sequence[str]) -> None:
+    """Prints each row of the data that the command's arguments name as a line of JSON."""
     in_ascii = not (sys.stdout.encoding or "").lower().startswith("utf")
     try:
-        for row in _rows(_settings(words)):
+        for row in _read_rows(_parse_settings(words)):
             ordered = {str(name): row[name] for name in sorted(row, key=lambda name: (name != "prompt", str(name)))}
-            line = json.dumps(ordered, ensure_ascii=in_ascii, default=_described, skipkeys=True)
-            print(_ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
+            line = json.dumps(ordered, ensure_ascii=in_ascii, default=_describe, skipkeys=True)
+            print(_UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", line))
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
 
 
-def _settings(words: Sequence[str]) -> _Settings:
+def _parse_settings(words: Sequence[str]) -> _Settings:
     file, overrides = flags.parse(words, _Settings)
     given: dict[str, Any] = {}
     if file and file.suffix.lower() in (".yaml", ".yml"):
         commands.require_run_file(file, "data")
-        given = {
-            key: value
-            for key, value in runfile.with_implied_data(runfile.read(file)).items()
-            if key in ("data", "seed")
-        }
+        run = runfile.with_implied_data(runfile.read(file))
+        given = {key: run[key] for key in ("data", "seed") if key in run}
     elif file:
         given = {"data": str(file) if str(file) in words else file}  # a bare name may be a hub id, unlike ./name
     elif "data" not in overrides:
@@ -59,7 +57,7 @@ def _settings(words: Sequence[str]) -> _Settings:
     return parts.build(_Settings, parts.overlay(given, overrides))
 
 
-def _rows(settings: _Settings) -> Iterator[Row]:
+def _read_rows(settings: _Settings) -> Iterator[Row]:
     data = settings.data
     if isinstance(data.path, Mix) or data.rows or data.holdout or data.weight != 1:
         rows = Rows(data, settings.seed)
@@ -74,5 +72,5 @@ def _rows(settings: _Settings) -> Iterator[Row]:
     check_renames(data, stored)
 
 
-def _described(value: Any) -> Any:
+def _describe(value: Any) -> Any:
     return f"<{len(value):,} bytes>" if isinstance(value, bytes) else str(value)

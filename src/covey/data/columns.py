@@ -15,6 +15,6 @@ class DerivedName(str):
     """The name of a column that covey copied out of another. It adds nothing to a row's checksum."""
 
 
-def folded(name: object) -> str:
-    """A name without its letter case and stray spaces."""
+def fold_name(name: object) -> str:
+    """Returns a column name in lower case and without stray spaces, for comparing names."""
     return str(name).strip().strip("\ufeff\u200b").lower()

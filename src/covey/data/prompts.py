@@ -1,4 +1,4 @@
-"""The prompts that fit, in the order a run takes them."""
+"""Checks the lengths of a run's prompts, and tokenises them in the order in which training takes them."""
 
 import heapq
 import random
@@ -8,51 +8,53 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice
 
 from covey.chat import long_texts
-from covey.chat.bounds import Bounds
 from covey.chat.template import Template
 from covey.data.rows import Rows
 from covey.errors import InputError
 from covey.records import Prompt, Row
 
 SHUFFLE_WINDOW = 1000  # a stream is shuffled this many rows at a time
-_ALWAYS_ENCODED = 1000  # the first rows, which show what only a real try can
-_PICTURED_ENCODED = 32  # processing images is slow, so later rows with them are measured when drawn
-_LONGEST_ENCODED = 64
+_ALWAYS_ENCODED = 1000  # the first rows are all encoded, so that a template's errors show at the start
+_IMAGE_ROWS_ENCODED = 32  # processing images is slow, so later rows with them are measured when drawn
+_LONGEST_ENCODED = 64  # of the rows that are known to fit, those with the largest bounds give `longest`
 _REMEDY = "The limit is data.max_prompt_tokens, or the model's context less sampling.max_tokens."
 
 
 class Prompts:
-    """Rows are tokenised when they are drawn. One that is too long is skipped, refused, or cut to its end."""
+    """The rows as prompts, tokenised when they are drawn. One that is too long is skipped, refused, or cut.
+
+    `room` is the most tokens that the model's context leaves for a prompt.
+    """
 
     def __init__(self, rows: Rows, template: Template, room: int | None) -> None:
         self.rows, self.template = rows, template
         self.limit = min((limit for limit in (rows.data.max_prompt_tokens, room) if limit is not None), default=None)
         self.longest = 0
         self._skipped: dict[str, None] = {}
-        self.first_cut: str | None = None
+        self.first_cut: str | None = None  # the location of the first prompt that was cut
         self._kept = array("q")
-        self._check()
+        self._check_lengths()
         if not self._kept:
             raise InputError(f"Every prompt in {rows.name} is over the limit of {self.limit} tokens. {_REMEDY}")
 
     @property
     def skipped(self) -> list[str]:
-        """Where the over-long prompts stand. Of a stream, those met so far."""
+        """The locations of the prompts that are too long; for a stream, of those met so far."""
         return list(self._skipped)
 
     @property
     def max_length(self) -> int:
-        """The most tokens to allow for. Not every row of a stream, or with images, has been measured."""
+        """The most tokens to allow for a prompt. Rows of a stream, or with images, have not all been measured."""
         is_open = self.rows.is_stream or self.rows.has_images
         return (self.limit or 0) if is_open and self.rows.data.max_prompt_tokens else self.longest
 
     @property
     def size(self) -> int | None:
-        """None for a stream."""
+        """The number of prompts, or None for a stream."""
         return None if self.rows.is_stream else len(self._kept)
 
     def __bool__(self) -> bool:
-        return True
+        return True  # or Python would ask `__len__`, which a stream does not have
 
     def __len__(self) -> int:
         if self.size is None:
@@ -63,16 +65,17 @@ class Prompts:
         return self.encode(self._epoch(None), count())
 
     def first_with_images(self) -> Prompt | None:
+        """Returns the first prompt that has images, if any does."""
         entries = (self.rows[index] for index in (self._kept if self.rows.has_images else ()))
         return next(self.encode((entry for entry in entries if entry[1].get("images")), count()), None)
 
     def cycle(self, seed: int, shuffle: bool) -> Iterator[tuple[str, Row]]:
-        """Epoch after epoch, each with every row once."""
+        """Yields `(where, row)` for epoch after epoch, each with every row once."""
         for epoch in count():
             yield from self._epoch(random.Random(f"{seed}/{epoch}") if shuffle else None)
 
     def checksum(self) -> int:
-        """Of the rows in their order, wherever their files are. Of a stream, the first few."""
+        """Computes a checksum of the rows in their order; for a stream, of those that were read ahead."""
         return zlib.crc32(array("I", map(self.rows.checksum, self._kept)))
 
     def _epoch(self, shuffler: random.Random | None) -> Iterator[tuple[str, Row]]:
@@ -89,31 +92,34 @@ class Prompts:
             yield from window
 
     def encode(self, entries: Iterable[tuple[str, Row]], serials: Iterator[int]) -> Iterator[Prompt]:
+        """Encodes the rows that fit as prompts, and numbers them from `serials`."""
         for where, row in entries:
-            if (tokens := self._fitting(where, row)) is not None:
+            if (tokens := self._encode_within_limit(where, row)) is not None:
                 if row["prompt"] == "":  # ready ids: rewards and logs still want text
                     row["prompt"] = self.template.render(row)
                 yield Prompt(row, tokens, where, next(serials), self.template.media(row, len(tokens)))
 
-    def _check(self) -> None:
-        bounds = Bounds(self.template)
+    def _check_lengths(self) -> None:
+        bounds = long_texts.LengthBounds(self.template)
         largest: list[tuple[int, int]] = []
-        pictured = count()
+        image_rows = count()
         for index in range(len(self.rows)):
             where, row = self.rows[index]
-            bound = bounds.of(row) if index >= _ALWAYS_ENCODED and not _asks_nothing(row) else None
-            if row.get("images") and next(pictured) >= _PICTURED_ENCODED:
-                pass
+            bound = bounds.upper_bound(row) if index >= _ALWAYS_ENCODED and not _has_no_question(row) else None
+            if row.get("images") and next(image_rows) >= _IMAGE_ROWS_ENCODED:
+                pass  # measured when it is drawn
             elif bound is not None and (self.limit is None or bound <= self.limit):
-                (heapq.heappush if len(largest) < _LONGEST_ENCODED else heapq.heappushpop)(largest, (bound, index))
-            elif self._fitting(where, row) is None:
+                heapq.heappush(largest, (bound, index))
+                if len(largest) > _LONGEST_ENCODED:
+                    heapq.heappop(largest)
+            elif self._encode_within_limit(where, row) is None:
                 continue
             self._kept.append(index)
         for _, index in largest:
-            self._fitting(*self.rows[index])
+            self._encode_within_limit(*self.rows[index])
 
-    def _fitting(self, where: str, row: Row) -> tuple[int, ...] | None:
-        if not self.rows.data.needs_prompt and _asks_nothing(row):
+    def _encode_within_limit(self, where: str, row: Row) -> tuple[int, ...] | None:
+        if not self.rows.data.needs_prompt and _has_no_question(row):
             return ()
         is_cut = self.rows.data.overlong == "cut" and not row.get("images")
         try:
@@ -132,5 +138,5 @@ class Prompts:
         return None
 
 
-def _asks_nothing(row: Row) -> bool:
+def _has_no_question(row: Row) -> bool:
     return isinstance(row["prompt"], list) and all(message["role"] == "system" for message in row["prompt"])

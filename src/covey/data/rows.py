@@ -1,4 +1,4 @@
-"""The rows of a run: read, checked, mixed, and parted into training and held-out ones."""
+"""Holds a run's rows: mixes and limits the sources, and keeps held-out rows and their copies out of training."""
 
 import copy
 import random
@@ -8,45 +8,44 @@ from itertools import islice
 
 from covey.data.normalize import check_renames, load_rows
 from covey.data.source import Data, Mix
-from covey.data.store import Store
-from covey.data.tasks import prompt_key, row_key
+from covey.data.store import RowStore, prompt_key, row_key
 from covey.errors import InputError
 from covey.records import Row
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("test", "validation", "valid", "val", "dev", "eval")
 LOOKAHEAD = 100  # how many of a stream's rows are checked before the model loads
-_MOST_COPIES_IN_A_ROW = 100_000  # of held-out rows, in a stream that may never give another
+_MAX_CONSECUTIVE_COPIES = 100_000  # of held-out rows, in a stream that may never give another
 
 HoldoutRecord = list[tuple[int, str]]  # each held-out row's place in its source, and its key
 
 
 class Rows:
-    """The rows of a source. Of a stream, the length, indices, `columns` and `has_images` cover only those read ahead.
+    """A sequence of `(where, row)`. For a stream, length, indices, `columns` and `has_images` cover only its start.
 
     Given a `holdout` record, the rows that it lists are held out, and none are drawn.
     """
 
     def __init__(
-        self, data: Data, seed: int = 0, usual: Sequence[str] = TRAIN_SPLITS, holdout: HoldoutRecord | None = None
+        self, data: Data, seed: int = 0, defaults: Sequence[str] = TRAIN_SPLITS, holdout: HoldoutRecord | None = None
     ) -> None:
         self.data, self.name, self.is_stream = data, data.name, data.is_stream
         self.columns: set[str] = set()
         self.has_images = False
         self.held_out: Rows | None = None
         self.with_copies: Rows | None = None  # these rows before any copy of a held-out one was left out
-        self.copies = 0
-        self.is_evaluated_on = False  # every prompt is among those that evaluate
+        self.copies = 0  # how many rows were left out as copies of held-out ones
+        self.is_evaluated_on = False  # whether every prompt is also a held-out one
         self.lost = 0  # rows of the holdout record that the source no longer has
-        self._key, self._excluded = prompt_key, set[str]()  # rows with equal keys pose the same task
-        self._store, self._seed, self._usual = Store(), seed, usual
+        self._key, self._excluded = prompt_key, set[str]()  # rows with equal keys are copies
+        self._store, self._seed, self._default_splits = RowStore(), seed, defaults
         self._order: Sequence[int] = ()
         if self.is_stream:
             self._read_ahead()
         else:
             self._read_all()
         if holdout:
-            self.held_out = self._recorded(holdout)
+            self.held_out = self._find_recorded(holdout)
         elif self.held_out:
             self._exclude(self.held_out)
 
@@ -54,29 +53,30 @@ class Rows:
         return len(self._order)
 
     def __getitem__(self, index: int) -> tuple[str, Row]:
-        """A row and where it stands. The row is a copy, so user code cannot alter the dataset."""
+        """Returns a row's location and a copy of the row, so that user code cannot alter the dataset."""
         return self._store[self._order[index]]
 
     def checksum(self, index: int) -> int:
+        """Returns the checksum of a row, which does not depend on where its files are."""
         return self._store.checksums[self._order[index]]
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         if not self.is_stream:
             return map(self._store.__getitem__, self._order)
-        return self._streamed_without_copies() if self._excluded else self._streamed()
+        return self._stream_without_copies() if self._excluded else self._stream()
 
     def without(self, others: "Rows") -> "Rows":
-        """The rows that are no copy of any of the others; or, if every one is, all of them."""
+        """Returns the rows that are no copy of any of the others; or, if every one is, all of them."""
         part = copy.copy(self)
         part._exclude(others)
         return part
 
     def holdout_record(self) -> HoldoutRecord | None:
-        """What tells the held-out rows again, even after the source has been added to or reordered."""
+        """Returns what identifies the held-out rows, even after the source has been added to or reordered."""
         return [(at, self._key(self._store[at][1])) for at in self.held_out._order] if self.held_out else None
 
     def _exclude(self, others: "Rows") -> None:
-        """Leaves out copies by their prompt. If no row would be left, the task is in the other columns."""
+        """Leaves out the rows with the same prompt as one of the others, or if none would be left, the same columns."""
         for key in (prompt_key, row_key):
             taken, own = {key(row) for _, row in others}, [key(self._store[at][1]) for at in self._order]
             kept = array("q", (at for at, each in zip(self._order, own, strict=True) if each not in taken))
@@ -90,11 +90,11 @@ class Rows:
                 return
         self._key, self.is_evaluated_on = row_key, True
 
-    def _streamed_without_copies(self) -> Iterator[tuple[str, Row]]:
+    def _stream_without_copies(self) -> Iterator[tuple[str, Row]]:
         skipped, has_rows = 0, False
-        for where, row in self._streamed():
+        for where, row in self._stream():
             skipped = skipped + 1 if self._key(row) in self._excluded else 0
-            if skipped > _MOST_COPIES_IN_A_ROW:
+            if skipped > _MAX_CONSECUTIVE_COPIES:
                 has_rows = False
                 break
             if not skipped:
@@ -103,7 +103,7 @@ class Rows:
         if not has_rows:
             raise InputError(f"{self.name} gives only rows that are evaluated on. Evaluate on other rows.")
 
-    def _recorded(self, record: HoldoutRecord) -> "Rows":
+    def _find_recorded(self, record: HoldoutRecord) -> "Rows":
         places: dict[str, list[int]] = {key: [] for _, key in record}
         for at in range(len(self._store)):
             row = self._store[at][1]
@@ -115,7 +115,7 @@ class Rows:
                 f"None of the rows that the run held out is in {self.name} now. Put them back, or name other rows "
                 "with --data."
             )
-        held_out = self._only(found)
+        held_out = self._subset(found)
         held_out.lost = len(record) - len(found)
         return held_out
 
@@ -125,27 +125,29 @@ class Rows:
         chosen = array("q")
         for number, (member, written) in enumerate(zip(data.members, data.path if is_mix else [data], strict=True)):
             start, own = len(self._store), set[str]()
-            for where, row in islice(load_rows(member, self._usual, own), member.rows if member.lacks_length else None):
+            for where, row in islice(
+                load_rows(member, self._default_splits, own), member.rows if member.lacks_length else None
+            ):
                 if is_mix:
                     row.setdefault("dataset", member.path if isinstance(member.path, str) else f"source {number + 1}")
                     where = where if isinstance(member.path, str) else f"source {number + 1}, {where}"
-                self._keep(where, row)
+                self._append(where, row)
             span = range(start, len(self._store))
             if not span:
                 raise InputError(f"There are no rows in {member.name}.")
             check_renames(written, own)
             stored |= own
             spans.append((span, member.weight * (data.weight if is_mix else 1)))
-            chosen.extend(self._limited(span, member, f"rows/{number}"))
+            chosen.extend(self._limit(span, member, f"rows/{number}"))
         check_renames(data, stored)
-        self._order = self._limited(chosen, data, "rows") if is_mix else chosen
+        self._order = self._limit(chosen, data, "rows") if is_mix else chosen
         if data.holdout is not None:
             self._hold_out()
         # After the holdout, so that no copy of a held-out row is trained on.
         if any(weight != 1 for _, weight in spans):
             self._order = array("q", (index for span, weight in spans for index in self._weighted(span, weight)))
 
-    def _limited(self, indices: Sequence[int], data: Data, purpose: str) -> Sequence[int]:
+    def _limit(self, indices: Sequence[int], data: Data, purpose: str) -> Sequence[int]:
         if data.repeat and data.rows is not None and data.rows > len(indices):
             times, rest = divmod(data.rows, len(indices))
             return [*indices] * times + self._sample(indices, rest, purpose)
@@ -161,7 +163,7 @@ class Rows:
         if number >= size:
             raise InputError(f"holdout takes {number:,} of the {size:,} rows, which leaves none to train on.")
         held = set(self._sample(self._order, number, "holdout"))
-        self.held_out = self._only(sorted(held))
+        self.held_out = self._subset(sorted(held))
         self._order = array("q", (index for index in self._order if index not in held))
 
     def _weighted(self, span: range, weight: float) -> list[int]:
@@ -173,29 +175,29 @@ class Rows:
         places = random.Random(f"{self._seed}/{purpose}").sample(range(len(indices)), number)
         return [indices[place] for place in sorted(places)]
 
-    def _only(self, indices: Sequence[int]) -> "Rows":
+    def _subset(self, indices: Sequence[int]) -> "Rows":
         part = copy.copy(self)
         part._order, part.is_stream = indices, False
         return part
 
-    def _keep(self, where: str, row: Row) -> None:
+    def _append(self, where: str, row: Row) -> None:
         self.columns.update(row)
         self.has_images = self.has_images or bool(row.get("images"))
         self._store.append(where, row)
 
     def _read_ahead(self) -> None:
         stored, held = set[str](), int(self.data.holdout or 0)
-        self._unread = load_rows(self.data, self._usual, stored)
+        self._unread = load_rows(self.data, self._default_splits, stored)
         for where, row in islice(self._unread, held + LOOKAHEAD):
-            self._keep(where, row)
+            self._append(where, row)
         if len(self._store) <= held:
             raise InputError(f"There are no rows in {self.name}{' beyond those held out' if held else ''}.")
         check_renames(self.data, stored)
         self._order = range(held, len(self._store))
-        self.held_out = self._only(range(held)) if held else None
+        self.held_out = self._subset(range(held)) if held else None
 
-    def _streamed(self) -> Iterator[tuple[str, Row]]:
-        """One pass from the start. An iterator cannot go back, so what it has given is kept."""
+    def _stream(self) -> Iterator[tuple[str, Row]]:
+        """Yields one pass from the start. An iterator cannot be restarted, so the rows that it gives are stored."""
         index = self._order[0]
         while True:
             if index == len(self._store):
@@ -206,12 +208,12 @@ class Rows:
                 self._store.append(*entry)
             yield self._store[index]
             index += 1
-        rest, self._unread = self._unread, self._again(index)
+        rest, self._unread = self._unread, self._restart(index)
         yield from map(copy.deepcopy, rest)
 
-    def _again(self, held: int) -> Iterator[tuple[str, Row]]:
-        """A new pass, without the rows that were read ahead."""
-        entries = load_rows(self.data, self._usual, set())
+    def _restart(self, held: int) -> Iterator[tuple[str, Row]]:
+        """Yields a new pass, without the `held` rows that were read ahead."""
+        entries = load_rows(self.data, self._default_splits, set())
         if not list(islice(entries, held)):
             raise InputError("The stream has ended, and gives no rows when started again. Pass iter(stream) instead.")
         yield from entries

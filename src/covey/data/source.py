@@ -1,4 +1,4 @@
-"""Where rows come from, and how they become prompts."""
+"""The `data` settings: where the rows come from, and how they become prompts."""
 
 import io
 import os
@@ -12,21 +12,21 @@ from covey.data.columns import PROMPTS
 from covey.errors import InputError
 from covey.parts import Count, CountOrShare, CountOrZero, PathField, PathOrName, Positive
 
-MOST_IMAGES = 64
-
-_SHAPING = (
+_ROW_KEYS = (
     *("columns", "system", "chat", "transform", "template_args", "tools", "max_images", "needs_prompt"),
     *("continue_final_message", "response_prefix"),
 )
-_READING = ("split", "subset", "encoding", "stream")
-_WHOLE_MIX = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
+_READING_KEYS = ("split", "subset", "encoding", "stream")
+_MIX_ONLY_KEYS = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
 
 
 class Mix(tuple["Data", ...]):
-    """Several sources, as opposed to a sequence of rows."""
+    """A list of sources. Its own type tells it from a list of rows."""
 
 
 class _PathOrMix(parts.CustomField):
+    """Builds and dumps the field `path`, which is one source or a `Mix`."""
+
     def build(self, value: Any, where: str) -> Any:
         if not (isinstance(value, list | tuple) and value and self._is_source(value[0])):
             return PathField().resolve(value)
@@ -47,6 +47,8 @@ class _PathOrMix(parts.CustomField):
 
 @dataclass(frozen=True)
 class Data:
+    """The settings of a data source, or of a list of sources. The fields are the run file's keys under `data`."""
+
     path: Annotated[Any, _PathOrMix()]  # a file, folder or hub id, in Python the rows themselves, or a list of sources
     split: str | None = None
     subset: str | None = None
@@ -66,7 +68,7 @@ class Data:
     continue_final_message: bool | None = None  # whether the model continues a last assistant turn; None: it does not
     response_prefix: str | None = None  # a started assistant turn for every prompt, which the model continues
     needs_prompt: bool = True  # false under `episode` or `environment`, which can write their own
-    max_images: CountOrZero = MOST_IMAGES
+    max_images: CountOrZero = 64
     max_prompt_tokens: Count | None = None  # None: what the model's context leaves after `sampling.max_tokens`
     overlong: Literal["skip", "refuse", "cut"] = "skip"
 
@@ -74,7 +76,7 @@ class Data:
     aliases: ClassVar = {"name": "subset", "config": "subset", "streaming": "stream", "system_prompt": "system"}
 
     def __post_init__(self) -> None:
-        splits.parse(self.split)
+        splits.parse_slices(self.split)
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
@@ -84,7 +86,7 @@ class Data:
         for member in self.members if isinstance(self.path, Mix) else ():
             if isinstance(member.path, Mix):
                 raise InputError("a list of sources cannot hold another list. Write them as one list.")
-            for key in member._set(_WHOLE_MIX):
+            if key := next(iter(member._given(_MIX_ONLY_KEYS)), None):
                 raise InputError(f"{key} applies to all the sources. Set it beside `path: [...]`, not on one of them.")
             if member.is_stream:
                 raise InputError("a stream in a list of sources needs `rows`, the number to take from it.")
@@ -105,13 +107,14 @@ class Data:
 
     @property
     def members(self) -> list["Data"]:
-        """The single sources, each with the settings that it leaves to the list."""
+        """The single sources. Each inherits from the list the settings that it does not give."""
         if not isinstance(self.path, Mix):
             return [self]
-        return [data._filled_from(self, (*_SHAPING, *_READING)) for data in self.path]
+        return [data._inherit(self, (*_ROW_KEYS, *_READING_KEYS)) for data in self.path]
 
     @property
     def lacks_length(self) -> bool:
+        """Whether the rows can only be counted by reading them all."""
         held = self.path.values() if isinstance(self.path, Mapping) else [self.path]
         return self.stream or any(isinstance(rows, Iterable) and not isinstance(rows, Sized) for rows in held)
 
@@ -120,15 +123,15 @@ class Data:
         return self.lacks_length and self.rows is None and not isinstance(self.path, Mix)
 
     def with_row_settings(self, training: "Data") -> "Data":
-        """Held-out prompts are built like the training ones, unless they say otherwise."""
-        return self._filled_from(training, (*_SHAPING, "chat_template"))
+        """Returns a copy that builds prompts from rows as `training` does, except where it has its own settings."""
+        return self._inherit(training, (*_ROW_KEYS, "chat_template"))
 
     def with_chat_settings(self, training: "Data") -> "Data":
-        """Rows of another shape, to be put to the model as the training prompts are."""
-        return self._filled_from(training, ("system", "chat", "template_args", "tools", "chat_template"))
+        """Returns a copy that inherits only the chat settings of `training`, for rows that have other columns."""
+        return self._inherit(training, ("system", "chat", "template_args", "tools", "chat_template"))
 
-    def _filled_from(self, other: "Data", keys: tuple[str, ...]) -> "Data":
-        return replace(self, **{key: getattr(other, key) for key in keys if key not in self._set(keys)})
+    def _inherit(self, other: "Data", keys: tuple[str, ...]) -> "Data":
+        return replace(self, **{key: getattr(other, key) for key in keys if key not in self._given(keys)})
 
-    def _set(self, keys: tuple[str, ...]) -> list[str]:
+    def _given(self, keys: tuple[str, ...]) -> list[str]:
         return [key for key in keys if getattr(self, key) != getattr(Data, key, {})]

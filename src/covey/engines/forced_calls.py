@@ -1,4 +1,4 @@
-"""The grammar of a tool call that `tool_choice` demands, in the format of the model's chat template.
+"""Builds the grammar of a tool call that `tool_choice` demands, in the format of the model's chat template.
 
 It is written in the part of Lark that both llguidance and vLLM's default backend, XGrammar, read.
 """
@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from covey.chat.calls.syntax import Inline, Layout, Named, Tagged, Whole
-from covey.chat.calls.values import NAME
+from covey.chat.call_syntax import NAME, Inline, Layout, Named, Tagged, Whole
+from covey.chat.control_tokens import any_of
 from covey.chat.template import Template
 from covey.engines.base import ForcedCall
 from covey.engines.grammar import SPACING, check_depth
@@ -19,19 +19,19 @@ Schema = dict[str, Any]
 
 _WORD = re.compile(r"[\w.\-/$@+]+")  # what can be read back as a name outside JSON
 _DEFINITIONS = ("$defs", "definitions")
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
-_OF_AN_OBJECT = {"type", "properties", "required", "additionalProperties", *_NOTES}
-_OF_A_STRING = {"type", "minLength", "maxLength", "pattern", "format", "nullable", *_NOTES}
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", *_DEFINITIONS}
+_OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", *_ANNOTATIONS}
+_STRING_KEYS = {"type", "minLength", "maxLength", "pattern", "format", "nullable", *_ANNOTATIONS}
 _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 def build_forced_call(template: Template, tools: Sequence[Schema], choice: str, one_call: bool) -> ForcedCall | None:
-    """What `choice` demands: None for `auto` and `none`, calls of any tool for `required`, and one call for `=name`."""
+    """Builds what `choice` demands: nothing for `auto` and `none`, any calls for `required`, one for `=name`."""
     if template.call_format is None or choice in ("auto", "none"):
         return None
     name = choice.partition("=")[2] or None
     functions = [tool["function"] for tool in tools if name in (None, tool["function"]["name"])]
-    writer = _Writer(template, template.call_format.layout)
+    writer = _GrammarWriter(template, template.call_format.layout)
     try:
         opening, grammar = writer.write(functions, is_named=bool(name), is_single=one_call or bool(name))
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:  # a client wrote the schemas
@@ -41,7 +41,7 @@ def build_forced_call(template: Template, tools: Sequence[Schema], choice: str, 
     return ForcedCall(opening, grammar)
 
 
-class _Writer:
+class _GrammarWriter:
     """Writes one grammar. Its methods return Lark expressions, and take the template's markup as escaped text."""
 
     def __init__(self, template: Template, layout: Layout) -> None:
@@ -50,11 +50,10 @@ class _Writer:
         added = template.tokenizer.added_tokens_decoder
         self._tokens = {token.content: number for number, token in added.items() if len(token.content.strip()) > 1}
         markup = str(layout).replace("\\", "")
-        tags = sorted((tag for tag in self._tokens if tag in markup and not tag.isalnum()), key=len, reverse=True)
-        self._tags = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
+        self._tags = any_of(tag for tag in self._tokens if tag in markup and not tag.isalnum())
 
     def write(self, functions: Sequence[Schema], is_named: bool, is_single: bool) -> tuple[str, str]:
-        """The text with which every such reply begins, and the grammar of the rest."""
+        """Returns the text with which every such reply begins, and the grammar of the rest."""
         layout, body = self._layout, self._layout.body
         header = (body.before_name if isinstance(body, Whole) else "") + NAME + body.after_name
         first = layout.lead + layout.marker + layout.begin + header
@@ -77,7 +76,7 @@ class _Writer:
     def _name(self, name: str) -> str:
         if isinstance(self._layout.body, Whole):
             return json.dumps(name, ensure_ascii=False)[1:-1]
-        return _word(name)
+        return _check_name(name)
 
     def _arguments(self, function: Schema) -> str:
         body = self._layout.body
@@ -91,7 +90,7 @@ class _Writer:
             return self._json(schema)
         if isinstance(body, Whole):
             return f"{_literal(' ' if body.after_name.count(' ') else '')} {self._json(schema)} {_literal('}')}"
-        if unknown := schema.keys() - _OF_AN_OBJECT:
+        if unknown := schema.keys() - _OBJECT_KEYS:
             raise ValueError(f"this model writes arguments one by one, so they cannot have `{min(unknown)}`")
         if re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
             raise ValueError("this model writes arguments one by one, so each `$ref` must point into `$defs`")
@@ -100,16 +99,16 @@ class _Writer:
         properties = schema.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
         pairs = [
-            (self._rule(self._pair(body, _word(key), value, definitions)), key in required)
+            (self._rule(self._pair(body, _check_name(key), value, definitions)), key in required)
             for key, value in properties.items()
             if value is not False
         ]
         if isinstance(body, Tagged):
             return " ".join(pair if is_required else f"{pair}?" for pair, is_required in pairs) or '""'
-        return f"{self._separated(pairs)} {self._markup(body.close)}"
+        return f"{self._comma_separated(pairs)} {self._markup(body.close)}"
 
-    def _separated(self, pairs: list[tuple[str, bool]]) -> str:
-        """The pairs in their order, with commas between those that are there."""
+    def _comma_separated(self, pairs: list[tuple[str, bool]]) -> str:
+        """Matches the pairs in their order, with commas between those that are present."""
         comma = _either(map(_literal, (",", ", ")))
         first = later = '""'  # the rest of them: if none has been written yet, and if one has
         for pair, is_required in reversed(pairs):
@@ -120,11 +119,10 @@ class _Writer:
     def _pair(self, body: Tagged | Inline, key: str, schema: Any, definitions: Schema) -> str:
         options = []
         if isinstance(body, Inline) and not body.quote:  # strings are quoted as in JSON
-            values = [
-                self._json({"allOf": [schema]} | definitions if isinstance(schema, bool) else schema | definitions)
-            ]
+            whole = {"allOf": [schema]} if isinstance(schema, bool) else schema
+            values = [self._json(whole | definitions)]
             for each in _alternatives(schema, definitions):
-                if each.keys() <= {"type", *_NOTES}:
+                if each.keys() <= {"type", *_ANNOTATIONS}:
                     values += map(_literal, _PYTHON_CONSTANTS.get(each.get("type", ""), ()))
             return f"{_literal(key + body.equals)} {_either(values)}"
         if isinstance(body, Inline):
@@ -143,31 +141,31 @@ class _Writer:
         return " | ".join(options)
 
     def _string(self, key: str, schema: Schema, closing: str, space: str) -> str:
-        """Unquoted text, and the markup that ends it."""
+        """Matches unquoted text, and the markup that ends it."""
         tag, is_bounded = closing.strip(), bool(schema.keys() & {"minLength", "maxLength"})
         if "const" in schema:
-            text = _escaped(schema["const"])
-        elif unknown := schema.keys() - _OF_A_STRING or (is_bounded and schema.keys() & {"pattern"}):
+            text = _escape(schema["const"])
+        elif unknown := schema.keys() - _STRING_KEYS or (is_bounded and schema.keys() & {"pattern"}):
             raise ValueError(
                 f"this model writes strings unquoted, so {short_repr(key)} cannot have `{min(unknown)}` here"
             )
         elif "pattern" in schema:
-            text = _searching(schema["pattern"], _without(tag))
+            text = _regex_containing(schema["pattern"], _regex_without(tag))
         elif is_bounded:
             most = schema.get("maxLength")
-            text = f"[^{_escaped(tag[0])}]{{{int(schema.get('minLength', 0))},{'' if most is None else int(most)}}}"
+            text = f"[^{_escape(tag[0])}]{{{int(schema.get('minLength', 0))},{'' if most is None else int(most)}}}"
         else:
-            text = _without(tag)
+            text = _regex_without(tag)
         # llguidance's lexer never backtracks, so plain text after the string must be in the same terminal.
         plain = self._tags.split(closing + space)[0]
-        terminal = f"/{text}{_escaped(plain)}/" if text or plain else ""
+        terminal = f"/{text}{_escape(plain)}/" if text or plain else ""
         return f"{terminal} {self._markup((closing + space).removeprefix(plain))}"
 
     def _json(self, schema: Schema) -> str:
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': SPACING})}")
 
     def _markup(self, text: str, name: str = "") -> str:
-        """The template's text, whose tags are tokens, with a name that stays text in place of `NAME`."""
+        """Matches the template's text, whose tags are tokens, with `name` as plain text in place of `NAME`."""
         pieces = self._tags.split(text)
         parts = [
             f"<[{self._tokens[piece]}]>" if at % 2 else _literal(piece.replace(NAME, name))
@@ -183,7 +181,7 @@ class _Writer:
 
 def _alternatives(schema: Any, definitions: Schema) -> Iterator[Schema]:
     """Splits a schema into those of which a value must fit one, so that strings stand apart from other values."""
-    schema = {} if schema is True else {key: value for key, value in schema.items() if key not in _NOTES}
+    schema = {} if schema is True else {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
     if schema.keys() == {"$ref"}:
         _, section, name = schema["$ref"].split("/", 2)
         yield from _alternatives(definitions[section][name], definitions)
@@ -194,7 +192,7 @@ def _alternatives(schema: Any, definitions: Schema) -> Iterator[Schema]:
         yield from ({"const": value} for value in schema["enum"])
     elif isinstance(schema.get("type"), list):
         for kind in schema["type"]:
-            yield {k: v for k, v in schema.items() if kind != "string" or k in _OF_A_STRING} | {"type": kind}
+            yield {k: v for k, v in schema.items() if kind != "string" or k in _STRING_KEYS} | {"type": kind}
     else:
         yield schema
 
@@ -207,26 +205,26 @@ def _is_never_a_string(schema: Schema, definitions: Schema) -> bool:
     return bool(schema.get("type", "object" if "properties" in schema else "string") != "string")
 
 
-def _without(tag: str) -> str:
-    """A regex of the texts that do not hold the tag, whose first character does not recur in it."""
-    first, prefixes = _escaped(tag[0]), [_escaped(tag[:end]) for end in range(1, len(tag))]
+def _regex_without(tag: str) -> str:
+    """Builds a regex of the texts that do not hold the tag, whose first character does not recur in it."""
+    first, prefixes = _escape(tag[0]), [_escape(tag[:end]) for end in range(1, len(tag))]
     if not prefixes:
         return f"[^{first}]*"
     begun = f"({'|'.join(prefixes)})*"
-    broken = "|".join(f"{prefix}[^{first}{_escaped(next_)}]" for prefix, next_ in zip(prefixes, tag[1:], strict=True))
+    broken = "|".join(f"{prefix}[^{first}{_escape(next_)}]" for prefix, next_ in zip(prefixes, tag[1:], strict=True))
     return f"([^{first}]|{begun}({broken}))*{begun}"
 
 
-def _searching(pattern: str, anything: str) -> str:
-    """A regex of whole texts, for a schema's `pattern`, which may match anywhere unless it is anchored."""
+def _regex_containing(pattern: str, anything: str) -> str:
+    """Builds a regex of whole texts for a schema's `pattern`, which may match anywhere unless it is anchored."""
     core = re.sub(r"\\.|/", lambda found: "\\/" if found[0] == "/" else found[0], pattern)
     before, after = "" if core.startswith("^") else anything, "" if re.search(r"(?<!\\)\$$", core) else anything
     core = core.removeprefix("^") if after else core.removeprefix("^")[:-1]
     return f"{before}({core}){after}"
 
 
-def _escaped(text: str) -> str:
-    """For a regex."""
+def _escape(text: str) -> str:
+    """Escapes text for a regex."""
     return "".join(f"\\x{ord(each):02x}" if each.isascii() and not each.isalnum() else each for each in text)
 
 
@@ -238,7 +236,7 @@ def _either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def _word(name: str) -> str:
+def _check_name(name: str) -> str:
     if not _WORD.fullmatch(name):
         raise ValueError(f"this model writes names unquoted, so {short_repr(name)} could not be read back")
     return name

@@ -1,4 +1,4 @@
-"""Parsing what an engine has sampled."""
+"""Parses the ids that an engine has sampled into a `Reply`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def parse_sampled(
     begun: Sequence[int] = (),
     row: Row | None = None,
 ) -> Reply:
-    """The reply in the ids that follow a prompt, without the end token or stop string that ended it.
+    """Parses the ids that follow a prompt, without the end token or stop string that ended them.
 
     A single turn gives its `row`, whose started turn, if it has one, is part of the reply.
     """

@@ -1,4 +1,4 @@
-"""Rows in CSV, TSV and Markdown, as spreadsheets and people save them. Every cell stays the text that was typed."""
+"""Reads rows from CSV, TSV and Markdown tables, as spreadsheets and people save them. Every cell stays text."""
 
 import csv
 import re
@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from covey import text_files as texts
-from covey.data import tables
+from covey.data.readers import tables
 from covey.errors import InputError
 
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
@@ -20,6 +20,8 @@ _UNESCAPED_BAR = re.compile(r"(?<!\\)\|")
 
 @dataclass(frozen=True)
 class _Layout:
+    """How a text table is written."""
+
     separator: str
     header_line: int = 0
     padded: bool = False  # a space follows each separator
@@ -28,14 +30,14 @@ class _Layout:
 
 
 class _TextAfterQuote(InputError):
-    pass
+    """Text follows a closing quote, so the file may use no quoting."""
 
 
 def read(text: TextIO, name: str, prompts: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """The rows of a table in text. `prompts` are the columns that could hold a prompt, by which its header is found."""
-    csv.field_size_limit(max(csv.field_size_limit(), texts.MOST_CHARACTERS + 1))
-    layout, header = _layout(text, name, prompts)
-    records = (record for record in _records(text, name, layout) if record[0] >= layout.header_line)
+    """Reads the rows of a table. Its header is found by `prompts`, the names of columns that could hold a prompt."""
+    csv.field_size_limit(max(csv.field_size_limit(), texts.MAX_ROW_CHARACTERS + 1))
+    layout, header = _detect_layout(text, name, prompts)
+    records = (record for record in _read_records(text, name, layout) if record[0] >= layout.header_line)
     if (first := next(records, None)) is None or header is None:
         return
     if layout.is_markdown:
@@ -43,12 +45,12 @@ def read(text: TextIO, name: str, prompts: Collection[str]) -> Iterator[tuple[st
     advice = f"Give each column a cell, and put quotes around any that holds {layout.separator!r}."
     if layout.is_markdown:
         advice = "Give each column a cell, and write a bar inside one as \\|."
-    yield from tables.rows(records, replace(header, cells=first[1]), f"{name}, line", advice)
+    yield from tables.read_rows(records, replace(header, cells=first[1]), f"{name}, line", advice)
 
 
-def _layout(text: TextIO, name: str, prompts: Collection[str]) -> tuple[_Layout, tables.Header | None]:
+def _detect_layout(text: TextIO, name: str, prompts: Collection[str]) -> tuple[_Layout, tables.Header | None]:
     declared = _SEPARATOR_LINE.fullmatch(text.readline(1000))
-    tried = [_try(text, name, separator, prompts) for separator in (declared[1] if declared else ",;\t|")]
+    tried = [_try_separator(text, name, separator, prompts) for separator in (declared[1] if declared else ",;\t|")]
     (fit, layout, header), *others = sorted(tried, key=lambda each: each[0], reverse=True)
     if others and others[0][0] == fit and fit[-1] > 1:
         raise InputError(
@@ -57,23 +59,23 @@ def _layout(text: TextIO, name: str, prompts: Collection[str]) -> tuple[_Layout,
         )
     if layout.separator == "\t":  # scripts write tabs without any quoting, while spreadsheets quote
         try:
-            for _ in _records(text, name, layout):
+            for _ in _read_records(text, name, layout):
                 pass
         except _TextAfterQuote:
             layout = replace(layout, quoted=False)
     return layout, header
 
 
-def _try(
+def _try_separator(
     text: TextIO, name: str, separator: str, prompts: Collection[str]
 ) -> tuple[tuple[float, ...], _Layout, tables.Header | None]:
-    """How well the best header under this separator fits the rows below it, with its layout and that header."""
+    """Finds the best header under a separator. Returns how well it fits the rows below, the layout and the header."""
     sample: list[tables.Record] = []
     with suppress(InputError):  # reading the file reports it, if this separator is the right one
-        sample.extend(islice(_records(text, name, _Layout(separator), lenient=True), tables.SAMPLE))
+        sample.extend(islice(_read_records(text, name, _Layout(separator), lenient=True), tables.HEADER_SAMPLE))
     if (header := tables.find_header(sample, prompts)) is None:
         return (False, False, False, 0, 0), _Layout(separator), None
-    cells, width = header.cells, tables.reach(header.cells)
+    cells, width = header.cells, tables.filled_width(header.cells)
     below = [other for line, other in sample if line > header.number] or [cells]
     if separator == "|" and len(below[0]) > 1 and all(map(_MARKDOWN_RULE.fullmatch, below[0])):
         layout = _Layout(separator, header.number, quoted=False, is_markdown=True)
@@ -84,16 +86,16 @@ def _try(
     return (header.names_prompt, header.is_full, width > 1, agreeing, width), layout, header
 
 
-def _records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) -> Iterator[tables.Record]:
-    """Each row that holds something, with the line that it starts on."""
+def _read_records(text: TextIO, name: str, layout: _Layout, lenient: bool = False) -> Iterator[tables.Record]:
+    """Yields each record that is not blank, with the number of the line that it starts on."""
     start, size = 1, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        while line := text.readline(texts.MOST_CHARACTERS + 1):
+        while line := text.readline(texts.MAX_ROW_CHARACTERS + 1):
             size += len(line)
-            if size > texts.MOST_CHARACTERS:
-                raise texts.too_large(f"{name}, line {start}")
+            if size > texts.MAX_ROW_CHARACTERS:
+                raise texts.row_too_large(f"{name}, line {start}")
             if size == len(line):  # a row may open with a joined file's byte-order mark, or DOS's end of file
                 line = line.lstrip("\ufeff\x1a")
             yield "\n" if start == 1 and _SEPARATOR_LINE.fullmatch(line) else line

@@ -1,4 +1,4 @@
-"""Undoing what Arrow does to messages and tool schemas, in Parquet files, `datasets` and what is made from those.
+"""Reads Parquet, and undoes what Arrow does to messages and tool schemas there, in `datasets` and in pandas.
 
 Arrow gives the mappings at one place in a column a single type. So each has the keys of all the others, as nulls and in
 the order of their first appearance, and a whole number is a float if any other row has a float there.
@@ -6,13 +6,15 @@ the order of their first appearance, and a whole number is a float if any other 
 
 import json
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from covey.chat.messages import normalize_tool, plain
+from covey.chat.messages import normalize_tool, to_plain
+from covey.errors import InputError, first_line
 
 _MAY_BE_NULL = ("default", "const")  # the keywords of a JSON Schema whose value can be a real null
-_OF_THE_OWN_TYPE = (*_MAY_BE_NULL, "enum", "examples")
+_TYPED_BY_SCHEMA = (*_MAY_BE_NULL, "enum", "examples")
 
 
 class ColumnType(NamedTuple):
@@ -25,8 +27,8 @@ class ColumnType(NamedTuple):
 Types = Mapping[str, ColumnType]
 
 
-def types_of(schema: Any, decoded: Container[str] = ()) -> Types:
-    """Those of an Arrow schema. In the `decoded` columns, `datasets` has read the JSON already."""
+def column_types(schema: Any, decoded: Container[str] = ()) -> Types:
+    """Returns the column types of an Arrow schema. In the `decoded` columns, `datasets` has parsed the JSON."""
     return {
         column.name: ColumnType(column.type, "arrow.json" in str(column.type) and column.name not in decoded)
         for column in schema
@@ -34,11 +36,24 @@ def types_of(schema: Any, decoded: Container[str] = ()) -> Types:
 
 
 class ArrowRow(dict[str, Any]):
-    """A row that was stored by Arrow."""
+    """A row that was stored by Arrow, with the types of its columns."""
 
     def __init__(self, cells: Mapping[str, Any], types: Types) -> None:
         super().__init__(cells)
         self.types = types
+
+
+def read_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    """Reads the rows of a Parquet file."""
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            types = column_types(file.schema_arrow)
+            rows = (ArrowRow(row, types) for batch in file.iter_batches(256) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
 
 
 def shows_padding(value: Any) -> bool:
@@ -52,14 +67,14 @@ def shows_padding(value: Any) -> bool:
 
 
 class KeyOrders:
-    """The likeliest written order of the keys of one source's mappings."""
+    """Infers the order in which the keys of one source's mappings were written."""
 
     def __init__(self) -> None:
         self._seen: dict[str, set[str]] = defaultdict(set)
         self._are_intact: dict[tuple[str, frozenset[str]], bool] = {}
 
     def ordered(self, place: str, mapping: dict[str, Any], hint: Sequence[Any]) -> dict[str, Any]:
-        """Arrow keeps the order of keys that first appear together. Other keys follow the hint."""
+        """Reorders the keys to follow `hint`, unless they first appeared together, when Arrow kept their order."""
         key = place, frozenset(mapping)
         is_intact = self._are_intact.setdefault(key, self._seen[place].isdisjoint(mapping))
         self._seen[place].update(mapping)
@@ -72,25 +87,26 @@ class Restorer:
     def __init__(self, types: Types, is_padded: bool, orders: KeyOrders) -> None:
         self._types, self._is_padded, self._orders = types, is_padded, orders
         self._parameters: dict[str, Any] = {}  # by the tool's name
-        self._has_json_text = False  # of the cell in hand
+        self._has_json_text = False  # of the cell that is being restored
 
     def tools(self, cell: Any, column: str) -> Any:
-        """Call this first: the schemas tell which arguments of the messages' calls are real."""
-        tools = self._cell(cell, column, "schema")
+        """Restores a cell of tools. Call this first: the schemas tell which arguments of the calls are real."""
+        tools = self._restore_cell(cell, column, "schema")
         for tool in tools if isinstance(tools, list) else [tools]:
             if isinstance(tool, dict) and isinstance(function := normalize_tool(tool).get("function"), dict):
                 self._parameters[str(function.get("name"))] = function.get("parameters")
         return tools
 
     def messages(self, cell: Any, column: str) -> Any:
-        return self._cell(cell, column, "message")
+        """Restores a cell of messages."""
+        return self._restore_cell(cell, column, "message")
 
-    def _cell(self, cell: Any, column: str, place: str) -> Any:
+    def _restore_cell(self, cell: Any, column: str, place: str) -> Any:
         kind, self._has_json_text = self._types.get(column, ColumnType())
-        return self._restored(plain(cell), kind, place)
+        return self._restore(to_plain(cell), kind, place)
 
-    def _restored(self, value: Any, kind: Any, place: str, keeps_floats: bool = False) -> Any:
-        """`place` is what the value is part of: a `message`, a call's `arguments`, a `schema` or its `properties`."""
+    def _restore(self, value: Any, kind: Any, place: str, keeps_floats: bool = False) -> Any:
+        """Restores a value. `place` is what it is part of: `message`, `arguments`, `schema` or `properties`."""
         if getattr(kind, "extension_name", None) == "arrow.json":
             return json.loads(value) if self._has_json_text and isinstance(value, str) else value
         if kind is None and not self._is_padded:
@@ -98,12 +114,12 @@ class Restorer:
         if isinstance(value, float) and value.is_integer() and not keeps_floats:
             return int(value)
         if isinstance(value, list) and hasattr(kind, "item_type"):  # a map, which has its own keys in their order
-            return {key: self._restored(item, kind.item_type, place) for key, item in value}
+            return {key: self._restore(item, kind.item_type, place) for key, item in value}
         if isinstance(value, list):
-            return [self._restored(item, getattr(kind, "value_type", None), place, keeps_floats) for item in value]
-        return self._mapping(value, kind, place) if isinstance(value, dict) else value
+            return [self._restore(item, getattr(kind, "value_type", None), place, keeps_floats) for item in value]
+        return self._restore_mapping(value, kind, place) if isinstance(value, dict) else value
 
-    def _mapping(self, value: dict[str, Any], kind: Any, place: str) -> dict[str, Any]:
+    def _restore_mapping(self, value: dict[str, Any], kind: Any, place: str) -> dict[str, Any]:
         kinds = {each.name: each.type for each in getattr(kind, "fields", ())}
         restored: dict[str, Any] = {}
         for key, item in value.items():
@@ -111,25 +127,25 @@ class Restorer:
                 if _is_real_null(key, value, kinds.get(key), place):
                     restored[key] = None
             elif place == "message" and key == "arguments":
-                restored[key] = self._arguments(item, kinds.get(key), str(value.get("name")))
+                restored[key] = self._restore_arguments(item, kinds.get(key), str(value.get("name")))
             elif place == "schema" and key == "properties":
-                restored[key] = self._restored(item, kinds.get(key), "properties")
+                restored[key] = self._restore(item, kinds.get(key), "properties")
                 if self._is_struct(item, kinds.get(key)):
-                    restored[key] = self._orders.ordered(key, restored[key], _names(value.get("required")))
+                    restored[key] = self._orders.ordered(key, restored[key], _strings(value.get("required")))
             else:
-                is_float = place == "schema" and key in _OF_THE_OWN_TYPE and "integer" not in _types_of(value)
+                is_float = place == "schema" and key in _TYPED_BY_SCHEMA and "integer" not in _schema_types(value)
                 inner = "schema" if place == "properties" else place
-                restored[key] = self._restored(item, kinds.get(key), inner, keeps_floats=is_float)
+                restored[key] = self._restore(item, kinds.get(key), inner, keeps_floats=is_float)
         return restored
 
-    def _arguments(self, given: Any, kind: Any, name: str) -> Any:
-        arguments = self._restored(given, kind, "arguments")
+    def _restore_arguments(self, given: Any, kind: Any, name: str) -> Any:
+        arguments = self._restore(given, kind, "arguments")
         if not self._is_struct(given, kind):
             return arguments
         schema = self._parameters.get(name)
         if not (isinstance(schema, dict) and isinstance(declared := schema.get("properties"), dict)):
             return arguments
-        required = _names(schema.get("required"))
+        required = _strings(schema.get("required"))
         kept = {
             key: arguments.get(key)
             for key in given
@@ -144,15 +160,15 @@ class Restorer:
 def _is_real_null(key: str, mapping: dict[str, Any], kind: Any, place: str) -> bool:
     is_always_null = str(kind) == "null"  # so some row had that null as its own
     if place == "schema" and key in _MAY_BE_NULL:
-        return is_always_null or (key == "default" and "null" in _types_of(mapping))
+        return is_always_null or (key == "default" and "null" in _schema_types(mapping))
     return place == "arguments" and is_always_null
 
 
-def _types_of(schema: dict[str, Any]) -> list[str]:
+def _schema_types(schema: dict[str, Any]) -> list[str]:
     options = [each for key in ("anyOf", "oneOf") if isinstance(schema.get(key), list) for each in schema[key]]
-    types = [name for each in (schema, *options) if isinstance(each, dict) for name in _names(each.get("type"))]
+    types = [name for each in (schema, *options) if isinstance(each, dict) for name in _strings(each.get("type"))]
     return [*types, "null"] if schema.get("nullable") else types
 
 
-def _names(value: Any) -> list[str]:
+def _strings(value: Any) -> list[str]:
     return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from covey.chat.calls import Call, CallFormat, Parsed, spelt_out
+from covey.chat.call_syntax import Call, Parsed
+from covey.chat.calls import CallFormat, inline_tool_use
 from covey.chat.template import Template
 from tests.helpers import thinkers
 from tests.helpers.tiny import byte_tokenizer
@@ -53,7 +54,7 @@ def rendered(text, message):
 
 def reply(style, calls, content=""):
     if style == "fallback":
-        return spelt_out([said(calls, content)], [])[0]["content"]
+        return inline_tool_use([said(calls, content)], [])[0]["content"]
     return rendered(template(style), said(calls, content)).partition("<assistant>")[2].removesuffix("<end>")
 
 
@@ -139,7 +140,7 @@ def test_the_fallback_spells_a_conversation_in_plain_roles():
     results = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
     messages = [{"role": "system", "content": "Be brief."}, QUESTION, said([EMPTY], "Hm."), *results, QUESTION]
     before = copy.deepcopy(messages)
-    system, *rest = spelt = spelt_out(messages, TOOLS)
+    system, *rest = spelt = inline_tool_use(messages, TOOLS)
     assert system["content"].startswith("Be brief.\n\n")
     assert '"look"' in system["content"]
     assert rest == [
@@ -149,13 +150,13 @@ def test_the_fallback_spells_a_conversation_in_plain_roles():
         QUESTION,
     ]
     assert messages == before
-    assert all(spelt_out(messages[:n], TOOLS) == spelt[:n] for n in (1, 2, 3))
-    assert spelt_out([QUESTION], []) == [QUESTION]
+    assert all(inline_tool_use(messages[:n], TOOLS) == spelt[:n] for n in (1, 2, 3))
+    assert inline_tool_use([QUESTION], []) == [QUESTION]
 
 
 def test_the_fallback_keeps_parts():
     parts = [{"type": "image"}]
-    system, _, result = spelt_out([{"role": "user", "content": parts}, {"role": "tool", "content": parts}], TOOLS)
+    system, _, result = inline_tool_use([{"role": "user", "content": parts}, {"role": "tool", "content": parts}], TOOLS)
     assert [part["type"] for part in system["content"]] == ["text"]
     assert [part["type"] for part in result["content"]] == ["text", "image", "text"]
 

@@ -1,4 +1,4 @@
-"""Messages and tools give the prompt that transformers gives the plain rows, whatever holds and spells them."""
+"""Messages and tools give the prompt that transformers gives the plain rows, in any container and format."""
 
 import csv
 import json
@@ -180,14 +180,14 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("name", [None, "qwen3", "gptoss"])
-def test_every_spelling_gives_the_same_prompt(spelling, name):
+def test_every_format_gives_the_same_prompt(spelling, name):
     template = name and real_template(name)
     expected = PLAIN | with_call(**CALL, reasoning_content="hm", thinking="hm")
     assert prompts([PLAIN | SPELLINGS[spelling]], template) == stock([expected], template)
 
 
 @pytest.mark.parametrize("tools", [[add], [SCHEMA["function"]]])
-def test_the_tools_setting_takes_the_spellings_of_a_row(tools):
+def test_the_tools_setting_takes_the_formats_of_a_row(tools):
     assert prompts([{"prompt": PLAIN["prompt"]}], tools=tools) == stock([PLAIN])
 
 
@@ -195,7 +195,7 @@ def test_a_developer_message_is_the_rows_system_message():
     assert prompts([PLAIN | SPELLINGS["function_call"]], system="other") == stock([PLAIN])
 
 
-def test_a_template_gets_the_spelling_that_it_reads():
+def test_a_template_gets_the_format_that_it_reads():
     template = (
         "{% for t in tools %}{{ t.name }};{% endfor %}{% for m in messages if m.tool_calls %}"
         "{{ m.thinking }}{{ m.tool_calls[0].name + m.tool_calls[0].arguments }}{% endfor %}"
@@ -210,7 +210,7 @@ def test_other_columns_reach_rewards_as_they_were_written():
     assert "tools" not in read
 
 
-def test_respelt_rows_keep_the_checksum_that_stored_runs_have(tmp_path):
+def test_converted_rows_keep_the_checksum_that_stored_runs_have(tmp_path):
     reasoned = {"prompt": [{"role": "developer", "content": "x"}, USER, {**CALL, "content": "y", "tool_calls": None}]}
     sources = [
         Data(held_in("parquet", ROWS, tmp_path)),
