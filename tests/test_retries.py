@@ -7,7 +7,7 @@ from email.utils import formatdate
 import httpx
 import pytest
 
-from covey.retries import TransientError, retry, retry_async
+from covey.retries import TransientError, poll, retry, retry_async
 from tests.helpers.clock import Clock
 
 
@@ -69,3 +69,21 @@ def test_a_count_bounds_the_tries_and_other_errors_are_not_retried(clock, retryi
     with pytest.raises(KeyError):
         retrying(down_until(clock, 1000, KeyError("choices")))
     assert len(clock.waits) == 2
+
+
+def test_polling_lasts_until_the_server_is_up_or_the_time_is_over():
+    answers = iter([httpx.ConnectError("refused"), TransientError("HTTP 503")])
+
+    def starting():
+        if error := next(answers, None):
+            raise error
+        return "up"
+
+    def down():
+        raise httpx.ConnectError("refused")
+
+    assert poll(starting, 1) == "up"
+    started = time.monotonic()
+    with pytest.raises(httpx.ConnectError):
+        poll(down, 0.2)
+    assert 0.2 <= time.monotonic() - started < 5

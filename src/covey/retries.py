@@ -24,11 +24,11 @@ class TransientError(Exception):
 
     def __init__(self, message: str, response: httpx.Response | None = None) -> None:
         super().__init__(message)
-        self.retry_after = _retry_after(response.headers.get("retry-after", "")) if response is not None else 0.0
+        self.retry_after = 0.0 if response is None else _parse_retry_after(response.headers.get("retry-after", ""))
 
 
 def is_transient(response: httpx.Response) -> bool:
-    """Whether the status says to try again later: 408, 429 or 5xx."""
+    """Returns whether the status says to try again later: 408, 429 or 5xx."""
     return response.status_code in (408, 429) or response.is_server_error
 
 
@@ -42,12 +42,19 @@ def retry(send: Callable[[], T], retries: int | None = None) -> T:
 
 
 async def retry_async(send: Callable[[], Awaitable[T]], retries: int | None = None) -> T:
-    """`retry` for a coroutine. Cancelling it also ends a wait between tries."""
+    """Does what `retry` does, for a coroutine. Cancelling it also ends a wait between tries."""
 
     async def attempt() -> T:  # tenacity awaits only what it sees to be a coroutine function
         return await send()
 
     return await AsyncRetrying(sleep=_sleep_async, **_policy(retries))(attempt)
+
+
+def poll(send: Callable[[], T], seconds: float) -> T:
+    """Like `retry`, for a server that is starting: tries about once a second, for `seconds` from the first try."""
+    deadline = time.monotonic() + seconds
+    steady = {"stop": lambda _: time.monotonic() >= deadline, "wait": lambda _: min(1, seconds / 4)}
+    return Retrying(**_policy(None) | steady)(send)
 
 
 def _policy(retries: int | None) -> dict[str, Any]:
@@ -69,8 +76,8 @@ def _policy(retries: int | None) -> dict[str, Any]:
     return {"stop": stop, "wait": wait, "retry": retryable, "reraise": True}
 
 
-def _retry_after(header: str) -> float:
-    """The header holds seconds or a date."""
+def _parse_retry_after(header: str) -> float:
+    """Returns the seconds to wait. The header holds seconds or a date."""
     seconds = 0.0
     with suppress(ValueError):
         is_date = ":" in header

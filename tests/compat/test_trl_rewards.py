@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from covey.compat.trl import grading, open_r1, rewards
+from covey.compat.trl import open_r1, rewards
 from tests.helpers import tiny
 
 CASES = [
@@ -92,10 +92,10 @@ def test_open_r1_steps_and_lengths():
     assert values == pytest.approx([0.875, -0.125, 1])
 
 
-def test_marking_works_on_any_thread_and_outlasts_an_answer_that_hangs(monkeypatch):
+def test_grading_works_on_any_thread_and_outlasts_an_answer_that_hangs(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("covey.rewards.math_process.SECONDS", 0.05)
-        assert grading.grade("1", r"\boxed{5^{5^{5^{5^5}}}}") == (0, "[timeout]", "[timeout]")
+        patch.setattr("covey.rewards.builtin.math_process.SECONDS", 0.05)
+        assert rewards.grade("1", r"\boxed{5^{5^{5^{5^5}}}}") == (0, "[timeout]", "[timeout]")
     with ThreadPoolExecutor() as pool:
         assert pool.submit(rewards.accuracy_reward, [r"\boxed{1}"], ["1"]).result() == [1]
 

@@ -36,14 +36,14 @@ def load(spec, local_chat=None):
 
 def score(spec, texts, local_chat=None, **row):
     """One value per text."""
-    return [value for attempt in scored(spec, texts, local_chat, **row) for value in attempt.rewards.values()]
+    return [value for trajectory in scored(spec, texts, local_chat, **row) for value in trajectory.rewards.values()]
 
 
 def scored(spec, texts, local_chat=None, **row):
     """One trajectory per text. Each character counts as a token."""
     row = {"prompt": "q"} | row
     opening = [] if isinstance(row["prompt"], str) else row["prompt"]
-    attempts = [
+    trajectories = [
         Trajectory(
             [Transcript.from_completion([1], [4] * len(text), [0.0] * len(text))],
             [*opening, {"role": "assistant", "content": text}],
@@ -52,6 +52,6 @@ def scored(spec, texts, local_chat=None, **row):
         )
         for text in texts
     ]
-    with closing(RewardManager(load(spec, local_chat), 1)) as panel:
-        RewardBatch(panel, 1).finish([Group(Prompt(row, (1,), "row 1", 0), attempts)])
-    return attempts
+    with closing(RewardManager(load(spec, local_chat), 1)) as manager:
+        RewardBatch(manager, 1).finish([Group(Prompt(row, (1,), "row 1", 0), trajectories)])
+    return trajectories

@@ -164,7 +164,7 @@ async def gives_up(row, policy):
     return -policy.member
 
 
-def test_an_episodes_exception_is_a_failure_and_the_run_goes_on(train, capsys):
+def test_an_episodes_exception_is_a_failure_and_the_run_continues(train, capsys):
     def replies(completions):
         return [len(each[0]["content"]) for each in completions]
 
@@ -248,7 +248,8 @@ def test_check_shows_a_failure_and_its_cause(covey):
 def test_math_works_without_alarm_signals_as_on_windows(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import signal\ndel signal.SIGALRM, signal.alarm\n")
     code = (
-        "import json; from covey.rewards.maths import Math; from covey.compat.trl.rewards import accuracy_reward\n"
+        "import json; from covey.rewards.builtin.rules import Math\n"
+        "from covey.compat.trl.rewards import accuracy_reward\n"
         "from covey.records import Reply\n"
         "score, texts = Math().scorer(None).function, ['The answer is $0.5$', 'The answer is $3$']\n"
         "print(json.dumps([[score(Reply(t), {'answer': '1/2'}) for t in texts],"

@@ -247,8 +247,8 @@ TABLE = [
 
 def score(answer, reply):
     attempt = Trajectory([], [], reply, "stop")
-    with closing(RewardManager(build_scorers([Reward("math")], RewardContext(12, None, None, None)), 1)) as panel:
-        RewardBatch(panel, 1).finish([Group(Prompt({"prompt": "q", "answer": answer}, (1,), "row 1", 0), [attempt])])
+    with closing(RewardManager(build_scorers([Reward("math")], RewardContext(12, None, None, None)), 1)) as manager:
+        RewardBatch(manager, 1).finish([Group(Prompt({"prompt": "q", "answer": answer}, (1,), "row 1", 0), [attempt])])
     return attempt.rewards["math"]
 
 

@@ -1,4 +1,4 @@
-"""What a run lends to the built-in rewards."""
+"""What the built-in rewards need from a run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ Chat = Callable[[Sequence[list[Message]]], list[ChatReply]]
 
 @dataclass(frozen=True)
 class RewardContext:
+    """The run's settings that built-in rewards read, and its means of running a local chat model."""
+
     max_tokens: int  # the run's longest completion
     device: "torch.device"
     dtype: "torch.dtype"

@@ -1,4 +1,4 @@
-"""What rewards and logs read of a trajectory's replies: the reasoning apart from the final text."""
+"""Reads a trajectory's replies for rewards and logs, with the reasoning apart from the final text."""
 
 import copy
 from collections.abc import Iterator
@@ -16,16 +16,16 @@ class CompletionText(str):
 
 
 def attach_reply(text: str, reply: Reply) -> str:
-    """The text, such that `parse_text` gives this reply. It stays a plain `str` where it is all final text."""
+    """Returns the text in a form for which `parse_text` gives `reply`: a plain `str` if it is all final text."""
     if reply.reasoning is None and reply.text == reply.raw == text:
         return text
-    made = CompletionText(text)
-    made.reply = reply
-    return made
+    result = CompletionText(text)
+    result.reply = reply
+    return result
 
 
 def parse_text(text: str) -> Reply:
-    """The reply that a text carries. Any other text, such as a dataset's solution, is split at `<think>` tags."""
+    """Returns the reply that a text carries. Any other text, such as a dataset's solution, is split at `<think>`."""
     if isinstance(text, CompletionText):
         return text.reply
     reasoning, closing, answer = text.rpartition("</think>")
@@ -37,32 +37,32 @@ def parse_text(text: str) -> Reply:
 
 
 def last_reply(trajectory: Trajectory) -> Reply:
-    """The trajectory's last reply."""
+    """Returns the trajectory's last reply."""
     return trajectory.reply or parse_text(trajectory.completion)
 
 
 def all_replies(trajectory: Trajectory) -> list[Reply]:
-    """The reply of each of its turns."""
+    """Returns the reply of each of the trajectory's turns."""
     return trajectory.replies or [last_reply(trajectory)]
 
 
 def split_messages(trajectory: Trajectory) -> list[Message]:
-    """The conversation, with each reply's final text as its `content` and its reasoning as `reasoning_content`."""
+    """Returns the conversation with each reply's final text in `content` and its reasoning in `reasoning_content`."""
     messages = list(trajectory.messages)
-    for at, reply in _replies_by_message(trajectory):
+    for index, reply in _replies_by_message(trajectory):
         if reply.reasoning is not None:
-            messages[at] = messages[at] | {"content": reply.text, "reasoning_content": reply.reasoning}
+            messages[index] = messages[index] | {"content": reply.text, "reasoning_content": reply.reasoning}
     return messages
 
 
 def final_messages(trajectory: Trajectory) -> list[Message]:
-    """A copy of the conversation without the reasoning of its replies."""
+    """Returns a copy of the conversation without the reasoning of its replies."""
     messages, start = messages_carrying_replies(trajectory), _first_reply(trajectory)
     return messages[:start] + without_reasoning(messages[start:])
 
 
 def without_reasoning(messages: list[Message]) -> list[Message]:
-    """The messages, with only the final text of the assistant's."""
+    """Returns copies of the messages, in which the assistant's hold only their final text."""
     kept = [{key: value for key, value in message.items() if key != "reasoning_content"} for message in messages]
     for message in kept:
         if message.get("role") == "assistant" and isinstance(message.get("content"), str):
@@ -71,10 +71,10 @@ def without_reasoning(messages: list[Message]) -> list[Message]:
 
 
 def messages_carrying_replies(trajectory: Trajectory) -> list[Message]:
-    """A copy of the conversation, in which each of the model's texts is whole and carries its reply."""
+    """Returns a copy of the conversation in which each of the model's texts is whole and carries its reply."""
     messages = copy.deepcopy(trajectory.undivided_messages or trajectory.messages)
-    for at, reply in _replies_by_message(trajectory):
-        messages[at]["content"] = attach_reply(messages[at]["content"], reply)
+    for index, reply in _replies_by_message(trajectory):
+        messages[index]["content"] = attach_reply(messages[index]["content"], reply)
     return messages
 
 
@@ -83,19 +83,19 @@ def _first_reply(trajectory: Trajectory) -> int:
 
 
 def _replies_by_message(trajectory: Trajectory) -> Iterator[tuple[int, Reply]]:
-    """An agent may drop, reorder or rewrite turns, so each message gets the longest reply whose words it holds."""
+    """Pairs each assistant message's index with the longest reply that it contains: agents may rewrite turns."""
     start = _first_reply(trajectory)
-    for at, message in enumerate(trajectory.messages[start:], start):
+    for index, message in enumerate(trajectory.messages[start:], start):
         content = message.get("content")
         if message.get("role") != "assistant" or not isinstance(content, str):
             continue
-        if at == len(trajectory.messages) - 1 and content == trajectory.completion:
-            yield at, last_reply(trajectory)
+        if index == len(trajectory.messages) - 1 and content == trajectory.completion:
+            yield index, last_reply(trajectory)
             continue
-        written = f"{message.get('reasoning_content') or ''}\n{content}"
-        held = [reply for reply in all_replies(trajectory) if all(part in written for part in _parts(reply))]
-        longest = max(held, key=lambda reply: sum(map(len, _parts(reply))), default=None)
-        yield at, longest if longest and longest.reasoning is not None else parse_text(content)
+        full_text = f"{message.get('reasoning_content') or ''}\n{content}"
+        matching = [reply for reply in all_replies(trajectory) if all(part in full_text for part in _parts(reply))]
+        longest = max(matching, key=lambda reply: sum(map(len, _parts(reply))), default=None)
+        yield index, longest if longest and longest.reasoning is not None else parse_text(content)
 
 
 def _parts(reply: Reply) -> list[str]:

@@ -1,17 +1,24 @@
-"""A reward that is ready to call, and what its signature asks for."""
+"""A reward function that is ready to call, and one call of it: the arguments that it names, and its checked result."""
 
-import functools
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from covey import plugins
 from covey.data.arguments import annotated_type, matching_columns, read_argument
 from covey.data.rows import Rows
-from covey.errors import InputError, suggest
-from covey.records import OnError, Prompt, Row, Trajectory
+from covey.errors import InputError, short_repr, suggest
+from covey.records import FailedZero, OnError, Prompt, RewardResult, Row, Trajectory, parse_reward
+from covey.rewards.replies import attach_reply, final_messages, last_reply, messages_carrying_replies
+from covey.rewards.worker import LOGGER
 
+Sample = tuple[Prompt, Trajectory]
+
+# The parameters that covey fills, besides the columns of the data.
 SINGLE_NAMES = ("completion", "prompt", "messages", "tokens", "truncated", "step", "row")
 REPLY_NAMES = ("reasoning", "final_text")  # a column of the same name wins
 BUILTIN_NAMES = ("_reply", "_final_messages")  # by which covey's own rewards get the reply, whatever the columns are
@@ -20,21 +27,23 @@ BATCH_NAMES = ("completions", "prompts", "completion_ids", "trainer_state", "log
 
 @dataclass(frozen=True)
 class Scorer:
+    """A reward function, with what its signature asks for and the settings for running it."""
+
     name: str
-    weight: float
     function: Callable[..., Any]
-    wanted: tuple[str, ...]  # the parameters to fill
+    parameters: tuple[str, ...]  # those to fill
     optional: frozenset[str]  # those of them that have a default
-    takes_all: bool  # it has **kwargs
-    adapted: Mapping[str, inspect.Parameter] = field(default_factory=dict)  # those whose cells go through `cell_for`
+    has_kwargs: bool
+    converted: Mapping[str, inspect.Parameter] = field(default_factory=dict)  # those filled by `read_argument`
     answer_columns: tuple[str, ...] = ()  # it reads one of these from `row`
-    adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each number that it gives
+    adjust: Callable[[float, Trajectory], float] = lambda value, _: value  # applied to each reward
     shadowed: frozenset[str] = frozenset()  # those of `REPLY_NAMES` that are columns of the data
     needs_answer: bool = False  # a reply that never leaves its reasoning gets the batch's worst value
+    weight: float = 1.0
     in_process: bool = False
     on_error: OnError = "stop"
-    # For a calling convention of its own: makes the arguments from the attempts, the step and the number of steps.
-    gather: Callable[[Sequence[tuple[Prompt, Trajectory]], int, int], dict[str, Any]] | None = None
+    # For a calling convention of its own: takes the samples, the step and the number of steps.
+    build_arguments: Callable[[Sequence[Sample], int, int], dict[str, Any]] | None = None
 
     @property
     def is_async(self) -> bool:
@@ -42,62 +51,171 @@ class Scorer:
 
     @property
     def batched(self) -> bool:
-        return "completions" in self.wanted
+        return "completions" in self.parameters
 
     def for_data(self, sources: Sequence[Rows]) -> "Scorer":
-        """Refuses rows that it could not be called on. Keeps as `adapted` only the parameters that need it."""
+        """Checks that every row can fill the parameters, and keeps as `converted` only those that need it."""
         columns = set[str]().union(*(rows.columns for rows in sources))
-        respelt = {name for name in self.adapted if name not in columns and matching_columns(name, columns)}
-        adapted = {n: p for n, p in self.adapted.items() if n in respelt or annotated_type(p)}
-        fitted = replace(self, adapted=adapted, shadowed=frozenset(REPLY_NAMES) & (columns | respelt))
+        inexact = {name for name in self.converted if name not in columns and matching_columns(name, columns)}
+        converted = {n: p for n, p in self.converted.items() if n in inexact or annotated_type(p)}
+        scorer = replace(self, converted=converted, shadowed=frozenset(REPLY_NAMES) & (columns | inexact))
         for rows in sources:
-            fitted._check_columns(rows.columns, rows.name)
-            for where, row in map(rows.__getitem__, range(len(rows) if fitted.adapted else 0)):
-                for name in fitted.adapted:
-                    fitted.cell(name, row, where)
-        return fitted
+            scorer._check_columns(rows.columns, rows.name)
+            for where, row in map(rows.__getitem__, range(len(rows) if scorer.converted else 0)):
+                for name in scorer.converted:
+                    scorer.read_cell(name, row, where)
+        return scorer
 
-    def cell(self, name: str, row: Row, where: str) -> Any:
+    def read_cell(self, name: str, row: Row, where: str) -> Any:
+        """Returns the row's value for the parameter `name`, converted to its annotated type if it has one."""
         try:
-            return read_argument(self.adapted[name], row) if name in self.adapted else row.get(name)
+            return read_argument(self.converted[name], row) if name in self.converted else row.get(name)
         except InputError as error:
             raise InputError(f"Reward '{self.name}', on {where}: {error}") from None
 
     def _check_columns(self, columns: set[str], source: str) -> None:
-        offered = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
-        offered += [name for name in REPLY_NAMES if name not in self.shadowed]
-        offered += [name for name in self.adapted if matching_columns(name, columns)]
-        for name in self.wanted:
-            if name not in (*offered, *self.optional, *BUILTIN_NAMES):
+        available = [*SINGLE_NAMES, *(BATCH_NAMES if self.batched else ()), *columns]
+        available += [name for name in REPLY_NAMES if name not in self.shadowed]
+        available += [name for name in self.converted if matching_columns(name, columns)]
+        for name in self.parameters:
+            if name not in (*available, *self.optional, *BUILTIN_NAMES):
                 raise InputError(
-                    f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, offered)}"
+                    f"Reward '{self.name}' takes '{name}', which is no column of {source}. {suggest(name, available)}"
                 )
         if self.answer_columns and not any(name in columns for name in self.answer_columns):
-            wanted = " or ".join(map(repr, self.answer_columns))
+            names = " or ".join(map(repr, self.answer_columns))
             raise InputError(
-                f"Reward '{self.name}' reads the column {wanted}, which {source} lacks. Name another with its "
+                f"Reward '{self.name}' reads the column {names}, which {source} lacks. Name another with its "
                 f"`column` setting. {suggest(self.answer_columns[0], columns)}"
             )
 
 
-def scorer_of(function: Callable[..., Any], name: str, arguments: Mapping[str, Any]) -> Scorer:
+def keyword_parameters(function: Callable[..., Any], skip: int = 0) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Returns the parameters after the first `skip` that can be passed by name, and whether there is a `**kwargs`."""
+    parameters = list(inspect.signature(function).parameters.values())
+    named = {p.name: p for p in parameters[skip:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def to_columns(rows: Sequence[Row]) -> dict[str, list[Any]]:
+    """Turns rows into a list for each column, with None where a row lacks it."""
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+
+
+def build_scorer(function: Callable[..., Any], name: str, arguments: Mapping[str, Any]) -> Scorer:
+    """Reads the function's signature, and binds the fixed `arguments` from the run file to it."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        named, has_kwargs = keyword_parameters(function)
     except ValueError:
         raise InputError(f"Reward '{name}' has no signature to read. Wrap it in a function of your own.") from None
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-    if any(p.kind is p.POSITIONAL_ONLY for p in parameters) or (parameters and not named and not takes_all):
+    kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
+    if inspect.Parameter.POSITIONAL_ONLY in kinds or (kinds and not named and not has_kwargs):
         raise InputError(f"Reward '{name}' is called by keyword, so its parameters need names such as `completion`.")
     for key in arguments:
-        if key not in named and (not takes_all or suggest(key, ["weight"]).startswith("Did")):
+        if key not in named and (not has_kwargs or suggest(key, ["weight"]).startswith("Did")):
             raise InputError(f"Reward '{name}' has no setting '{key}'. {suggest(key, ['weight', 'name', *named])}")
     if arguments:
-        function = functools.partial(function, **arguments)
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    wanted = tuple(key for key in named if key not in fixed)
-    optional = frozenset(key for key in wanted if named[key].default is not inspect.Parameter.empty)
+        function = partial(function, **arguments)
+    fixed = function.keywords if isinstance(function, partial) else {}
+    free = tuple(key for key in named if key not in fixed)
+    optional = frozenset(key for key in free if named[key].default is not inspect.Parameter.empty)
     # A batch reward is called as TRL calls it, with the columns as they are.
-    columns = [] if "completions" in wanted else [key for key in wanted if key not in (*SINGLE_NAMES, *BUILTIN_NAMES)]
-    adapted = {key: named[key] for key in columns}
-    return Scorer(name, 1.0, function, wanted, optional, takes_all, adapted)
+    columns = [] if "completions" in free else [key for key in free if key not in (*SINGLE_NAMES, *BUILTIN_NAMES)]
+    return Scorer(name, function, free, optional, has_kwargs, converted={key: named[key] for key in columns})
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a reward function: on one sample, or for a batch reward on all. Its `str` opens error messages."""
+
+    scorer: Scorer
+    samples: Sequence[Sample]
+
+    def __str__(self) -> str:
+        locations = list(dict.fromkeys(prompt.where for prompt, _ in self.samples))
+        if len(locations) > 1:
+            return f"Reward '{self.scorer.name}', on a batch of {len(locations)} rows that starts with {locations[0]},"
+        return f"Reward '{self.scorer.name}', on {locations[0]} {short_repr(self.samples[0][0].row, 300)},"
+
+    def arguments(self, step: int, steps: int) -> dict[str, Any]:
+        """Builds the keywords for the function, at `step` of `steps`. They are copies, so it cannot alter the data."""
+        scorer, samples = self.scorer, self.samples
+        if scorer.build_arguments:
+            return scorer.build_arguments(samples, step, steps)
+        columns = dict.fromkeys(name for prompt, _ in samples for name in prompt.row)
+        from_rows = [*columns, *(name for name in scorer.converted if matching_columns(name, columns))]
+        getters = {name: partial(self._cell, name) for name in from_rows} | _GETTERS
+        # These go only to a function that names them, since one with **kwargs may take every keyword for a column.
+        for name in scorer.parameters:
+            if name in BUILTIN_NAMES or (name in REPLY_NAMES and name not in (*from_rows, *scorer.shadowed)):
+                getters[name] = _OPT_IN_GETTERS[name]
+        scalars: dict[str, Any] = {"step": step}
+        if scorer.batched:
+            getters |= _BATCH_GETTERS
+            state = SimpleNamespace(global_step=step - 1, max_steps=steps)
+            scalars |= {"trainer_state": state, "log_metric": LOGGER, "log_extra": LOGGER}
+        # A column that only other rows have is None here, unless the function has a default for it.
+        names = [n for n in scorer.parameters if n in getters or n in scalars or n not in scorer.optional]
+        if scorer.has_kwargs:
+            fixed = getattr(scorer.function, "keywords", {})
+            names += [name for name in (*getters, *scalars) if name not in fixed]
+        arguments = {}
+        for name in names:
+            values = [getters.get(name, partial(self._cell, name))(*sample) for sample in samples]
+            arguments[name] = scalars[name] if name in scalars else values if scorer.batched else values[0]
+        return arguments
+
+    def results(self, result: Any) -> list[RewardResult]:
+        """Checks what the function returned, and gives one result for each sample."""
+        if not self.scorer.batched:
+            return [self._parse_result(result)]
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple):
+            raise InputError(f"{self} returned {short_repr(values)}. It takes `completions`, so it must return a list.")
+        if len(values) != len(self.samples):
+            raise InputError(f"{self} returned {len(values)} values for {len(self.samples)} completions.")
+        return list(map(self._parse_result, values))
+
+    def _parse_result(self, value: Any) -> RewardResult:
+        if isinstance(value, RewardResult):
+            return value
+        if isinstance(value, FailedZero):
+            return RewardResult(failure=value.failure)
+        try:
+            return RewardResult(parse_reward(value))
+        except InputError:
+            shown = f"the text {short_repr(value)}" if isinstance(value, str) else short_repr(value)
+        raise InputError(f"{self} returned {shown}. A reward is a finite number, or None if it does not apply.")
+
+    def _cell(self, name: str, prompt: Prompt, _: Trajectory) -> Any:
+        return copy.deepcopy(self.scorer.read_cell(name, prompt.row, prompt.where))
+
+
+def _as_trl_completion(prompt: Prompt, trajectory: Trajectory) -> Any:
+    opening = prompt.row["prompt"]
+    if trajectory.opening is not None:
+        return messages_carrying_replies(trajectory)[trajectory.opening :]
+    if isinstance(opening, str):
+        return attach_reply(trajectory.completion, last_reply(trajectory))
+    return messages_carrying_replies(trajectory)[len(opening) :]
+
+
+_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "completion": lambda _, trajectory: trajectory.completion,
+    "prompt": lambda prompt, _: copy.deepcopy(prompt.row["prompt"]),
+    "messages": lambda _, trajectory: copy.deepcopy(trajectory.messages),
+    "tokens": lambda _, trajectory: trajectory.tokens,
+    "truncated": lambda _, trajectory: trajectory.truncated,
+    "row": lambda prompt, _: copy.deepcopy(prompt.row),
+}
+_OPT_IN_GETTERS: dict[str, Callable[[Prompt, Trajectory], Any]] = {
+    "reasoning": lambda _, trajectory: last_reply(trajectory).reasoning or "",
+    "final_text": lambda _, trajectory: last_reply(trajectory).text,
+    "_reply": lambda _, trajectory: last_reply(trajectory),
+    "_final_messages": lambda _, trajectory: final_messages(trajectory),
+}
+_BATCH_GETTERS = {
+    "completions": _as_trl_completion,
+    "prompts": _GETTERS["prompt"],
+    "completion_ids": _GETTERS["tokens"],
+}

@@ -1,4 +1,4 @@
-"""A reward as the user names it, and the scorer that it stands for."""
+"""An entry of a run file's `rewards`, and the building of its scorer."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,22 +9,24 @@ from covey import plugins
 from covey.errors import InputError
 from covey.parts import PathField
 from covey.records import OnError
-from covey.rewards import builtin
+from covey.rewards.builtin.base import Builtin, build_builtin, is_builtin_name
 from covey.rewards.context import RewardContext
-from covey.rewards.scorer import Scorer, scorer_of
+from covey.rewards.scorer import Scorer, build_scorer
 
 __all__ = ["Reward", "Scorer", "build_scorers"]
 
 
 class _NameOrCode(PathField):
-    """A bare word is a built-in's name, even beside a folder that is called the same."""
+    """A `use` in which a bare word names a built-in, even if a folder has the same name."""
 
     def resolve(self, value: Any) -> Any:
-        return str(value) if builtin.is_name(value) else super().resolve(value)
+        return str(value) if is_builtin_name(value) else super().resolve(value)
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One reward of a run. `use` is a built-in's name, `file.py:name`, a dotted path or a function."""
+
     use: Annotated[Any, _NameOrCode()]
     weight: float = 1.0
     name: str | None = None
@@ -37,31 +39,33 @@ class Reward:
     other_keys: ClassVar = "arguments"
 
     def __post_init__(self) -> None:
-        if builtin.is_name(self.use):
+        if is_builtin_name(self.use):
             # With defaults filled in and paths made absolute, the saved run file loads from any folder.
-            part = builtin.build(self.use, self.arguments)
-            object.__setattr__(self, "arguments", {f.name: _plain(getattr(part, f.name)) for f in fields(part)})
+            part = build_builtin(self.use, self.arguments)
+            object.__setattr__(self, "arguments", {f.name: _to_plain(getattr(part, f.name)) for f in fields(part)})
             object.__setattr__(self, "on_error", self.on_error or part.default_on_error)
         object.__setattr__(self, "on_error", self.on_error or "stop")
 
     def scorer(self, context: RewardContext) -> Scorer:
-        made = self._bare(context)
+        """Loads the function or built-in that `use` names, and applies this entry's settings to it."""
+        scorer = self._load(context)
         assert self.on_error is not None
-        return replace(made, weight=self.weight, in_process=made.in_process or self.in_process, on_error=self.on_error)
+        name, in_process = self.name or scorer.name, self.in_process or scorer.in_process
+        return replace(scorer, name=name, weight=self.weight, in_process=in_process, on_error=self.on_error)
 
-    def _bare(self, context: RewardContext) -> Scorer:
-        if builtin.is_name(self.use):
-            return replace(builtin.build(self.use, self.arguments).ready(context), name=self.name or self.use)
+    def _load(self, context: RewardContext) -> Scorer:
+        if is_builtin_name(self.use):
+            return replace(build_builtin(self.use, self.arguments).scorer(context), name=self.use)
         function = plugins.load_callable(self.use, "rewards")
-        if isinstance(function, type) and issubclass(function, builtin.Builtin):
-            made = function.of(self.arguments, "rewards").ready(context)
-            return replace(made, name=self.name or made.name)
-        if isinstance(function, type):
+        if not isinstance(function, type):
+            return build_scorer(function, self.name or plugins.callable_name(function).strip("<>"), self.arguments)
+        if not issubclass(function, Builtin):
             raise InputError(f"rewards: {function.__name__} is a class. Name a function, or an object of that class.")
-        return scorer_of(function, self.name or plugins.callable_name(function).strip("<>"), self.arguments)
+        return function.from_settings(self.arguments, "rewards").scorer(context)
 
 
 def build_scorers(rewards: Sequence[Reward], context: RewardContext) -> list[Scorer]:
+    """Builds each reward's scorer. Repeated names get the suffixes `_2`, `_3` and so on."""
     scorers: list[Scorer] = []
     seen = Counter[str]()
     for scorer in (reward.scorer(context) for reward in rewards):
@@ -73,5 +77,5 @@ def build_scorers(rewards: Sequence[Reward], context: RewardContext) -> list[Sco
     return scorers
 
 
-def _plain(setting: Any) -> Any:
+def _to_plain(setting: Any) -> Any:
     return {"use": setting.use, **setting.arguments} if isinstance(setting, Reward) else setting

@@ -110,7 +110,7 @@ def test_a_reward_that_holds_a_model_stays_in_the_trainers_process(tmp_path):
     assert [load(reward(key, file))[0].in_process for key in ("heavy", "needy")] == [True, False]
 
 
-def test_the_built_in_classes():
+def test_the_built_in_classes_give_ms_swifts_values():
     good = "<think>a</think> <answer>4</answer>"
     assert score(reward("format"), [good, good + " "]) == [1, 0]
     assert score(reward("react_format"), ["<think>a</think>Action: b Action Input: c", good]) == [1, 0]

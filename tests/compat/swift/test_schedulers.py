@@ -163,7 +163,7 @@ def test_a_step_on_the_models_own_samples_is_the_stock_step(play, speaker, key):
 
 
 @pytest.mark.parametrize("key", ["tool", "texting"])
-def test_a_continued_message_goes_on_from_its_ids_without_the_end_token(play, key):
+def test_a_continued_message_extends_its_ids_without_the_end_token(play, key):
     run = play(key, says=lambda text, _: "12" if "ok" in text else "xy", max_turns=2)
     assert run.shown == ["<s>u:q<end>a:[xy<end>]", "<s>u:q<end>a:xy ok [12<end>]"]
     assert run.given["completions"][0] == run.line["completion"] == "xy ok 12"
@@ -227,7 +227,7 @@ def test_mistakes_are_found_before_the_weights_load(play, no_weights):
             play(key, **episode)
 
 
-def test_the_built_in_second_chances(play):
+def test_the_tips_schedulers_give_a_wrong_answer_another_turn(play):
     def says(text, _):
         return "<answer>4</answer>" if "mistake" in text else "so</think><answer>5</answer>"
 

@@ -1,4 +1,4 @@
-"""RULER: a language model scores a group's trajectories against each other."""
+"""ART's RULER, in which a language model scores a group's trajectories against each other."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from covey.compat.art.options import no_effect
 from covey.compat.art.trajectories import TrajectoryGroup, groups_of
 from covey.compat.art.types import Messages
 from covey.errors import InputError, first_line, printable, short_repr
-from covey.rewards.remote_chat import RemoteChat
+from covey.rewards.builtin.remote_chat import RemoteChat
 
 __all__ = ["DEFAULT_RUBRIC", "TrajectoryScore", "ruler", "ruler_score_group"]
 
@@ -37,17 +37,21 @@ Reply with JSON only, with one entry for each trajectory, in their order:
 _OPENAI_URL = "https://api.openai.com/v1"
 _TIMEOUT = 600.0  # seconds, as in the openai client
 _OLLAMA = ("ollama", "ollama_chat")
-_LIKE_OPENAI = ("openai", "hosted_vllm", "openrouter", "lm_studio", *_OLLAMA)
-_OF_LITELLM = {"caching", "cache", "drop_params"}  # a server would refuse them
+_OPENAI_COMPATIBLE = ("openai", "hosted_vllm", "openrouter", "lm_studio", *_OLLAMA)
+_LITELLM_ONLY = {"caching", "cache", "drop_params"}  # a server would refuse them
 
 
 class TrajectoryScore(BaseModel, coerce_numbers_to_str=True):
+    """The judge's score for one trajectory, with its reason."""
+
     trajectory_id: str
     explanation: str
     score: float = Field(ge=0, le=1)
 
 
 class Response(BaseModel):
+    """The JSON that the judge is asked for."""
+
     scores: list[TrajectoryScore]
 
 
@@ -64,29 +68,29 @@ async def ruler(
     *,
     debug: bool = False,
 ) -> list[TrajectoryScore]:
-    """A score for each conversation, from one call. Identical ones are shown once, and share their score."""
+    """Scores the conversations in one request to the judge. Identical ones are shown once, and share their score."""
     if not message_lists:
         return []
     texts = [tuple(map(_json, messages)) for messages in message_lists]
     distinct = list(dict.fromkeys(texts))
-    alike = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
-    shared = len(list(alike)) if len(distinct) > 1 else 0
+    common = takewhile(lambda column: len(set(column)) == 1, zip(*distinct, strict=False))
+    shared = len(list(common)) if len(distinct) > 1 else 0
     blocks = [f"<context>\n[{', '.join(distinct[0][:shared])}]\n</context>"] if shared else []
     blocks += [f"<available_tools>\n{_json(tools)}\n</available_tools>"] if tools else []
     blocks += [
         f'<trajectory id="{number}">\n[{", ".join(text[shared:])}]\n</trajectory>'
         for number, text in enumerate(distinct, 1)
     ]
-    asked = [
+    prompt = [
         {"role": "system", "content": _TASK.format(rubric=rubric)},
         {"role": "user", "content": "\n\n".join(blocks)},
     ]
-    reply = await _ask(judge_model, asked, dict(extra_litellm_params or {}))
+    reply = await _ask_judge(judge_model, prompt, dict(extra_litellm_params or {}))
     if debug:
         print(f"RULER, {judge_model}: {printable(reply)}")
-    said = reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
+    answer = reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
     try:
-        scores = Response.model_validate_json(said[said.find("{") : said.rfind("}") + 1]).scores
+        scores = Response.model_validate_json(answer[answer.find("{") : answer.rfind("}") + 1]).scores
     except ValidationError as error:
         raise JudgeError(f"The judge's reply is not scores from 0 to 1: {short_repr(reply, 200)}") from error
     if len(scores) != len(distinct):
@@ -104,7 +108,7 @@ async def ruler_score_group(
     swallow_exceptions: bool = False,
     debug: bool = False,
 ) -> TrajectoryGroup | None:
-    """A new group, whose rewards are the judge's scores."""
+    """Returns a copy of the group whose rewards are the judge's scores, or None after a swallowed exception."""
     if any(trajectory.additional_histories for trajectory in groups_of([group])[0]):
         raise InputError("RULER reads one conversation for each trajectory, so it cannot score additional_histories.")
     conversations, tools = [t.messages() for t in group], next((t.tools for t in group if t.tools), None)
@@ -124,10 +128,11 @@ async def ruler_score_group(
     return cast(TrajectoryGroup, TrajectoryGroup(scored, **kept))
 
 
-async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
+async def _ask_judge(judge: str, messages: Messages, params: dict[str, Any]) -> str:
+    """Returns the judge's reply. litellm is used only for providers whose API is not OpenAI's."""
     provider, slash, name = judge.partition("/")
     url, is_openai = params.get("api_base") or params.get("base_url"), provider == "openai" or not slash
-    if not (is_openai or (url and provider in _LIKE_OPENAI)) and find_spec("litellm"):
+    if not (is_openai or (url and provider in _OPENAI_COMPATIBLE)) and find_spec("litellm"):
         keys = {"model": judge, "messages": messages, "response_format": Response, **params}
         return str((await import_module("litellm").acompletion(**keys)).choices[0].message.content or "")
     if not (url or is_openai):
@@ -138,7 +143,7 @@ async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
     url = url or os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or None
     if url and slash and provider in _OLLAMA:  # litellm is given the root of Ollama's own API
         url = str(url).rstrip("/").removesuffix("/v1") + "/v1"
-    for option in sorted(params.keys() & _OF_LITELLM):
+    for option in sorted(params.keys() & _LITELLM_ONLY):
         if params.pop(option):
             no_effect(f"extra_litellm_params.{option}", "this judge is called without litellm")
     # OpenAI's key goes only where litellm would send it: with its own models.
@@ -148,17 +153,13 @@ async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
     timeout, headers = params.pop("timeout", None) or _TIMEOUT, params.pop("extra_headers", None) or {}
     retries = params.pop("max_retries", params.pop("num_retries", None))
     extra = params.pop("extra_body", None) or {}
+    schema = {"name": "scores", "schema": Response.model_json_schema()}
     body = {
-        "model": name if slash and provider in _LIKE_OPENAI else judge,
-        "response_format": {
-            "type": "json_schema",
-            "json_schema": {"name": "scores", "schema": Response.model_json_schema()},
-        },
+        "model": name if slash and provider in _OPENAI_COMPATIBLE else judge,
+        "response_format": {"type": "json_schema", "json_schema": schema},
     }
     body |= {field: value for field, value in params.items() if field not in ("api_base", "base_url")} | extra
-    chat = RemoteChat(
-        url=str(url or _OPENAI_URL), body=body, key=key, headers=headers, timeout=timeout, retries=retries
-    )
+    chat = RemoteChat(str(url or _OPENAI_URL), body, key=key, headers=headers, timeout=timeout, retries=retries)
     (reply,) = await chat([cast(Any, messages)])
     if reply.failure:
         raise JudgeError(f"RULER failed: {reply.failure}")
@@ -166,5 +167,5 @@ async def _ask(judge: str, messages: Messages, params: dict[str, Any]) -> str:
 
 
 def _json(value: Any) -> str:
-    """With `</` escaped, a trajectory cannot close its own tag and pose as another."""
+    """Returns JSON with `</` escaped, so that a trajectory cannot close its own tag and pose as another."""
     return json.dumps(value, ensure_ascii=False, default=str).replace("</", "<\\/")

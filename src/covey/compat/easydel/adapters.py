@@ -1,4 +1,4 @@
-"""EasyDeL's conventions for a script's own functions: its rewards and its `data_tokenize_fn`."""
+"""Adapts a script's rewards and its `data_tokenize_fn` to be called as EasyDeL calls them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
@@ -9,22 +9,23 @@ import numpy as np
 
 from covey.chat.control_tokens import unescape
 from covey.chat.template import Template
-from covey.compat import script_rewards
+from covey.compat.script_rewards import call_reward
 from covey.data.rows import Rows
 from covey.data.source import Data
 from covey.errors import InputError, user_code
 from covey.records import Row
+from covey.rewards.scorer import to_columns
 
-_WHOLE = "easydel_row"  # beside ready ids, where covey would otherwise find a prompt among the columns
-_AT_ONCE = 1000  # rows, as `datasets` maps them
+_ROW_COLUMN = "easydel_row"  # the column that holds the original row, so that covey reads the ids and not its prompt
+_BATCH_SIZE = 1000  # rows, as `datasets` maps them
 
 
 def as_reward(name: str, function: Callable[..., Any], template: Template, max_length: int) -> dict[str, Any]:
-    """A run's reward. It stays in the trainer's process, since a script's functions may keep state or hold a model."""
+    """Returns a run's entry for the reward. It runs in process, since a script's functions may keep state."""
 
     def call(completions: list[Any], completion: list[str], row: list[Row]) -> Any:
-        rows = [each.get(_WHOLE, each) for each in row]
-        batch = script_rewards.columns_of(rows)
+        rows = [each.get(_ROW_COLUMN, each) for each in row]
+        batch = to_columns(rows)
         completions = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(batch["prompt"], completion, strict=True)
@@ -38,8 +39,7 @@ def as_reward(name: str, function: Callable[..., Any], template: Template, max_l
             "batch": {key: _stacked(cells) for key, cells in batch.items()},
             "max_length": max_length,
         }
-        script_rewards.check_parameters(name, function, offered)
-        return function(**script_rewards.accepted_keywords(function, offered))
+        return call_reward(name, function, offered)
 
     return {"use": call, "name": name, "in_process": True}
 
@@ -55,22 +55,22 @@ class Tokenized:
     tools: Any
 
     def as_data(self) -> Data:
+        """Returns the run's `data`: a list of the rows, or a stream if the source is one."""
         path: Iterable[Row] = list(self) if isinstance(self.data.path, Sized) else self
         return Data(path, max_prompt_tokens=self.data.max_prompt_tokens, overlong=self.data.overlong)
 
     def __iter__(self) -> Iterator[Row]:
         shaped = (row for _, row in Rows(self.data))
-        while rows := list(islice(shaped, _AT_ONCE)):
-            batch = script_rewards.columns_of(rows) | {"prompt": [unescape(self.template.render(row)) for row in rows]}
+        while rows := list(islice(shaped, _BATCH_SIZE)):
+            batch = to_columns(rows) | {"prompt": [unescape(self.template.render(row)) for row in rows]}
             with user_code("data_tokenize_fn"):
-                made = self.function(batch, tokenizer=self.tokenizer, tools=self.tools)
-            if "input_ids" not in made or any(len(cells) != len(rows) for cells in made.values()):
+                output = self.function(batch, tokenizer=self.tokenizer, tools=self.tools)
+            if "input_ids" not in output or any(len(cells) != len(rows) for cells in output.values()):
                 raise InputError("data_tokenize_fn must return `input_ids`, and in each column an entry for every row.")
-            for at, row in enumerate(rows):
-                ids = {
-                    key: np.asarray(made[key][at]).tolist() for key in ("input_ids", "attention_mask") if key in made
-                }
-                yield ids | {_WHOLE: row | {key: made[key][at] for key in made if key != "prompt"}}
+            id_columns = [key for key in ("input_ids", "attention_mask") if key in output]
+            for i, row in enumerate(rows):
+                ids = {key: np.asarray(output[key][i]).tolist() for key in id_columns}
+                yield ids | {_ROW_COLUMN: row | {key: output[key][i] for key in output if key != "prompt"}}
 
 
 def _stacked(cells: list[Any]) -> Any:

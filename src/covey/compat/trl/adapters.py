@@ -1,24 +1,25 @@
-"""Calling a script's reward with the keywords that TRL gives it."""
+"""Adapts a script's reward to be called with the keywords that TRL gives it."""
 
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from covey.compat import script_rewards
+from covey.compat.script_rewards import call_reward
 from covey.compat.trl.episodes import EnvironmentPool
 from covey.records import Message, Row
+from covey.rewards.scorer import to_columns
 
 
 def as_reward(
     name: str, function: Callable[..., Any], state_at: Callable[[Any], Any], environments: EnvironmentPool | None
 ) -> dict[str, Any]:
-    """A run's reward. It stays in the trainer's process, since a script's functions may keep state or hold a model."""
+    """Returns a run's entry for the reward. It runs in process, since a script's functions may keep state."""
 
-    async def awaited(scores: Awaitable[Any], lender: EnvironmentPool) -> Any:
+    async def release_after(rewards: Awaitable[Any], pool: EnvironmentPool) -> Any:
         try:
-            return await scores
+            return await rewards
         finally:
-            lender.release_batch()
+            pool.release_batch()
 
     def call(
         completions: list[Any],
@@ -30,20 +31,19 @@ def as_reward(
         log_metric: Any,
         log_extra: Any,
     ) -> Any:
-        offered: dict[str, Any] = script_rewards.columns_of(row)
+        offered: dict[str, Any] = to_columns(row)
         del offered["prompt"]
         offered |= {"prompts": prompts, "completions": completions, "completion_ids": completion_ids}
         offered |= {"trainer_state": state_at(trainer_state), "log_metric": log_metric, "log_extra": log_extra}
         if environments:
             offered["environments"] = environments.acquire_batch(len(completions))
-            # With what `reset` added.
+            # These prompts include what the environment's `reset` added.
             offered["prompts"] = [all_[: len(all_) - len(own)] for all_, own in zip(messages, completions, strict=True)]
-        script_rewards.check_parameters(name, function, offered)
-        scores = function(**script_rewards.accepted_keywords(function, offered))
-        if environments and inspect.isawaitable(scores):
-            return awaited(scores, environments)
+        rewards = call_reward(name, function, offered)
+        if environments and inspect.isawaitable(rewards):
+            return release_after(rewards, environments)
         if environments:
             environments.release_batch()
-        return scores
+        return rewards
 
     return {"use": call, "name": name, "in_process": True}

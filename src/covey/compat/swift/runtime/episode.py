@@ -1,4 +1,4 @@
-"""A class in `multi_turns`, as a run's episode."""
+"""Makes a class in `multi_turns` a run's episode."""
 
 import asyncio
 import inspect
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 from uuid import uuid4
 
-from covey.compat.swift.runtime import gym
-from covey.compat.swift.runtime.inference import tokenizer_of
-from covey.compat.swift.runtime.loading import Plugins, construct, registered
-from covey.compat.swift.runtime.multi_turn import SESSION, PolicyEngine, RolloutScheduler, outputs_in
-from covey.compat.swift.runtime.protocol import RequestConfig, RolloutInferRequest
+from covey.compat.swift.runtime.inference import resolve_spec
+from covey.compat.swift.runtime.loading import Plugins, construct
+from covey.compat.swift.runtime.multi_turn import SESSION, PolicyEngine, RolloutScheduler, parse_outputs
+from covey.compat.swift.runtime.protocol import SAME_IN_SAMPLING, RequestConfig, RolloutInferRequest
+from covey.compat.swift.runtime.schedulers import GYMScheduler, read_config
 from covey.compat.swift.runtime.session import Session
 from covey.engines.base import Sampling
 from covey.errors import InputError, LimitReached
@@ -19,10 +19,12 @@ from covey.rollout.conversation.request import parse_messages
 from covey.rollout.episodes.episode_fn import CheckedEpisode
 from covey.rollout.policy import Policy, get_recording
 
-_OWN_FIELDS = ("images", "tools", "objects", "chat_template_kwargs")  # of a request
+_REQUEST_FIELDS = ("images", "tools", "objects", "chat_template_kwargs")
 
 
 class Scheduler(CheckedEpisode):
+    """The episode that runs the scheduler which the `plugins` files, or ms-swift itself, register under `key`."""
+
     def __init__(
         self,
         key: str,
@@ -35,24 +37,25 @@ class Scheduler(CheckedEpisode):
         pass_dataset: bool = True,
         trust_remote_code: bool = False,
     ) -> None:
-        kind = Plugins.at(plugins).find("multi_turns", key)
-        if not (isinstance(kind, type) and issubclass(kind, RolloutScheduler)):
+        files = Plugins.read(plugins)
+        cls = files.find("multi_turns", key)
+        if not (isinstance(cls, type) and issubclass(cls, RolloutScheduler)):
             raise InputError(f"multi_turns['{key}'] must be a subclass of MultiTurnScheduler.")
         self.gives_reward, self._last_round, self._pass_dataset = use_gym_env, last_round, pass_dataset
-        self.code = [kind, *([registered("envs", gym_env)] if gym_env else ())]
-        engine = PolicyEngine(tokenizer_of(tokenizer, trust_remote_code))
+        self.code = [cls, files.find("envs", gym_env)] if gym_env else [cls]
+        engine = PolicyEngine(resolve_spec(tokenizer, None, trust_remote_code).tokenizer)
         given = {"max_turns": max_turns, "tokenizer": engine.tokenizer} | ({"gym_env": gym_env} if gym_env else {})
-        if next(iter(inspect.signature(kind).parameters), None) != "max_turns":  # as in early 3.x, which had no engine
+        if next(iter(inspect.signature(cls).parameters), None) != "max_turns":  # as in early 3.x, which had no engine
             given["infer_engine"] = engine
-        self._scheduler: RolloutScheduler = construct(kind, given, {"infer_engine": lambda: engine})
+        self._scheduler: RolloutScheduler = construct(cls, given, {"infer_engine": lambda: engine})
         # A constructor may not pass them on.
         self._scheduler.infer_engine = engine
         self._scheduler.max_turns = self._scheduler.max_turns or max_turns
 
     def check(self, row: Row) -> None:
         columns = self._columns(row)
-        if type(self._scheduler) is gym.GYMScheduler:
-            self._scheduler.kind_of_env(gym.config_in(columns, "env_config"))
+        if type(self._scheduler) is GYMScheduler:
+            self._scheduler.env_class(read_config(columns, "env_config"))
         for name in getattr(type(self._scheduler), "columns_read", ()):
             if name not in columns:
                 remedy = "Add it to the data" if self._pass_dataset else "Set vllm_server_pass_dataset"
@@ -62,39 +65,34 @@ class Scheduler(CheckedEpisode):
         recording, uuid = get_recording(policy), uuid4().hex
         request = RolloutInferRequest(
             parse_messages(row["prompt"]) if row["prompt"] else [],
-            **{name: row[name] for name in _OWN_FIELDS if row.get(name)},
+            **{name: row[name] for name in _REQUEST_FIELDS if row.get(name)},
             data_dict=self._columns(row),
             uuid=uuid,
         )
         SESSION.set(session := Session(recording, self._last_round))
         try:
-            outputs = outputs_in(await self._scheduler.run(request, _config(recording.chat_context.sampling)))
+            config = _request_config(recording.chat_context.sampling)
+            outputs = parse_outputs(await self._scheduler.run(request, config))
         except (LimitReached, asyncio.CancelledError):
-            session.record(session.so_far(), uuid)
+            session.record(session.partial_outputs(), uuid)
             policy.reward = session.infos.get("total_reward")
             raise
         finally:
-            if isinstance(self._scheduler, gym.GYMScheduler):
+            if isinstance(self._scheduler, GYMScheduler):
                 await asyncio.shield(self._scheduler._close_and_remove(uuid))
         session.record(outputs, uuid)
         if not self.gives_reward:
             return None
         if "total_reward" not in outputs[-1].rollout_infos:
-            raise InputError(
-                f"use_gym_env needs `total_reward` in the rollout_infos of {type(self._scheduler).__name__}."
-            )
+            name = type(self._scheduler).__name__
+            raise InputError(f"use_gym_env needs `total_reward` in the rollout_infos of {name}.")
         total: float | None = outputs[-1].rollout_infos["total_reward"]
         return total
 
     def _columns(self, row: Row) -> dict[str, Any]:
-        return {k: v for k, v in row.items() if k not in ("prompt", *_OWN_FIELDS)} if self._pass_dataset else {}
+        return {k: v for k, v in row.items() if k not in ("prompt", *_REQUEST_FIELDS)} if self._pass_dataset else {}
 
 
-def _config(sampling: Sampling) -> RequestConfig:
-    return RequestConfig(
-        *(sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p),
-        sampling.repetition_penalty,
-        stop=list(sampling.stop),
-        logprobs=True,
-        return_details=True,
-    )
+def _request_config(sampling: Sampling) -> RequestConfig:
+    shared = {name: getattr(sampling, name) for name in (*SAME_IN_SAMPLING, "top_k")}
+    return RequestConfig(**shared, stop=list(sampling.stop), logprobs=True, return_details=True)

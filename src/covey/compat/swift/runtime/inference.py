@@ -1,4 +1,4 @@
-"""The template and the engine of a plugin's own model. Torch is imported late, since reward workers load this."""
+"""The template and the engine for a plugin's own model. Torch is imported late, since reward workers load this."""
 
 import zlib
 from collections.abc import Sequence
@@ -9,31 +9,29 @@ from typing import TYPE_CHECKING, Any, Self
 from covey import parts
 from covey.chat import template as rendering
 from covey.chat.messages import content_text, parse_messages
-from covey.compat.swift.runtime.protocol import (
-    ChatCompletionResponse,
-    ChatCompletionResponseChoice,
-    InferRequest,
-    RequestConfig,
-    fields_of,
-)
+from covey.compat.swift.runtime import protocol
+from covey.compat.swift.runtime.protocol import ChatCompletionResponse, InferRequest, RequestConfig
 from covey.errors import InputError
 
 if TYPE_CHECKING:
     from covey.engines.base import Engine, Sampling
     from covey.model.loading import ModelSpec
-    from covey.rewards.classifier import Classifier
+    from covey.rewards.builtin.reward_model import Classifier
 
-_LONGEST_REPLY = 2048  # where a plugin sets no max_tokens
+_DEFAULT_MAX_TOKENS = 2048  # where a plugin sets no max_tokens
 
 
 class Template:
+    """The part of ms-swift's `Template` that plugins use: it turns conversations into a model's inputs."""
+
     def __init__(self, tokenizer: Any, classifier: "Classifier | None" = None) -> None:
         self.tokenizer = self.processor = tokenizer
         self._classifier, self._template = classifier, rendering.Template(tokenizer)
 
     def encode(self, inputs: InferRequest | dict[str, Any]) -> dict[str, Any]:
-        """A conversation that the assistant has closed is encoded as it stands; any other, for the next reply."""
-        messages = [m | {"content": content_text(m["content"])} for m in parse_messages(fields_of(inputs)["messages"])]
+        """Returns `input_ids`: as they stand if the assistant speaks last, and otherwise as a prompt for its reply."""
+        given = parse_messages(protocol.request_fields(inputs)["messages"])
+        messages = [message | {"content": content_text(message["content"])} for message in given]
         if messages[-1]["role"] != "assistant":
             return {"input_ids": list(self._template.encode({"prompt": messages}))}
         escaped = self._template.controls.escape_messages(messages)
@@ -42,32 +40,32 @@ class Template:
         else:
             before, after = rendering.added_special_ids(self.tokenizer)
             ids = before + self._template.tokenize("\n\n".join(message["content"] for message in escaped)) + after
-        limit = self._classifier and self._classifier.context
+        limit = self._classifier and self._classifier.max_len
         return {"input_ids": ids[-limit:] if limit else ids}  # the completion, which is being scored, comes last
 
     def data_collator(self, batch: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Pads encoded conversations into `input_ids` and `attention_mask`, each [batch, length]."""
         if self._classifier:
-            return self._classifier.padded([tuple(each["input_ids"]) for each in batch])
+            return self._classifier.pad([tuple(each["input_ids"]) for each in batch])
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         return dict(self.tokenizer.pad(list(batch), padding_side="left", return_tensors="pt"))
 
 
 class TransformersEngine:
-    """Answers with covey's own engine, on a loaded model or one that it loads."""
+    """ms-swift's engine of that name, run by covey's built-in one. `model` is a loaded model or its name."""
 
     def __init__(
         self, model: Any, template: Template | None = None, max_batch_size: int = 0, torch_dtype: Any = None
     ) -> None:
-        from covey.model.loading import ModelSpec
-
-        self._blueprint: ModelSpec = ModelSpec.resolve(model, template and template.tokenizer)
+        self._spec = resolve_spec(model, template and template.tokenizer)
         self._source, self._dtype, self.max_batch_size = model, torch_dtype, max_batch_size
-        self.template = self.default_template = template or Template(self._blueprint.tokenizer)
+        self.template = self.default_template = template or Template(self._spec.tokenizer)
         self.tokenizer = self.processor = self.template.tokenizer
 
     @classmethod
     def from_model_template(cls, model: Any, template: Template | None = None, max_batch_size: int = 0) -> Self:
+        """Makes the engine as ms-swift 3.x does."""
         return cls(model, template, max_batch_size)
 
     @cached_property
@@ -77,11 +75,12 @@ class TransformersEngine:
         if not isinstance(self._source, str):
             return self._source
         device = choose_device("auto")
-        return chat_model(self._blueprint, device, self._dtype or choose_dtype("auto", device))
+        return load_chat_model(self._spec, device, self._dtype or choose_dtype("auto", device))
 
     def infer(
         self, infer_requests: Sequence[Any], request_config: RequestConfig | None = None, use_tqdm: bool | None = None
     ) -> list[ChatCompletionResponse]:
+        """Samples `request_config.n` completions for each request."""
         from covey.engines.base import Request
         from covey.kernels.patching import MODEL_LOCK
 
@@ -92,30 +91,25 @@ class TransformersEngine:
             for prompt in prompts
             for at in range(config.n)
         ]
-        size = self.max_batch_size * config.n or len(requests) or 1
+        n, size = config.n, self.max_batch_size * config.n or len(requests) or 1
         with MODEL_LOCK:
-            done = [
-                each for at in range(0, len(requests), size) for each in self._engine.generate(requests[at:][:size])
-            ]
-        choices = [ChatCompletionResponseChoice.of(at % config.n, each.text, each) for at, each in enumerate(done)]
-        return [
-            ChatCompletionResponse.of(self._blueprint.name, prompt, choices[at * config.n : (at + 1) * config.n])
-            for at, prompt in enumerate(prompts)
-        ]
+            done = [each for i in range(0, len(requests), size) for each in self._engine.generate(requests[i:][:size])]
+        name = self._spec.name
+        return [protocol.build_response(name, prompt, done[i * n : (i + 1) * n]) for i, prompt in enumerate(prompts)]
 
     def _sampling(self, config: RequestConfig, prompt: tuple[int, ...]) -> "Sampling":
-        """What the plugin leaves out is the model's own, as in ms-swift."""
+        """Fills what the plugin leaves out from the model's generation config, as ms-swift does."""
         from covey.engines.base import Sampling
 
-        own = self.model.generation_config
-        usual = RequestConfig(_LONGEST_REPLY, 0.0, repetition_penalty=own.repetition_penalty)
-        if own.do_sample:
-            usual = replace(usual, temperature=own.temperature, top_k=own.top_k, top_p=own.top_p)
-        sampling = parts.build(Sampling, usual.sampling() | config.sampling(), "RequestConfig")
-        context = self._blueprint.max_model_len
-        if context and len(prompt) >= context:
-            raise InputError(f"{self._blueprint.name} reads {context} tokens, but a plugin asks with {len(prompt)}.")
-        return replace(sampling, max_tokens=min(sampling.max_tokens, context - len(prompt))) if context else sampling
+        stored = self.model.generation_config
+        defaults = RequestConfig(_DEFAULT_MAX_TOKENS, 0.0, repetition_penalty=stored.repetition_penalty)
+        if stored.do_sample:
+            defaults = replace(defaults, temperature=stored.temperature, top_k=stored.top_k, top_p=stored.top_p)
+        sampling = parts.build(Sampling, defaults.sampling_keys() | config.sampling_keys(), "RequestConfig")
+        max_len = self._spec.max_model_len
+        if max_len and len(prompt) >= max_len:
+            raise InputError(f"{self._spec.name} reads {max_len} tokens, but a plugin asks with {len(prompt)}.")
+        return replace(sampling, max_tokens=min(sampling.max_tokens, max_len - len(prompt))) if max_len else sampling
 
     @cached_property
     def _engine(self) -> "Engine":
@@ -124,16 +118,18 @@ class TransformersEngine:
         from covey.model.runner import ModelRunner
 
         runner = ModelRunner.build(self.model, self.tokenizer, self.model.device, self.model.dtype)
-        return BuiltinEngine(runner, Vocabulary.from_spec(self._blueprint))
+        return BuiltinEngine(runner, Vocabulary.from_spec(self._spec))
 
 
-def chat_model(spec: "ModelSpec", device: Any, dtype: Any) -> Any:
+def load_chat_model(spec: "ModelSpec", device: Any, dtype: Any) -> Any:
+    """Loads a model's weights, frozen."""
     from covey.model.weights import Weights, WeightsConfig
 
     return Weights(spec, WeightsConfig(device, dtype), trainable=False).model
 
 
-def tokenizer_of(model: str, remote_code: bool) -> Any:
+def resolve_spec(model: Any, tokenizer: Any = None, remote_code: Any = False) -> "ModelSpec":
+    """Reads a model's configuration and tokenizer, without its weights."""
     from covey.model.loading import ModelSpec
 
-    return ModelSpec.resolve(model, None, remote_code).tokenizer
+    return ModelSpec.resolve(model, tokenizer, bool(remote_code))

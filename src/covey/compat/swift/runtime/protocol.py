@@ -1,7 +1,6 @@
-"""The records that plugins are handed, and hand back."""
+"""ms-swift's request and response types, which plugins receive and return."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 Messages = list[Message]
 
-_SAME_IN_SAMPLING = ("max_tokens", "temperature", "top_p", "min_p", "repetition_penalty")
+SAME_IN_SAMPLING = ("max_tokens", "temperature", "top_p", "min_p", "repetition_penalty")
 _UNSUPPORTED = (
     *("num_beams", "best_of", "length_penalty", "presence_penalty", "frequency_penalty"),
     *("stream", "top_logprobs", "prompt_logprobs"),
@@ -23,6 +22,8 @@ _UNSUPPORTED = (
 
 @dataclass
 class InferRequest:
+    """A conversation to answer, with its media and tools."""
+
     messages: Messages
     images: list[Any] = field(default_factory=list)
     audios: list[Any] = field(default_factory=list)
@@ -33,18 +34,22 @@ class InferRequest:
 
     @staticmethod
     def remove_response(messages: Messages) -> Any:
-        """Takes a closing assistant message off the list, and returns its content."""
+        """Removes a closing assistant message from the list, and returns its content."""
         return messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
 
 
 @dataclass
 class RolloutInferRequest(InferRequest):
+    """A scheduler's request, with the row's other columns and the trajectory's id."""
+
     data_dict: dict[str, Any] = field(default_factory=dict)
     uuid: str | None = None
 
 
 @dataclass
 class RequestConfig:
+    """The sampling settings of a request."""
+
     max_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -66,12 +71,12 @@ class RequestConfig:
     return_details: bool = False
     structured_outputs_regex: str | None = None
 
-    def sampling(self) -> dict[str, Any]:
-        """What it sets, as keys of a run's `sampling`."""
+    def sampling_keys(self) -> dict[str, Any]:
+        """Returns what it sets as keys of a run's `sampling`, and refuses what covey's engines lack."""
         for name in _UNSUPPORTED:
             if getattr(self, name) not in (None, getattr(RequestConfig, name)):
                 raise InputError(f"a plugin sets RequestConfig.{name}, which covey's engines lack. Leave it out.")
-        keys = {name: getattr(self, name) for name in _SAME_IN_SAMPLING}
+        keys = {name: getattr(self, name) for name in SAME_IN_SAMPLING}
         keys |= {"stop": self.stop or None, "regex": self.structured_outputs_regex}
         keys = {name: value for name, value in keys.items() if value is not None}
         return keys if self.top_k is None else keys | {"top_k": self.top_k if self.top_k > 0 else None}
@@ -79,12 +84,16 @@ class RequestConfig:
 
 @dataclass
 class Function:
+    """The name and arguments of a tool call."""
+
     name: str
     arguments: str  # JSON
 
 
 @dataclass
 class ChatCompletionMessageToolCall:
+    """A tool call in a reply."""
+
     function: Function
     type: str = "function"
     id: str = ""
@@ -92,6 +101,8 @@ class ChatCompletionMessageToolCall:
 
 @dataclass
 class ChatMessage:
+    """A reply's text and tool calls."""
+
     role: str
     content: str
     tool_calls: list[ChatCompletionMessageToolCall] | None = None
@@ -99,20 +110,19 @@ class ChatMessage:
 
 @dataclass
 class ChatCompletionResponseChoice:
+    """One completion, with its ids and logprobs."""
+
     index: int
     message: ChatMessage
     finish_reason: str | None
     logprobs: dict[str, list[dict[str, Any]]] | None = None
     token_ids: list[int] | None = None
 
-    @classmethod
-    def of(cls, index: int, text: str, completion: Completion) -> ChatCompletionResponseChoice:
-        logprobs = {"content": [{"logprob": logprob} for logprob in completion.logprobs]}
-        return cls(index, ChatMessage("assistant", text), completion.finish, logprobs, list(completion.tokens))
-
 
 @dataclass
 class UsageInfo:
+    """The token counts of a response."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -120,22 +130,19 @@ class UsageInfo:
 
 @dataclass
 class ChatCompletionResponse:
+    """The completions for one request."""
+
     model: str
     choices: list[ChatCompletionResponseChoice]
     usage: UsageInfo
     id: str = field(default_factory=lambda: f"chatcmpl-{uuid4().hex}")
     prompt_token_ids: list[int] | None = None
 
-    @classmethod
-    def of(
-        cls, model: str, prompt: tuple[int, ...], choices: list[ChatCompletionResponseChoice]
-    ) -> ChatCompletionResponse:
-        drawn = sum(len(choice.token_ids or ()) for choice in choices)
-        return cls(model, choices, UsageInfo(len(prompt), drawn, len(prompt) + drawn), prompt_token_ids=list(prompt))
-
 
 @dataclass(kw_only=True)
 class RolloutOutput:
+    """What a scheduler's `run` returns: the conversation, and which of its ids to train on."""
+
     response: ChatCompletionResponse
     messages: Messages | None = None
     # These three hold one list for each assistant message.
@@ -150,6 +157,18 @@ class RolloutOutput:
             setattr(self, name, [given] if given and isinstance(given[0], int | float) else given)
 
 
-def fields_of(request: InferRequest | dict[str, Any]) -> dict[str, Any]:
-    """Plugins pass a request or a row alike."""
+def build_response(model: str, prompt: Sequence[int], completions: Sequence["Completion"]) -> ChatCompletionResponse:
+    """Builds the response that has one choice for each of a prompt's completions."""
+    choices = []
+    for index, completion in enumerate(completions):
+        message, ids = ChatMessage("assistant", completion.text), list(completion.tokens)
+        logprobs = {"content": [{"logprob": logprob} for logprob in completion.logprobs]}
+        choices.append(ChatCompletionResponseChoice(index, message, completion.finish, logprobs, ids))
+    sampled = sum(len(completion.tokens) for completion in completions)
+    usage = UsageInfo(len(prompt), sampled, len(prompt) + sampled)
+    return ChatCompletionResponse(model, choices, usage, prompt_token_ids=list(prompt))
+
+
+def request_fields(request: InferRequest | dict[str, Any]) -> dict[str, Any]:
+    """Returns a request's fields as a dict. Plugins pass either a request or a row."""
     return request if isinstance(request, dict) else vars(request)

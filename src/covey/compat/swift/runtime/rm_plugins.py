@@ -1,4 +1,4 @@
-"""The built-in reward-model plugins."""
+"""ms-swift's built-in reward-model plugins."""
 
 import re
 from statistics import fmean
@@ -19,7 +19,7 @@ _TASK = (
 
 
 class DefaultRMPlugin:
-    """A classifier's first logit."""
+    """Gives a classifier's first logit for each row, as a tensor [rows]."""
 
     def __init__(self, model: Any, template: Template) -> None:
         self.model, self.template = model, template
@@ -30,7 +30,7 @@ class DefaultRMPlugin:
 
 
 class GenRMPlugin(DefaultRMPlugin):
-    """A chat model's verdict. Each stage is a method that a subclass may replace."""
+    """Asks a chat model to grade each conversation. Each stage is a method that a subclass may replace."""
 
     def __init__(self, model: Any, template: Template) -> None:
         super().__init__(model, template)
@@ -41,33 +41,29 @@ class GenRMPlugin(DefaultRMPlugin):
         return self.compute_rewards(self.engine.infer(self.prepare_rm_inputs(inputs), self.request_config))
 
     def prepare_rm_inputs(self, inputs: list[Row]) -> list[Row]:
+        """Builds the judge's request for each row."""
+        queries = [self.messages_to_query(without_reasoning(row["messages"])) for row in inputs]
         system = {"role": "system", "content": self.system}
-        return [
-            {
-                "messages": [
-                    system,
-                    {"role": "user", "content": self.messages_to_query(without_reasoning(row["messages"]))},
-                ]
-            }
-            for row in inputs
-        ]
+        return [{"messages": [system, {"role": "user", "content": query}]} for query in queries]
 
     @staticmethod
     def messages_to_query(messages: Messages) -> str:
-        return "\n".join(
-            f"{m['role'].capitalize()}: {content_text(m['content'])}" for m in messages if m.get("content")
-        )
+        """Writes a conversation as one text."""
+        lines = [f"{m['role'].capitalize()}: {content_text(m['content'])}" for m in messages if m.get("content")]
+        return "\n".join(lines)
 
     @staticmethod
     def extract_reward(model_output: str) -> float | None:
+        """Returns the `Reward: X` in the judge's final text, or None if there is none from 0 to 1."""
         found = _SCORE.search(parse_text(model_output).text)
         return float(found[1]) if found and float(found[1]) <= 1 else None
 
     def compute_rewards(self, results: list[ChatCompletionResponse]) -> list[float]:
+        """Returns each response's mean reward over its choices, or a failure if none has one."""
         rewards = []
         for result in results:
-            whole = [choice.message.content for choice in result.choices if choice.finish_reason != "length"]
-            scores = [score for score in map(self.extract_reward, whole) if score is not None]
+            finished = [choice.message.content for choice in result.choices if choice.finish_reason != "length"]
+            scores = [score for score in map(self.extract_reward, finished) if score is not None]
             rewards.append(fmean(scores) if scores else FailedZero.because("the verdict was cut off or has no score"))
         return rewards
 

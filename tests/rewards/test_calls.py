@@ -31,14 +31,14 @@ def test_parameters_are_filled_by_name(train):
 
 
 @pytest.fixture
-def sheet(tmp_path):
-    (tmp_path / "sheet.csv").write_text(
+def reader(tmp_path):
+    (tmp_path / "reader.csv").write_text(
         "Question,Count,Unit Price ($),Paid,Code\na,14,2.50,FALSE,007\nb,3.0,,Yes,1/2\n"
     )
-    return {"data": tmp_path / "sheet.csv", "shuffle": False, "prompts_per_step": 2, "group_size": 2}
+    return {"data": tmp_path / "reader.csv", "shuffle": False, "prompts_per_step": 2, "group_size": 2}
 
 
-def test_a_table_s_cells_are_read_as_the_annotations_ask(train, sheet):
+def test_a_table_s_cells_are_read_as_the_annotations_ask(train, reader):
     calls = []
 
     def single(count: int, unit_price: "float | None", paid: bool, code: str, row):
@@ -49,7 +49,7 @@ def test_a_table_s_cells_are_read_as_the_annotations_ask(train, sheet):
         calls.append(repr(count))
         return [0] * len(completions)
 
-    train(rewards=[single, batch], **sheet)
+    train(rewards=[single, batch], **reader)
     assert calls[::2] == [
         "(14, 2.5, False, '007', '14')",
         "(3, None, True, '1/2', '3.0')",
@@ -57,24 +57,24 @@ def test_a_table_s_cells_are_read_as_the_annotations_ask(train, sheet):
     ]
 
 
-def test_a_cell_that_is_no_number_is_refused_before_the_model_loads(train, no_weights, sheet):
+def test_a_cell_that_is_no_number_is_refused_before_the_model_loads(train, no_weights, reader):
     def mine(code: int):
         return code
 
-    with pytest.raises(InputError, match=r"'mine', on .*sheet.csv, line 3: `code` is '1/2', but .* a whole number"):
-        train(rewards=[mine], **sheet)
+    with pytest.raises(InputError, match=r"'mine', on .*reader.csv, line 3: `code` is '1/2', but .* a whole number"):
+        train(rewards=[mine], **reader)
 
 
-def test_an_empty_cell_takes_the_default_and_without_one_is_refused(train, sheet):
+def test_an_empty_cell_takes_the_default_and_without_one_is_refused(train, reader):
     def lenient(unit_price: float = 7):
         return unit_price
 
     def strict(unit_price: float):
         return unit_price
 
-    assert train(rewards=[lenient], **sheet).metrics[0]["reward"] == (2.5 + 7) / 2
+    assert train(rewards=[lenient], **reader).metrics[0]["reward"] == (2.5 + 7) / 2
     with pytest.raises(InputError, match=r"line 3: .* is '', .* as `float \| None`"):
-        train(rewards=[strict], **sheet)
+        train(rewards=[strict], **reader)
 
 
 def test_a_row_that_lacks_a_column_does_not_get_one_that_looks_like_it(train):

@@ -54,7 +54,7 @@ def clock(monkeypatch):
 def server(monkeypatch, clock):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("JUDGE_KEY", "sk-made-up")
-    monkeypatch.setattr("covey.rewards.remote_chat._REACHED", set())
+    monkeypatch.setattr("covey.rewards.builtin.remote_chat._REACHED", set())
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as made:
         made.seen, made.statuses, made.busy, made.most_busy, made.delay = [], [], [], 0, 0
         made.answer = lambda asked: said("Reward: 0.25")
@@ -75,7 +75,7 @@ def server(monkeypatch, clock):
         (None, None),
     ],
 )
-def test_reading_the_reply(server, reply, value):
+def test_the_verdict_is_the_last_reward_from_0_to_1(server, reply, value):
     server.answer = lambda _: said(reply)
     (attempt,) = scored(server.spec, ["a"])
     assert (attempt.rewards["judge"], "judge" in attempt.failures) == (value, value is None)
@@ -92,7 +92,7 @@ def test_a_local_judge_that_is_cut_off_after_an_early_score_fails(train, tmp_pat
     assert whole.metrics[0]["rewards/judge/mean"] == 0
 
 
-def test_the_request(server):
+def test_the_request_holds_the_rubric_and_the_conversation(server):
     spec = server.spec | {"rubric": "Rhymes.", "column": "gold", "max_tokens": 9, "api_key_env": "JUDGE_KEY"}
     assert score(spec, ["cat", "cat"], prompt=[{"role": "user", "content": "hat?"}], gold="bat") == [0.25, 0.25]
     ((path, key, body),) = server.seen
@@ -169,7 +169,7 @@ def test_a_batch_waits_out_a_lasting_outage_only_once(server, clock):
     assert 180 <= clock.now < 200
 
 
-def test_a_wrong_address_is_told_at_once_but_a_server_that_went_down_is_waited_for(server, clock):
+def test_a_wrong_address_fails_at_once_but_a_server_that_went_down_is_waited_for(server, clock):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="Check that the server is running"):
@@ -217,7 +217,7 @@ def test_concurrency_and_timeout(server):
         score(server.spec | {"timeout": 0.05, "retries": 0}, ["a"])
 
 
-def test_bad_settings(server):
+def test_bad_settings_are_refused(server):
     for keys, message in [
         ({"url": None, "retries": 0}, "only to a server"),
         ({"url": "nowhere"}, "http or https"),

@@ -1,16 +1,16 @@
-"""The reward that a chat model gives after reading the conversation."""
+"""The `judge` reward."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from covey.errors import InputError
 from covey.parts import Count, CountOrZero, PathField, Positive
 from covey.records import Message, OnError, Reply, RewardResult, Row
-from covey.rewards.builtin import Builtin, answer_in
+from covey.rewards.builtin.base import Builtin, find_answer
 from covey.rewards.context import ChatReply, RewardContext
 from covey.rewards.replies import parse_text
 from covey.rewards.scorer import Scorer
@@ -29,6 +29,8 @@ _CONNECTION = ("timeout", "retries", "concurrency")
 
 @dataclass(frozen=True)
 class Judge(Builtin):
+    """Asks a chat model, local or behind an OpenAI-compatible `url`, to grade the conversation from 0 to 1."""
+
     model: Annotated[str, PathField()]
     rubric: str = "The reply is correct, and does what the user asked."
     column: str | None = None  # a reference answer to show the judge
@@ -41,15 +43,13 @@ class Judge(Builtin):
     retries: CountOrZero | None = None
     concurrency: Count | None = None
 
-    holds_state: ClassVar[bool] = True
-
     @property
     def default_on_error(self) -> OnError:
         return "auto"
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], where: str) -> Self:
-        judge = super().of(settings, where)
+    def from_settings(cls, settings: Mapping[str, Any], where: str) -> Self:
+        judge = super().from_settings(settings, where)
         # A server's name for its model is no path, whatever folders exist here.
         return replace(judge, model=str(settings["model"])) if judge.url else judge
 
@@ -62,38 +62,37 @@ class Judge(Builtin):
             raise InputError("api_key_env is the upper-case name of an environment variable, not the key itself.")
 
     def scorer(self, context: RewardContext) -> Scorer:
-        columns = () if self.column is None else (self.column,)
+        chat: Callable[[list[list[Message]]], Any]
         if self.url is None:
-            local = context.local_chat(self.model, self.max_tokens or _LOCAL_MAX_TOKENS)
+            chat = context.local_chat(self.model, self.max_tokens or _LOCAL_MAX_TOKENS)
+        else:
+            from covey.rewards.builtin.remote_chat import RemoteChat
 
-            def score(
-                completions: list[Any], row: list[Row], _reply: list[Reply], _final_messages: list[list[Message]]
-            ) -> list[RewardResult]:
-                questions = list(map(self._question, row, completions, _reply, _final_messages))
-                asked = _distinct(questions)
-                return _scores(questions, asked, local(_as_chats(asked)))
+            body = {"model": self.model, "temperature": 0} | self._given("max_tokens")
+            chat = RemoteChat(url=self.url, body=body, key=self._api_key(), **self._given(*_CONNECTION))
 
-            return replace(self._calling(score, columns), needs_answer=not self.include_reasoning)
+        def score(completions: list[Any], row: list[Row], _reply: list[Reply], _final_messages: list[Any]) -> Any:
+            prompts = list(map(self._build_prompt, row, completions, _reply, _final_messages))
+            distinct = [prompt for prompt in dict.fromkeys(prompts) if isinstance(prompt, str)]
 
-        from covey.rewards.remote_chat import RemoteChat
+            def to_results(replies: list[ChatReply]) -> list[RewardResult]:
+                verdicts = dict(zip(distinct, map(_parse_verdict, replies), strict=True))
+                return [verdicts[prompt] if isinstance(prompt, str) else prompt for prompt in prompts]
 
-        body = {"model": self.model, "temperature": 0} | self._given("max_tokens")
-        remote = RemoteChat(url=self.url, body=body, key=self._key(), **self._given(*_CONNECTION))
+            async def await_results(pending: Awaitable[list[ChatReply]]) -> list[RewardResult]:
+                return to_results(await pending)
 
-        async def score_remotely(
-            completions: list[Any], row: list[Row], _reply: list[Reply], _final_messages: list[list[Message]]
-        ) -> list[RewardResult]:
-            questions = list(map(self._question, row, completions, _reply, _final_messages))
-            asked = _distinct(questions)
-            return _scores(questions, asked, await remote(_as_chats(asked)))
+            replies = chat([[{"role": "user", "content": prompt}] for prompt in distinct])
+            return to_results(replies) if self.url is None else await_results(replies)
 
-        return replace(self._calling(score_remotely, columns), needs_answer=not self.include_reasoning)
+        columns = () if self.column is None else (self.column,)
+        return self._wrap(score, answer_columns=columns, needs_answer=not self.include_reasoning, in_process=True)
 
-    def _question(
+    def _build_prompt(
         self, row: Row, completion: str | list[Message], reply: Reply, final_messages: list[Message]
     ) -> str | RewardResult:
-        """What to ask the judge, or the result where there is nothing to ask."""
-        if self.column is not None and answer_in(row, [self.column]) is None:
+        """Returns the prompt for the judge, or the result itself where there is nothing to ask."""
+        if self.column is not None and find_answer(row, [self.column]) is None:
             return RewardResult()
         if not (reply.is_closed or self.include_reasoning):
             return RewardResult(0.0, note="The reply never left its reasoning, so the judge was not asked.")
@@ -101,8 +100,8 @@ class Judge(Builtin):
         turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         if not self.include_reasoning:
             turns = final_messages[len(final_messages) - len(turns) :]
-        said = [(turn["role"], turn.get("content") or "") for turn in (*prompt, *turns)]
-        conversation = "\n".join(f"{role}: {_escaped(str(content))}" for role, content in said)
+        lines = [(turn["role"], turn.get("content") or "") for turn in (*prompt, *turns)]
+        conversation = "\n".join(f"{role}: {_escape(str(content))}" for role, content in lines)
         sections = [_TASK, f"Rubric: {self.rubric}", f"<conversation>\n{conversation}\n</conversation>"]
         if self.column is not None:
             sections.append(f"Reference answer: {row[self.column]}")
@@ -111,7 +110,7 @@ class Judge(Builtin):
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
-    def _key(self) -> str | None:
+    def _api_key(self) -> str | None:
         if self.api_key_env is None:
             return None
         key = os.environ.get(self.api_key_env, "").strip()
@@ -133,27 +132,12 @@ def _check_url(url: str) -> None:
         raise InputError("url is saved with the run, so it cannot hold a password or a query. Use api_key_env.")
 
 
-def _escaped(content: str) -> str:
-    """A message's text, unable to pose as another turn or as the judge's instructions."""
+def _escape(content: str) -> str:
+    """Escapes a message's text, so that it cannot pose as another turn or as the judge's instructions."""
     return _ROLE_LABEL.sub("\n> ", _MARKUP.sub("&lt;", content))
 
 
-def _distinct(questions: Sequence[str | RewardResult]) -> list[str]:
-    return [question for question in dict.fromkeys(questions) if isinstance(question, str)]
-
-
-def _as_chats(questions: Sequence[str]) -> list[list[Message]]:
-    return [[{"role": "user", "content": question}] for question in questions]
-
-
-def _scores(
-    questions: Sequence[str | RewardResult], asked: Sequence[str], replies: Sequence[ChatReply]
-) -> list[RewardResult]:
-    found = dict(zip(asked, map(_verdict, replies), strict=True))
-    return [found[question] if isinstance(question, str) else question for question in questions]
-
-
-def _verdict(reply: ChatReply) -> RewardResult:
+def _parse_verdict(reply: ChatReply) -> RewardResult:
     if reply.failure:
         return RewardResult(failure=reply.failure, note=str(reply.text), is_error=reply.is_error)
     _, *after_labels = _LABEL.split(parse_text(reply.text).text)

@@ -26,8 +26,6 @@ def call(function: str, *arguments: Any) -> Any:
     """Calls `module:function` in the child, with JSON both ways. Raises `TimeoutError` if the child does not answer."""
     with _LOCK:
         child = _child(os.getpid())
-        assert child.stdin is not None
-        assert child.stdout is not None
         reply = ""
         try:
             print(json.dumps([function, arguments, SECONDS]), file=child.stdin, flush=True)
@@ -42,21 +40,20 @@ def call(function: str, *arguments: Any) -> Any:
 
 
 @cache
-def _child(parent: int) -> "subprocess.Popen[str]":
-    """Cached by `parent`, so that a forked process starts its own."""
+def _child(parent: int) -> Any:
+    """Starts the child. The cache is keyed by the `parent`'s process id, so that a forked process starts its own."""
     start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _serve; _serve()"
-    # Its own session keeps Ctrl-C from it.
-    child = subprocess.Popen(
+    # A session of its own shields it from Ctrl-C.
+    child: Any = subprocess.Popen(
         [sys.executable, "-c", start], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
     )
     atexit.register(_stop, child)
-    assert child.stdout is not None
     if not child.stdout.readline():
         raise RuntimeError(f"the math-verify process could not start, and ended with status {child.wait()}")
     return child
 
 
-def _stop(child: "subprocess.Popen[str]") -> None:
+def _stop(child: Any) -> None:
     if child.returncode is None:
         child.kill()
         child.communicate()
@@ -65,7 +62,7 @@ def _stop(child: "subprocess.Popen[str]") -> None:
 def _serve() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process; the trainer needs time to save
     replies, sys.stdout = sys.stdout, sys.stderr
-    import_module("math_verify")  # slow, and no answer's fault
+    import_module("math_verify")  # slow, so it must not count against an answer's time
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own limits are off
     print("ready", file=replies, flush=True)
     with open(os.devnull, "w") as nowhere:

@@ -8,8 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from covey.observe.trackers.tensorboard import _entry
-from covey.observe.trackers.wandb import Wandb
+from covey.observe.tracking import Wandb, _entry
 from tests.helpers import scripted, tiny
 
 QUESTION = [{"role": "user", "content": "how many?"}]

@@ -32,7 +32,7 @@ def test_only_passing_the_tests_scores():
         ("print('x' * 20000)", {"output_kb": 8}),
     ],
 )
-def test_limits(extra, limit):
+def test_a_solution_that_passes_a_limit_scores_nothing(extra, limit):
     assert run(GOOD + extra) + run(GOOD + extra, **limit) == [1, 0]
 
 

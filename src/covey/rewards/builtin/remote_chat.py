@@ -1,4 +1,4 @@
-"""Asking an OpenAI-compatible server for chat replies."""
+"""The client through which judges, ART's RULER among them, call an OpenAI-compatible server."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from covey.retries import TransientError, is_transient, retry_async
 from covey.rewards.context import ChatReply
 
 _CONNECT_SECONDS = 10.0
-_TRIES_OF_NEW_URL = 3  # an address that has never taken a connection is more likely wrong than down
+_NEW_URL_TRIES = 3  # an address that has never taken a connection is more likely wrong than down
 _REACHED: set[str] = set()  # the addresses that have
 _CUT_OFF = ("length", "content_filter", "abort", "error")
 # Fields that reasoning models' APIs refuse, each with the name that they take instead, if any.
@@ -37,13 +37,13 @@ class RemoteChat:
     timeout: float = 120.0
     retries: int | None = None  # None: for as long as `covey.retries` allows an outage
     concurrency: int = 16
-    _replies: int = field(default=0, init=False)  # so far
+    _replies: int = field(default=0, init=False)  # successful responses so far
 
     async def __call__(self, conversations: Sequence[list[Message]]) -> list[ChatReply]:
-        gate, outage = asyncio.Semaphore(self.concurrency), list[ChatReply]()
+        semaphore, outage = asyncio.Semaphore(self.concurrency), list[ChatReply]()
 
         async def ask(messages: list[Message]) -> ChatReply:
-            async with gate:
+            async with semaphore:
                 if outage:  # or each request in the queue would wait it out anew
                     return outage[0]
                 replies_before = self._replies
@@ -64,6 +64,7 @@ class RemoteChat:
             return await gather_or_cancel(map(ask, conversations))
 
     async def _ask(self, client: httpx.AsyncClient, messages: list[Message]) -> ChatReply:
+        """Sends one conversation, and sends it again without any field of `_REFUSABLE` that the server rejects."""
         body = self.body
         while True:
             response = await self._post(client, {**body, "messages": messages})
@@ -75,19 +76,19 @@ class RemoteChat:
         if response.is_success:
             self.body = body  # later requests leave out what was refused
             self._replies += 1
-        return self._read(response)
+        return self._parse_response(response)
 
     async def _post(self, client: httpx.AsyncClient, body: Mapping[str, Any]) -> httpx.Response:
         endpoint, tries = self.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions", count(1)
 
         async def send() -> httpx.Response:
             try:
-                async with asyncio.timeout(self.timeout):  # httpx's own restarts with every byte
+                async with asyncio.timeout(self.timeout):  # httpx's own timeout restarts with every byte
                     response = await client.post(endpoint, json=body)
             except TimeoutError:
                 raise TransientError(f"no reply within {self.timeout:g} s (`timeout`)") from None
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                if self.retries is None and self.url not in _REACHED and next(tries) >= _TRIES_OF_NEW_URL:
+                if self.retries is None and self.url not in _REACHED and next(tries) >= _NEW_URL_TRIES:
                     raise _UnreachableError(first_line(error)) from None
                 raise
             _REACHED.add(self.url)
@@ -97,7 +98,7 @@ class RemoteChat:
 
         return await retry_async(send, self.retries)
 
-    def _read(self, response: httpx.Response) -> ChatReply:
+    def _parse_response(self, response: httpx.Response) -> ChatReply:
         try:
             choice = response.raise_for_status().json()["choices"][0]
             content, finish = choice["message"].get("content"), choice.get("finish_reason")

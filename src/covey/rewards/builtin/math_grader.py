@@ -1,17 +1,21 @@
-"""Finding the final answer in a reply or a worked solution.
+"""Finds the final answer in a reply and in a solution, and compares the two. `math_process` runs it under a time limit.
 
 The search never looks at the expected value, so a reply gains nothing by mentioning many. math-verify's own search
 falls back on any fragment that it can parse, such as the 2 of `2 2/3`, so it is only given the formulas found here.
 """
 
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import regex
+from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as powers of ten
-FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"  # which models also write without a backslash
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as powers of ten
+_FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"  # which models also write without a backslash
 
 _TAGGED = regex.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", regex.DOTALL)
 _BOX = regex.compile(r"\\(?:boxed|fbox)(?:\s*(?P<braces>\{(?P<body>(?:[^{}]++|(?&braces))*+)\})| +(?P<body>[^\s${]+))")
@@ -23,8 +27,8 @@ _DELIMITED = regex.compile(
 _UNDELIMITED = regex.compile(
     rf"""(?(DEFINE)
       (?P<number> \d{{1,3}}(?:\ \d{{3}})+(?!\d) | \d+\ \d+/\d+ | \d+(?:[.,:]\d+)*(?:[eE][-+]?\d+)? | \.\d+ )
-      (?P<atom> (?&number) (?:\ ?(?:%|percent\b)|\ (?:{"|".join(SCALES)})\b)? | \\text\w*\{{[^{{}}]*\}} | \\[A-Za-z]+
-        | \\[%$,!] | \$(?=-?[\d.]) | (?<![A-Za-z'])(?:{FUNCTIONS}|[A-Za-z])(?![A-Za-z']) )
+      (?P<atom> (?&number) (?:\ ?(?:%|percent\b)|\ (?:{"|".join(_SCALES)})\b)? | \\text\w*\{{[^{{}}]*\}} | \\[A-Za-z]+
+        | \\[%$,!] | \$(?=-?[\d.]) | (?<![A-Za-z'])(?:{_FUNCTIONS}|[A-Za-z])(?![A-Za-z']) )
       (?P<operator> [-+/^_=<>] | (?<!\*)\*(?!\*) | \\(?:times|cdot|div|pm|cup|[lg]eq?|approx)\b )
       (?P<group> (?:[(\[{{]|\\\{{) (?=.{{0,200}}?[)\]}}])  # or a run of open brackets would take very long
         (?:(?&atom)|(?&operator)|(?&group)|[ ,])*+ (?:[)\]}}]|\\\}}) )
@@ -36,7 +40,7 @@ _UNDELIMITED = regex.compile(
 # "A" and "I" also begin sentences.
 _LETTER = regex.compile(r"(?<![\w\\'])(?![AI] (?!(?:or|and|is|because)\b)[a-z])(?P<body>[A-J])(?![\w'])")
 _COMMAND = regex.compile(
-    rf"\\(?:text\w*|mathrm|mbox|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\b(?:{FUNCTIONS})\b|(?<=\d)[a-z]{{3}}\b"
+    rf"\\(?:text\w*|mathrm|mbox|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\b(?:{_FUNCTIONS})\b|(?<=\d)[a-z]{{3}}\b"
 )
 _PROSE = regex.compile(r"\p{L}{3}|\p{L}{2} [^\W_]|\p{L}: |[^\P{L}\p{Latin}\p{Greek}]")
 _BOLD = regex.compile(r"(?<![\w*])\*\*(?=\S)[^\n]+?\*\*")
@@ -70,7 +74,7 @@ class _Value:
 
 
 def final_answer(text: str, is_choice: bool = False) -> list[str]:
-    """The formulas that the text gives as its answer: none, one, or several if it lists them or hedges.
+    """Returns the formulas that the text gives as its answer: none, one, or several if it lists them or hedges.
 
     With `is_choice`, the answer is a letter from A to J.
     """
@@ -81,9 +85,9 @@ def final_answer(text: str, is_choice: bool = False) -> list[str]:
         return []  # it was cut off inside its last box
     if not is_choice and _is_formula(text):
         return [text]
-    values = _letters(text) if is_choice else _formulas(text)
+    values = _find_letters(text) if is_choice else _find_formulas(text)
     values = [each for each in values if not regex.search(r"(?:\bnot|n't)(?: be)?[ *($]+$", text, endpos=each.start)]
-    chosen = _marked(text, values) or _unmarked(text, values, is_choice)
+    chosen = _marked_answer(text, values) or _unmarked_answer(text, values, is_choice)
     return [] if chosen is None else [each.formula for each in _with_neighbours(text, values, chosen)]
 
 
@@ -100,11 +104,11 @@ def _is_formula(text: str) -> bool:
     return bool(text) and not has_markup and bool(is_algebra or not _PROSE.search(_COMMAND.sub("+", text)))
 
 
-def _formulas(text: str) -> list[_Value]:
-    """In order. Each kind is looked for outside the kinds before it."""
+def _find_formulas(text: str) -> list[_Value]:
+    """Returns the text's formulas in order. Each kind (boxed, delimited, plain) is sought outside the earlier ones."""
     values = []
     for box in _BOX.finditer(text):
-        body = _unboxed(box[0])
+        body = _unbox(box[0])
         if body.strip(" .{}"):  # an empty one only quotes the instructions
             values.append(_Value(body, box.start(), box.end(), "boxed"))
     rest = _BOX.sub(lambda box: "\0" * len(box[0]), text)
@@ -122,15 +126,15 @@ def _formulas(text: str) -> list[_Value]:
     return sorted(values, key=lambda value: value.start)
 
 
-def _unboxed(text: str) -> str:
-    return str(_BOX.sub(lambda box: _unboxed(box.captures("body")[-1]), text))
+def _unbox(text: str) -> str:
+    return str(_BOX.sub(lambda box: _unbox(box.captures("body")[-1]), text))
 
 
-def _letters(text: str) -> list[_Value]:
-    """A box counts if it begins with a letter, and then stands for the letters that it lists there."""
+def _find_letters(text: str) -> list[_Value]:
+    """Returns the text's choice letters in order. A box counts only for the letters that it lists at its start."""
     values = []
     for box in _BOX.finditer(text):
-        body = regex.sub(r"\\[A-Za-z]+|\\ |[{}(*]|(?i:answer:|option)", " ", _unboxed(box[0])).strip()
+        body = regex.sub(r"\\[A-Za-z]+|\\ |[{}(*]|(?i:answer:|option)", " ", _unbox(box[0])).strip()
         listed = regex.match(r"(?:([A-Ja-j])\b\)?(?:\s*(?:,|/|or\b|and\b)\s*)*)+(?=$|[\s:.)])", body)
         if listed:
             values += [_Value(letter.upper(), box.start(), box.end(), "boxed") for letter in listed.captures(1)]
@@ -140,21 +144,21 @@ def _letters(text: str) -> list[_Value]:
     return sorted(values, key=lambda value: value.start)
 
 
-def _marked(text: str, values: list[_Value]) -> _Value | None:
+def _marked_answer(text: str, values: list[_Value]) -> _Value | None:
     """The last value in a box, after `####` or after "Final answer"; failing those, after "the answer is"."""
     hashes = [found.end() for found in _HASHES.finditer(text) if not _HEADING.match(text, found.end())]
     marked = [value for value in values if value.kind == "boxed"]
-    marked += _stated(text, values, hashes + _ends_of(_FINAL_HEADING, text), in_prose=True)
-    marked += _stated(text, values, _ends_of(_FINAL_LABEL, text), in_prose=False)
-    marked = marked or list(_stated(text, values, _ends_of(_LABEL, text), in_prose=False))
+    marked += _stated_answers(text, values, hashes + _match_ends(_FINAL_HEADING, text), in_prose=True)
+    marked += _stated_answers(text, values, _match_ends(_FINAL_LABEL, text), in_prose=False)
+    marked = marked or list(_stated_answers(text, values, _match_ends(_LABEL, text), in_prose=False))
     return max(marked, key=lambda value: value.start, default=None)
 
 
-def _ends_of(pattern: regex.Pattern[str], text: str) -> list[int]:
+def _match_ends(pattern: regex.Pattern[str], text: str) -> list[int]:
     return [found.end() for found in pattern.finditer(text)]
 
 
-def _stated(text: str, values: list[_Value], starts: list[int], in_prose: bool) -> Iterator[_Value]:
+def _stated_answers(text: str, values: list[_Value], starts: list[int], in_prose: bool) -> Iterator[_Value]:
     """The answer in each of the sentences that begin at `starts`. Without `in_prose`, it must open its sentence."""
     for start in starts:
         ending = _SENTENCE_END.search(text, start)
@@ -171,7 +175,7 @@ def _stated(text: str, values: list[_Value], starts: list[int], in_prose: bool) 
             yield _most_prominent(text, inside)
 
 
-def _unmarked(text: str, values: list[_Value], is_choice: bool) -> _Value | None:
+def _unmarked_answer(text: str, values: list[_Value], is_choice: bool) -> _Value | None:
     """The answer in the last line that has a value. A text that goes through several choices has picked none."""
     if not values or (is_choice and len({value.formula for value in values}) > 1):
         return None
@@ -204,6 +208,7 @@ def _with_neighbours(text: str, values: list[_Value], chosen: _Value) -> list[_V
 
 
 def _are_listed(text: str, first: _Value, second: _Value) -> bool:
+    """Returns whether the text between two values makes them a list or alternatives."""
     between = text[first.end : second.start]
     gap = " ".join(_DECORATION.sub(" ", between).split())
     alternative = _ALTERNATIVE.fullmatch(gap)
@@ -220,3 +225,113 @@ def _are_listed(text: str, first: _Value, second: _Value) -> bool:
     if not gap:
         return between.isspace()
     return gap != "," or next_word in ("", "and", "or")  # unlike "On day 3, 12 remain"
+
+
+# math-verify's removal of units would also take the `t` from `2t`, and all from `5 \text{ or } \frac{1}{2}` but the 5.
+_LATEX = LatexExtractionConfig(
+    boxed_match_priority=-1,
+    normalization_config=LatexNormalizationConfig(
+        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none"
+    ),
+)
+_SYMBOLS = {
+    **dict.fromkeys("\u2212\u2013\u2010\u2011", "-"),
+    **dict.fromkeys("€£¥₹", "\\$"),
+    **{"\u00d7": "\\times ", "·": "\\cdot ", "÷": "\\div ", "±": "\\pm ", "≤": "\\le ", "≥": "\\ge "},
+    **{"π": "\\pi{}", "∞": "\\infty{}", "\u222a": "\\cup ", "≈": "\\approx ", "°": "", "\u2044": "/"},
+}
+_TEXT = r"\\(?:text\w*|mathrm|mbox)\s*"
+_UNIT = r"(?:[ckm]m|[km]g|m[lL]|ft|in|lbs?|oz|hrs?|min|mph|sq|st|nd|rd|th)"  # other short words may be variables
+_UNIT_WORD = rf"(?:{_UNIT}|a|(?!(?:{_FUNCTIONS}|and|not|pct)\b)[A-Za-z]{{3,}})"
+# In order, each a pattern and its replacement.
+_REWRITES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+    (r"\\?\$|\\[()\[\]](?<!\\\\.)|\\displaystyle|(?<=\\pi)\{\}|(?<=\\infty)\{\}|\^\s*\{?\\circ\}?", ""),
+    (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
+    (r"^[\s*]+|[\s.*]+$", ""),
+    (r"\\(?:mathbf|boldsymbol|textbf)\{([^{}]*\d[^{}]*)\}", r"\1"),
+    (rf"^{_TEXT}\{{([^{{}}]*\d[^{{}}]*)\}}$", r"\1"),
+    (r"^\\begin\{align[^}]*\}.*=([^=]*?)[\s\\.]*\\end\{align[^}]*\}$", r"\1"),
+    (rf"^{_TEXT}\{{[^{{}}\d]*(?:\bis|:)\s*\}}", ""),
+    (r"\\mathrm\{([ei])\}", r"\1"),
+    (rf"{_TEXT}\{{\s*(percent|{'|'.join(_SCALES)})\b[^{{}}\d]*\}}", r" \1"),
+    *((rf"\s*\b{word}\b", rf" \\times 10^{{{power}}}") for word, power in _SCALES.items()),
+    (r"\s*(?:\\?%|\bpercent\b)", r"\\%"),
+    (rf"(?<=[^\s=,])(?:\s*(?:/|\\cdot\s*)?{_TEXT}\{{(?![^{{}}]*\b(?:or|not)\b)[^{{}}\d]*\}}(?:\^\{{?\d\}}?)?)+$", ""),
+    (rf"(?<=[\d}}])(?:(?! a$)(?: +{_UNIT_WORD})+| +[mgL]|{_UNIT})(?:/[a-z]+)?(?:\^\d)?$", ""),
+    (r"^[A-Za-z]?\s*\\approx|\\approx\s*-?[\d.]+$", ""),
+    (r"^(-?\d{1,3}(?:[ ,]\d{3})+)(?=(?:\.\d+)?$)", lambda found: re.sub("[ ,]", "", found[1])),
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+    (r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
+    (r"(?<=\d) +(?=\d)", ", "),  # or they would be added or multiplied
+    (r"\*\*", "^"),
+    (rf"(?<![\\A-Za-z])({_FUNCTIONS})\b", r"\\\1"),
+    (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+)
+_CHOICE = re.compile(rf"(?:{_TEXT}\{{)?\s*\(?([A-J])\)?\s*\}}?")
+_CLOCK = re.compile(r"\d\d?:\d\d")
+_RELATIVE_ERROR = 1e-3
+
+
+def grade(solution: str, reply: str) -> bool | None:
+    """Returns whether the reply's final answer is the solution's, or None if the solution holds no mathematics."""
+    solution, reply = _with_latex_symbols(solution), _with_latex_symbols(reply)
+    expected = ", ".join(map(_normalise, final_answer(solution)))
+    if choice := _CHOICE.fullmatch(expected or _last_word(solution)):
+        return set(final_answer(reply, is_choice=True)) == {choice[1]}
+    if not _parse(expected):
+        return None
+    given = list(dict.fromkeys(map(_normalise, final_answer(reply))))
+    if len(given) > 1 and _are_equal(expected, ", ".join(given)):
+        return True
+    return bool(given) and all(_are_equal(expected, each) for each in given)
+
+
+def _last_word(solution: str) -> str:
+    """Returns the last word of a solution that has no formula, such as "The answer is B"."""
+    return solution.strip(" \n.*").rpartition(" ")[2].strip("*")
+
+
+def _with_latex_symbols(text: str) -> str:
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda found: f"^{{{found[0]}}}", text)
+    text = re.sub("(?<=\\d)(?=[¼-¾⅐-⅞])", " ", text)
+    text = re.sub(r"√(?:\(([^()]*)\)|([\d.]*\d|\w))", lambda found: f"\\sqrt{{{found[1] or found[2]}}}", text)
+    return unicodedata.normalize("NFKC", text).translate(str.maketrans(_SYMBOLS))
+
+
+def _normalise(formula: str) -> str:
+    """Drops units, currency, spacing and thousands separators, and turns plain-text notation into LaTeX."""
+    for pattern, replacement in _REWRITES:
+        formula = re.sub(pattern, replacement, formula).strip()
+    return formula
+
+
+def _parse(formula: str) -> list[Any]:
+    found: list[Any] = parse(
+        f"${formula}$", [_LATEX], fallback_mode="no_fallback", extraction_mode="first_match", parsing_timeout=None
+    )
+    return found
+
+
+def _are_equal(expected: str, given: str) -> bool:
+    if _CLOCK.fullmatch(expected) and _CLOCK.fullmatch(given):  # as ratios, 4:30 would be 2:15
+        return expected.lstrip("0") == given.lstrip("0")
+    if re.fullmatch(r"-?\d+\.\d+", expected) and re.fullmatch(r"-?\d+,\d\d?", given):
+        given = given.replace(",", ".")
+    # 25% is both 0.25 and the answer 25 to "what percentage?"
+    is_one_a_percentage = expected.endswith("%") != given.endswith("%")
+    if is_one_a_percentage and _verify(expected.removesuffix("\\%"), given.removesuffix("\\%")):
+        return True
+    return _verify(expected, given)
+
+
+def _verify(expected: str, given: str) -> bool:
+    first, second = _parse(expected), _parse(given)
+    if not verify(first, second, timeout_seconds=None):
+        return False
+    # math-verify rounds to six decimals, which makes all tiny numbers equal.
+    with suppress(AttributeError, TypeError):  # they are not both numbers
+        a, b = (each[0].doit().evalf() for each in (first, second))
+        if a.is_Number and b.is_Number and a.is_finite and b.is_finite:
+            return bool(abs(a - b) <= _RELATIVE_ERROR * abs(a))
+    return True

@@ -33,7 +33,7 @@ from tests.helpers.reward_checks import score, scored
         (18, "#### 18 dollars", "no idea"),
     ],
 )
-def test_math(solution, right, wrong):
+def test_math_compares_the_final_answers(solution, right, wrong):
     assert score("math", [right, wrong], answer=solution) == [1, 0]
 
 
@@ -49,14 +49,14 @@ def test_math_off_the_main_thread():
         assert pool.submit(score, "math", ["1/2", "3"], answer="0.5").result(60) == [1, 0]
 
 
-def test_format():
+def test_format_wants_one_think_block_and_then_one_answer_block():
     good = "<think>a\nb</think>\n<answer>c</answer>"
     bad = [good + "!", "!" + good, good * 2, good.replace(">\n<", ">x<"), "<answer>c</answer><think>a</think>"]
     assert score("format", [good, good + "\n", *bad]) == [1, 1, 0, 0, 0, 0, 0]
     assert score({"use": "format", "think_tag": "a", "answer_tag": "b"}, ["<a></a><b></b>", good]) == [1, 0]
 
 
-def test_exact():
+def test_exact_compares_stripped_texts():
     assert score("exact", [" Hi\n", "hi", "x"], want="Hi", answer="x") == [1, 0, 0]
     assert score({"use": "exact", "ignore_case": True}, ["hI"], solution="Hi") == [1]
     assert score({"use": "exact", "column": "n"}, ["0", "x"], want="x", n=0) == [1, 0]
@@ -95,38 +95,38 @@ def test_exact_takes_a_number_that_pandas_stored_as_a_float(answer, right, wrong
     ids=["covey", "trl", "ms-swift"],
 )
 def test_an_answer_that_math_verify_cannot_finish_is_a_failure(monkeypatch, spec):
-    monkeypatch.setattr("covey.rewards.math_process.SECONDS", 0.05)
+    monkeypatch.setattr("covey.rewards.builtin.math_process.SECONDS", 0.05)
     (attempt,) = scored(spec, [r"\boxed{5^{5^{5^{5^5}}}}"], solution="$1$")
     assert list(attempt.rewards.values()) == [None]
     assert list(attempt.failures.values()) == ["math-verify gave no verdict within 0.05 s"]
 
 
-def test_regex(monkeypatch):
+def test_regex_searches_or_matches_in_full_under_a_time_limit(monkeypatch):
     assert score({"use": "regex", "pattern": r"\d+"}, ["12", "a12", "a"]) == [1, 1, 0]
     assert score({"use": "regex", "pattern": r"\d+", "match": "full"}, ["12", "12a"]) == [1, 0]
-    monkeypatch.setattr("covey.rewards.text._MATCH_SECONDS", 0.05)
+    monkeypatch.setattr("covey.rewards.builtin.rules._MATCH_SECONDS", 0.05)
     slow, quick = scored({"use": "regex", "pattern": "(a|aa)+$"}, ["a" * 60 + "!", "a"])
     assert ("took over" in slow.failures["regex"], quick.rewards) == (True, {"regex": 1})
 
 
-def test_json_schema():
+def test_json_schema_wants_the_whole_text_to_fit():
     schema = {"type": "array", "items": {"$ref": "#/$defs/n"}, "$defs": {"n": {"type": "number"}}}
     texts = [" [1]\n", '["1"]', "[NaN]", "[1] ok", "[" * 5000]
     assert score({"use": "json_schema", "schema": schema}, texts) == [1, 0, 0, 0, 0]
 
 
-def test_repetition():
+def test_repetition_penalises_repeated_runs_of_words():
     assert score("repetition", ["a b", "a b c", "A b a b a b"]) == [0, 0, -0.5]
     assert score({"use": "repetition", "n": 1, "max_penalty": -2}, ["a a a b"]) == [-1]
 
 
-def test_soft_overlong():
+def test_soft_overlong_falls_to_minus_one_at_max_len():
     texts = ["x" * length for length in (8, 9, 12, 20)]
     assert score({"use": "soft_overlong", "cache_len": 4}, texts) == [0, -0.25, -1, -1]
     assert score({"use": "soft_overlong", "cache_len": 2, "max_len": 9}, texts) == [-0.5, -1, -1, -1]
 
 
-def test_cosine():
+def test_cosine_scales_any_accuracy_reward_by_length():
     assert score("cosine", ["7".ljust(6), "8".ljust(6), "7".ljust(24)], answer=7) == pytest.approx([0.75, -0.25, 0.5])
     assert score("cosine", ["7"], answer="no idea") == [None]
 

@@ -1,0 +1,1 @@
+"""The built-in rewards. `base.py` maps their names to their classes."""
