@@ -7,6 +7,9 @@ from types import ModuleType
 import pytest
 
 from covey import InputError
+from covey.compat.reader import OptionReader
+from covey.compat.swift.options import OPTIONS
+from covey.compat.swift.translate_rewards import rewards_and_episode
 from tests.helpers import scripted, tiny
 from tests.helpers.reward_checks import CHAT, classifier, load, score
 from tests.helpers.swift_plugins import RUNTIME, plugin, reward
@@ -142,3 +145,17 @@ def test_generative_plugins_ask_the_model(tmp_path, monkeypatch):
     assert score(asking, ["Assistant: fine", "poor"], prompt=CHAT) == [3, 2]
     judging = reward("judging", *asking["plugins"], model=spec["model"])
     assert score(judging, ["Assistant: fine", "poor"], prompt=CHAT) == [3, 2]
+
+
+@pytest.mark.parametrize("key", ["accuracy", "cosine", "format", "react_format", "repetition", "soft_overlong"])
+@pytest.mark.parametrize("solution", ["4", "<answer>4</answer>", 4.0, "no idea", "", None])
+def test_a_built_in_gives_the_same_values_by_its_name_in_a_config_and_as_a_class(key, solution):
+    options = {"cosine_max_len": 64, "soft_max_length": 64, "soft_cache_length": 32}
+    reader = OptionReader(OPTIONS, options | {"reward_funcs": [key]}, overrides={}, is_live=False)
+    (translated,) = rewards_and_episode(reader, {})["rewards"]
+    texts = ["4", "5", "a b c a b c", "<think>4", "<think>a</think><answer>4</answer>"]
+    texts += ["<think>4</think>Action: b Action Input: 5"]
+    values = score(translated, texts, solution=solution)
+    assert values == pytest.approx(score(reward(key, **options), texts, solution=solution))
+    if key == "accuracy":  # as in ms-swift, a solution that cannot be parsed gives 0
+        assert values == ([0] * 6 if solution in ("no idea", "", None) else [1, 0, 0, 0, 1, 0])

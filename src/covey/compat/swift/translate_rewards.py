@@ -15,7 +15,7 @@ from covey.compat.swift.runtime.orms import Format, ReActFormat
 from covey.errors import InputError
 
 _RUNTIME = "covey.compat.swift.runtime"
-_ACCURACY = {"use": "math", "column": "solution"}
+_ACCURACY = {"use": f"{_RUNTIME}.orms.math_accuracy"}
 _CORNERS = ("wrong_short", "wrong_long", "correct_short", "correct_long")
 _MAX_TOKENS = "${sampling.max_tokens}"
 _OBSERVATION_TOKENS = 4096  # allowed for in an episode, besides its replies
