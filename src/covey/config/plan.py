@@ -33,7 +33,8 @@ from covey.model.vision import Vision, load_processor
 from covey.observe.folder import RunFolder
 from covey.parallel.ranks import Ranks
 from covey.rewards.context import RewardContext
-from covey.rewards.settings import Scorer, build_scorers
+from covey.rewards.scorer import Scorer
+from covey.rewards.settings import build_scorers
 from covey.rollout.episodes.environments import EnvironmentLoop
 from covey.rollout.episodes.episode_fn import EpisodeFn, UserEpisode
 from covey.rollout.episodes.tools import ToolLoop

@@ -13,8 +13,6 @@ from covey.rewards.builtin.base import Builtin, build_builtin, is_builtin_name
 from covey.rewards.context import RewardContext
 from covey.rewards.scorer import Scorer, build_scorer
 
-__all__ = ["Reward", "Scorer", "build_scorers"]
-
 
 class _NameOrCode(PathField):
     """A `use` in which a bare word names a built-in, even if a folder has the same name."""
