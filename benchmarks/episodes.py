@@ -10,7 +10,7 @@ import torch
 
 import covey
 from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS, hashed
-from covey.engines.builtin.scheduler import Scheduler
+from covey.engines.builtin.executor import Executor
 from covey.model.forward import PackedForward
 
 REPLY = {"role": "user", "content": "Look again at each step, and then go on with the sum."}
@@ -26,12 +26,12 @@ async def play(row: dict, policy: covey.Policy, turns: int) -> float:
 
 def count(model: str, turns: int) -> Counter:
     """Counts the tokens per episode that pass through the model, where they enter it."""
-    counts, prefill, forward, is_on = Counter(), Scheduler._prefill, PackedForward._forward, []
+    counts, prefill, forward, is_on = Counter(), Executor.prefill, PackedForward._forward, []
 
-    def prefilling(batch, fresh):
+    def prefilling(executor, sequences):
         is_on.append(True)  # the checks at load time are over
-        counts["prefilled"] += sum(span.count for _, span in fresh)
-        return prefill(batch, fresh)
+        counts["prefilled"] += sum(sequence.table.num_to_prefill for sequence in sequences)
+        return prefill(executor, sequences)
 
     def passing(packed, ids, *others, **named):
         if is_on and torch.is_grad_enabled():
@@ -40,7 +40,7 @@ def count(model: str, turns: int) -> Counter:
 
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(Scheduler, "_prefill", prefilling),
+        patch.object(Executor, "prefill", prefilling),
         patch.object(PackedForward, "_forward", passing),
     ):
         result = covey.train(

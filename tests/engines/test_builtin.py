@@ -27,7 +27,7 @@ def positions_computed(model):
     return counts
 
 
-def shares(engine, draws=4000, prompt=(1,), **sampling):
+def frequencies(engine, draws=4000, prompt=(1,), **sampling):
     completions = engine.generate(tiny.requests([prompt], draws, max_tokens=1, **sampling))
     counts = Counter(completion.tokens[0] for completion in completions)
     return {token: count / draws for token, count in counts.items()}, completions
@@ -56,7 +56,7 @@ def test_logprobs_are_those_of_the_stock_model(architecture):
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
-def test_greedy_sampling_is_that_of_generate(penalty):
+def test_greedy_sampling_is_that_of_transformers(penalty):
     model = tiny.model()
     requests = tiny.requests(PROMPTS, max_tokens=25, temperature=0, repetition_penalty=penalty)
     for prompt, completion in zip(PROMPTS, tiny.engine(model).generate(requests), strict=True):
@@ -77,7 +77,7 @@ def test_draws_depend_on_the_key_alone(monkeypatch):
     assert tokens(tiny.engine(model), requests[::-1]) == want[::-1]
     assert tokens(tiny.engine(model, fast=False, width=3)) == want
     uncached = tiny.engine(model, fast=False)
-    uncached._network = replace(uncached._network, why_not_cached="a test says so")
+    uncached._runner = replace(uncached._runner, why_not_cached="a test says so")
     assert tokens(uncached) == want
     assert tokens(tiny.engine(model), tiny.requests(PROMPTS, 4, seed=1, max_tokens=15)) != want
     monkeypatch.setattr(builtin, "free_memory", lambda _: 0)  # room for the longest sequence and no more
@@ -162,7 +162,7 @@ def test_temperature_divides_the_logits(train):
 )
 def test_filters_choose_the_token_but_not_its_logprob(four_tokens, sampling, want):
     engine, odds = four_tokens
-    got, completions = shares(engine, **sampling)
+    got, completions = frequencies(engine, **sampling)
     assert got == pytest.approx(want, abs=0.03)
     assert all(c.logprobs[0] == pytest.approx(math.log(odds[c.tokens[0]]), abs=1e-5) for c in completions)
 
@@ -182,24 +182,16 @@ def test_filters_keep_the_tokens_that_transformers_keeps(seed, top_k, top_p, min
         logits_process.MinPLogitsWarper(min_p),
     ):
         want = warper(None, want)
-    got = sampler._truncated(logits.softmax(-1), Sampling(top_k=top_k, top_p=top_p, min_p=min_p))
+    got = sampler._filter(logits.softmax(-1), Sampling(top_k=top_k, top_p=top_p, min_p=min_p))
     assert torch.equal(got > 0, want.isfinite())
 
 
-def test_a_uniform_picks_the_token_under_it_and_never_one_of_weight_zero():
-    weights = torch.zeros(1, 1000)
-    weights[0, [3, 255, 256, 700]] = torch.tensor([1.0, 2.0, 1.0, 4.0])
+def test_a_uniform_picks_the_token_under_it_and_never_one_of_probability_zero():
+    probs = torch.zeros(1, 1000)
+    probs[0, [3, 255, 256, 700]] = torch.tensor([1.0, 2.0, 1.0, 4.0])
     uniforms = torch.tensor([0, 0.12, 0.13, 0.37, 0.38, 0.49, 0.51, 1])
-    assert sampler._invert(weights, torch.zeros(8, dtype=torch.long), uniforms).tolist() == [
-        3,
-        3,
-        255,
-        255,
-        256,
-        256,
-        700,
-        700,
-    ]
+    tokens = sampler._invert_cdf(probs, torch.zeros(8, dtype=torch.long), uniforms)
+    assert tokens.tolist() == [3, 3, 255, 255, 256, 256, 700, 700]
 
 
 def test_the_checkpoints_generation_defaults_do_not_leak(train, tmp_path):

@@ -39,9 +39,9 @@ def on_device_3(monkeypatch):
 
 def test_the_threads_that_run_users_code_keep_the_ranks_device(on_device_3):
     async def devices():
-        with closing(CallThread()) as sideline:
+        with closing(CallThread()) as thread:
             current = torch.cuda.current_device
-            return [current(), await asyncio.to_thread(current), await sideline.call(current)]
+            return [current(), await asyncio.to_thread(current), await thread.call(current)]
 
     with closing(EventLoop("test")) as loop:
         assert loop.submit(devices()).result() == [3, 3, 3]
@@ -54,9 +54,9 @@ def test_the_engines_thread_keeps_the_device(on_device_3):
 
 
 def test_a_model_runs_on_its_own_device_from_any_thread(request):
-    path = replace(tiny.runner(tiny.model()).forward, device=torch.device("cuda", 2))
+    forward = replace(tiny.runner(tiny.model()).forward, device=torch.device("cuda", 2))
     request.getfixturevalue("on_device_3")
-    with path.activate():
+    with forward.activate():
         assert torch.cuda.current_device() == 2
     assert torch.cuda.current_device() == 3
 
@@ -71,7 +71,7 @@ def capture(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, Mock())
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: pytest.fail("that mode holds for every thread"))
     monkeypatch.setattr(cuda_graphs, "_side_stream", Mock())
-    return lambda step: cuda_graphs.Capture(tiny.CPU)(step) is graph.replay
+    return lambda step: cuda_graphs.GraphCapture(tiny.CPU)(step) is graph.replay
 
 
 X, ROWS = torch.arange(4.0), torch.tensor([1, 0, 1, 2])
@@ -115,7 +115,7 @@ def test_another_thread_may_synchronise_during_a_capture(capture):
 def test_decoding_is_captured_unless_a_router_synchronises(capture, monkeypatch, architecture, is_captured):
     runner, found = replace(tiny.runner(tiny.model(architecture)), cuda_graphs=True), []
     runner = replace(runner, forward=replace(runner.forward, fusion=None))
-    monkeypatch.setattr(cuda_graphs, "plainly", lambda step: found.append(capture(step)) or step)
+    monkeypatch.setattr(cuda_graphs, "run_eagerly", lambda step: found.append(capture(step)) or step)
     engine = BuiltinEngine(runner, Vocabulary(tiny.tokenizer(), frozenset(), 30, banned=(4,)))
     engine.generate(tiny.requests([[1, 5, 6]], 2, max_tokens=2, top_k=5, min_p=0.01))
     assert found == [is_captured]

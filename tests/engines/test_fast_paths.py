@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from covey.engines.builtin import cuda_graphs, scheduler
+from covey.engines.builtin import cache, cuda_graphs
 from covey.engines.builtin.engine import BuiltinEngine
 from covey.engines.vocabulary import Vocabulary
 from covey.kernels.cpu import library
@@ -97,29 +97,25 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(train, llama, budget
 
 
 def engines(model, width=None, ends=(tiny.END, tiny.TURN_END), size=len(tiny.VOCABULARY)):  # noqa: B008
-    """One that decodes token by token, and one that decodes in bursts."""
+    """One that decodes token by token, and one that decodes several steps at a time, as CUDA graphs do."""
     runner, vocabulary = tiny.runner(model), Vocabulary(tiny.tokenizer(), frozenset(ends), size, banned=(4,))
     return [BuiltinEngine(replace(runner, cuda_graphs=flag), vocabulary, width) for flag in (False, True)]
 
 
 def assert_same_completions(pair, requests):
-    plain, burst = (engine.generate(requests) for engine in pair)
-    assert [(c.tokens, c.finish, c.text) for c in burst] == [(c.tokens, c.finish, c.text) for c in plain]
-    for got, want in zip(burst, plain, strict=True):
+    plain, multi_step = (engine.generate(requests) for engine in pair)
+    assert [(c.tokens, c.finish, c.text) for c in multi_step] == [(c.tokens, c.finish, c.text) for c in plain]
+    for got, want in zip(multi_step, plain, strict=True):
         assert [*got.logprobs, got.entropy] == pytest.approx([*want.logprobs, want.entropy], abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", tiny.FAST)
-def test_bursts_draw_the_same_tokens_on_each_architecture(architecture):
+def test_multi_step_decoding_draws_the_same_tokens_on_each_architecture(architecture):
     model = tiny.model(architecture)
     assert_same_completions(engines(model, width=5), tiny.requests(PROMPTS, each=2, max_tokens=21))
-    path = tiny.runner(model).forward
-    assert (
-        ParityCheck(forward.PaddedForward(model, path.head, tiny.CPU), [5, 6, 7], torch.float32).check_paged_decode(
-            path
-        )
-        is None
-    )
+    packed = tiny.runner(model).forward
+    check = ParityCheck(forward.PaddedForward(model, packed.head, tiny.CPU), [5, 6, 7], torch.float32)
+    assert check.check_paged_decode(packed) is None
 
 
 SAMPLINGS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9, "min_p": 0.05}, {"stop": ("a", "bc")}, {"ignore_eos": True}]
@@ -128,7 +124,7 @@ SAMPLINGS = [{"temperature": 0}, {"top_k": 5, "top_p": 0.9, "min_p": 0.05}, {"st
 @pytest.mark.slow
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_a_bursts_step_can_be_replayed_as_a_graph(monkeypatch, no_kernels, architecture, sampling):
+def test_a_decode_step_can_be_replayed_as_a_graph(monkeypatch, no_kernels, architecture, sampling):
     """Tracing freezes all that is not a tensor, as capturing does, and fails on reading a tensor's value."""
     traced = []
 
@@ -140,7 +136,7 @@ def test_a_bursts_step_can_be_replayed_as_a_graph(monkeypatch, no_kernels, archi
         bucket.state.copy_(state[0]), bucket.done.copy_(state[1])  # unlike capturing, tracing also runs the step
         return traced[-1]
 
-    monkeypatch.setattr(cuda_graphs, "plainly", trace)
+    monkeypatch.setattr(cuda_graphs, "run_eagerly", trace)
     requests = tiny.requests(PROMPTS, each=3, max_tokens=40, **sampling)
     assert_same_completions(engines(tiny.model(architecture), size=30), requests)
     assert 1 <= len(traced) <= 2
@@ -162,11 +158,11 @@ def test_the_benchmark_runs_on_random_weights():
     assert "| `toy` | generate, padded update |" in table
 
 
-@pytest.mark.parametrize("bursting", [False, True])
-def test_the_cache_is_freed_as_soon_as_sampling_ends(monkeypatch, bursting):
-    stores, make = [], scheduler.KVCache
-    monkeypatch.setattr(scheduler, "KVCache", lambda size: stores.append(weakref.ref(made := make(size))) or made)
-    engine = engines(tiny.model())[bursting]
+@pytest.mark.parametrize("multi_step", [False, True])
+def test_the_cache_is_freed_as_soon_as_sampling_ends(monkeypatch, multi_step):
+    stores, make = [], cache.KVCache
+    monkeypatch.setattr(cache, "KVCache", lambda size: stores.append(weakref.ref(made := make(size))) or made)
+    engine = engines(tiny.model())[multi_step]
     gc.disable()
     try:
         engine.generate(tiny.requests(PROMPTS, max_tokens=3))

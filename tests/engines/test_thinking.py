@@ -12,9 +12,8 @@ import torch
 import covey
 from covey import InputError
 from covey.chat.template import Template
-from covey.engines.base import Request, Sampling
+from covey.engines.base import PendingRequest, Request, Sampling
 from covey.engines.builtin.engine import BuiltinEngine
-from covey.engines.request_queue import PendingRequest, RequestQueue
 from covey.engines.thinking import ThinkingEngine, ThinkingRules
 from covey.engines.vocabulary import Vocabulary
 from tests.helpers import stock, thinkers, tiny
@@ -40,12 +39,12 @@ THOUGHT = "qrstuvwxyz"
 class Speaker:
     """The built-in engine on a model, under the layer that is tested."""
 
-    def __init__(self, tokenizer, model=None, bursts=False, **keys):
+    def __init__(self, tokenizer, model=None, cuda_graphs=False, **keys):
         self.tokenizer, self.template = tokenizer, Template(tokenizer)
         self.model = model or tiny.model(vocab_size=len(tokenizer))
         vocabulary = Vocabulary(tokenizer, frozenset({tiny.END, tiny.TURN_END}), len(tokenizer))
         runner = tiny.runner(self.model, keys.pop("fast", True))
-        self.plain = BuiltinEngine(replace(runner, cuda_graphs=bursts), vocabulary, **keys)
+        self.plain = BuiltinEngine(replace(runner, cuda_graphs=cuda_graphs), vocabulary, **keys)
         self.engine = ThinkingEngine(self.plain, ThinkingRules(self.template, vocabulary))
 
     def requests(self, text="x", count=1, switches=None, **sampling):
@@ -56,9 +55,8 @@ class Speaker:
         """The greedy reply, with its forced tokens in brackets."""
         streamed, done = [], []
         request = replace(self.requests(text, temperature=0, **sampling)[0], may_call=may_call)
-        self.engine.serve(
-            RequestQueue([PendingRequest(request, done.append, streamed.append)], is_open=False), lambda _: None
-        )
+        self.engine.submit([PendingRequest(request, on_done=done.append, on_token=streamed.append)])
+        self.engine.run()
         assert streamed == done[0].tokens
         pieces = zip(map(self.tokenizer.decode, done[0].tokens), done[0].mask, strict=True)
         return "".join(piece if is_sampled else f"[{piece}]" for piece, is_sampled in pieces).replace("][", "")
@@ -166,7 +164,7 @@ def test_draws_do_not_depend_on_scheduling_and_forced_tokens_have_no_entropy(gra
     speaker = Speaker(tokenizer)
     requests = speaker.requests(count=5, thinking_budget=19, max_tokens=30, **grammar)
     want = speaker.engine.generate(requests)
-    for keys in ({"width": 2}, {"bursts": True}, {"fast": False}):
+    for keys in ({"width": 2}, {"cuda_graphs": True}, {"fast": False}):
         got = Speaker(tokenizer, speaker.model, **keys).engine.generate(requests[::-1])
         assert [each.tokens for each in got[::-1]] == [each.tokens for each in want]
     start = len(requests[0].prompt)
@@ -177,9 +175,9 @@ def test_draws_do_not_depend_on_scheduling_and_forced_tokens_have_no_entropy(gra
     assert any(completion.forced for completion in want)
 
 
-@pytest.mark.parametrize("bursts", [False, True])
-def test_the_answer_reuses_the_reasonings_cache(bursts):
-    speaker, prefilled = Speaker(thinkers.tokenizer(OPENED), width=2, bursts=bursts), []
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_the_answer_reuses_the_reasonings_cache(cuda_graphs):
+    speaker, prefilled = Speaker(thinkers.tokenizer(OPENED), width=2, cuda_graphs=cuda_graphs), []
     speaker.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: prefilled.append(ids[0].numel()))
     requests = speaker.requests(count=6, thinking_budget=40, max_tokens=50, ignore_eos=True)
     assert sum(bool(each.forced) for each in speaker.engine.generate(requests)) > 3

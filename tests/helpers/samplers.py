@@ -20,7 +20,7 @@ def gap(model, rollouts, temperature=1.0):
 
 
 def assert_samples_from_new_weights(train, start, tolerance=1e-4, temperature=1.0, **keys):
-    """Pitfalls 11 and 12. The last evaluation follows large updates, and has a prefix that was cached before."""
+    """The last evaluation follows large updates, and has a prefix that was cached before."""
     defaults = {
         "model": start,
         "data": ROWS,

@@ -1,6 +1,6 @@
 """A stand-in for the model's choices, since a random one never writes a tool call. All else is real."""
 
-from covey.engines.builtin import scheduler
+from covey.engines.builtin import executor
 from tests.helpers import tiny
 
 
@@ -13,13 +13,13 @@ def save(folder, template=tiny.TEMPLATE):
 
 def count_prefills(monkeypatch):
     """Returns a list that gets, for each admitted sequence, how many of its tokens were not cached."""
-    counts, prefill = [], scheduler.Scheduler._prefill
+    counts, prefill = [], executor.Executor.prefill
 
-    def counting(self, fresh):
-        counts.extend(span.count for _, span in fresh)
-        prefill(self, fresh)
+    def counting(self, sequences):
+        counts.extend(sequence.table.num_to_prefill for sequence in sequences)
+        prefill(self, sequences)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_prefill", counting)
+    monkeypatch.setattr(executor.Executor, "prefill", counting)
     return counts
 
 
@@ -30,12 +30,12 @@ def speak(monkeypatch, reply, spelt=False, tokenizer=None):
     """
     tokenizer = tokenizer or tiny.byte_tokenizer()
 
-    def advance(lanes, logits, vocabulary):
-        for lane, logprobs in zip(lanes, logits.log_softmax(-1), strict=True):
-            for draft in lane:
-                said = reply(tokenizer.decode(draft.request.prompt), draft.request.key)
+    def sample_next(rows, logits, vocabulary):
+        for row, logprobs in zip(rows, logits.log_softmax(-1), strict=True):
+            for sequence in row:
+                said = reply(tokenizer.decode(sequence.request.prompt), sequence.request.key)
                 ids = [token for piece in (said if spelt else [said]) for token in tokenizer.encode(piece)]
-                token = [*ids, tiny.TURN_END][len(draft.tokens)]
-                draft.add(token, logprobs[token].item(), 1.0)
+                token = [*ids, tiny.TURN_END][len(sequence.tokens)]
+                yield sequence, token, logprobs[token].item(), 1.0, None
 
-    monkeypatch.setattr(scheduler, "advance", advance)
+    monkeypatch.setattr(executor, "sample_next", sample_next)

@@ -10,7 +10,7 @@ import sys
 import threading
 import tracemalloc
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,14 +23,15 @@ import torch
 
 import covey
 from covey import InputError
+from covey.engines.base import PendingRequest, RequestQueue
+from covey.engines.builtin import cache
 from covey.engines.builtin import engine as builtin
-from covey.engines.builtin import scheduler
 from covey.engines.builtin.engine import BuiltinEngine
 from covey.engines.builtin.sequence import SequenceState
-from covey.engines.request_queue import PendingRequest, RequestQueue
 from covey.engines.vocabulary import Vocabulary
 from covey.kernels import blocks
 from covey.kernels.spans import AttentionParams, Span
+from covey.model.forward import PackedForward
 from covey.rollout.conversation import history
 from covey.rollout.conversation.request import build_chat_request
 from tests.helpers import scripted, tiny
@@ -78,10 +79,10 @@ def in_flight(ask, **keys):
     """Starts a request, and holds the engine at its first token until another is queued or the block ends."""
     began, go_on, add, queue = threading.Event(), threading.Event(), SequenceState.add, RequestQueue.add
 
-    def held(draft, *drawn):
+    def held(sequence, *drawn):
         began.set()
         assert go_on.wait(60)
-        add(draft, *drawn)
+        add(sequence, *drawn)
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(SequenceState, "add", held)
@@ -213,23 +214,23 @@ def test_a_fault_of_the_model_still_stops_a_run_of_episodes(train, monkeypatch):
         await asyncio.gather(policy.chat(HELLO), return_exceptions=True)
 
     add = SequenceState.add
-    monkeypatch.setattr(SequenceState, "add", lambda draft, token, *_: add(draft, token, math.nan, 0.0))
+    monkeypatch.setattr(SequenceState, "add", lambda sequence, token, *_: add(sequence, token, math.nan, 0.0))
     with pytest.raises(FloatingPointError, match="not finite"):
         train(episode=play)
 
 
 def serve(engine, arrivals):
     """Adds each list of requests after that many steps. Returns the completions and the steps that ended them."""
-    orders, completions, ends, steps = RequestQueue(), {}, {}, 0
+    stop, completions, ends, steps = Future(), {}, {}, 0
 
     def done(request, completion):
         completions[request], ends[request] = completion, steps
 
     def arrive():
         if steps in arrivals:
-            orders.add([PendingRequest(request, partial(done, request)) for request in arrivals[steps]])
+            engine.submit([PendingRequest(request, partial(done, request)) for request in arrivals[steps]])
         if steps == max(arrivals):
-            orders.close()
+            stop.set_result(None)
 
     def progress(_):
         nonlocal steps
@@ -237,13 +238,13 @@ def serve(engine, arrivals):
         arrive()
 
     arrive()
-    engine.serve(orders, progress)
+    engine.run(progress, until=stop)
     return completions, ends
 
 
-@pytest.mark.parametrize("limit", ["width", "memory", "bursts"])
+@pytest.mark.parametrize("limit", ["width", "memory", "multi_step"])
 def test_a_request_for_many_choices_gives_way_and_draws_the_same(monkeypatch, limit):
-    runner = replace(tiny.runner(tiny.model()), cuda_graphs=limit == "bursts")
+    runner = replace(tiny.runner(tiny.model()), cuda_graphs=limit == "multi_step")
     vocabulary = Vocabulary(tiny.tokenizer(), frozenset(), len(tiny.VOCABULARY))
     engine = BuiltinEngine(runner, vocabulary, 64 if limit == "memory" else 4)
     many = tiny.requests([[1, 9, 8]], 8, max_tokens=50)
@@ -253,7 +254,7 @@ def test_a_request_for_many_choices_gives_way_and_draws_the_same(monkeypatch, li
         monkeypatch.setattr(builtin, "free_memory", lambda _: 210 / 0.6 * runner.cache_bytes_per_token())
         monkeypatch.setattr(builtin, "reusable_bytes", lambda: 0)
     completions, ends = serve(engine, {0: many, 2: few})
-    assert max(ends[request] for request in few) <= (2 if limit == "bursts" else 4)
+    assert max(ends[request] for request in few) <= (2 if limit == "multi_step" else 4)
     for request, alone in zip([*many, *few], want, strict=True):
         assert completions[request].tokens == alone.tokens
         assert completions[request].logprobs == pytest.approx(alone.logprobs, abs=1e-4)
@@ -276,8 +277,8 @@ def chat(trainer, messages):
 
 
 def test_the_cache_stays_level_and_still_holds_a_conversation(start, tmp_path, monkeypatch):
-    stores, make, fed, feed = [], scheduler.KVCache, [], scheduler.PackedForward.run_spans
-    monkeypatch.setattr(scheduler, "KVCache", lambda size: stores.append(made := make(size)) or made)
+    stores, make, fed, feed = [], cache.KVCache, [], PackedForward.run_spans
+    monkeypatch.setattr(cache, "KVCache", lambda size: stores.append(made := make(size)) or made)
     with covey.Trainer(model=start, out=tmp_path / "out", **KEYS) as trainer:
         capacities = []
         for number in range(120):
@@ -289,7 +290,7 @@ def test_the_cache_stays_level_and_still_holds_a_conversation(start, tmp_path, m
         reply = chat(trainer, opening).message
         for number in range(5):
             chat(trainer, f"other {number}")
-        monkeypatch.setattr(scheduler.PackedForward, "run_spans", lambda *given: fed.extend(given[1]) or feed(*given))
+        monkeypatch.setattr(PackedForward, "run_spans", lambda *given: fed.extend(given[1]) or feed(*given))
         chat(trainer, [*opening, reply, *HELLO])
         assert 0 < len(fed) < 20
 
@@ -297,9 +298,9 @@ def test_the_cache_stays_level_and_still_holds_a_conversation(start, tmp_path, m
 def test_an_answered_request_is_freed_without_the_garbage_collector(trainer):
     gc.disable()
     try:
-        question = weakref.ref(chat(trainer, "first").request)
+        request = weakref.ref(chat(trainer, "first").request)
         chat(trainer, "second"), chat(trainer, "third")
-        assert question() is None
+        assert request() is None
     finally:
         gc.enable()
 

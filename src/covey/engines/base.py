@@ -1,21 +1,24 @@
-"""What every engine takes and gives."""
+"""The interface of an engine, and what it takes and returns: sampling settings, requests and completions."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Annotated, ClassVar
+from itertools import count
+from typing import Annotated, Any, ClassVar
 
 from annotated_types import Gt, Le
 
 from covey.engines.grammar import SchemaText
-from covey.engines.request_queue import PendingRequest, RequestQueue
 from covey.errors import InputError, short_repr
 from covey.parts import Count, CountOrZero, NonNegative, Positive, Share
 from covey.records import Finish, Media, Transcript
 
 # Logits are divided by both the temperature and the repetition penalty, and must stay finite in float32.
-_LEAST_DIVISOR, _MOST_DIVISOR = 1e-15, 1e15
+_MIN_DIVISOR, _MAX_DIVISOR = 1e-15, 1e15
+_IDLE_SECONDS = 0.25  # between reports of progress, while an engine has nothing to do
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Sampling:
         for stop in self.stop:
             if any("\ud800" <= character <= "\udfff" for character in stop):
                 raise InputError(f"the stop string {short_repr(stop)} holds half of a character (a lone surrogate).")
-        allowed = f"between {_LEAST_DIVISOR:g} and {_MOST_DIVISOR:g}"
-        if self.temperature and not _LEAST_DIVISOR <= self.temperature <= _MOST_DIVISOR:
+        allowed = f"between {_MIN_DIVISOR:g} and {_MAX_DIVISOR:g}"
+        if self.temperature and not _MIN_DIVISOR <= self.temperature <= _MAX_DIVISOR:
             raise InputError(f"temperature must be 0 for greedy sampling, or {allowed}, not {self.temperature:g}.")
-        if not _LEAST_DIVISOR <= self.repetition_penalty <= _MOST_DIVISOR:
+        if not _MIN_DIVISOR <= self.repetition_penalty <= _MAX_DIVISOR:
             raise InputError(f"repetition_penalty must be {allowed}, not {self.repetition_penalty:g}.")
         if self.regex is not None and self.json_schema is not None:
             raise InputError("give `regex` or `json_schema`, not both.")
@@ -57,16 +60,6 @@ class Sampling:
         return self.regex is not None or self.json_schema is not None
 
     @property
-    def reads_history(self) -> bool:
-        """Whether each draw needs the host to have seen the tokens before it."""
-        return self.is_guided or self.repetition_penalty != 1
-
-    @property
-    def manner(self) -> "Sampling":
-        """Without what only decides when a completion ends, so that more of them can be drawn together."""
-        return replace(self, max_tokens=1, stop=())
-
-    @property
     def alters_distribution(self) -> bool:
         """Whether tokens are drawn from another distribution than the one whose log-probs are reported."""
         return self.is_guided or bool(self.top_k) or self.top_p < 1 or self.min_p > 0 or self.repetition_penalty != 1
@@ -74,7 +67,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class LarkSampling(Sampling):
-    """Sampling under a Lark grammar that covey wrote. It is no setting."""
+    """Sampling under a Lark grammar that covey generated. Users cannot set one."""
 
     lark: str = ""
 
@@ -90,41 +83,40 @@ class ForcedCall:
     opening: str  # escaped text, which is forced
     grammar: str  # of the rest, in Lark
 
-    def sampling(self, usual: Sampling) -> LarkSampling:
-        """`usual`, with this grammar in place of its own."""
-        if usual.ignore_eos:
+    def sampling(self, base: Sampling) -> LarkSampling:
+        """Returns `base` with the call's grammar in place of its own."""
+        if base.ignore_eos:
             raise InputError("tool_choice finishes a call with an end token, so it cannot have ignore_eos.")
-        return LarkSampling(**vars(replace(usual, regex=None, json_schema=None)), lark=self.grammar)
+        return LarkSampling(**vars(replace(base, regex=None, json_schema=None)), lark=self.grammar)
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt's token ids, and how to sample one completion of it."""
+
     prompt: tuple[int, ...]
     sampling: Sampling
-    key: tuple[int, ...]  # decides the random draws, whatever else is in the batch; ends with the member of its group
+    key: tuple[int, ...]  # seeds the draws, whatever else is in the batch; ends with the index in the group
     media: Media | None = None
-    top_logprobs: int = 0  # how many of the likeliest tokens to report at each place
-    affinity_key: tuple[int, ...] = ()  # the same for requests that share a prefix; by default, the key of the group
+    top_logprobs: int = 0  # how many of the likeliest tokens to report at each position
+    affinity_key: tuple[int, ...] = ()  # set only for an episode's turns: the same for those that share a prefix
     call: ForcedCall | None = None  # like `thinking_budget`, this needs a `ThinkingEngine`
-    may_call: bool = False  # whether the reply is read for tool calls
+    may_call: bool = False  # whether the reply is parsed for tool calls
     later_tokens: int | None = None  # if another request may continue this one: how far past its `max_tokens`
-
-    @property
-    def is_episode_turn(self) -> bool:
-        """Whether an episode asks it, whose next turn will probably extend it. Only episodes set `kin`."""
-        return bool(self.affinity_key)
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that were sampled for one request, with their log-probs."""
+
     tokens: list[int]  # with the end token, or the token that completed a stop string
     logprobs: list[float]  # NaN if the engine's are not those of softmax(logits / temperature)
-    text: str  # without either
+    text: str  # without the end token or stop string
     finish: Finish
-    entropy: float | None
-    version: int
+    entropy: float | None  # the mean over the tokens, if the engine computes it
+    version: int  # of the weights
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    forced: frozenset[int] = frozenset()  # the places of tokens that were not sampled; their log-probs are 0
+    forced: frozenset[int] = frozenset()  # the positions of tokens that were not sampled; their log-probs are 0
 
     @property
     def mask(self) -> list[bool]:
@@ -132,9 +124,78 @@ class Completion:
         return [at not in self.forced for at in range(len(self.tokens))]
 
     def transcript(self, prompt: Sequence[int], media: Media | None = None) -> Transcript:
-        """The prompt and this completion, in which only the sampled tokens carry loss."""
+        """Joins the prompt and this completion. Only the sampled tokens carry loss."""
         whole = Transcript.from_completion(prompt, self.tokens, self.logprobs, media)
         return replace(whole, mask=(*whole.mask[: len(prompt)], *self.mask)) if self.forced else whole
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    """A request that is submitted to an engine, with its callbacks, which run on the engine's thread."""
+
+    request: Request
+    on_done: Callable[[Completion], None]
+    on_token: Callable[[int], None] | None = None  # only the built-in engine streams tokens
+    on_error: Callable[[Exception], None] | None = None  # if None, every error ends `Engine.run`
+    isolated_errors: type[Exception] = InputError  # those that go to `on_error`; any other ends `Engine.run`
+    caller: int = 0  # the same for requests that were submitted together, such as a chat request's `n` choices
+    is_aborted: bool = False
+    is_continuation: bool = False  # it extends a request that has just ended, whose KV cache is still there
+
+    def can_fail_alone(self, error: Exception) -> bool:
+        """Whether the engine may continue with the other requests after this one has raised `error`."""
+        return self.on_error is not None and isinstance(error, self.isolated_errors)
+
+    def fail(self, error: Exception) -> None:
+        """Aborts the request and passes `error` to `on_error`, or raises it if the request cannot fail alone."""
+        if self.on_error is None or not self.can_fail_alone(error):
+            raise error
+        self.is_aborted = True
+        self.on_error(error)
+
+
+class RequestQueue:
+    """The requests that an engine has not started yet. Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self.until: Future[Any] | None = None  # that of the present `Engine.run`
+        self._waiting: list[PendingRequest] = []
+        self._lock, self._changed = threading.Lock(), threading.Event()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the engine is to wait for more requests."""
+        return self.until is not None and not self.until.done()
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether no request is waiting, and no more are expected."""
+        return not self.is_open and not self._waiting
+
+    def add(self, requests: Iterable[PendingRequest]) -> None:
+        """Appends the requests, and ends a `wait`."""
+        with self._lock:
+            self._waiting += requests
+        self.notify()
+
+    def take(self) -> list[PendingRequest]:
+        """Empties the queue, and returns the requests that were not aborted."""
+        with self._lock:
+            taken, self._waiting = self._waiting, []
+        return [pending for pending in taken if not pending.is_aborted]
+
+    def clear(self) -> None:
+        """Drops the waiting requests."""
+        self._waiting = []
+
+    def notify(self, *_: object) -> None:
+        """Ends a `wait`. It can be a future's callback."""
+        self._changed.set()
+
+    def wait(self) -> None:
+        """Blocks until something has changed, or for a moment."""
+        self._changed.wait(_IDLE_SECONDS)
+        self._changed.clear()
 
 
 Progress = Callable[[float], None]  # takes the share of the work that is done
@@ -143,56 +204,84 @@ Finished = Callable[[int, Completion], None]  # takes the index of a request, an
 
 @dataclass(frozen=True)
 class EngineCapabilities:
-    """What an engine can do."""
+    """What an engine can do. Callers read this, and never test an engine's class."""
 
-    is_remote: bool = False
-    replicas: int = 1
-    context: int | None = None
-    max_gap: float | None = None
+    is_remote: bool = False  # whether it samples on other hardware, and so can while the trainer updates
+    replicas: int = 1  # copies of the weights, which take groups in turn
+    context: int | None = None  # its own limit on the tokens of a prompt and its completion
+    max_gap: float | None = None  # a larger gap in log-probs means other weights; None if it shares the trainer's
 
 
 class Engine(ABC):
-    version = 0
-    is_remote = False  # whether it samples on other hardware, and so can while the trainer updates
-    replicas = 1  # copies of the weights that it answers from, group after group in turn
-    context: int | None = None  # its own limit on a prompt and its completion
-    max_gap: float | None = None  # past this its log-probs show other weights; None if it reads the trainer's own
+    """Samples completions from the policy, for the whole of a run.
 
-    @abstractmethod
-    def serve(self, orders: RequestQueue, progress: Progress) -> None:
-        """Fills the orders as they come, until they are over. `progress` is called often, and may end it by raising."""
+    Each step calls `wake`, `update_weights`, then `generate` (or `submit` and `run`), then `sleep`. Any thread may call
+    `submit` and `abort`; the rest is for one thread at a time. A new engine implements the abstract methods.
+    """
+
+    version = 0  # of the weights that it samples from
+
+    def __init__(self, capabilities: EngineCapabilities, queue: RequestQueue | None = None) -> None:
+        self.capabilities, self._queue, self._callers = capabilities, queue or RequestQueue(), count(1)
+
+    def submit(self, requests: Sequence[PendingRequest]) -> None:
+        """Queues one caller's requests for the present `run`, or else the next."""
+        caller = next(self._callers)
+        for pending in requests:
+            pending.caller = caller
+        self._queue.add(requests)
+
+    def abort(self, requests: Iterable[PendingRequest]) -> None:
+        """Makes the engine drop these requests, whether they are waiting or running."""
+        for pending in requests:
+            pending.is_aborted = True
+
+    def run(self, progress: Progress | None = None, until: Future[Any] | None = None) -> None:
+        """Samples on this thread until all requests have ended and `until`, if given, is done.
+
+        `progress` is called often, and may stop it by raising. After an exception, all unfinished requests are dropped.
+        """
+        self._queue.until = until
+        if until is not None:
+            until.add_done_callback(self._queue.notify)
+        try:
+            self.process(self._queue, progress or (lambda _: None))
+        except BaseException:
+            self._queue.clear()
+            raise
 
     def generate(
         self, requests: Sequence[Request], progress: Progress | None = None, finished: Finished | None = None
     ) -> list[Completion]:
-        """One completion per request, in the same order. Each is also given to `finished` as soon as it ends."""
+        """Returns one completion per request, in order. Each is also passed to `finished` as soon as it ends."""
         completions: dict[int, Completion] = {}
 
-        def done(index: int, completion: Completion) -> None:
+        def on_done(index: int, completion: Completion) -> None:
             completions[index] = completion
             if finished:
                 finished(index, completion)
 
-        orders = (PendingRequest(request, partial(done, index)) for index, request in enumerate(requests))
-        self.serve(RequestQueue(orders, is_open=False), progress or (lambda _: None))
+        self.submit([PendingRequest(request, partial(on_done, index)) for index, request in enumerate(requests)])
+        self.run(progress)
         return [completions[index] for index in range(len(requests))]
 
     @abstractmethod
-    def update_weights(self, version: int) -> None:
-        """Later completions must come from the trainer's present weights, and carry this version. All ranks call it."""
+    def process(self, queue: RequestQueue, progress: Progress) -> None:
+        """The engine's loop, for `run`: takes requests from the queue and completes them, until it is drained."""
 
     @abstractmethod
-    def describe(self) -> str: ...
+    def update_weights(self, version: int) -> None:
+        """Makes later completions come from the trainer's present weights, and carry `version`. All ranks call it."""
 
-    @property
-    def capabilities(self) -> EngineCapabilities:
-        return EngineCapabilities(self.is_remote, self.replicas, self.context, self.max_gap)
+    @abstractmethod
+    def describe(self) -> str:
+        """Returns one line for the run's summary."""
 
     def wake(self) -> None:  # noqa: B027
-        """Takes back the memory that `sleep` gave up."""
+        """Takes back the memory for the weights, after `sleep`. `update_weights` must follow."""
 
     def sleep(self) -> None:  # noqa: B027
-        """Nothing is sampled until the next `load`, so the trainer may have the memory."""
+        """Frees what memory it can for the trainer. Nothing is sampled until the next `wake`."""
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Releases everything, at the end of the run."""

@@ -1,4 +1,4 @@
-"""The setting `engine`."""
+"""The run file's `engine` key, which chooses among the engines' settings."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -13,7 +13,7 @@ from covey.engines.vllm.server import Server
 
 @dataclass(frozen=True, eq=False)
 class _Choice(parts.Choice):
-    """Addresses in place of a name mean `server`."""
+    """Chooses an engine by name, or `server` if it is given addresses."""
 
     def build(self, base: type, value: Any, where: str) -> Any:
         if not isinstance(value, base):

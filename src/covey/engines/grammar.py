@@ -1,4 +1,4 @@
-"""Keeping completions to a regular expression, a JSON schema or a Lark grammar, through llguidance."""
+"""Constraining completions to a regular expression, a JSON schema or a Lark grammar, through llguidance."""
 
 import json
 from collections.abc import Mapping
@@ -15,12 +15,12 @@ from covey.text_files import read_text
 # Unbounded white space would let a completion run on for ever.
 SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance follows `$ref`s by recursion, and some 1,500 levels overflow the stack, which kills the process.
-_MOST_DEPTH = 1000
-_MOST_COMPILED = 16  # grammars kept for reuse; each grows to megabytes as it is used
+_MAX_DEPTH = 1000
+_MAX_COMPILED = 16  # grammars kept for reuse; each grows to megabytes as it is used
 
 
 class SchemaText(parts.CustomField):
-    """A schema, given as a mapping, JSON text or a file, and kept as text."""
+    """The type of a setting that takes a JSON schema as a mapping, text or a file, and keeps it as text."""
 
     def build(self, value: Any, where: str) -> str:
         if isinstance(value, Path) or (isinstance(value, str) and not value.lstrip().startswith("{")):
@@ -38,15 +38,16 @@ class SchemaText(parts.CustomField):
         return value and json.loads(value)
 
 
-class Grammars:
-    """The compiled grammars of one vocabulary."""
+class GrammarCompiler:
+    """Compiles grammars for one tokenizer, and caches them."""
 
     def __init__(self, tokenizer: Any, end_tokens: frozenset[int]) -> None:
-        self._source, self._ends = tokenizer, sorted(end_tokens)
-        self._compiled = lru_cache(_MOST_COMPILED)(self._compile)
+        self._hf_tokenizer, self._ends = tokenizer, sorted(end_tokens)
+        self._compiled = lru_cache(_MAX_COMPILED)(self._compile)
 
-    def start(self, regex: str | None, schema: str | None, lark: str | None = None) -> "Guide":
-        return Guide(self._compiled(regex, schema, lark).deep_copy())
+    def start(self, regex: str | None, schema: str | None, lark: str | None = None) -> "GrammarMatcher":
+        """Returns a matcher at the start of the one grammar that is given."""
+        return GrammarMatcher(self._compiled(regex, schema, lark).deep_copy())
 
     def _compile(self, regex: str | None, schema: str | None, lark: str | None) -> Any:
         from llguidance import LLMatcher, LLParserLimits
@@ -75,18 +76,18 @@ class Grammars:
 
         if not self._ends:
             raise ValueError("the model has no end token with which to finish a match")
-        return from_tokenizer(self._source, len(self._source), self._ends)
+        return from_tokenizer(self._hf_tokenizer, len(self._hf_tokenizer), self._ends)
 
 
-class Guide:
-    """One completion's place in its grammar."""
+class GrammarMatcher:
+    """Tracks one completion's state in its grammar."""
 
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
         self._forbidden: np.ndarray | None = None
 
     def forbidden(self) -> np.ndarray:
-        """A mask of the tokens that cannot come next. Raises `InputError` if the grammar has come to a dead end."""
+        """Returns a mask [vocab] of the tokens that cannot come next. Raises `InputError` at a dead end."""
         if self._forbidden is None:
             mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) == 0
             if self._matcher.is_error():
@@ -95,6 +96,7 @@ class Guide:
         return self._forbidden
 
     def take(self, token: int) -> None:
+        """Advances past a sampled token."""
         self._matcher.consume_token(token)
         self._forbidden = None
 
@@ -107,7 +109,7 @@ def _reason(matcher: Any) -> str:
 
 
 def check_depth(schema: Any) -> None:
-    """Refuses a schema that might be too deep once its `$ref`s are followed. No path follows a `$ref` twice."""
+    """Refuses a schema that might be too deep once its `$ref`s are followed. Each is counted once."""
     depths: dict[str, int] = {}
     pending = [(schema, 0)]
     while pending:
@@ -118,7 +120,7 @@ def check_depth(schema: Any) -> None:
             pending += [(item, depth + 1) for item in value.values()]
             if isinstance(target := value.get("$ref"), str):
                 depths[target] = max(depths.get(target, 0), depth)
-    if sum(depths.values()) > _MOST_DEPTH:
+    if sum(depths.values()) > _MAX_DEPTH:
         raise ValueError(
-            f"it refers to {len(depths)} definitions, which could nest more than {_MOST_DEPTH} levels deep. Use fewer."
+            f"it refers to {len(depths)} definitions, which could nest more than {_MAX_DEPTH} levels deep. Use fewer."
         )

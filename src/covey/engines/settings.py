@@ -1,4 +1,4 @@
-"""What an engine's settings do, and what they are told of the run."""
+"""The base class of engines' settings, which check a run, estimate their memory and start the engine."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import torch
 
 from covey.engines.base import Engine, Sampling
 from covey.engines.vocabulary import Vocabulary
+from covey.errors import InputError
 from covey.model.loading import ModelSpec
 from covey.model.runner import ModelRunner
 from covey.model.weights import Weights
@@ -17,14 +18,14 @@ from covey.parallel.ranks import Ranks
 
 @dataclass(frozen=True)
 class EngineContext:
-    """All that is known before the weights load."""
+    """What an engine is told about the run. All but `width` is known before the weights load."""
 
     spec: ModelSpec
     preprocessor: Any
     vocabulary: Vocabulary
     sampling: Sampling  # that of training
     max_len: int  # a prompt and its completion, in tokens
-    max_episode_len: int  # which a shorter context only ends sooner
+    max_episode_len: int  # an engine with a shorter context only ends episodes sooner
     has_adapter: bool
     device: torch.device
     dtype: torch.dtype
@@ -36,7 +37,7 @@ class EngineContext:
 
 @dataclass(frozen=True)
 class EngineLimits:
-    """What the run must allow for."""
+    """What an engine cannot do in this run, and the warnings about its settings."""
 
     why_no_logprobs: str | None = None
     cautions: tuple[str, ...] = ()
@@ -44,16 +45,31 @@ class EngineLimits:
 
 @dataclass(frozen=True)
 class EngineSettings(ABC):
-    shares_model: ClassVar[bool] = False  # the trainer's own, which must then be whole and on the device
-    is_local: ClassVar[bool] = True
+    """The settings of one kind of engine. A subclass's fields are the run file's `engine.*` keys."""
 
-    def check(self, site: EngineContext) -> EngineLimits:
+    shares_model: ClassVar[bool] = False  # it runs the trainer's model, which must then be whole and on the device
+    is_local: ClassVar[bool] = True  # it uses the trainer's devices
+
+    @abstractmethod
+    def start(self, context: EngineContext, weights: Weights, runner: ModelRunner) -> Engine:
+        """Builds the engine, once the trainer's model is loaded."""
+
+    def check(self, context: EngineContext) -> EngineLimits:
         """Refuses a run that the engine cannot serve."""
         return EngineLimits()
 
-    def estimate_memory(self, device: torch.device, weights: int) -> tuple[int, int]:
-        """The bytes that it takes from the trainer's device while it samples, and in between."""
+    def estimate_memory(self, device: torch.device, weight_bytes: int) -> tuple[int, int]:
+        """Returns the bytes that the engine takes from the trainer's device while awake, and while asleep."""
         return 0, 0
 
-    @abstractmethod
-    def start(self, site: EngineContext, weights: Weights, runner: ModelRunner) -> Engine: ...
+    def choose_width(self, device: torch.device, fitting: int, earlier: int) -> int:
+        """Returns how many sequences to decode at once, given how many fit and a resumed run's width (or 0)."""
+        return fitting
+
+    def memory_remedies(self, device: torch.device, is_measured: bool) -> dict[str, bool]:
+        """Returns advice for a run that does not fit, and whether each applies, before or after the model loads."""
+        return {}
+
+    def serve_options(self) -> dict[str, Any]:
+        """Returns the options with which `covey serve` starts a vLLM server, or refuses these settings for that."""
+        raise InputError("engine: covey serve runs the model itself, under `builtin` or `vllm`.")

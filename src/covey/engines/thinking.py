@@ -1,4 +1,4 @@
-"""The thinking budget, and grammars that leave the reasoning free, for every engine.
+"""Thinking budgets, and grammars that constrain only the answer, as a layer over any engine.
 
 Such a completion is sampled in parts, each an ordinary request that continues the last: up to the tag that opens the
 reasoning, up to the one that closes it or to the budget, and then the answer. Between them, tokens can be forced.
@@ -10,8 +10,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from covey.chat.template import Template
-from covey.engines.base import Completion, Engine, Progress, Request, Sampling
-from covey.engines.request_queue import PendingRequest, RequestQueue
+from covey.engines.base import Completion, Engine, PendingRequest, Progress, Request, RequestQueue, Sampling
 from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError
 from covey.records import Finish
@@ -25,7 +24,7 @@ Steps = Generator[Request, Completion, None]  # yields the request for each part
 
 
 class ThinkingRules:
-    """Decides how a model's reasoning, a thinking budget and a grammar go together."""
+    """Decides which requests must be sampled in parts, from how the model marks its reasoning."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary) -> None:
         self.template, self.vocabulary, self.format = template, vocabulary, template.parser.format
@@ -54,7 +53,7 @@ class ThinkingRules:
         return self.format.opening_tag in text or self.format.closing_tag in text
 
     def needs_parts(self, request: Request) -> bool:
-        """Whether the request cannot go to an engine as it is."""
+        """Whether the request must be sampled in parts, and so cannot go to an engine as it is."""
         if request.call:
             return True
         if self.spells_tags(request.sampling):
@@ -68,32 +67,37 @@ class ThinkingRules:
         return self.template.parser.prompt_state(prompt) == "open"
 
     def may_open(self, request: Request) -> bool:
-        """Whether a model that reasons is left to open its reasoning itself. A budget says that it is such a model."""
+        """Whether the model reasons, as any budget implies, and the prompt leaves the opening tag to it."""
         reasons = self._has_reasoning or request.sampling.thinking_budget is not None
         return reasons and self.template.parser.prompt_state(request.prompt) == "absent"
 
     def ids(self, text: str) -> list[int]:
-        """The ids of escaped text in the middle of a reply."""
+        """Returns the token ids of escaped text in the middle of a reply."""
         return self.template.controls.encode_continuation(text) if text else []
 
 
 class ThinkingEngine(Engine):
-    """An engine that also takes a `thinking_budget` and a forced call, and keeps a grammar off the reasoning."""
+    """Wraps an engine, so that it takes a `thinking_budget` and a forced call, and keeps grammars off the reasoning."""
 
-    def __init__(self, engine: Engine, thinking: ThinkingRules) -> None:
-        self._engine, self._thinking = engine, thinking
-        self.is_remote, self.replicas = engine.is_remote, engine.replicas
-        self.context, self.max_gap = engine.context, engine.max_gap
+    def __init__(self, engine: Engine, rules: ThinkingRules) -> None:
+        super().__init__(engine.capabilities, _PartQueue(rules, engine))
+        self._engine = engine
 
-    def serve(self, orders: RequestQueue, progress: Progress) -> None:
-        self._engine.serve(_Queue(orders, self._thinking, self._engine.version), progress)
+    @property
+    def version(self) -> int:  # type: ignore[override]
+        return self._engine.version
+
+    def process(self, queue: RequestQueue, progress: Progress) -> None:
+        self._engine.process(queue, progress)
 
     def update_weights(self, version: int) -> None:
         self._engine.update_weights(version)
-        self._engine.version = version
 
     def describe(self) -> str:
         return self._engine.describe()
+
+    def wake(self) -> None:
+        self._engine.wake()
 
     def sleep(self) -> None:
         self._engine.sleep()
@@ -102,96 +106,80 @@ class ThinkingEngine(Engine):
         self._engine.close()
 
 
-class _Queue(RequestQueue):
-    """The callers' orders as the engine sees them. A part's successor is queued on the engine's thread, as it ends."""
+class _PartQueue(RequestQueue):
+    """A queue that gives the engine a request's first part in its place. Each part queues the next as it ends."""
 
-    def __init__(self, source: RequestQueue, thinking: ThinkingRules, version: int) -> None:
-        self._source, self._thinking, self._version = source, thinking, version
-        self._waiting = []
-
-    @property
-    def is_open(self) -> bool:
-        return self._source.is_open
-
-    def wake(self) -> None:
-        self._source.wake()
-
-    def wait(self) -> None:
-        if not self._waiting:
-            self._source.wait()
+    def __init__(self, rules: ThinkingRules, engine: Engine) -> None:
+        super().__init__()
+        self._rules, self._engine = rules, engine
 
     def take(self) -> list[PendingRequest]:
-        for order in self._source.take():
-            if self._thinking.needs_parts(order.request):
-                sample = _Sample(order, self._thinking, self._version)
-                self._advance(order, sample, sample.steps(), None)
+        taken = []
+        for pending in super().take():
+            if isinstance(pending, _Part) or not self._rules.needs_parts(pending.request):
+                taken.append(pending)
             else:
-                self._waiting.append(order)
-        taken, self._waiting = self._waiting, []
-        return [order for order in taken if not order.is_withdrawn]
-
-    @property
-    def are_over(self) -> bool:
-        return self._source.are_over and not self._waiting
-
-    def _advance(self, order: PendingRequest, sample: "_Sample", steps: Steps, last: Completion | None) -> None:
-        try:
-            request = steps.send(last) if last else next(steps)
-        except StopIteration:
-            order.done(sample.completion())
-        except InputError as error:
-            order.fail(error)
-        else:
-            part = _Part(order, request, lambda completion: self._advance(order, sample, steps, completion))
-            part.drew, part.is_continuation = sample.drew if order.drew else None, last is not None
-            self._waiting.append(part)
+                taken += _CompletionBuilder(pending, self._rules, self, self._engine.version).advance(None)
+        return taken
 
 
 class _Part(PendingRequest):
-    """The order for one part of another. They fail, and are withdrawn, together."""
+    """The request for one part of another. They fail, and are aborted, together."""
 
-    def __init__(self, whole: PendingRequest, request: Request, done: Callable[[Completion], None]) -> None:
-        self._whole, self.request, self.done = whole, request, done
-        self.failed, self.isolated, self.caller = whole.failed, whole.isolated, whole.caller
+    def __init__(self, whole: PendingRequest, request: Request, on_done: Callable[[Completion], None]) -> None:
+        self._whole, self.request, self.on_done = whole, request, on_done
+        self.on_error, self.isolated_errors, self.caller = whole.on_error, whole.isolated_errors, whole.caller
 
     @property
-    def is_withdrawn(self) -> bool:
-        return self._whole.is_withdrawn
+    def is_aborted(self) -> bool:
+        return self._whole.is_aborted
 
-    @is_withdrawn.setter
-    def is_withdrawn(self, value: bool) -> None:
-        self._whole.is_withdrawn = value
+    @is_aborted.setter
+    def is_aborted(self, value: bool) -> None:
+        self._whole.is_aborted = value
 
 
-class _Sample:
-    """One completion that is put together from parts and forced tokens."""
+class _CompletionBuilder:
+    """Puts one completion together from sampled parts and forced tokens."""
 
-    def __init__(self, order: PendingRequest, thinking: ThinkingRules, version: int) -> None:
-        self._request, self._stream, self._thinking, self._version = order.request, order.drew, thinking, version
-        self._sampling, self._format, self._vocabulary = order.request.sampling, thinking.format, thinking.vocabulary
+    def __init__(self, pending: PendingRequest, rules: ThinkingRules, queue: RequestQueue, version: int) -> None:
+        self._pending, self._request, self._rules, self._queue = pending, pending.request, rules, queue
+        self._sampling, self._format, self._vocabulary = pending.request.sampling, rules.format, rules.vocabulary
         self._free = replace(self._sampling, regex=None, json_schema=None, thinking_budget=None)
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
-        self._alternatives: list[dict[int, float]] = []
+        self._top_logprobs: list[dict[int, float]] = []
         self._entropies: list[float | None] = []  # for each token, the mean of its part
         self._forced: set[int] = set()
-        self._parts, self._streamed = 0, 0
+        self._parts, self._streamed, self._version = 0, 0, version
         self._drawn: list[int] | None = None  # the running part's tokens; None if they may all be discarded
+        self._steps = self._constrained() if self._request.call or self._sampling.is_guided else self._budgeted()
 
-    def steps(self) -> Steps:
-        """The requests for the parts, in order."""
-        return self._constrained() if self._request.call or self._sampling.is_guided else self._budgeted()
+    def advance(self, last: Completion | None) -> list[PendingRequest]:
+        """Returns the part that follows `last`, or none once the whole request has been completed or has failed."""
+        try:
+            request = self._steps.send(last) if last else next(self._steps)
+        except StopIteration:
+            self._pending.on_done(self._build())
+        except InputError as error:
+            self._pending.fail(error)
+        else:
+            part = _Part(self._pending, request, lambda completion: self._queue.add(self.advance(completion)))
+            part.on_token = self._on_token if self._pending.on_token else None
+            part.is_continuation = last is not None
+            return [part]
+        return []
 
-    def drew(self, token: int) -> None:
+    def _on_token(self, token: int) -> None:
         """Streams the running part, one token behind, since its last token may be replaced."""
-        if self._drawn is not None and self._stream:
+        if self._drawn is not None and self._pending.on_token:
             if self._drawn:
-                self._stream(self._drawn[-1])
+                self._pending.on_token(self._drawn[-1])
                 self._streamed += 1
             self._drawn.append(token)
 
-    def completion(self) -> Completion:
-        """The whole of it, once `steps` has ended."""
+    def _build(self) -> Completion:
+        """Returns the whole completion, once its last part has ended."""
         self._flush()
         entropies = [each for each in self._entropies if each is not None]
         logprobs = self._logprobs
@@ -204,19 +192,19 @@ class _Sample:
             finish=self._finish() or "length",
             entropy=fmean(entropies) if entropies else None,
             version=self._version,
-            top_logprobs=self._alternatives if self._request.top_logprobs else [],
+            top_logprobs=self._top_logprobs if self._request.top_logprobs else [],
             forced=frozenset(self._forced),
         )
 
     def _budgeted(self) -> Steps:
-        """All blocks of reasoning share the budget, so one that is opened after it is spent is closed at once."""
-        left, is_open = self._sampling.thinking_budget or 0, self._thinking.is_open(self._request.prompt)
+        """Samples under a budget that all blocks of reasoning share. One opened after it is spent is closed at once."""
+        left, is_open = self._sampling.thinking_budget or 0, self._rules.is_open(self._request.prompt)
         while not self._finish():
             start = len(self._tokens)
             if not is_open:
                 yield from self._part(self._free, until=self._format.opening_tag)
             elif left:
-                yield from self._part(self._free, until=self._format.closing_tag, most=left)
+                yield from self._part(self._free, until=self._format.closing_tag, limit=left)
                 left -= len(self._tokens) - start
             elif self._request.may_call and self._format.has_channels and not self._forced:
                 self._force(self._format.closing_tag + self._format.turn_header)  # the answer's header bars a call
@@ -226,9 +214,9 @@ class _Sample:
             is_open = len(self._tokens) - 1 not in self._forced and self._is_reasoning()
 
     def _constrained(self) -> Steps:
-        """At most one block of reasoning, and then the answer or the call, under its grammar."""
-        form, call, is_open = self._format, self._request.call, self._thinking.is_open(self._request.prompt)
-        if not is_open and self._thinking.may_open(self._request):
+        """Samples at most one block of reasoning, and then the answer or the call under its grammar."""
+        form, call, is_open = self._format, self._request.call, self._rules.is_open(self._request.prompt)
+        if not is_open and self._rules.may_open(self._request):
             is_open = yield from self._opens_reasoning()
         # Where there are channels, a call's header takes the place of the answer's.
         closing = form.closing_tag + form.turn_header if call and form.has_channels else form.closing
@@ -240,7 +228,7 @@ class _Sample:
         else:
             self._force(opening)
         if not self._finish():
-            yield from self._part(call.sampling(self._free) if call else self._sampling, is_last=True)
+            yield from self._part(call.sampling(self._free) if call else self._sampling)
 
     def _opens_reasoning(self) -> Generator[Request, Completion, bool]:
         """Lets the model start freely, and keeps that only if it opens the reasoning.
@@ -248,11 +236,11 @@ class _Sample:
         Otherwise the answer is drawn with the request's own key, as if the model could not reason.
         """
         tag, self._parts = self._format.opening_tag, 1
-        most = len(self._thinking.ids(tag)) + _SPACE_BEFORE_OPENING
-        yield from self._part(self._free, until=tag, most=most, is_trial=True)
+        limit = len(self._rules.ids(tag)) + _SPACE_BEFORE_OPENING
+        yield from self._part(self._free, until=tag, limit=limit, is_trial=True)
         if self._text(self._tokens).lstrip().startswith(tag):
             return True
-        self._cut(0)
+        self._truncate(0)
         self._parts = 0
         return False
 
@@ -261,9 +249,9 @@ class _Sample:
         tag, budget = self._format.closing_tag, self._sampling.thinking_budget
         end = len(self._tokens) + (self._sampling.max_tokens if budget is None else budget)
         while len(self._tokens) < end and not self._finish() and self._is_reasoning():
-            yield from self._part(self._free, until=tag, most=end - len(self._tokens))
+            yield from self._part(self._free, until=tag, limit=end - len(self._tokens))
         if self._tokens and self._tokens[-1] in self._vocabulary.stop_tokens(self._sampling):
-            self._cut(len(self._tokens) - 1)  # it ended its turn, but an answer is owed
+            self._truncate(len(self._tokens) - 1)  # it ended its turn, but the grammar needs an answer
         if self._finish():
             return
         text = self._text(self._tokens)
@@ -271,65 +259,53 @@ class _Sample:
             self._force(ending)
             return
         start, ending = text.rindex(tag), ending[ending.index(tag) :]
-        if not ending.startswith(text[start:]):  # the token that completed the tag goes on into an answer
-            self._cut(len(self._tokens) - 1)
+        if not ending.startswith(text[start:]):  # the token that completed the tag also starts an answer
+            self._truncate(len(self._tokens) - 1)
             text = self._text(self._tokens)
         self._force(ending.removeprefix(text[start:]))
 
     def _part(
-        self,
-        sampling: Sampling,
-        until: str | None = None,
-        most: int | None = None,
-        is_trial: bool = False,
-        is_last: bool = False,
+        self, sampling: Sampling, until: str | None = None, limit: int | None = None, is_trial: bool = False
     ) -> Steps:
-        """Samples up to `most` more tokens, or until the text `until`."""
+        """Samples up to `limit` more tokens, or until the text `until`. A part without `until` is the last."""
         request, room = self._request, self._sampling.max_tokens - len(self._tokens)
         stop = (until, *sampling.stop) if until else sampling.stop
-        sampling = replace(sampling, max_tokens=min(most or room, room), stop=stop, thinking_budget=None)
+        sampling = replace(sampling, max_tokens=min(limit or room, room), stop=stop, thinking_budget=None)
+        prompt, key = (*request.prompt, *self._tokens), (*request.key[:-1], request.key[-1] + self._parts * _KEY_STRIDE)
+        later_tokens = None if until is None else room - sampling.max_tokens
         self._flush()
         self._drawn = None if is_trial else []
-        part = yield replace(
-            request,
-            prompt=(*request.prompt, *self._tokens),
-            sampling=sampling,
-            key=(*request.key[:-1], request.key[-1] + self._parts * _KEY_STRIDE),
-            call=None,
-            later_tokens=None if is_last else room - sampling.max_tokens,
-        )
+        part = yield replace(request, prompt=prompt, sampling=sampling, key=key, call=None, later_tokens=later_tokens)
         self._parts, self._version = self._parts + 1, part.version
         self._add(part.tokens, part.logprobs, part.entropy, part.top_logprobs)
 
     def _force(self, text: str) -> None:
         start = len(self._tokens)
-        tokens = self._thinking.ids(text)[: self._sampling.max_tokens - start]
+        tokens = self._rules.ids(text)[: self._sampling.max_tokens - start]
         self._forced.update(range(start, start + len(tokens)))
         self._add(tokens, [0.0] * len(tokens), None, [])
 
-    def _add(
-        self, tokens: list[int], logprobs: list[float], entropy: float | None, alternatives: list[dict[int, float]]
-    ) -> None:
-        self._tokens += tokens
+    def _add(self, ids: list[int], logprobs: list[float], entropy: float | None, tops: list[dict[int, float]]) -> None:
+        self._tokens += ids
         self._logprobs += logprobs
-        self._entropies += [entropy] * len(tokens)
-        self._alternatives += alternatives or [{} for _ in tokens]
+        self._entropies += [entropy] * len(ids)
+        self._top_logprobs += tops or [{} for _ in ids]
         if end := self._vocabulary.end_of_stop(self._tokens, self._sampling.stop):  # it may span two parts
-            self._cut(end)
+            self._truncate(end)
 
-    def _cut(self, length: int) -> None:
-        for column in (self._tokens, self._logprobs, self._entropies, self._alternatives):
+    def _truncate(self, length: int) -> None:
+        for column in (self._tokens, self._logprobs, self._entropies, self._top_logprobs):
             del column[length:]
         self._forced = {at for at in self._forced if at < length}
 
     def _flush(self) -> None:
-        if self._stream:
+        if self._pending.on_token:
             for token in self._tokens[self._streamed :]:
-                self._stream(token)
+                self._pending.on_token(token)
         self._streamed = len(self._tokens)
 
     def _finish(self) -> Finish | None:
-        """Why the whole completion has ended, if it has."""
+        """Returns why the whole completion has ended, if it has."""
         tokens, sampling = self._tokens, self._sampling
         has_end_token = bool(tokens) and tokens[-1] in self._vocabulary.stop_tokens(sampling)
         if has_end_token or self._vocabulary.end_of_stop(tokens, sampling.stop):
@@ -337,7 +313,7 @@ class _Sample:
         return "length" if len(tokens) >= sampling.max_tokens else None
 
     def _is_reasoning(self) -> bool:
-        return not self._thinking.template.parser.parse(self._request.prompt, self._tokens, tools=_ANY_TOOL).is_closed
+        return not self._rules.template.parser.parse(self._request.prompt, self._tokens, tools=_ANY_TOOL).is_closed
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(list(tokens), special=True)

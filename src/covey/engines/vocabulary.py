@@ -7,40 +7,45 @@ from functools import cached_property
 from typing import Any
 
 from covey.engines.base import LarkSampling, Sampling
-from covey.engines.grammar import Grammars, Guide
+from covey.engines.grammar import GrammarCompiler, GrammarMatcher
 from covey.model.loading import ModelSpec
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer, with the tokens that end a completion and those that are never sampled."""
+
     tokenizer: Any
     end_tokens: frozenset[int]
-    size: int  # output rows from here on are padding: they have no text, and are never drawn
-    banned: tuple[int, ...] = ()  # nor are these, which stand for pieces of an image
+    size: int  # logits from this index on are padding, and have no text
+    banned: tuple[int, ...] = ()  # the placeholders of images
 
     @classmethod
     def from_spec(cls, spec: ModelSpec) -> "Vocabulary":
+        """Builds the vocabulary of a model."""
         size = len(spec.tokenizer)
         return cls(spec.tokenizer, spec.end_tokens, size, tuple(t for t in spec.placeholders if t < size))
 
-    def build_matcher(self, sampling: Sampling) -> Guide | None:
+    def build_matcher(self, sampling: Sampling) -> GrammarMatcher | None:
+        """Starts a matcher for the sampling's grammar, if it has one. Refuses a grammar that does not compile."""
         lark = sampling.lark if isinstance(sampling, LarkSampling) else None
         return self._grammars.start(sampling.regex, sampling.json_schema, lark) if sampling.is_guided else None
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.end_tokens)
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.end_tokens)
 
     def stop_tokens(self, sampling: Sampling) -> frozenset[int]:
+        """Returns the tokens that end a completion under these settings."""
         return frozenset() if sampling.ignore_eos else self.end_tokens
 
     def decode_completion(self, tokens: list[int], sampling: Sampling, special: bool = False) -> str:
-        """Without its end token or stop string."""
+        """Returns a completion's text, without its end token or stop string."""
         text = self.decode(tokens[:-1] if tokens[-1] in self.stop_tokens(sampling) else tokens, special)
         return text[: min((text.index(stop) for stop in sampling.stop if stop in text), default=None)]
 
     def end_of_stop(self, tokens: list[int], stops: Sequence[str]) -> int | None:
-        """The fewest of the tokens that hold one of the stop strings, if any do."""
+        """Returns the length of the shortest prefix of `tokens` that holds a stop string, if there is one."""
 
         def has_stop(count: int) -> bool:
             text = self.decode(tokens[:count], special=True)
@@ -51,4 +56,5 @@ class Vocabulary:
         return bisect_left(range(len(tokens)), True, key=has_stop)
 
     def decode(self, tokens: list[int], special: bool = False) -> str:
+        """Returns the text of the tokens, with special tokens only if `special`."""
         return str(self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))

@@ -1,4 +1,4 @@
-"""A second model that only answers, for rewards that ask a judge."""
+"""A judge model that runs in the trainer's process, for rewards that ask one."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -21,12 +21,13 @@ from covey.rollout.parsing import parse_sampled
 
 
 class LocalJudge:
+    """Answers conversations greedily with the built-in engine. The weights load on first use."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, name: str, max_tokens: int) -> None:
-        self._blueprint, self._device, self._dtype = ModelSpec.resolve(name), device, dtype
-        self._max_tokens = max_tokens
-        if not self._blueprint.tokenizer.chat_template:
+        self._spec, self._device, self._dtype, self._max_tokens = ModelSpec.resolve(name), device, dtype, max_tokens
+        if not self._spec.tokenizer.chat_template:
             raise InputError(f"{name} has no chat template, so it cannot act as a judge.")
-        self._template, self._vocabulary = Template(self._blueprint.tokenizer), Vocabulary.from_spec(self._blueprint)
+        self._template, self._vocabulary = Template(self._spec.tokenizer), Vocabulary.from_spec(self._spec)
 
     def __call__(self, conversations: Sequence[list[Message]]) -> list[ChatReply]:
         prompts = [self._template.encode({"prompt": messages}) for messages in conversations]
@@ -43,12 +44,12 @@ class LocalJudge:
         return [replies[prompt] for prompt in prompts]
 
     def _room(self, prompt: Sequence[int]) -> int:
-        """The most tokens that a reply to it can have."""
-        context = self._blueprint.max_model_len
+        """Returns the most tokens that a reply to the prompt can have."""
+        context = self._spec.max_model_len
         return min(self._max_tokens, context - len(prompt)) if context else self._max_tokens
 
     @cached_property
     def _engine(self) -> Engine:
-        model = Weights(self._blueprint, WeightsConfig(self._device, self._dtype), trainable=False).model
-        runner = ModelRunner.build(model, self._blueprint.tokenizer, self._device, self._dtype)
+        model = Weights(self._spec, WeightsConfig(self._device, self._dtype), trainable=False).model
+        runner = ModelRunner.build(model, self._spec.tokenizer, self._device, self._dtype)
         return BuiltinEngine(runner, self._vocabulary)

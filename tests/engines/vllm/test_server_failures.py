@@ -8,9 +8,7 @@ import pytest
 
 import covey
 from covey import InputError
-from covey.engines.base import Request, Sampling
-from covey.engines.request_queue import PendingRequest, RequestQueue
-from covey.engines.vllm.server import ServerEngine
+from covey.engines.base import Engine, PendingRequest, Request, Sampling
 from tests.helpers import tiny
 from tests.helpers.clock import Clock
 from tests.helpers.fake_vllm import FakeVllm
@@ -125,19 +123,18 @@ def test_a_teacher_that_came_back_as_another_model_teaches_nothing(train, server
 
 
 def test_a_request_that_a_server_refuses_fails_alone(train, server, monkeypatch):
-    outcomes, serve = {}, ServerEngine.serve
+    outcomes, generate = {}, Engine.generate
 
-    def serve_three_callers_first(engine, orders, progress):
+    def answer_three_callers_first(engine, *arguments):
         if not outcomes:
-            mixed = RequestQueue()
             for name, temperature in (("before", 1.0), ("bad", 3.0), ("after", 1.0)):
                 request = Request((1, 4), Sampling(max_tokens=3, temperature=temperature), (0, 0))
-                mixed.add([PendingRequest(request, done=(note := partial(outcomes.__setitem__, name)), failed=note)])
-            mixed.close()
-            serve(engine, mixed, progress)
-        serve(engine, orders, progress)
+                note = partial(outcomes.__setitem__, name)
+                engine.submit([PendingRequest(request, on_done=note, on_error=note)])
+            engine.run()
+        return generate(engine, *arguments)
 
-    monkeypatch.setattr(ServerEngine, "serve", serve_three_callers_first)
+    monkeypatch.setattr(Engine, "generate", answer_three_callers_first)
     train(engine=server.url, prompts_per_step=1)
     assert type(outcomes["bad"]) is InputError
     assert "HTTP 400" in str(outcomes["bad"])

@@ -78,7 +78,7 @@ def test_a_stale_sampler_stops_the_run_and_loses_nothing(train, server, monkeypa
         "out": tmp_path / "o",
     }
     with monkeypatch.context() as patch:
-        patch.setattr(weight_sync.Files, "send", lambda *_: None)
+        patch.setattr(weight_sync.FileSync, "transfer", lambda *_: None)
         with pytest.raises(InputError, match="stale or is another model: after step 1,"):
             train(**keys)
     assert [path.name for path in (tmp_path / "o/checkpoints").iterdir()] == ["step-000001"]
@@ -88,11 +88,11 @@ def test_a_stale_sampler_stops_the_run_and_loses_nothing(train, server, monkeypa
 def test_the_batch_s_own_gap_stops_a_run_before_its_update(train, llama, server):
     calls, model = count(), stock.load(llama)
 
-    def spoil_after_the_audit(path):
+    def spoil_after_the_sync_check(path):
         if path == "/v1/completions" and next(calls) == 1:
             running.models["base"] = tiny.model(seed=1)
 
-    running = server(before=spoil_after_the_audit)
+    running = server(before=spoil_after_the_sync_check)
     with pytest.raises(InputError, match="sampler_gap is"):
         train(model=model, tokenizer=tiny.tokenizer(), engine=running.url, optimizer=LARGE_SGD)
     assert torch.equal(stock.flat(model.parameters()), stock.flat(stock.load(llama).parameters()))
@@ -101,7 +101,7 @@ def test_the_batch_s_own_gap_stops_a_run_before_its_update(train, llama, server)
 def test_groups_stay_whole_and_are_shared_out_evenly(train, server):
     servers = [server(), server()]
     result = train(engine=[each.url for each in servers], prompts_per_step=6)
-    assert [[body["n"] for body in each.asked] for each in servers] == [[8, 4, 4, 4]] * 2  # the audit comes first
+    assert [[body["n"] for body in each.asked] for each in servers] == [[8, 4, 4, 4]] * 2  # the sync check comes first
     alone = train(engine=server().url, prompts_per_step=6)
     assert (result.out / "rollouts.jsonl").read_text() == (alone.out / "rollouts.jsonl").read_text()
 
@@ -191,7 +191,7 @@ def test_a_server_is_checked_before_the_weights_load(train, server, tmp_path, no
         ({"use": "vllm", "sleep": 3}, "engine.sleep"),
     ],
 )
-def test_bad_settings(train, no_weights, engine, words):
+def test_bad_settings_are_refused(train, no_weights, engine, words):
     with pytest.raises(InputError, match=words):
         train(engine=engine)
 
@@ -220,7 +220,7 @@ def test_another_release_of_vllm_matters_only_to_runs_that_ask_for_it(tmp_path, 
     subprocess.run(command, cwd=tmp_path, check=True)
 
 
-def test_without_vllm(train, monkeypatch, no_weights):
+def test_without_vllm_the_error_says_how_to_install_it(train, monkeypatch, no_weights):
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution(f"no-{name}"))
     with pytest.raises(InputError, match=r"none is installed\. Install one with: pip install"):
         train(engine="vllm")
@@ -243,7 +243,7 @@ def test_options_become_flags():
         ("llama", Lora(4), "nf4"),
     ],
 )
-def test_what_is_shipped_is_a_checkpoint_of_the_policy(tmp_path, architecture, lora, quantize):
+def test_the_exported_weights_are_a_checkpoint_of_the_policy(tmp_path, architecture, lora, quantize):
     from safetensors.torch import load_file, save_file
 
     start = tiny.save(tmp_path / "start", architecture, tie_word_embeddings=False)
@@ -253,9 +253,11 @@ def test_what_is_shipped_is_a_checkpoint_of_the_policy(tmp_path, architecture, l
             parameter.add_(torch.randn_like(parameter) * 0.05)
     tokens = list(range(4, 20))
     want = stock.distributions(weights.model, tokens)
-    shipped = {name: tensor.contiguous().clone() for name, tensor in weight_sync.whole(weights, torch.float32)}
-    assert shipped.keys() == load_file(tmp_path / "start/model.safetensors").keys()
-    save_file(shipped, tmp_path / "start/model.safetensors")
+    exported = {
+        name: tensor.contiguous().clone() for name, tensor in weight_sync.export_weights(weights, torch.float32)
+    }
+    assert exported.keys() == load_file(tmp_path / "start/model.safetensors").keys()
+    save_file(exported, tmp_path / "start/model.safetensors")
     torch.testing.assert_close(
         stock.distributions(stock.load(start), tokens), want, atol=2e-2 if quantize else 1e-4, rtol=0
     )
@@ -288,7 +290,7 @@ def test_offload_is_in_force_while_an_engine_starts_and_until_it_sleeps(train, l
     assert events[2][0] == "started"
 
 
-def test_more_than_four_stop_strings(train, server):
+def test_more_than_four_stop_strings_all_act(train, server):
     assert_stops_at_any_of_six_strings(train, server().url)
 
 
@@ -326,7 +328,7 @@ def test_an_adapter_is_not_put_on_a_base_that_differs_slightly(train, llama, ser
 
 
 @pytest.mark.parametrize("temperature", [0.001, 2.5])
-def test_a_temperature_that_vllm_would_change_or_refuse(train, server, no_weights, temperature):
+def test_a_temperature_that_vllm_would_not_keep_is_refused(train, server, no_weights, temperature):
     with pytest.raises(InputError, match=r"vLLM takes only 0, or 0\.01 to 2"):
         train(engine=server().url, sampling={"temperature": temperature})
 

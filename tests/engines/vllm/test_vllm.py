@@ -19,7 +19,7 @@ from covey import InputError
 from covey.api.serve import ServeSettings, vllm_command
 from covey.api.train import run_training
 from covey.compat.dialects import DIALECTS
-from covey.engines.vllm import colocated, lora, weight_sync
+from covey.engines.vllm import lora, weight_sync
 from covey.engines.vllm.connection import Connection
 from covey.engines.vllm.teacher import TeacherClient
 from covey.records import Transcript
@@ -88,7 +88,7 @@ def serving(model, *flags, env=None, log=None, context=512):
         process.wait()
 
 
-def checks_rivals(folder):
+def checks_top_logprobs(folder):
     """An episode that compares the first token's `top_logprobs` with stock transformers'."""
     model, tokenizer = stock.load(folder), tiny.tokenizer()
 
@@ -122,14 +122,12 @@ def asks_badly(row, policy):
         ({"lora": 4, "offload": True}, {"sync": "whole", "sleep": 1}),
     ],
 )
-def test_colocated(train, llama, keys, engine):
+def test_colocated_vllm_samples_from_the_new_weights(train, llama, keys, engine):
     assert_samples_from_new_weights(train, llama, engine=HERE | engine, **keys)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [("vllm.LLM", "reset_prefix_cache"), (colocated.ColocatedEngine, "_send_whole")]
-)
-def test_are_caught_when_provoked(train, llama, monkeypatch, owner, name):
+@pytest.mark.parametrize(("owner", "name"), [("vllm.LLM", "reset_prefix_cache"), (weight_sync.ColocatedSync, "send")])
+def test_a_stale_prefix_cache_or_stale_weights_stop_the_run(train, llama, monkeypatch, owner, name):
     monkeypatch.setattr(*([f"{owner}.{name}"] if isinstance(owner, str) else [owner, name]), lambda *_: True)
     with pytest.raises(InputError, match="stale or is another model"):
         assert_samples_from_new_weights(train, llama, engine=HERE)
@@ -140,15 +138,15 @@ def test_more_prompt_tokens_than_vllm_takes_at_once(train):
     assert train(engine=HERE, data=rows, prompts_per_step=8, group_size=2).metrics[0]["sampler_gap"] < 1e-4
 
 
-def test_top_logprobs(train, llama):
-    assert train(engine=HERE, episode=checks_rivals(llama), prompts_per_step=1).metrics[0]["num_turns"] == 1
+def test_top_logprobs_are_the_stock_models(train, llama):
+    assert train(engine=HERE, episode=checks_top_logprobs(llama), prompts_per_step=1).metrics[0]["num_turns"] == 1
 
 
 def test_a_request_that_vllm_refuses_fails_alone(train):
     assert train(engine=HERE, episode=asks_badly, prompts_per_step=1).metrics[0]["num_turns"] == 1
 
 
-def test_more_than_four_stop_strings(train):
+def test_more_than_four_stop_strings_all_act(train):
     assert_stops_at_any_of_six_strings(train, HERE)
 
 
@@ -256,7 +254,7 @@ def test_ms_swift_s_options_reach_vllm_s_own_arguments(llama, monkeypatch, tmp_p
     ],
     ids=["copies", "tensor", "pipeline", "speculative"],
 )
-def test_under_torchrun(tmp_path, llama, ranks, parallel, options):
+def test_under_torchrun_vllm_samples_from_the_new_weights(tmp_path, llama, ranks, parallel, options):
     keys = {
         "engine": HERE | options,
         "parallel": parallel,
@@ -278,10 +276,10 @@ def test_one_process_with_the_model_split_over_two_workers(train, llama):
     assert_samples_from_new_weights(train, llama, engine=HERE | {"tensor_parallel_size": 2})
 
 
-def test_through_a_server(train, llama, tmp_path):
+def test_a_server_samples_from_the_new_weights(train, llama, tmp_path):
     with serving(llama, "--lora", "4") as server:
         assert_samples_from_new_weights(train, llama, ADAPTER, engine={"url": server.url, "sync": "adapter"}, lora=4)
-        train(engine={"url": server.url, "sync": "files"}, episode=checks_rivals(llama), prompts_per_step=1)
+        train(engine={"url": server.url, "sync": "files"}, episode=checks_top_logprobs(llama), prompts_per_step=1)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files"}, lora=4, lag=1)
         assert_samples_from_new_weights(train, llama, engine={"url": server.url, "sync": "files", "bucket_mb": 1})
         assert_samples_from_new_weights(
@@ -379,7 +377,7 @@ def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_pat
         "tests.helpers.wire.Worker",
     ]
     with serving(llama, *flags, env={"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}) as server:
-        monkeypatch.setattr(weight_sync.Files, "send", None)
+        monkeypatch.setattr(weight_sync.FileSync, "transfer", None)
         engine = {"url": server.url, "sync": "nccl", "bucket_mb": 1, "sync_ports": 29876}
         assert_samples_from_new_weights(train, llama, engine=engine)
     assert wire.opened[0].master_port == 29876
@@ -441,7 +439,7 @@ def test_a_real_model_with_a_regex(train):
 
 
 @pytest.mark.parametrize("where", ["here", "server"])
-def test_images(train, tmp_path, monkeypatch, where):
+def test_log_probs_with_images_are_the_trainers(train, tmp_path, monkeypatch, where):
     monkeypatch.setattr(vision_models, "TEXT", vision_models.TEXT | SHAPE | {"initializer_range": 0.06})
     config, (processor,) = vision_models.idefics()
     config.vision_config.hidden_size = 64

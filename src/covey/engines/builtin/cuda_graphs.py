@@ -1,6 +1,6 @@
-"""Decoding several tokens at a time in tensors of fixed shape, so that a step can be replayed as a CUDA graph."""
+"""Multi-step decoding in tensors of fixed shape, so that a decode step can be replayed as a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -11,17 +11,148 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from covey.engines.base import Sampling
-from covey.engines.builtin.sampler import draw, drawable
+from covey.engines.builtin.sampler import Sample, draw, mask_banned
 from covey.engines.builtin.sequence import SequenceState
 from covey.engines.vocabulary import Vocabulary
-from covey.kernels.spans import Indices
 from covey.model.attention import KVCache, PagedLayout
 from covey.model.forward import PackedForward
 
+_STEPS = 16  # decode steps before the host reads the tokens; a sequence that ends sooner idles for the rest
+_SMALLEST_BUCKET = 8
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 _COPYING = (_aten._to_copy, _aten.copy_)
 _GROUPED_MM_ARCHITECTURES = (9, 10)  # on others, and in other dtypes than bfloat16, torch loops over groups on the host
+
+Step = Callable[[], object]
+
+
+class CudaGraphRunner:
+    """Makes several decode steps without waiting for the host, for sequences that are all sampled with `params`.
+
+    The batch is padded to a power of two, and each such bucket is captured once. Padding writes to the last slot.
+    """
+
+    def __init__(
+        self, forward: PackedForward, kv: KVCache, vocabulary: Vocabulary, params: Sampling, max_length: int
+    ) -> None:
+        self._forward, self._kv, self._vocabulary, self._params = forward, kv, vocabulary, params
+        self._max_length, self._pad_slot = max_length, kv.capacity - 1
+        self._buckets: dict[int, _Bucket] = {}
+        self._capture = GraphCapture(forward.device) if forward.device.type == "cuda" else run_eagerly
+
+    def can_run(self, params: Sampling, length: int) -> bool:
+        """Whether its graphs hold for such sequences. They do not once the cache has grown, and so moved."""
+        return params == self._params and length <= self._max_length and self._pad_slot == self._kv.capacity - 1
+
+    def run(self, sequences: list[SequenceState]) -> Iterator[Sample]:
+        """Yields up to `_STEPS` tokens for each sequence, and stops as soon as a recorded one has finished it."""
+        size = max(_SMALLEST_BUCKET, 1 << (len(sequences) - 1).bit_length())
+        if size not in self._buckets:
+            self._buckets[size] = _Bucket(size, self._max_length, self._forward.device)
+        bucket = self._buckets[size]
+        table, state = np.full((size, self._max_length), self._pad_slot), np.zeros((3, size), np.int64)
+        uniforms = np.zeros((_STEPS, size), np.float32)
+        for row, sequence in enumerate(sequences):
+            start, slots = sequence.table.reserve(_STEPS), sequence.table.slots
+            table[row, : len(slots)], uniforms[:, row] = slots, sequence.uniforms(_STEPS)
+            state[:, row] = sequence.last_token, start, len(slots) - 1
+        for tensor, values in ((bucket.table, table), (bucket.state, state), (bucket.uniforms, uniforms)):
+            tensor.copy_(torch.from_numpy(values))
+        bucket.done.zero_()
+        steps = int((state[2] - state[1]).max()) + 1
+        for _ in range(steps):
+            if bucket.replay is None:
+                bucket.replay = self._capture(lambda: self._step(bucket))
+            else:
+                bucket.replay()
+        columns = (column[:steps].T.tolist() for column in bucket.drawn)
+        for sequence, *drawn in zip(sequences, *columns, strict=False):
+            for token, logprob, entropy in zip(*drawn, strict=True):
+                if sequence.is_finished:
+                    break
+                yield sequence, token, logprob, entropy, None
+
+    def close(self) -> None:
+        """Drops the graphs, which refer back to this object and would keep the whole cache alive."""
+        for bucket in self._buckets.values():
+            bucket.replay = None
+
+    def _step(self, bucket: "_Bucket") -> None:
+        tokens, positions, last = bucket.state
+        layout = PagedLayout(bucket.table, positions, self._kv)
+        logits = self._forward.head.logits(self._forward.run_layout(tokens, layout))
+        uniforms = bucket.uniforms.index_select(0, bucket.done)[0]
+        drawn = draw(logits, mask_banned(logits, self._vocabulary), bucket.rows, uniforms, self._params)
+        for column, values in zip(bucket.drawn, drawn, strict=True):
+            column.index_copy_(0, bucket.done, values[None])
+        tokens.copy_(drawn[0])
+        positions.copy_(torch.minimum(positions + 1, last))  # a row that has run out rewrites its own last slot
+        bucket.done.add_(1)
+
+
+class _Bucket:
+    """The static tensors that a captured step reads and writes, for one batch size."""
+
+    def __init__(self, size: int, max_length: int, device: torch.device) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.long, device=device)
+
+        self.table, self.done = zeros(size, max_length), zeros(1)  # each row's slots, and the steps made
+        self.state = zeros(3, size)  # each row's token, position and last position
+        self.rows = torch.arange(size, device=device)
+        self.uniforms = zeros(_STEPS, size).float()
+        self.drawn = zeros(_STEPS, size), zeros(_STEPS, size).float(), zeros(_STEPS, size).float()  # as from `draw`
+        self.replay: Step | None = None
+
+
+def run_eagerly(step: Step) -> Step:
+    """Runs the step once and returns it, in place of a capture."""
+    step()
+    return step
+
+
+class GraphCapture:
+    """Runs a step once and returns it as a CUDA graph, or unchanged if it synchronises with the host.
+
+    Some MoE routers do. The thread's current CUDA device must be `device`, as it is under `Forward.activate`.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool: Any = None
+        self._is_possible = True
+
+    def __call__(self, step: Step) -> Step:
+        if not self._is_possible:
+            return run_eagerly(step)
+        with SyncDetector(self._device) as detector:
+            step()
+        if detector.found:
+            self._is_possible = False
+            return step
+        if self._pool is None:
+            torch.cuda.empty_cache()  # the last batch's pool is freed only now, and cannot be during a capture
+            self._pool = torch.cuda.graph_pool_handle()
+        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self._device)
+        stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(stream):
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    step()
+                finally:
+                    graph.capture_end()
+        except RuntimeError:  # not every wait can be seen beforehand
+            self._is_possible = False
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay if self._is_possible else step
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """Returns one stream for all captures on a device: memory and cuBLAS workspaces are kept per stream."""
+    return torch.cuda.Stream(device)
 
 
 class SyncDetector(TorchDispatchMode):
@@ -69,134 +200,3 @@ def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("output_size") is not None:  # as `repeat_interleave` takes it
         return False
     return torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
-
-
-STEPS = 16  # between looks at what was drawn; a sequence that ends sooner idles for the rest
-_SMALLEST = 8
-
-Step = Callable[[], object]
-
-
-class CudaGraphRunner:
-    """Rows are padded to a power of two, and each such bucket is captured once. Padding writes to the `spare` slot."""
-
-    def __init__(
-        self, path: PackedForward, store: KVCache, vocabulary: Vocabulary, sampling: Sampling, longest: int
-    ) -> None:
-        self._path, self._store, self._vocabulary, self._sampling = path, store, vocabulary, sampling
-        self._longest, self._spare = longest, store.capacity - 1
-        self._buckets: dict[int, _Bucket] = {}
-        self._capture = Capture(path.device) if path.device.type == "cuda" else plainly
-
-    def suits(self, sampling: Sampling, longest: int) -> bool:
-        return sampling == self._sampling and longest <= self._longest and self._spare == self._store.capacity - 1
-
-    def run(self, drafts: Sequence[SequenceState], paths: Sequence[Indices], starts: Sequence[int]) -> None:
-        """Adds up to `STEPS` tokens to each draft. Its path has slots for them, from the position `start` on."""
-        size = max(_SMALLEST, 1 << (len(drafts) - 1).bit_length())
-        if size not in self._buckets:
-            self._buckets[size] = _Bucket(size, self._longest, self._path.device)
-        bucket = self._buckets[size]
-        table, state = np.full((size, self._longest), self._spare), np.zeros((3, size), np.int64)
-        uniforms = np.zeros((STEPS, size), np.float32)
-        for row, (draft, path, start) in enumerate(zip(drafts, paths, starts, strict=True)):
-            table[row, : len(path)], uniforms[:, row] = path, draft.uniforms(STEPS)
-            state[:, row] = draft.last_token, start, len(path) - 1
-        bucket.load(table, state, uniforms)
-        steps = int((state[2] - state[1]).max()) + 1
-        for _ in range(steps):
-            if bucket.replay is None:
-                bucket.replay = self._capture(lambda: self._step(bucket))
-            else:
-                bucket.replay()
-        columns = (column[:steps].T.tolist() for column in bucket.drawn)
-        for draft, *drawn in zip(drafts, *columns, strict=False):
-            for values in zip(*drawn, strict=True):
-                if not draft.is_over:
-                    draft.add(*values)
-
-    def close(self) -> None:
-        """The steps refer back to this object, and would keep the whole cache alive."""
-        for bucket in self._buckets.values():
-            bucket.replay = None
-
-    def _step(self, bucket: "_Bucket") -> None:
-        tokens, positions, last = bucket.state
-        logits = self._path.head.logits(
-            self._path.run_layout(tokens, PagedLayout(bucket.table, positions, self._store))
-        )
-        uniforms = bucket.uniforms.index_select(0, bucket.done)[0]
-        drawn = draw(logits, drawable(logits, self._vocabulary), bucket.rows, uniforms, self._sampling)
-        for column, values in zip(bucket.drawn, drawn, strict=True):
-            column.index_copy_(0, bucket.done, values[None])
-        tokens.copy_(drawn[0])
-        positions.copy_(torch.minimum(positions + 1, last))  # a row that has run out rewrites its own last slot
-        bucket.done.add_(1)
-
-
-class _Bucket:
-    """All that a step reads and writes."""
-
-    def __init__(self, size: int, longest: int, device: torch.device) -> None:
-        def whole(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.long, device=device)
-
-        self.table, self.state, self.done = whole(size, longest), whole(3, size), whole(1)
-        self.rows = torch.arange(size, device=device)
-        self.uniforms = whole(STEPS, size).float()
-        self.drawn = whole(STEPS, size), whole(STEPS, size).float(), whole(STEPS, size).float()
-        self.replay: Step | None = None
-
-    def load(self, table: np.ndarray, state: np.ndarray, uniforms: np.ndarray) -> None:
-        for tensor, values in ((self.table, table), (self.state, state), (self.uniforms, uniforms)):
-            tensor.copy_(torch.from_numpy(values))
-        self.done.zero_()
-
-
-def plainly(step: Step) -> Step:
-    """Makes the step once, and gives a way to make it again."""
-    step()
-    return step
-
-
-class Capture:
-    """Runs a step once and returns it as a CUDA graph, or unchanged if it synchronises with the host.
-
-    Some MoE routers do. The thread's current CUDA device must be `device`, as it is under `Path.running`.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool: Any = None
-        self._is_possible = True
-
-    def __call__(self, step: Step) -> Step:
-        if not self._is_possible:
-            return plainly(step)
-        with SyncDetector(self._device) as detector:
-            step()
-        if detector.found:
-            self._is_possible = False
-            return step
-        if self._pool is None:
-            torch.cuda.empty_cache()  # the last batch's pool is given back only now, and a capture cannot ask for it
-            self._pool = torch.cuda.graph_pool_handle()
-        graph, stream = torch.cuda.CUDAGraph(), _side_stream(self._device)
-        stream.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(stream):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    step()
-                finally:
-                    graph.capture_end()
-        except RuntimeError:  # not every wait can be seen beforehand
-            self._is_possible = False
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph.replay if self._is_possible else step
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    """One for all captures on a device: memory and cuBLAS workspaces are kept per stream."""
-    return torch.cuda.Stream(device)

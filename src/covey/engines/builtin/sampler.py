@@ -1,4 +1,4 @@
-"""Choosing the next token from the logits."""
+"""Sampling the next tokens from logits: penalties, grammars, filters and the keyed draw."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,127 +15,130 @@ from covey.kernels.softmax import Softmax
 
 _BLOCK = 128  # most vocabularies are padded to a multiple of this
 
-
-def advance(lanes: Sequence[Sequence[SequenceState]], logits: Tensor, vocabulary: Vocabulary) -> None:
-    """Adds one token to every draft. The drafts of lane i have the same history and settings, and share `logits[i]`."""
-    by_settings: dict[Sampling, list[int]] = defaultdict(list)
-    for index, lane in enumerate(lanes):
-        if _can_continue(lane):
-            by_settings[lane[0].manner].append(index)
-    for sampling, chosen in by_settings.items():
-        _advance(
-            [lanes[i] for i in chosen], logits if len(chosen) == len(lanes) else logits[chosen], sampling, vocabulary
-        )
+# A sequence, its next token, that token's log-prob, the entropy, and the likeliest tokens if it asks for them.
+Sample = tuple[SequenceState, int, float, float, dict[int, float] | None]
 
 
-def _can_continue(lane: Sequence[SequenceState]) -> bool:
-    """Whether the lane's grammar, if it has one, allows a next token. If not, its drafts fail."""
+def sample_next(rows: Sequence[list[SequenceState]], logits: Tensor, vocabulary: Vocabulary) -> list[Sample]:
+    """Samples one token for each sequence. Those of `rows[i]` are identical so far, and share `logits[i]` [vocab]."""
+    by_params: dict[Sampling, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        if _check_grammar(row):
+            by_params[row[0].params].append(index)
+    samples: list[Sample] = []
+    for params, chosen in by_params.items():
+        own_logits = logits if len(chosen) == len(rows) else logits[chosen]
+        samples += _sample([rows[index] for index in chosen], own_logits, params, vocabulary)
+    return samples
+
+
+def _check_grammar(row: list[SequenceState]) -> bool:
+    """Returns whether the row's grammar, if it has one, allows a next token. If not, its requests fail."""
     try:
-        if lane[0].guide:
-            lane[0].guide.forbidden()
+        if row[0].matcher:
+            row[0].matcher.forbidden()
     except InputError as error:
-        for draft in lane:
-            draft.order.fail(error)
+        for sequence in row:
+            sequence.pending.fail(error)
         return False
     return True
 
 
-def _advance(lanes: list[Sequence[SequenceState]], logits: Tensor, sampling: Sampling, vocabulary: Vocabulary) -> None:
-    drafts = [draft for lane in lanes for draft in lane]
-    rows = [row for row, lane in enumerate(lanes) for _ in lane]
-    scores = logits
-    if sampling.repetition_penalty != 1:
-        seen = [list(lane[0].context) for lane in lanes]
-        scores = _penalised(logits, seen, sampling.repetition_penalty)
-    scores = drawable(scores, vocabulary)
-    if guides := [lane[0].guide for lane in lanes if lane[0].guide]:
-        forbidden = torch.from_numpy(np.stack([guide.forbidden()[: scores.shape[1]] for guide in guides]))
-        scores = scores.masked_fill(forbidden.to(scores.device), -torch.inf)
-    uniforms = logits.new_tensor([draft.uniforms(1)[0] for draft in drafts])
-    drawn = draw(logits, scores, torch.tensor(rows, device=logits.device), uniforms, sampling)
-    for draft, row, token, logprob, entropy in zip(drafts, rows, *(column.tolist() for column in drawn), strict=True):
-        count = draft.request.top_logprobs
-        draft.add(token, logprob, entropy, _likeliest(logits[row], count, sampling.temperature) if count else None)
+def _sample(rows: list[list[SequenceState]], logits: Tensor, params: Sampling, vocabulary: Vocabulary) -> list[Sample]:
+    sequences = [sequence for row in rows for sequence in row]
+    indices = [index for index, row in enumerate(rows) for _ in row]
+    processed = logits
+    if params.repetition_penalty != 1:
+        processed = _penalise(logits, [list(row[0].all_tokens) for row in rows], params.repetition_penalty)
+    processed = mask_banned(processed, vocabulary)
+    if matchers := [row[0].matcher for row in rows if row[0].matcher]:
+        forbidden = torch.from_numpy(np.stack([matcher.forbidden()[: processed.shape[1]] for matcher in matchers]))
+        processed = processed.masked_fill(forbidden.to(processed.device), -torch.inf)
+    uniforms = logits.new_tensor([sequence.uniforms(1)[0] for sequence in sequences])
+    tokens, logprobs, entropies = draw(logits, processed, torch.tensor(indices, device=logits.device), uniforms, params)
+    tops = [
+        _top_logprobs(logits[index], each.request.top_logprobs, params) if each.request.top_logprobs else None
+        for each, index in zip(sequences, indices, strict=True)
+    ]
+    return list(zip(sequences, tokens.tolist(), logprobs.tolist(), entropies.tolist(), tops, strict=True))
 
 
-def _likeliest(logits: Tensor, count: int, temperature: float) -> dict[int, float]:
-    top = (logits / (temperature or 1)).log_softmax(0).topk(min(count, len(logits)))
+def _top_logprobs(logits: Tensor, count: int, params: Sampling) -> dict[int, float]:
+    top = (logits / (params.temperature or 1)).log_softmax(0).topk(min(count, len(logits)))
     return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
-def drawable(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
+def mask_banned(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
+    """Returns `logits` [rows, vocab] without the vocabulary's padding, and with its banned tokens at -inf."""
     if vocabulary.size >= logits.shape[1] and not vocabulary.banned:
         return logits
-    scores = logits[:, : vocabulary.size].clone()
+    masked = logits[:, : vocabulary.size].clone()
     for token in vocabulary.banned:
-        scores[:, token].fill_(-torch.inf)
-    return scores
+        masked[:, token].fill_(-torch.inf)
+    return masked
 
 
-def draw(
-    logits: Tensor, scores: Tensor, rows: Tensor, uniforms: Tensor, sampling: Sampling
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A token, its log-prob and the entropy, for each of `rows`. `scores` decide only the draw."""
-    softmax = Softmax.from_logits(logits, sampling.temperature, entropy=True)
+def draw(logits: Tensor, processed: Tensor, rows: Tensor, uniforms: Tensor, params: Sampling) -> tuple[Tensor, ...]:
+    """Returns tokens, their log-probs and entropies, each [n], for `rows` [n] of the logits and `uniforms` [n].
+
+    Tokens are drawn from `processed` [rows, vocab]. The log-probs and entropies are those of `logits` [rows, vocab].
+    """
+    softmax = Softmax.from_logits(logits, params.temperature, entropy=True)
     assert softmax.entropy is not None
-    if sampling.temperature == 0:
-        tokens = scores.argmax(-1)[rows]
+    if params.temperature == 0:
+        tokens = processed.argmax(-1)[rows]
     else:
-        weights = (
-            softmax.exp_logits
-            if scores is logits
-            else Softmax.from_logits(scores, sampling.temperature, overwrite=True).exp_logits
-        )
-        tokens = _invert(_truncated(weights, sampling), rows, uniforms)
+        source = softmax if processed is logits else Softmax.from_logits(processed, params.temperature, overwrite=True)
+        tokens = _invert_cdf(_filter(source.exp_logits, params), rows, uniforms)
     return tokens, softmax.logprobs(rows, logits[rows, tokens]), softmax.entropy[rows]
 
 
-def _penalised(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
+def _penalise(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:
     width = max(map(len, seen))
     index = torch.tensor([tokens + tokens[:1] * (width - len(tokens)) for tokens in seen], device=logits.device)
     repeated = logits.gather(1, index)
     return logits.scatter(1, index, torch.where(repeated > 0, repeated / penalty, repeated * penalty))
 
 
-def _truncated(weights: Tensor, sampling: Sampling) -> Tensor:
-    """Top-k, then top-p, then min-p, as transformers orders them. Each is a floor under the weights."""
-    if sampling.top_k and sampling.top_k < weights.shape[1]:
-        weights = weights * (weights >= weights.topk(sampling.top_k).values[:, -1:])
-    if sampling.top_p < 1:
-        weights = weights * (weights >= _nucleus_floor(weights, sampling.top_p))
-    if sampling.min_p > 0:
-        weights = weights * (weights >= sampling.min_p * weights.amax(-1, keepdim=True))
-    return weights
+def _filter(probs: Tensor, params: Sampling) -> Tensor:
+    """Zeroes unnormalised `probs` [rows, vocab] by top-k, then top-p, then min-p, as transformers orders them."""
+    if params.top_k and params.top_k < probs.shape[1]:
+        probs = probs * (probs >= probs.topk(params.top_k).values[:, -1:])
+    if params.top_p < 1:
+        probs = probs * (probs >= _nucleus_floor(probs, params.top_p))
+    if params.min_p > 0:
+        probs = probs * (probs >= params.min_p * probs.amax(-1, keepdim=True))
+    return probs
 
 
-def _nucleus_floor(weights: Tensor, share: float) -> Tensor:
-    """The least weight inside the nucleus. It is usually among the top few, so the vocabulary is rarely sorted."""
+def _nucleus_floor(probs: Tensor, share: float) -> Tensor:
+    """Returns the least probability inside the nucleus. It is usually among the top few, so a full sort is rare."""
     # A GPU sorts quickly, and looking at the result in between would make it wait.
-    needed, count = share * weights.sum(-1, keepdim=True), 64 if weights.is_cpu else weights.shape[1]
+    needed, count = share * probs.sum(-1, keepdim=True), 64 if probs.is_cpu else probs.shape[1]
     while True:
-        top = weights.topk(min(count, weights.shape[1])).values
+        top = probs.topk(min(count, probs.shape[1])).values
         short = top.cumsum(-1) < needed
-        if count >= weights.shape[1] or not short[:, -1].any():
+        if count >= probs.shape[1] or not short[:, -1].any():
             return top.gather(1, short.sum(-1, keepdim=True).clamp(max=top.shape[1] - 1))
         count *= 16
 
 
-def _invert(weights: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
-    """Where each uniform falls in its row's cumulative weights: first which block, then which token in it."""
-    if spare := -weights.shape[1] % _BLOCK:
-        weights = torch.nn.functional.pad(weights, (0, spare))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
+def _invert_cdf(probs: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """Returns the token on which each uniform falls in its row's CDF: first the block, then the token in it."""
+    if spare := -probs.shape[1] % _BLOCK:
+        probs = torch.nn.functional.pad(probs, (0, spare))
+    blocks = probs.unflatten(1, (-1, _BLOCK))
     block, within = _locate(blocks.sum(-1)[rows], uniforms)
     return block * _BLOCK + _locate(blocks[rows, block], within)[0]
 
 
-def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The index on which each uniform falls, never one of weight zero, and how far into that weight it falls."""
-    ends = weights.cumsum(-1)
+def _locate(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the index on which each uniform falls, never one of probability zero, and how far into it."""
+    ends = probs.cumsum(-1)
     target = uniforms[:, None] * ends[:, -1:]
-    candidates = weights > 0
+    candidates = probs > 0
     passed = (ends > target) & candidates
     # Rounding can put the target at the very end, where the last candidate is meant.
     index = torch.where(passed.any(-1), passed.byte().argmax(-1), candidates.cumsum(-1).argmax(-1))[:, None]
-    into = 1 - (ends.gather(1, index) - target) / weights.gather(1, index)
+    into = 1 - (ends.gather(1, index) - target) / probs.gather(1, index)
     return index[:, 0], into[:, 0].clamp(0, 1)

@@ -1,95 +1,89 @@
-"""A completion in progress, and when it ends."""
+"""The state of one completion while it is sampled."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from covey.engines.base import Completion
-from covey.engines.request_queue import PendingRequest
+from covey.engines.base import Completion, PendingRequest
+from covey.engines.builtin.cache import SlotTable
 from covey.engines.vocabulary import Vocabulary
 from covey.records import Finish
 
 _UNIFORMS_AHEAD = 32
+_NOT_FINITE = "The model's logits are not finite. If this follows an update, lower optimizer.lr."
 
 
 class SequenceState:
-    """A completion in progress. Only `add` changes it, so it can leave a batch and go on in another."""
+    """A request and the tokens sampled for it so far. Only `add` advances it, so it can resume in another batch."""
 
-    def __init__(self, order: PendingRequest, vocabulary: Vocabulary, version: int) -> None:
-        self.order, self._vocabulary, self._version = order, vocabulary, version
-        self.request = request = order.request
-        self.sampling, self.manner = request.sampling, request.sampling.manner
-        self.alternatives: list[dict[int, float]] = []
+    table: SlotTable  # set by the scheduler at each admission
+
+    def __init__(self, pending: PendingRequest, vocabulary: Vocabulary, version: int) -> None:
+        self.pending, self._vocabulary, self._version = pending, vocabulary, version
+        self.request, self.sampling = pending.request, pending.request.sampling
+        # Without what only ends a completion, so that more sequences are sampled together.
+        self.params = replace(self.sampling, max_tokens=1, stop=())
+        self.max_slots = len(self.request.prompt) + self.sampling.max_tokens - 1  # the last token is never run
+        self.later_tokens = self.request.later_tokens or 0
+        self.matcher = vocabulary.build_matcher(self.sampling)
         self.tokens: list[int] = []
-        self.finish: Finish | None = None
-        self.guide = vocabulary.build_matcher(self.sampling)
+        self._has_ended, self._stop_tokens = False, vocabulary.stop_tokens(self.sampling)
         self._logprobs: list[float] = []
+        self._top_logprobs: list[dict[int, float]] = []
         self._entropy = 0.0
-        self._random = np.random.default_rng(request.key)
+        self._random = np.random.default_rng(self.request.key)
         self._uniforms: list[float] = []  # one for each token
         # A token holds at least one byte, so this many cover any stop string.
         self._tail = max((len(stop.encode()) + 1 for stop in self.sampling.stop), default=0)
 
     @property
-    def is_over(self) -> bool:
-        return self.finish is not None or self.order.is_withdrawn
+    def is_finished(self) -> bool:
+        return self._has_ended or self.pending.is_aborted
 
     @property
-    def progress(self) -> float:
-        return len(self.tokens) / self.sampling.max_tokens
-
-    def uniforms(self, count: int) -> list[float]:
-        """The random numbers that decide the next `count` tokens."""
-        start = len(self.tokens)
-        if len(self._uniforms) < start + count:
-            self._uniforms += self._random.random(count + _UNIFORMS_AHEAD).tolist()
-        return self._uniforms[start : start + count]
-
-    @property
-    def context(self) -> tuple[int, ...]:
-        """The prompt and the tokens drawn so far."""
+    def all_tokens(self) -> tuple[int, ...]:
+        """The prompt and the tokens sampled so far."""
         return (*self.request.prompt, *self.tokens) if self.tokens else self.request.prompt
 
     @property
     def last_token(self) -> int:
         return (self.tokens or self.request.prompt)[-1]
 
-    def add(self, token: int, logprob: float, entropy: float, alternatives: dict[int, float] | None = None) -> None:
-        """Appends a token, and hands the completion over if that ends it. An error in this fails only its order."""
-        if alternatives:
-            self.alternatives.append(alternatives)
+    def uniforms(self, count: int) -> list[float]:
+        """Returns the random numbers that decide the next `count` tokens."""
+        start = len(self.tokens)
+        if len(self._uniforms) < start + count:
+            self._uniforms += self._random.random(count + _UNIFORMS_AHEAD).tolist()
+        return self._uniforms[start : start + count]
+
+    def add(self, token: int, logprob: float, entropy: float, top_logprobs: dict[int, float] | None = None) -> None:
+        """Records a sampled token, and delivers the completion if that ends it. An error fails only this request."""
         try:
-            self._add(token, logprob, entropy)
+            if math.isnan(logprob):
+                raise FloatingPointError(_NOT_FINITE)
+            self.tokens.append(token)
+            self._logprobs.append(logprob)
+            self._entropy += entropy
+            if top_logprobs:
+                self._top_logprobs.append(top_logprobs)
+            if self.matcher:
+                self.matcher.take(token)
+            if self.pending.on_token:
+                self.pending.on_token(token)
+            if token in self._stop_tokens or (self._tail and self._has_stop_string()):
+                self._finish("stop")
+            elif len(self.tokens) == self.sampling.max_tokens:
+                self._finish("length")
         except Exception as error:
-            self.order.fail(error)
+            self.pending.fail(error)
 
-    def _add(self, token: int, logprob: float, entropy: float) -> None:
-        if math.isnan(logprob):
-            raise FloatingPointError(
-                "The model's logits are not finite. If this follows an update, lower optimizer.lr."
-            )
-        self.tokens.append(token)
-        self._logprobs.append(logprob)
-        self._entropy += entropy
-        if self.guide:
-            self.guide.take(token)
-        if token in self._vocabulary.stop_tokens(self.sampling) or self._reached_stop_string():
-            self.finish = "stop"
-        elif len(self.tokens) == self.sampling.max_tokens:
-            self.finish = "length"
-        if self.order.drew:
-            self.order.drew(token)
-        if self.finish:
-            text, mean = (
-                self._vocabulary.decode_completion(self.tokens, self.sampling),
-                self._entropy / len(self.tokens),
-            )
-            self.order.done(
-                Completion(self.tokens, self._logprobs, text, self.finish, mean, self._version, self.alternatives)
-            )
-
-    def _reached_stop_string(self) -> bool:
-        if not self._tail:
-            return False
+    def _has_stop_string(self) -> bool:
         tail = self._vocabulary.decode(self.tokens[-self._tail :], special=True)
         return any(stop in tail for stop in self.sampling.stop)
+
+    def _finish(self, reason: Finish) -> None:
+        self._has_ended, tokens = True, self.tokens
+        text, entropy = self._vocabulary.decode_completion(tokens, self.sampling), self._entropy / len(tokens)
+        completion = Completion(tokens, self._logprobs, text, reason, entropy, self._version, self._top_logprobs)
+        self.pending.on_done(completion)

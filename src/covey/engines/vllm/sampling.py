@@ -1,23 +1,23 @@
-"""A request in vLLM's terms, and its answer in covey's."""
+"""Translating requests into vLLM's sampling parameters, and its outputs into completions."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from covey.engines.base import Completion, LarkSampling, Request, Sampling
-from covey.engines.request_queue import PendingRequest
+from covey.engines.base import Completion, LarkSampling, PendingRequest, Request, Sampling
 from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError, SamplerError
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
-_MOST_STOP_STRINGS = 4  # in one request; from vLLM 0.35, in this process too
+_MAX_STOP_STRINGS = 4  # in one request; from vLLM 0.35, in this process too
 _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.01, 2  # vLLM raises a lower one to this, and refuses a higher one
 
 
@@ -25,10 +25,15 @@ class RequestError(SamplerError):
     """vLLM refused one request, or could not finish it. It can still answer others."""
 
 
-def fail_alone(order: PendingRequest, error: RequestError) -> None:
-    """Tells the order's caller that its request is at fault. Raises `error` for an order of a plain batch."""
-    refusal = InputError(str(error))
-    order.fail(refusal if order.can_fail_alone(refusal) else error)
+@contextmanager
+def failing_alone(pending: PendingRequest | None) -> Iterator[None]:
+    """Passes a `RequestError` to the request's caller as its own mistake, or raises it if it cannot fail alone."""
+    try:
+        yield
+    except RequestError as error:
+        if pending:  # None stands for another rank's request, and that rank meets the same error
+            refusal = InputError(str(error))
+            pending.fail(refusal if pending.can_fail_alone(refusal) else error)
 
 
 def check_temperature(sampling: Sampling) -> None:
@@ -41,11 +46,12 @@ def check_temperature(sampling: Sampling) -> None:
 
 
 def choose_logprobs_mode(sampling: Sampling) -> str:
+    """Returns the `logprobs_mode` under which vLLM reports log-probs at the sampling's temperature."""
     return RAW if sampling.temperature == 1 else PROCESSED
 
 
 def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
-    """Why an engine in this mode does not report those of softmax(logits / temperature), if it does not."""
+    """Returns why vLLM's log-probs in this mode are not those of softmax(logits / temperature), if they are not."""
     if sampling.is_guided:
         return "vLLM's log-probs are taken after a grammar has ruled tokens out"
     if 0 < sampling.temperature < _LOWEST_TEMPERATURE:
@@ -58,19 +64,31 @@ def why_no_logprobs(mode: str, sampling: Sampling) -> str | None:
 
 
 def default_max_gap(dtypes: set[torch.dtype], is_quantized: bool) -> float:
-    """Several times what rounding gives in the coarsest of these dtypes, and under what other weights give."""
+    """Returns a gap in log-probs well above what rounding gives in these dtypes, and below what other weights give."""
     return 0.3 if is_quantized else 0.01 if dtypes == {torch.float32} else 0.15
+
+
+class Output(NamedTuple):
+    """What vLLM returned for one request."""
+
+    prompt: Sequence[int]  # as vLLM read it
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+    top_logprobs: Sequence[dict[int, float]]
+    finish_reason: str
 
 
 @dataclass(frozen=True)
 class Translator:
+    """Converts between covey's requests and completions and those of a vLLM with this `logprobs_mode`."""
+
     vocabulary: Vocabulary
     mode: str
 
-    def fields(self, request: Request) -> dict[str, Any]:
-        """Every one is given, or the checkpoint's own defaults would fill the gaps."""
+    def to_params(self, request: Request) -> dict[str, Any]:
+        """Returns vLLM's sampling parameters. All are given, or the checkpoint's own defaults would fill the gaps."""
         sampling = request.sampling
-        fields = {
+        params = {
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or 0,
@@ -79,7 +97,7 @@ class Translator:
             "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
-            "stop": list(sampling.stop[:_MOST_STOP_STRINGS]),  # `completion` looks for the rest
+            "stop": list(sampling.stop[:_MAX_STOP_STRINGS]),  # `to_completion` looks for the rest
             "skip_special_tokens": False,
             "ignore_eos": True,  # its idea of the end tokens may not be ours
             "stop_token_ids": sorted(self.vocabulary.stop_tokens(sampling)),
@@ -88,24 +106,17 @@ class Translator:
             "logprobs": request.top_logprobs,
         }
         if self.vocabulary.banned:
-            fields["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
+            params["logit_bias"] = dict.fromkeys(self.vocabulary.banned, -100.0)
         if isinstance(sampling, LarkSampling):
-            fields["structured_outputs"] = {"grammar": sampling.lark}
+            params["structured_outputs"] = {"grammar": sampling.lark}
         elif sampling.is_guided:
             schema = sampling.json_schema and json.loads(sampling.json_schema)
-            fields["structured_outputs"] = {"regex": sampling.regex} if schema is None else {"json": schema}
-        return fields
+            params["structured_outputs"] = {"regex": sampling.regex} if schema is None else {"json": schema}
+        return params
 
-    def completion(
-        self,
-        request: Request,
-        prompt: Sequence[int],
-        tokens: Sequence[int],
-        logprobs: Sequence[float],
-        others: Sequence[dict[int, float]],
-        reason: str,
-        version: int,
-    ) -> Completion:
+    def to_completion(self, request: Request, output: Output, version: int) -> Completion:
+        """Checks vLLM's output for a request, and returns it as a completion."""
+        prompt, tokens, logprobs, tops, reason = output
         sampling, tokens = request.sampling, list(tokens)
         if reason not in ("stop", "length") or not tokens or len(tokens) != len(logprobs):
             raise RequestError(f"vLLM did not finish a completion: it ended with '{reason}'.")
@@ -115,8 +126,8 @@ class Translator:
                 "Its chat template and image processor must be the run's own. A server also reads a special token that "
                 "is spelt in a prompt with images as the real one: remove it from the row, or use `engine: vllm`."
             )
-        if end := self.vocabulary.end_of_stop(tokens, sampling.stop[_MOST_STOP_STRINGS:]):
-            tokens, logprobs, others, reason = tokens[:end], logprobs[:end], others[:end], "stop"
+        if end := self.vocabulary.end_of_stop(tokens, sampling.stop[_MAX_STOP_STRINGS:]):
+            tokens, logprobs, tops, reason = tokens[:end], logprobs[:end], tops[:end], "stop"
         if reason == "length" and len(tokens) < sampling.max_tokens:
             raise RequestError(
                 f"vLLM cut a completion off after {len(tokens)} of {sampling.max_tokens} tokens. Raise its "
@@ -124,9 +135,6 @@ class Translator:
             )
         known = list(logprobs) if why_no_logprobs(self.mode, sampling) is None else [math.nan] * len(tokens)
         text = self.vocabulary.decode_completion(tokens, sampling)
-        likeliest = [
-            dict(nlargest(request.top_logprobs, each.items(), key=itemgetter(1)))
-            for each in others
-            if request.top_logprobs
-        ]
-        return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, likeliest)
+        count = request.top_logprobs
+        top_k = [dict(nlargest(count, each.items(), key=itemgetter(1))) for each in tops] if count else []
+        return Completion(tokens, known, text, "stop" if reason == "stop" else "length", None, version, top_k)

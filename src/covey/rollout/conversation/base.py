@@ -1,4 +1,4 @@
-"""Putting questions to an engine, from any thread."""
+"""Submitting chat requests to an engine from any thread, and parsing its completions into turns."""
 
 import copy
 import secrets
@@ -12,9 +12,8 @@ from typing import Any, Protocol
 
 from covey.background import run_into_future
 from covey.chat.template import Template
-from covey.engines.base import Completion, Request, Sampling
+from covey.engines.base import Completion, PendingRequest, Request, Sampling
 from covey.engines.forced_calls import build_forced_call
-from covey.engines.request_queue import PendingRequest
 from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError, LimitReached
 from covey.records import Message
@@ -22,36 +21,42 @@ from covey.rollout.conversation.history import EncodedPrompt, TokenHistory
 from covey.rollout.conversation.request import ChatRequest, Turn
 from covey.rollout.parsing import parse_sampled
 
-MAX_CHARS_PER_TOKEN = 64  # to a token; a longer text is refused without encoding it
+MAX_CHARS_PER_TOKEN = 64  # a text that is too long even at this rate is refused without encoding it
 
 
 @dataclass(frozen=True)
 class ChatContext:
-    """What all conversations with one engine share."""
+    """What all conversations with one engine share. `EpisodeRunner` or `Service` connects it to the engine."""
 
-    model_name: str  # of the model
+    model_name: str
     template: Template
     vocabulary: Vocabulary
-    sampling: Sampling  # where a question does not say
-    max_model_len: int  # the longest sequence
-    append_only: bool
+    sampling: Sampling  # the defaults of a request
+    max_model_len: int
+    append_only: bool  # as under `history: append`
     template_args: dict[str, Any]
     submit: Callable[[list[PendingRequest]], None] = lambda _: None
+    abort: Callable[[list[PendingRequest]], None] = lambda _: None
     pending: set[Future[list[Turn]]] = field(default_factory=set)
+
+    def cancel_pending(self) -> None:
+        """Cancels every chat request that has not been answered."""
+        for future in list(self.pending):
+            future.cancel()
 
 
 class Stream(Protocol):
-    """Follows the replies to a question while they are sampled."""
+    """Receives the replies to a chat request while they are sampled."""
 
-    def on_start(self, question: ChatRequest, prompt: tuple[int, ...]) -> None:
-        """Takes the question as it goes to the engine, and its ids."""
+    def on_start(self, request: ChatRequest, prompt: tuple[int, ...], /) -> None:
+        """Takes the request as it goes to the engine, and its token ids."""
 
-    def on_token(self, choice: int, token: int) -> None:
+    def on_token(self, choice: int, token: int, /) -> None:
         """Takes the index of a reply, and its next token."""
 
 
 class Conversation:
-    """Any number of them, in fact: it tells them apart by their messages. Nothing is kept for training."""
+    """Answers chat requests without recording them. A request that extends an earlier one reuses its token ids."""
 
     def __init__(self, chat_context: ChatContext) -> None:
         self.chat_context = chat_context
@@ -61,122 +66,117 @@ class Conversation:
     def template_args(self) -> dict[str, Any]:
         return self.chat_context.template_args
 
-    def submit(self, question: ChatRequest, stream: Stream | None = None) -> Future[list[Turn]]:
-        """Cancelling the future withdraws the question."""
-        chat_context, question = (
-            self.chat_context,
-            replace(question, template_args=self.template_args | question.template_args),
-        )
-        question = replace(question, messages=self._history.restore_reasoning(question.row)["prompt"])
-        if (ends := self._end_strings(question)) and not question.sampling.ignore_eos:
-            stop = tuple(dict.fromkeys((*question.sampling.stop, *ends)))
-            question = replace(question, sampling=replace(question.sampling, stop=stop))
-        call = build_forced_call(chat_context.template, question.tools, question.tool_choice, question.one_call)
-        chat_context.vocabulary.build_matcher(call.sampling(question.sampling) if call else question.sampling)
-        context = self.encode(question)
-        tokens = (*context.tokens, *question.reply_prefix)
-        requests = [
-            replace(each, call=call, may_call=question.may_call_tools) for each in self._requests(question, tokens)
-        ]
+    def submit(self, request: ChatRequest, stream: Stream | None = None) -> Future[list[Turn]]:
+        """Submits a chat request, and returns the future of its `n` turns. Cancelling that aborts the request."""
+        context, request = self.chat_context, self._with_defaults(request)
+        call = build_forced_call(context.template, request.tools, request.tool_choice, request.one_call)
+        context.vocabulary.build_matcher(call.sampling(request.sampling) if call else request.sampling)  # checks it
+        prompt = self.encode(request)
+        tokens = (*prompt.tokens, *request.reply_prefix)
+        choices = self._build_requests(request, tokens)
+        choices = [replace(choice, call=call, may_call=request.may_call_tools) for choice in choices]
         if stream:
-            stream.on_start(question, context.tokens)
+            stream.on_start(request, prompt.tokens)
         future, completions = Future[list[Turn]](), dict[int, Completion]()
 
-        def turns() -> list[Turn]:
-            made = [self._turn(question, context.tokens, completions[index]) for index in range(question.n)]
-            for turn in made:
-                self._history.remember(context, (*tokens, *turn.completion.tokens), turn.message)
-            self._answered(made)
-            return made
+        def build_turns() -> list[Turn]:
+            turns = [self._build_turn(request, prompt.tokens, completions[index]) for index in range(request.n)]
+            for turn in turns:
+                self._history.remember(prompt, (*tokens, *turn.completion.tokens), turn.message)
+            self._record(turns)
+            return turns
 
-        def done(index: int, completion: Completion) -> None:
+        def on_done(index: int, completion: Completion) -> None:
             completions[index] = completion
-            if len(completions) == question.n and not future.done():
-                run_into_future(future, turns)
+            if len(completions) == request.n and not future.done():
+                run_into_future(future, build_turns)
 
-        def failed(error: Exception) -> None:
+        def on_error(error: Exception) -> None:
             with suppress(InvalidStateError):  # it was cancelled, or another of its choices failed first
                 future.set_exception(error)
 
-        def ended(finished: Future[list[Turn]]) -> None:
-            chat_context.pending.discard(finished)
-            for order in orders:
-                order.is_withdrawn = True
-            orders.clear()  # they refer to the future, and the cycle would keep the messages until a full collection
+        def clean_up(finished: Future[list[Turn]]) -> None:
+            context.pending.discard(finished)
+            context.abort(submitted)
+            submitted.clear()  # they refer to the future, and the cycle would keep the messages until a full collection
 
-        orders = [
-            PendingRequest(
-                request, done=partial(done, at), drew=partial(stream.on_token, at) if stream else None, failed=failed
-            )
-            for at, request in enumerate(requests)
+        submitted = [
+            PendingRequest(choice, partial(on_done, at), partial(stream.on_token, at) if stream else None, on_error)
+            for at, choice in enumerate(choices)
         ]
-        chat_context.pending.add(future)
-        future.add_done_callback(ended)
-        chat_context.submit(list(orders))
+        context.pending.add(future)
+        future.add_done_callback(clean_up)
+        context.submit(list(submitted))
         return future
 
-    def set_reply_ids(self, question: ChatRequest, text: str, ids: Sequence[int]) -> None:
-        """Where a later question shows `text` as the reply to this one, the model will read these ids."""
-        context = self.encode(question)
-        self._history.remember(context, (*context.tokens, *ids), {"role": "assistant", "content": text})
+    def set_reply_ids(self, request: ChatRequest, text: str, ids: Sequence[int]) -> None:
+        """Makes the model read these ids wherever a later request shows `text` as the reply to this one."""
+        prompt = self.encode(request)
+        self._history.remember(prompt, (*prompt.tokens, *ids), {"role": "assistant", "content": text})
 
-    def encode(self, question: ChatRequest) -> EncodedPrompt:
-        row = self._history.restore_reasoning(question.row)
+    def encode(self, request: ChatRequest) -> EncodedPrompt:
+        """Renders and tokenises the request's messages, reusing the sampled ids of earlier replies."""
+        row = self._history.restore_reasoning(request.row)
         text = self._history.render(row)
         if len(text) > MAX_CHARS_PER_TOKEN * self.chat_context.max_model_len:
             raise self._too_long()
-        return self._history.encode(row, text, self._pictured(question))
+        return self._history.encode(row, text, self._image_prompt_ids(request))
 
-    def _end_strings(self, question: ChatRequest) -> tuple[str, ...]:
-        """What ends a turn although it is no end token."""
-        template, end = self.chat_context.template, self.chat_context.template.parser.call_end
-        if (
-            end
-            and question.may_call_tools
-            and template.tokenize(end)[-1] not in self.chat_context.vocabulary.end_tokens
-        ):
-            return (*template.end_strings, end)
-        return template.end_strings
+    def _with_defaults(self, request: ChatRequest) -> ChatRequest:
+        """Adds the template's arguments, the reasoning that a client left out, and the strings that end a turn."""
+        request = replace(request, template_args=self.template_args | request.template_args)
+        request = replace(request, messages=self._history.restore_reasoning(request.row)["prompt"])
+        template, end_tokens = self.chat_context.template, self.chat_context.vocabulary.end_tokens
+        ends, call_end = template.end_strings, template.parser.call_end
+        if call_end and request.may_call_tools and template.tokenize(call_end)[-1] not in end_tokens:
+            ends = (*ends, call_end)
+        if not ends or request.sampling.ignore_eos:
+            return request
+        stop = tuple(dict.fromkeys((*request.sampling.stop, *ends)))
+        return replace(request, sampling=replace(request.sampling, stop=stop))
 
-    def _pictured(self, question: ChatRequest) -> tuple[int, ...] | None:
-        """The ids of the opening, if the question has images."""
-        if any(isinstance(message["content"], list) for message in question.messages):
+    def _image_prompt_ids(self, request: ChatRequest) -> tuple[int, ...] | None:
+        """Returns the ids of an episode's first prompt if that has images. Refuses any other images."""
+        if has_images(request.messages):
             raise InputError("images can only come from a row of the data, at the start of an episode.")
         return None
 
-    def _requests(self, question: ChatRequest, tokens: tuple[int, ...]) -> list[Request]:
+    def _build_requests(self, request: ChatRequest, tokens: tuple[int, ...]) -> list[Request]:
         if (room := self.chat_context.max_model_len - len(tokens)) < 1:
             raise self._too_long()
-        sampling = replace(question.sampling, max_tokens=min(question.sampling.max_tokens, room))
-        seed = secrets.randbits(63) if question.seed is None else question.seed % 2**64
-        return [Request(tokens, sampling, (seed, at), top_logprobs=question.top_logprobs) for at in range(question.n)]
+        sampling = replace(request.sampling, max_tokens=min(request.sampling.max_tokens, room))
+        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
+        return [Request(tokens, sampling, (seed, at), top_logprobs=request.top_logprobs) for at in range(request.n)]
 
     def _too_long(self) -> LimitReached:
         return LimitReached(f"The messages do not fit in the context of {self.chat_context.max_model_len} tokens.")
 
-    def _answered(self, turns: list[Turn]) -> None:
-        pass
+    def _record(self, turns: list[Turn]) -> None:
+        """Takes the turns of each answered request, for a subclass to keep."""
 
-    def _turn(self, question: ChatRequest, prompt: tuple[int, ...], completion: Completion) -> Turn:
-        chat_context, context = self.chat_context, (*prompt, *question.reply_prefix)
-        tools = question.tools if question.may_call_tools else ()
-        ids = completion.tokens
-        reply = parse_sampled(
-            chat_context.template, chat_context.vocabulary, prompt, ids, question.sampling, tools, question.reply_prefix
-        )
-        text = chat_context.vocabulary.decode(list(question.reply_prefix)) + completion.text
+    def _build_turn(self, request: ChatRequest, prompt: tuple[int, ...], completion: Completion) -> Turn:
+        template, vocabulary = self.chat_context.template, self.chat_context.vocabulary
+        context, ids = (*prompt, *request.reply_prefix), completion.tokens
+        tools = request.tools if request.may_call_tools else ()
+        reply = parse_sampled(template, vocabulary, prompt, ids, request.sampling, tools, request.reply_prefix)
+        text = vocabulary.decode(list(request.reply_prefix)) + completion.text
         if reply.tool_calls:
-            reasoning = chat_context.vocabulary.decode([*question.reply_prefix, *ids][: reply.reasoning_tokens])
+            reasoning = vocabulary.decode([*request.reply_prefix, *ids][: reply.reasoning_tokens])
             rest = text.removeprefix(reasoning)
             text = (reasoning + rest.removesuffix(rest.lstrip()) + reply.text).strip()
-        message: Message = {"role": "assistant", "content": reply.text if question.separates_reasoning else text}
-        if question.separates_reasoning and reply.reasoning is not None:
+        message: Message = {"role": "assistant", "content": reply.text if request.separates_reasoning else text}
+        if request.separates_reasoning and reply.reasoning is not None:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             # Some templates show the ids, so they must not vary from run to run; Mistral's take nine characters.
             serial = zlib.crc32(repr((context, completion.tokens)).encode())
             message["tool_calls"] = [
                 {"id": f"c{(serial + at) % 2**32:08x}", "type": "function", "function": call}
-                for at, call in enumerate(copy.deepcopy(reply.tool_calls[: 1 if question.one_call else None]))
+                for at, call in enumerate(copy.deepcopy(reply.tool_calls[: 1 if request.one_call else None]))
             ]
-        return Turn(question, context, completion, message, reply, text)
+        return Turn(request, context, completion, message, reply, text)
+
+
+def has_images(messages: Sequence[Message]) -> bool:
+    """Whether any message has images, which is when its content is a list of parts."""
+    return any(isinstance(message["content"], list) for message in messages)

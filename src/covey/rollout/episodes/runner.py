@@ -1,4 +1,4 @@
-"""Playing a batch of episodes at once, while the engine serves them all."""
+"""Running a batch of episodes concurrently on an event loop, while the engine samples their turns."""
 
 import asyncio
 import copy
@@ -11,8 +11,7 @@ from dataclasses import replace
 from traceback import format_exception
 
 from covey.background import CallThread, EventLoop
-from covey.engines.base import Engine, Progress, Sampling
-from covey.engines.request_queue import RequestQueue
+from covey.engines.base import Engine, PendingRequest, Progress, Sampling
 from covey.errors import InputError, UserCodeError, short_repr
 from covey.records import EPISODE_KEY, Prompt, Trajectory
 from covey.rewards.worker import user_traceback
@@ -22,34 +21,34 @@ from covey.rollout.endpoint.server import Endpoint
 from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn
 from covey.rollout.policy import Policy
 
-_BEAT = 0.05
-_GRACE = 10.0  # seconds for a cancelled episode to clean up
-_MOST_REFUSALS = 20  # after a limit; an agent that asks more often than this will never give up
-
-Attempt = tuple[Prompt, tuple[int, ...]]  # with the key of its draws
+_TICK_SECONDS = 0.05
+_GRACE_SECONDS = 10.0  # for a cancelled episode to clean up
+_MAX_REFUSALS = 20  # after a limit; an agent that retries more often than this will never give up
 
 
-class _Pulse:
-    """Measures how long the event loop has been blocked, which is no fault of the episodes that waited."""
+class _StallMeter:
+    """Measures how long the event loop has been blocked, which does not count against the episodes that waited."""
 
     def __init__(self) -> None:
         self._past, self._due = 0.0, float("inf")
 
     @property
-    def stalled(self) -> float:
+    def seconds(self) -> float:
         return self._past + max(time.monotonic() - self._due, 0)
 
-    async def beat(self) -> None:
+    async def tick(self) -> None:
         self._due = float("inf")
         while True:
-            self._past, self._due = self.stalled, time.monotonic() + _BEAT
-            await asyncio.sleep(_BEAT)
+            self._past, self._due = self.seconds, time.monotonic() + _TICK_SECONDS
+            await asyncio.sleep(_TICK_SECONDS)
 
 
 class EpisodeRunner:
-    def __init__(self, script: EpisodeFn, chat_context: ChatContext, limits: Limits, endpoint: Endpoint) -> None:
-        self.episode_fn, self.chat_context, self._limits, self.endpoint = script, chat_context, limits, endpoint
-        self._loop, self._pulse = EventLoop("covey-episodes"), _Pulse()
+    """Runs the user's episode function, within its limits, and turns each episode into a trajectory."""
+
+    def __init__(self, episode_fn: EpisodeFn, chat_context: ChatContext, limits: Limits, endpoint: Endpoint) -> None:
+        self.episode_fn, self.chat_context, self._limits, self.endpoint = episode_fn, chat_context, limits, endpoint
+        self._loop, self._stalls = EventLoop("covey-episodes"), _StallMeter()
         self._has_worked = False  # an episode has ended without an exception
         self._first_error: UserCodeError | None = None  # under `on_error: auto`
 
@@ -57,72 +56,73 @@ class EpisodeRunner:
         self,
         engine: Engine,
         sampling: Sampling,
-        attempts: Sequence[Attempt],
+        episodes: Sequence[tuple[Prompt, tuple[int, ...]]],
         progress: Progress,
         finished: Callable[[int, Trajectory], None],
     ) -> None:
-        """`finished` is called on this thread."""
-        orders, ended, unwound, done = RequestQueue(), deque[tuple[int, Trajectory]](), threading.Event(), 0
-        chat_context, gate = (
-            replace(self.chat_context, sampling=sampling, submit=orders.add),
-            asyncio.Semaphore(self._limits.at_once),
-        )
+        """Runs one episode for each prompt and key. The engine, `progress` and `finished` run on this thread."""
+        ended, is_over, done = deque[tuple[int, Trajectory]](), threading.Event(), 0
+        gate = asyncio.Semaphore(self._limits.at_once)
 
-        async def one(index: int) -> None:
+        def submit(requests: list[PendingRequest]) -> None:
+            if not is_over.is_set():  # a thread that outlives its episode must not reach the engine's next batch
+                engine.submit(requests)
+
+        context = replace(self.chat_context, sampling=sampling, submit=submit, abort=engine.abort)
+
+        async def run_one(index: int) -> None:
             async with gate:
-                ended.append((index, await self._episode(Recording(chat_context, self._limits, *attempts[index]))))
+                ended.append((index, await self._run_episode(Recording(context, self._limits, *episodes[index]))))
 
-        async def every() -> None:
-            beating = asyncio.create_task(self._pulse.beat())
+        async def run_all() -> None:
+            ticking = asyncio.create_task(self._stalls.tick())
             await asyncio.sleep(0)
             try:
                 async with asyncio.TaskGroup() as group:
-                    for index in range(len(attempts)):
-                        group.create_task(one(index))
+                    for index in range(len(episodes)):
+                        group.create_task(run_one(index))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from failures.exceptions[0].__cause__
             finally:
-                beating.cancel()
-                for future in list(chat_context.pending):  # asked from threads or processes that outlive their episodes
-                    future.cancel()
-                orders.close()
-                unwound.set()
+                ticking.cancel()
+                is_over.set()
+                context.cancel_pending()  # those of threads or processes that outlive their episodes
 
         def report(_: float) -> None:
             nonlocal done
             while ended:
                 finished(*ended.popleft())
                 done += 1
-            progress(done / max(len(attempts), 1))
+            progress(done / max(len(episodes), 1))
 
-        playing = self._loop.submit(every())
+        running = self._loop.submit(run_all())
         try:
-            engine.serve(orders, report)
-            playing.result()
+            engine.run(report, until=running)
+            running.result()
             if self._first_error and not self._has_worked:
                 raise self._first_error
             report(1)
         finally:
-            playing.cancel()
-            unwound.wait(2 * _GRACE)
+            running.cancel()
+            is_over.wait(2 * _GRACE_SECONDS)
 
     def close(self) -> None:
+        """Stops the endpoint and the event loop."""
         self.endpoint.close()
         self._loop.close()
 
-    async def _episode(self, recording: Recording) -> Trajectory:
+    async def _run_episode(self, recording: Recording) -> Trajectory:
         prompt, rewards = recording.prompt, dict[str, float | None].fromkeys(self.episode_fn.reward_weights)
-        with closing(CallThread()) as sideline:
+        with closing(CallThread()) as thread:
             policy = Policy(recording, self.endpoint)
-            task = asyncio.create_task(
-                self._guarded(EpisodeContext(copy.deepcopy(prompt.row), recording, policy, sideline, rewards))
-            )
+            context = EpisodeContext(copy.deepcopy(prompt.row), recording, policy, thread, rewards)
+            task = asyncio.create_task(self._call_episode_fn(context))
             try:
-                await self._within_limits(task, recording)
+                await self._wait_within_limits(task, recording)
             finally:
                 self.endpoint.unregister(recording)
                 if task.cancel():
-                    await asyncio.wait([task], timeout=_GRACE)
+                    await asyncio.wait([task], timeout=_GRACE_SECONDS)
         error = task.result() if task.done() and not task.cancelled() else None
         trajectory = recording.trajectory(dict(rewards))
         if error is None or _is_refusal(error):
@@ -135,28 +135,29 @@ class EpisodeRunner:
             self._has_worked = True
             trajectory.counts["errors_after_limit"], trajectory.extras["error"] = 1, "".join(format_exception(error))
             return trajectory
-        return self._failed(trajectory, prompt, error)
+        return self._record_failure(trajectory, prompt, error)
 
-    def _failed(self, trajectory: Trajectory, prompt: Prompt, error: BaseException) -> Trajectory:
+    def _record_failure(self, trajectory: Trajectory, prompt: Prompt, error: BaseException) -> Trajectory:
         """Records an episode's exception as a failure, or raises it if it is to end the run."""
-        place = f"The episode on {prompt.where} {short_repr(prompt.row, 300)}"
+        where = f"The episode on {prompt.where} {short_repr(prompt.row, 300)}"
         if isinstance(error, InputError):
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"{where}: {error}") from None
         failure, on_error = f"raised {type(error).__name__}: {error}", self.episode_fn.on_error(prompt.row)
-        ending = UserCodeError(f"{place} {failure}")
-        ending.__cause__ = error
+        fatal = UserCodeError(f"{where} {failure}")
+        fatal.__cause__ = error
         if on_error == "stop":
-            raise ending
+            raise fatal
         if on_error == "auto":
-            self._first_error = self._first_error or ending
+            self._first_error = self._first_error or fatal
         trajectory.rewards = dict.fromkeys(trajectory.rewards)
         trajectory.failures[EPISODE_KEY], trajectory.reward_notes[EPISODE_KEY] = failure, user_traceback(error)
         _fill_in_reply(trajectory, prompt)
         return trajectory
 
-    async def _guarded(self, scene: EpisodeContext) -> BaseException | None:
+    async def _call_episode_fn(self, context: EpisodeContext) -> BaseException | None:
+        """Runs the episode, and returns its exception if it raises one."""
         try:
-            await self.episode_fn.run(scene)
+            await self.episode_fn.run(context)
         except (Exception, SystemExit) as error:  # which would end the whole event loop
             return error
         except asyncio.CancelledError as error:
@@ -165,24 +166,24 @@ class EpisodeRunner:
             return error  # from something that the episode awaited
         return None
 
-    async def _within_limits(self, task: asyncio.Task[BaseException | None], recording: Recording) -> None:
-        before = self._pulse.stalled
-        while not task.done() and recording.refusals <= _MOST_REFUSALS:
-            if (left := (self._limits.seconds or float("inf")) + self._pulse.stalled - before - recording.idle) <= 0:
-                recording.end("time")
+    async def _wait_within_limits(self, task: asyncio.Task[BaseException | None], recording: Recording) -> None:
+        limit = (self._limits.seconds or float("inf")) - self._stalls.seconds
+        while not task.done() and recording.refusals <= _MAX_REFUSALS:
+            if (left := limit + self._stalls.seconds - recording.idle_seconds) <= 0:
+                recording.refuse("time")
                 return
             await asyncio.wait([task], timeout=min(max(left, 0.01), 1))
 
 
 def _fill_in_reply(trajectory: Trajectory, prompt: Prompt) -> None:
-    """Batch rewards read every episode's reply, so one that failed before its first turn gets an empty one."""
+    """Gives an empty reply to an episode that failed before its first turn, since batch rewards read every reply."""
     if not trajectory.counts["turns"]:
         opening = trajectory.messages or prompt.messages
         trajectory.messages, trajectory.opening = [*opening, {"role": "assistant", "content": ""}], len(opening)
 
 
 def _is_refusal(error: BaseException | None) -> bool:
-    """A client wraps it in an error of its own, but keeps its words."""
+    """Whether an error is a limit's refusal. A client wraps that in an error of its own, but keeps its words."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_is_refusal, error.exceptions))
     return error is not None and (REFUSAL in str(error) or _is_refusal(error.__cause__))
