@@ -34,7 +34,7 @@ from covey.kernels.spans import AttentionParams, Span
 from covey.model.forward import PackedForward
 from covey.rollout.conversation import history
 from covey.rollout.conversation.request import build_chat_request
-from tests.helpers import scripted, tiny
+from tests.helpers import tiny
 
 HELLO = [{"role": "user", "content": "hello"}]
 KEYS = {"device": "cpu", "dtype": "float32", "sampling": {"max_tokens": 6}}
@@ -46,17 +46,6 @@ DEAD_END = {
     "$defs": {"a": {"$ref": "#/$defs/a"}},
 }
 ENDLESS = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
-
-
-@pytest.fixture(scope="module")
-def start(tmp_path_factory):
-    return scripted.save(tmp_path_factory.mktemp("bytes"))
-
-
-@pytest.fixture(scope="module")
-def trainer(start, tmp_path_factory):
-    with covey.Trainer(model=start, out=tmp_path_factory.mktemp("out"), **KEYS) as trainer:
-        yield trainer
 
 
 @pytest.fixture(scope="module")
@@ -308,7 +297,7 @@ def test_an_answered_request_is_freed_without_the_garbage_collector(trainer):
 def test_remembered_replies_stay_within_their_size(trainer, monkeypatch):
     chat_context, most = trainer._session.chat_context, 200_000
     monkeypatch.setattr(history, "_MOST_BYTES", most, raising=False)
-    remembered = history.TokenHistory(chat_context.template, chat_context.vocabulary, appends=False)
+    remembered = history.TokenHistory(chat_context.template, chat_context.vocabulary, False)
     context = trainer._session.endpoint.shared.encode(build_chat_request(chat_context.sampling, HELLO, (), {}))
     tracemalloc.start()
     try:
