@@ -103,7 +103,8 @@ class Batch:
         chosen = self.lengths.new_tensor(indices)
         return replace(
             self._keep_tokens(self.token_index(indices)),
-            **{name: [getattr(self, name)[i] for i in indices] for name in ("trajectories", "teacher_outputs")},
+            trajectories=[self.trajectories[index] for index in indices],
+            teacher_outputs=[self.teacher_outputs[index] for index in indices],
             **{name: getattr(self, name)[chosen] for name in ("lengths", "group", "advantage", "update")},
         )
 
