@@ -24,7 +24,7 @@ from covey.engines.builtin.engine import Builtin
 from covey.engines.choice import AnyEngine
 from covey.engines.thinking import ThinkingRules
 from covey.engines.vllm import launch, lora
-from covey.engines.vllm.colocated import Vllm, lora_options
+from covey.engines.vllm.colocated import lora_options
 from covey.engines.vllm.sampling import choose_logprobs_mode
 from covey.engines.vllm.versions import CPU_OPTIONS, filter_options, with_float32_head
 from covey.errors import InputError
@@ -112,12 +112,7 @@ def serve(serving: ServeSettings, console: Console) -> None:
 
 def vllm_command(serving: ServeSettings) -> list[str]:
     """The command line of a `vllm serve` that a run can sample from and send weights to."""
-    engine = serving.engine
-    if not isinstance(engine, Vllm):
-        raise InputError("engine: covey serve runs the model itself, under `builtin` or `vllm`.")
-    if engine != Vllm(options=engine.options):
-        raise InputError("engine.sleep, sync, bucket_mb and max_gap are the trainer's settings. Leave them out here.")
-    chosen, cautions = filter_options(engine.options, _SERVER_OPTIONS)
+    chosen, cautions = filter_options(serving.engine.serve_options(), _SERVER_OPTIONS)
     for caution in cautions:
         logger.warning(caution)
     chat_template = load_chat_template(PathField().resolve((serving.data or {}).get("chat_template")))
