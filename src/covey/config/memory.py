@@ -8,8 +8,6 @@ import torch
 
 from covey.config.distillation import TeacherSpec
 from covey.config.plan import Plan
-from covey.engines.builtin.engine import Builtin, default_width
-from covey.engines.vllm.colocated import Vllm
 from covey.errors import InputError
 from covey.model.hardware import free_memory
 from covey.model.runner import ModelRunner
@@ -90,15 +88,14 @@ class MemoryPlan:
             while tokens > fewest and update_bytes(tokens) > 0.9 * available:
                 tokens = tokens * 3 // 4
         resident = _OVERHEAD[kind] + footprint.sampling
-        if not isinstance(run.engine, Builtin):
+        if not run.engine.shares_model:
             return cls(tokens, 0, max(update_bytes(tokens), resident), available)
         if plan.eval_prompts:
             sequences = max(sequences, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
         cached = runner.cache_bytes_per_token() if runner.forward.packed else _full_cache_bytes(plan)
         per_sequence, room = cached * plan.longest + 12 * runner.forward.head.vocab_size, available - resident
-        width = run.engine.width or max(1, min(default_width(plan.device), int(0.9 * room) // per_sequence))
-        if not run.engine.width and 0 < chosen.get("width", 0) * per_sequence <= room:
-            width = chosen["width"]
+        earlier = chosen.get("width", 0) if chosen.get("width", 0) * per_sequence <= room else 0
+        width = run.engine.choose_width(plan.device, fitting=int(0.9 * room) // per_sequence, earlier=earlier)
         return cls(tokens, width, max(update_bytes(tokens), resident + per_sequence * min(sequences, width)), available)
 
     def describe(self) -> str:
@@ -147,12 +144,10 @@ def check_fits(plan: Plan, needed: int, available: int, is_measured: bool = True
     if needed <= available:
         return
     run, is_adapted = plan.run, plan.run.lora is not None or plan.spec.has_adapter
-    on_gpu = plan.device.type == "cuda"
     bound = "about" if is_measured else "at least"
     remedies = {
         "lower micro_batch_tokens": is_measured and run.micro_batch_tokens != "auto",
-        "lower engine.width": is_measured and isinstance(run.engine, Builtin) and run.engine.width is not None,
-        "lower engine.gpu_memory_utilization, or set engine.sleep: 1": isinstance(run.engine, Vllm) and on_gpu,
+        **run.engine.memory_remedies(plan.device, is_measured),
         "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
         "set gradient_checkpointing: true": is_measured and run.gradient_checkpointing is not True,
         "lower limits.tokens": is_measured and run.has_episodes,

@@ -1,3 +1,0 @@
-from covey.observe.tracking import TrackerObserver
-
-__all__ = ["TrackerObserver"]

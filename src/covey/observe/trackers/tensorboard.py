@@ -1,3 +1,0 @@
-from covey.observe.tracking import _entry
-
-__all__ = ["_entry"]

@@ -1,3 +1,0 @@
-from covey.observe.tracking import Wandb
-
-__all__ = ["Wandb"]
