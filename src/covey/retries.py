@@ -53,8 +53,9 @@ async def retry_async(send: Callable[[], Awaitable[T]], retries: int | None = No
 def poll(send: Callable[[], T], seconds: float) -> T:
     """Like `retry`, for a server that is starting: tries about once a second, for `seconds` from the first try."""
     deadline = time.monotonic() + seconds
-    steady = {"stop": lambda _: time.monotonic() >= deadline, "wait": lambda _: min(1, seconds / 4)}
-    return Retrying(**_policy(None) | steady)(send)
+    policy = _policy(None)
+    policy.update(stop=lambda _: time.monotonic() >= deadline, wait=lambda _: min(1, seconds / 4))
+    return Retrying(**policy)(send)
 
 
 def _policy(retries: int | None) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Grade(NamedTuple):
     """The reward for one answer, with both sides as math-verify parsed them."""
 
     reward: float | None  # None: the solution cannot be parsed
-    solution: str  # as parsed
+    solution: str
     answer: str
 
 

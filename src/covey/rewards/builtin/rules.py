@@ -103,9 +103,8 @@ class Exact(Builtin):
         def score(_reply: Reply, row: Row) -> bool | None:
             answer = find_answer(row, columns)
             if isinstance(answer, list | dict):
-                raise InputError(
-                    f"exact compares with text or a number, not {short_repr(answer)}. Set another `column`."
-                )
+                shown = short_repr(answer)
+                raise InputError(f"exact compares with text or a number, not {shown}. Set another `column`.")
             return None if answer is None else self._normalise(_reply.text) in map(self._normalise, _spellings(answer))
 
         return self._wrap(score, answer_columns=columns)
@@ -117,9 +116,7 @@ class Exact(Builtin):
 def _spellings(answer: object) -> list[str]:
     """Returns the texts that match an answer. pandas may store whole numbers as floats, so `2.0` also takes `2`."""
     text = str(answer).strip()
-    if not _PRINTED_FLOAT.fullmatch(text):
-        return [text]
-    return [text, format(Decimal(text), "f").removesuffix(".0")]
+    return [text, format(Decimal(text), "f").removesuffix(".0")] if _PRINTED_FLOAT.fullmatch(text) else [text]
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,8 @@ class Reward(Builtin):
 
     def scorer(self, context: RewardContext) -> Scorer:
         function = _PicklableReward(Plugins.read(self.plugins), self.key, _DEFAULTS | self.args)
-        reward = function.reward
-        name = getattr(reward, "__name__", type(reward).__name__)
-        return replace(build_swift_scorer(function, name, reward), in_process=_holds_a_model(reward))
+        name = getattr(function.reward, "__name__", type(function.reward).__name__)
+        return replace(build_swift_scorer(function, name, function.reward), in_process=_holds_a_model(function.reward))
 
 
 class _PicklableReward:

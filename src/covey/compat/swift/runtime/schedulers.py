@@ -76,14 +76,9 @@ class ThinkingModelTipsScheduler(_TipsScheduler):
             response = await self.infer_engine.infer_async(infer_request, request_config, **keywords)
             choice, turn = response.choices[0], len(outputs) + 1
             infer_request.messages.append({"role": "assistant", "content": choice.message.content})
-            outputs.append(
-                RolloutOutput(
-                    response=response,
-                    messages=[dict(message) for message in infer_request.messages],
-                    response_token_ids=choice.token_ids,
-                    rollout_infos={"num_turns": turn},
-                )
-            )
+            messages, ids = [dict(message) for message in infer_request.messages], choice.token_ids
+            outputs.append(RolloutOutput(response=response, messages=messages, response_token_ids=ids))
+            outputs[-1].rollout_infos["num_turns"] = turn
             if self.check_finished(infer_request, choice, turn):
                 return outputs
             infer_request = self.step(infer_request, choice, turn)["infer_request"]
