@@ -57,10 +57,10 @@ class Outcome:
     @contextlib.contextmanager
     def recording(self, *caught: type[BaseException]) -> Iterator[None]:
         """Times the block, and keeps the exception that it raises in place of passing it on."""
-        started = time.monotonic()
+        started, kept = time.monotonic(), (Exception, SystemExit, *caught)
         try:
             yield
-        except (Exception, SystemExit, *caught) as error:
+        except kept as error:
             self.fault, self.error = "errors", error
         self.seconds += time.monotonic() - started
 

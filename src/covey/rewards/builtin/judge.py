@@ -82,7 +82,7 @@ class Judge(Builtin):
             async def await_results(pending: Awaitable[list[ChatReply]]) -> list[RewardResult]:
                 return to_results(await pending)
 
-            replies = chat([[{"role": "user", "content": prompt}] for prompt in distinct])
+            replies: Any = chat([[{"role": "user", "content": prompt}] for prompt in distinct])
             return to_results(replies) if self.url is None else await_results(replies)
 
         columns = () if self.column is None else (self.column,)
