@@ -183,7 +183,7 @@ def test_a_row_s_teacher_prompt_makes_the_policy_its_own_teacher(covey, llama):
     assert tiny.lines(covey.folder / "o/metrics.jsonl")[0]["teacher_kl"] > 0
 
 
-def test_check_and_options(covey, llama):
+def test_check_reads_a_trl_config_and_other_commands_refuse_or_list_its_options(covey, llama):
     config = f"model_name_or_path: {llama}\ndataset_name: rows.jsonl\nreward_funcs: [think_format_reward]\nseed: 1\n"
     (covey.folder / "trl.yaml").write_text(config + "seed: 2\neval_strategy: no\nlearning_rate: 5e-5\nuse_peft: yes\n")
     code, text = covey("check", "--config", "trl.yaml", "--max_completion_length", 4, "--reward-workers", 0)

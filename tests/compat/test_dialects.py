@@ -1,4 +1,4 @@
-"""Other tools' options, and what they come to."""
+"""Translating other tools' options into a run's settings."""
 
 import csv
 import json
@@ -13,7 +13,7 @@ from covey import InputError
 from covey.compat import commands
 from covey.compat.dialects import DIALECTS, read
 from covey.config import runfile, settings
-from tests.helpers import core_options
+from tests.helpers import core_options, tiny
 from tests.helpers.dialects import LEAST, ROOT, SHARED, translated
 
 
@@ -117,7 +117,7 @@ def test_each_dialect_keeps_its_defaults(dialect, want):
         ("easydel", {"total_batch_size": 3, "gradient_accumulation_steps": 2, "max_training_steps": 5}, (6, 1, 1, 5)),
     ],
 )
-def test_batch_arithmetic(dialect, options, want):
+def test_batch_options_size_a_step_and_the_run(dialect, options, want):
     assert setting(dialect, options, "prompts_per_step, run.updates_per_step, run.passes, run.steps") == want
 
 
@@ -145,16 +145,16 @@ def test_batch_arithmetic(dialect, options, want):
 def test_what_cannot_be_translated_is_named(dialect, options, words):
     with pytest.raises(InputError, match=words):
         translated(dialect, options).to_run()
-    assert "# NOT CONVERTED: " in translated(dialect, options).run_file()
+    assert "# NOT CONVERTED: " in translated(dialect, options).to_run_file()
 
 
 def test_an_option_that_nothing_uses_is_reported():
     found = translated(
         "swift", {"tau_pos": 2, "use_dora": "false", "sequence_parallel_size": 2, "sync_ref_model": True}
     )
-    assert (found.problems, found.idle.keys()) == ({}, {"tau_pos", "sequence_parallel_size", "sync_ref_model"})
+    assert (found.problems, found.no_effect.keys()) == ({}, {"tau_pos", "sequence_parallel_size", "sync_ref_model"})
     on_a_laptop = translated("trl", {"use_vllm": True, "vllm_tensor_parallel_size": 8}, engine="builtin")
-    assert (on_a_laptop.idle.keys(), on_a_laptop.to_run().objective.correction) == (
+    assert (on_a_laptop.no_effect.keys(), on_a_laptop.to_run().objective.correction) == (
         {"use_vllm", "vllm_tensor_parallel_size"},
         None,
     )
@@ -183,7 +183,7 @@ def test_deepspeed_and_accelerate_choose_the_parallelism(tmp_path):
         ("warmup_stable_decay", {"num_stable_steps": 3, "num_decay_steps": 6, "decay_type": "linear"}),
     ],
 )
-def test_after_the_warm_up_the_rate_is_transformers_own(kind, arguments):
+def test_after_the_warm_up_the_learning_rate_is_transformers_own(kind, arguments):
     import torch
 
     options = {"lr_scheduler_type": kind, "lr_scheduler_kwargs": arguments, "warmup_steps": 4, "learning_rate": 2}
@@ -195,7 +195,7 @@ def test_after_the_warm_up_the_rate_is_transformers_own(kind, arguments):
     )
 
 
-def test_ms_swift_s_sources():
+def test_ms_swift_s_dataset_strings_become_sources():
     listed = ["hf::a/b:x/y#10", "modelscope/gsm8k", "./rows.jsonl#3"]
     found = [(each.path, each.subset, each.rows) for each in setting("swift", {"dataset": listed}, "data.path")]
     assert found == [
@@ -206,24 +206,24 @@ def test_ms_swift_s_sources():
     ]
 
 
-def test_fast_llm_s_section(tmp_path):
+def test_fast_llm_s_grpo_section_is_read_and_the_rest_has_no_effect(tmp_path):
     (tmp_path / "c.yaml").write_text("model: {base_model: {grpo: {kl_coef: 0.2}, transformer: {num_layers: 2}}}")
     dialect, options = read(tmp_path / "c.yaml")
     found = dialect.translate(options, {})
-    assert (found.keys["objective"]["kl"], list(found.idle)) == (0.2, ["model.base_model.transformer.num_layers"])
+    assert (found.keys["objective"]["kl"], list(found.no_effect)) == (0.2, ["model.base_model.transformer.num_layers"])
 
 
 @pytest.mark.parametrize("dialect", LEAST)
 def test_a_converted_file_is_the_same_run_whatever_the_names_in_its_comments(tmp_path, monkeypatch, dialect):
     monkeypatch.chdir(tmp_path)
-    text = translated(dialect, {"a\nsteps: 99\u2028b\x1b": 1}).run_file()
+    text = translated(dialect, {"a\nsteps: 99\u2028b\x1b": 1}).to_run_file()
     (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
     assert (read(tmp_path / "run.yaml"), "\x1b" in text) == (None, False)
     assert yaml.safe_load(text) == runfile.read(tmp_path / "run.yaml")
     assert settings.load(tmp_path / "run.yaml", {}) == translated(dialect, {}).to_run()
 
 
-def test_ray_s_teacher(tmp_path):
+def test_the_ray_launcher_s_teacher_section_names_the_teacher(tmp_path):
     (tmp_path / "c.yaml").write_text("{rlhf_type: gkd, teacher: {model: a/t, gpus: 2, vllm_max_model_len: 9}}")
     found = translated("swift", read(tmp_path / "c.yaml").options)
     assert (found.keys["teacher"], found.problems) == ([{"model": "a/t"}], {})
@@ -239,7 +239,7 @@ def test_ray_s_teacher(tmp_path):
         ("trl", {"dataset_configs": ["all"]}, "data.path[0].subset", None),
     ],
 )
-def test_options_of_other_versions_and_launchers(dialect, options, expression, want):
+def test_options_of_other_versions_and_launchers_are_translated(dialect, options, expression, want):
     assert setting(dialect, options, expression) == want
 
 
@@ -254,7 +254,11 @@ def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):
     hub = {"dataset_config": "main", "eval_strategy": "epoch"}
     assert setting("trl", hub, "eval_data.path[0].subset, run.eval_every") == ("main", "epoch")
     for found in (translated("trl", hub | {"dataset_name": str(file)}), translated("trl", hub, data=str(file))):
-        assert (found.to_run().data.members[0].subset, found.to_run().eval_data, "eval_strategy" in found.idle) == (
+        assert (
+            found.to_run().data.members[0].subset,
+            found.to_run().eval_data,
+            "eval_strategy" in found.no_effect,
+        ) == (
             None,
             None,
             True,
@@ -297,7 +301,10 @@ def test_zero_is_not_taken_for_unset():
 def test_trl_evaluates_as_often_as_it_logs_unless_told_otherwise(options, tmp_path):
     theirs = TrainingArguments(tmp_path, eval_strategy="steps", use_cpu=True, **options)
     found = translated("trl", options | {"eval_strategy": "steps"})
-    assert (found.to_run().eval_every, "logging_steps" in found.idle) == (theirs.eval_steps, "eval_steps" in options)
+    assert (found.to_run().eval_every, "logging_steps" in found.no_effect) == (
+        theirs.eval_steps,
+        "eval_steps" in options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -312,4 +319,47 @@ def test_trl_evaluates_as_often_as_it_logs_unless_told_otherwise(options, tmp_pa
 )
 def test_an_option_that_leaves_the_run_as_it_was_is_not_called_translated(dialect, name, value, others):
     found = translated(dialect, others | {name: value})
-    assert (found.to_run(), name in found.idle) == (translated(dialect, others).to_run(), True)
+    assert (found.to_run(), name in found.no_effect) == (translated(dialect, others).to_run(), True)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "name", "harmless", "harmful"),
+    [
+        ("trl", "load_best_model_at_end", False, True),
+        ("trl", "accelerator_config", {"split_batches": False}, {"split_batches": True}),
+        ("trl", "lora_task_type", "CAUSAL_LM", "SEQ_CLS"),
+        ("swift", "accelerator_config", '{"dispatch_batches": false}', '{"split_batches": true}'),
+        ("swift", "template", "qwen2_5", "default"),
+        ("swift", "agent_template", "hermes", "react_en"),
+        ("swift", "task_type", "causal_lm", "seq_cls"),
+        ("swift", "load_args", "false", "true"),
+        ("swift", "freeze_aligner", "true", "false"),
+        ("axolotl", "plugins", ["axolotl.integrations.liger.LigerPlugin"], ["mine.LossPlugin"]),
+        ("easydel", "base_config", {"values": {"attn_mechanism": "auto"}}, {"values": {"rope_theta": 1e6}}),
+        ("fastllm", "model.base_model.logit_z_loss", 0.0, 1e-4),
+        ("fastllm", "model.base_model.logits_scale_factor", 1.0, 0.5),
+        ("fastllm", "model.base_model.peft.type", "none", "lora"),
+    ],
+)
+def test_a_value_that_would_change_the_result_is_refused(dialect, name, harmless, harmful):
+    assert translated(dialect, {name: harmless}).problems == {}
+    assert list(translated(dialect, {name: harmful}).problems) == [name]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_refused"),
+    [
+        ({"pad_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}, False),
+        ({"eos_token": tiny.VOCABULARY[tiny.TURN_END]}, False),
+        ({"eos_token": "<unk>"}, True),
+        ({"bos_token": "<unk>"}, True),
+    ],
+)
+def test_axolotl_s_special_tokens_must_be_those_in_use(llama, tokens, is_refused):
+    found = DIALECTS["axolotl"].translate(LEAST["axolotl"] | {"base_model": llama, "special_tokens": tokens}, {})
+    assert ("special_tokens" in found.problems) == is_refused
+
+
+def test_axolotl_s_processes_that_share_a_sequence_share_its_prompts():
+    sizes = [translated("axolotl", {"num_processes": 8, "context_parallel_size": size}) for size in (1, 4)]
+    assert [each.keys["prompts_per_step"] for each in sizes] == [8, 2]

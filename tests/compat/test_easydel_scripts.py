@@ -75,7 +75,7 @@ def test_a_run_resumes_unless_told_not_to(make):
     assert first.checkpoint_path == longer.checkpoint_path != fresh.checkpoint_path
 
 
-def test_defaults_and_refusals(make):
+def test_the_config_has_easydels_defaults_and_bad_arguments_are_refused(make):
     assert (ed.GRPOConfig().beta, ed.GRPOConfig().num_return_sequences) == (0.04, 4)
     with pytest.raises(InputError, match="covey uses torch"):
         make(model=object())

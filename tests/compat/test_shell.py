@@ -9,7 +9,7 @@ import pytest
 
 from covey import InputError
 from covey.compat.dialects import DIALECTS, read
-from covey.compat.swift.command import from_words
+from covey.compat.swift.command import parse_flags
 from tests.helpers.shell_scripts import Generator
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
@@ -48,7 +48,7 @@ def by_bash(text):
     if not (words := (record / "arguments").read_text().split("\0")[1:-1]):
         return None
     variables = dict(each.split("=", 1) for each in (record / "environment").read_text().split("\0")[:-1])
-    return from_words(words)[1], {name: value for name, value in variables.items() if name not in SET_BY_BASH}
+    return parse_flags(words)[1], {name: value for name, value in variables.items() if name not in SET_BY_BASH}
 
 
 def options_of(text):
@@ -241,7 +241,7 @@ def test_the_command_is_found_among_programs_that_are_not_run(text):
 
 
 def test_a_script_that_takes_too_long_to_follow_is_refused(monkeypatch):
-    monkeypatch.setattr("covey.compat.shell.script._MOST_STEPS", 500)
+    monkeypatch.setattr("covey.compat.shell.interpreter._MAX_STEPS", 500)
     with pytest.raises(InputError, match=r"line 1: .* more than 500 steps"):
         options_of("for ((i = 0; ; i++)); do for ((j = 0; j < 200; j++)); do :; done; done")
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, TrainerCallback, Tr
 
 from covey import InputError
 from covey.compat.trl import GRPOConfig, GRPOTrainer
-from covey.compat.trl.config import for_translation
+from covey.compat.trl.config import options_to_translate
 from tests.helpers import scripted, stock, tiny
 
 SMALL = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 10, "max_steps": 1}
@@ -92,7 +92,7 @@ def test_the_config_has_defaults_and_can_change_until_training(make):
     assert trainer.train().global_step == 2
 
 
-def test_an_adapter_is_trained_after_an_evaluation_and_peft_loads_it(make, llama, tmp_path, capsys):
+def test_an_adapter_is_trained_after_an_evaluation_and_peft_loads_it(make, llama, tmp_path, caplog):
     config = peft.LoraConfig(r=2, target_modules=r".*\.1\..*v_proj", lora_dropout=0.1, task_type="CAUSAL_LM")
     held_out = {"first": tiny.ROWS[:1], "rest": Dataset.from_list(tiny.ROWS[1:]).to_iterable_dataset()}
     trainer = make(SGD, model=stock.load(llama), peft_config=config, eval_dataset=held_out)
@@ -104,7 +104,7 @@ def test_an_adapter_is_trained_after_an_evaluation_and_peft_loads_it(make, llama
     assert trained.any()
     ids = torch.tensor([[1, 5, 6]])
     assert torch.allclose(loaded(ids).logits, trainer.model(ids).logits, atol=1e-5)
-    assert "lora_dropout has no effect" in capsys.readouterr().out
+    assert "lora_dropout has no effect" in caplog.text
 
 
 def test_a_classifier_scores_alike_by_id_and_loaded(make, llama, tmp_path):
@@ -138,7 +138,7 @@ def test_a_second_run_keeps_the_first_and_resumes_only_when_told(make, tmp_path)
         resumed.train(out / "checkpoints/step-000001")
 
 
-def test_callbacks_follow_the_run_in_optimiser_steps_and_can_stop_it(make, tmp_path, capsys):
+def test_callbacks_follow_the_run_in_optimiser_steps_and_can_stop_it(make, tmp_path, caplog):
     events = []
 
     class Listener(TrainerCallback):
@@ -160,7 +160,7 @@ def test_callbacks_follow_the_run_in_optimiser_steps_and_can_stop_it(make, tmp_p
     _, one, two = tiny.lines(tmp_path / "out/metrics.jsonl")
     assert trainer.state.log_history[0]["reward"] == pytest.approx((one["reward"] + two["reward"]) / 2)
     assert trainer.state.log_history[1]["eval_reward"] == two["eval_reward"]
-    assert "on_optimizer_step is never called" in capsys.readouterr().out
+    assert "on_optimizer_step is never called" in caplog.text
 
 
 def test_the_older_name_of_eval_strategy_evaluates_too(make):
@@ -289,7 +289,7 @@ def test_the_config_is_a_dataclass_that_can_be_parsed_and_extended():
 
     words = ["--max_steps", "3", "--bf16", "false", "--reward_weights", "2", "--dataset_name", "d", "--use_peft"]
     _, args, _ = trl.TrlParser((trl.ScriptArguments, Mine, trl.ModelConfig)).parse_args_and_config(words)
-    options = for_translation(dataclasses.replace(args, seed=7))
+    options = options_to_translate(dataclasses.replace(args, seed=7))
     want = {"learning_rate": 0.5, "max_steps": 3, "bf16": False, "reward_weights": ["2"], "seed": 7}
     assert options == want | {"model_init_kwargs": None}
-    assert for_translation(Plain())["beta"] == 0.25
+    assert options_to_translate(Plain())["beta"] == 0.25

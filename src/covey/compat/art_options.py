@@ -1,6 +1,6 @@
 """ART's options, for the listing. `compat/art` applies them, and cannot be imported without its extra."""
 
-from covey.compat.options import Option, idle, refused, table
+from covey.compat.options import Option, ignored, refused, table
 
 _KEYS = {
     "learning_rate": "optimizer.lr",
@@ -52,9 +52,9 @@ _KEYS = {
 }
 
 OPTIONS = table(
-    *(Option(name, "honoured", maps_to=key) for name, key in _KEYS.items()),
-    *idle("covey always trains in the script's process", "in_process"),
-    *refused(
+    (Option(name, "honoured", maps_to=key) for name, key in _KEYS.items()),
+    ignored("covey always trains in the script's process", "in_process"),
+    refused(
         "choose GPUs with CUDA_VISIBLE_DEVICES, and sample on others through a server",
         "trainer_gpu_ids inference_gpu_ids",
     ),

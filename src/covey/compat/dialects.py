@@ -1,4 +1,4 @@
-"""Telling whose config a file is, and reading its options."""
+"""The dialects that covey knows, and recognising and reading a config in any of them."""
 
 import os
 import re
@@ -23,66 +23,66 @@ _SCRIPT = re.compile(r"\A\s*(#!|--\w)|^[^#\n]*\b(swift|megatron|swift\.cli\.main
 
 
 class Config(NamedTuple):
+    """A config file's dialect, and its options by name."""
+
     dialect: Dialect
     options: dict[str, Any]
 
 
 def read(file: Path, verb: str = "rlhf") -> Config | None:
-    """None for a run file of covey's own. `verb` is the ms-swift command to look for in a script."""
+    """Reads another tool's config, or returns None for a run file. `verb` is the ms-swift command to look for."""
     if _is_script(file):
-        return Config(SWIFT, swift_options(file, verb))
+        return Config(SWIFT, read_swift(file, verb))
     keys = runfile.read(file, repeats=True)
-    processes = {name: os.environ[name] for name in ["NPROC_PER_NODE"] if name in os.environ}
-    flat = dict(_flat(keys, ""))
+    process_count = {name: os.environ[name] for name in ["NPROC_PER_NODE"] if name in os.environ}
+    flat = dict(_dotted_items(keys, ""))
     if "rlhf_type" in keys:
-        return Config(SWIFT, command.flattened(keys))
+        return Config(SWIFT, command.flatten(keys))
     if "base_model" in keys:
-        return Config(AXOLOTL, _opened(keys, trl="trl.", vllm="vllm.") | processes)
+        return Config(AXOLOTL, _lift_sections(keys, trl="trl.", vllm="vllm.") | process_count)
     if "model_name_or_path" in keys or ("model" not in keys and keys.keys() & {"dataset_name", "num_generations"}):
-        return Config(TRL, keys | processes)
+        return Config(TRL, keys | process_count)
     if "trainer.trainer_type" in flat or "model.name_or_path" in flat:
-        return Config(EASYDEL, _opened(keys, trainer="", model="model."))
+        return Config(EASYDEL, _lift_sections(keys, trainer="", model="model."))
     if any(name.startswith(fast_llm.SECTIONS) or f"{name}." in fast_llm.SECTIONS for name in flat):
         named = {re.sub(r"^(model\.base_model\.)?grpo\.", "", name): value for name, value in flat.items()}
         return Config(fast_llm.FAST_LLM, {k: v for k, v in named.items() if f"{k}." not in fast_llm.SECTIONS})
     return None
 
 
-def swift_options(file: Path | None, verb: str) -> dict[str, Any]:
+def read_swift(file: Path | None, verb: str) -> dict[str, Any]:
+    """Reads ms-swift's options from a YAML file, or from the `swift <verb>` command of a script."""
     if file is None or not _is_script(file):
-        return command.flattened(runfile.read(file, repeats=True) if file else {})
+        return command.flatten(runfile.read(file, repeats=True) if file else {})
     try:
-        options = command.from_script(read_text(file), verb, file)
+        options = command.parse_script(read_text(file), verb, file)
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     config = runfile.read(Path(str(options.pop("config"))), repeats=True) if "config" in options else {}
     if "ENV" in options and isinstance(config.get("ENV"), dict):
         options["ENV"] = Exports(changed_variables(config["ENV"]) | options["ENV"])
-    return command.flattened(config | options)
+    return command.flatten(config | options)
 
 
 def _is_script(file: Path) -> bool:
-    if (
-        not file.is_file()
-        or file.suffix.lower() in (".yaml", ".yml", ".json")
-        or file.stat().st_size > runfile.MOST_BYTES
-    ):
+    suffix = file.suffix.lower()
+    if not file.is_file() or suffix in (".yaml", ".yml", ".json") or file.stat().st_size > runfile.MOST_BYTES:
         return False
-    return file.suffix.lower() in (".sh", ".bash") or bool(_SCRIPT.search(read_text(file)))
+    return suffix in (".sh", ".bash") or bool(_SCRIPT.search(read_text(file)))
 
 
-def _opened(keys: Mapping[str, Any], **prefixes: str) -> dict[str, Any]:
-    """With the keys of some sections at the top, each under that section's prefix."""
-    opened = {name: value for name, value in keys.items() if not (name in prefixes and isinstance(value, dict | None))}
+def _lift_sections(keys: Mapping[str, Any], **prefixes: str) -> dict[str, Any]:
+    """Moves the keys of the named sections to the top level, each with its section's prefix."""
+    lifted = {name: value for name, value in keys.items() if not (name in prefixes and isinstance(value, dict | None))}
     for section, prefix in prefixes.items():
         if isinstance(keys.get(section), dict):
-            opened |= {f"{prefix}{name}": value for name, value in keys[section].items()}
-    return opened
+            lifted |= {f"{prefix}{name}": value for name, value in keys[section].items()}
+    return lifted
 
 
-def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+def _dotted_items(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and value:
         for name, item in value.items():
-            yield from _flat(item, f"{key}.{name}" if key else str(name))
+            yield from _dotted_items(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value

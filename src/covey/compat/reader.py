@@ -1,4 +1,4 @@
-"""A config's options while they are translated. It notes which are read, so that none is ignored in silence."""
+"""Reads a config's options during translation, and tracks which were read, so that none is ignored in silence."""
 
 import json
 import os
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from covey import parts
-from covey.compat.options import Option, find
-from covey.compat.roles import NULLABLE, ROLES
-from covey.compat.shell.unresolved import why_unresolved
+from covey.compat.options import NULLABLE, ROLES, Option, find
+from covey.compat.shell.state import require_known
 from covey.errors import InputError, short_repr, suggest
 from covey.text_files import read_text
 
-_UNUSED = "nothing in this run uses that"
+Keys = dict[str, Any]  # part of a run file
+
 _NO, _YES = ("false", "no", "f", "n", "0"), ("true", "yes", "t", "y", "1")  # as transformers reads a switch
 _OFF: tuple[Any, ...] = (None, False, 0, "", "0.0", "none", [], {}, *_NO)
 _SECRET = re.compile("(token|key|secret|password)$")
@@ -25,160 +25,162 @@ class Exports(dict[str, str | None]):
 
 
 def changed_variables(variables: Mapping[str, Any]) -> dict[str, str | None]:
-    """The values that these variables get. A script replaces those that are set already; a config file does not."""
+    """Returns the values that these variables get. A script replaces those that are set already; a config does not."""
     if isinstance(variables, Exports):
         return dict(variables)
     return {name: os.environ.get(name, str(value)) for name, value in variables.items()}
 
 
 class OptionReader:
+    """A config's typed options, looked up by role. `reader[role]` marks an option as translated; `peek` does not."""
+
     def __init__(
         self, options: Mapping[str, Option], given: Mapping[str, Any], overrides: Mapping[str, Any], is_live: bool
     ) -> None:
-        self.overrides = overrides  # keys of a run file, which will be laid over the translation
+        self.overrides = overrides  # run-file keys, which will be laid over the translation
         self.is_live = is_live  # whether models, data and servers may be looked at
-        self.idle: dict[str, str] = {}
-        self.problems: dict[str, str] = {}
+        self.no_effect: dict[str, str] = {}  # option: why it has no effect
+        self.problems: dict[str, str] = {}  # option: why it cannot be translated
         self.remarks: list[str] = []
-        self._options, self._values, self._read = options, dict[str, Any](), set[str]()
-        self._given = given
-        self._roles: dict[str, list[Option]] = {}
+        self._options, self._given = options, given
+        self._values, self._read = dict[str, Any](), set[str]()
+        self._by_role: dict[str, list[Option]] = {}
         for option in options.values():
-            self._roles.setdefault(option.role, []).append(option)
+            self._by_role.setdefault(option.role, []).append(option)
         for name, value in given.items():
             self.give(name, value)
 
     def give(self, name: str, value: Any) -> None:
+        """Sets an option, as if the config had given it."""
         option = find(self._options, name)
         if option is None:
             if value is not None:
                 near = suggest(name, self._options)
-                self.problems[name] = "covey does not know it." + f" {near}" * near.startswith("Did")
+                self.problems[name] = "covey does not know it." + (f" {near}" if near.startswith("Did") else "")
         elif value is None and option.role not in NULLABLE:
             self._values.pop(name, None)
         elif option.status == "honoured":
             try:
-                self._values[name] = None if value is None else _typed(ROLES[option.role].kind, value, name)
+                self._values[name] = None if value is None else _parse(ROLES[option.role].kind, value, name)
             except InputError as error:
                 self.problems[name] = str(error).removeprefix(name).lstrip(": ")
-        elif option.objection and (why := option.objection(value)):
+        elif option.check and (why := option.check(value)):
             self.problems[name] = why
         elif option.status == "no_effect":
-            self.idle[name] = option.note
-        elif (value.lower() if isinstance(value, str) else value) not in _OFF and not _same(value, option.default):
+            self.no_effect[name] = option.note
+        elif not _is_accepted(value, option):
             self.problems[name] = f"{option.note}."
 
     def __contains__(self, role: str) -> bool:
-        """Whether the config gives it."""
-        return self._giver(role) is not None
+        return bool(self._given_names(role))
 
     def __getitem__(self, role: str) -> Any:
-        """As `peek`, and it now counts as translated."""
-        if giver := self._giver(role):
-            self._read.add(giver.name)
+        self.mark_translated(role)
         return self.peek(role)
 
     def peek(self, role: str) -> Any:
-        """Its value, or its default. None if the dialect has no such option."""
+        """Returns the value, or else the default. None if the dialect has no such option."""
         assert role in ROLES, role
-        if giver := self._giver(role):
-            return self._values[giver.name]
-        return self._roles[role][0].default if role in self._roles else None
+        return self._values.get(self.name(role), self._by_role[role][0].default) if role in self._by_role else None
 
     def given(self, role: str) -> Any:
-        """Without the default."""
-        return self[role] if self._giver(role) else None
+        """Returns the value if the config gives one, and never the default."""
+        self.mark_translated(role)
+        return self._values.get(self.name(role))
 
     def every(self, role: str) -> list[Any]:
-        """The values under all of its names."""
-        names = [option.name for option in self._roles.get(role, ()) if option.name in self._values]
+        """Returns the values that are given under any of the role's names."""
+        names = self._given_names(role)
         self._read.update(names)
         return [self._values[name] for name in names]
 
     def choice(self, role: str, choices: Mapping[str, Any], otherwise: Any = None) -> Any:
-        """What the option's value stands for."""
-        if (value := self[role]) is not None and str(value).lower() not in choices:
+        """Returns the entry of `choices` for the option's value, and refuses a value that has none."""
+        if (value := self[role]) is None:
+            return otherwise
+        if str(value).lower() not in choices:
             self.refuse(role, f"covey has no {short_repr(str(value))}. Choose from: {', '.join(choices)}.")
-        return choices.get(str(value).lower(), otherwise) if value is not None else otherwise
+        return choices.get(str(value).lower(), otherwise)
 
     def name(self, role: str) -> str:
-        """As the config spells it."""
-        option = self._giver(role) or next(iter(self._roles.get(role, ())), None)
-        return option.name if option else role
+        """Returns the option's name, as the config spells it."""
+        if names := self._given_names(role):
+            return names[0]
+        return self._by_role[role][0].name if role in self._by_role else role
 
     def refuse(self, role: str, why: str) -> None:
+        """Records why an option cannot be translated. Translation continues, so that all problems are reported."""
         self.problems.setdefault(self.name(role), why)
 
-    def mark_no_effect(self, why: str, *roles: str) -> None:
-        """Why these have no effect, if they are given and stay unread."""
-        self.idle |= {self.name(role): why for role in roles if role in self}
+    def mark_translated(self, role: str) -> None:
+        """Reports an option as translated, if it is given."""
+        self._read.update(self._given_names(role)[:1])
 
-    def within(self, role: str, keys: Mapping[str, Any], read: Container[str], **idle: str) -> None:
-        """Accounts for the keys of an option that is a mapping. `idle` has the reasons for those without effect."""
-        for key in (key for key, value in keys.items() if value is not None and key not in read):
-            if key in idle:
-                self.idle[f"{self.name(role)}.{key}"] = idle[key]
+    def mark_no_effect(self, why: str, *roles: str) -> None:
+        """Records why these options have no effect, in case they are given and stay unread."""
+        self.no_effect |= {self.name(role): why for role in roles if role in self}
+
+    def check_keys(self, role: str, keys: Mapping[str, Any], known: Container[str], **no_effect: str) -> None:
+        """Refuses the keys of a mapping option that are neither `known` nor given a reason in `no_effect`."""
+        for key in (key for key, value in keys.items() if value is not None and key not in known):
+            if key in no_effect:
+                self.no_effect[f"{self.name(role)}.{key}"] = no_effect[key]
             else:
                 self.refuse(role, f"covey does not know its `{key}`.")
 
     @property
     def model(self) -> Any:
-        """The one that will be trained."""
+        """The model that will be trained."""
         return self.overrides.get("model") or self.peek("model")
 
     @property
     def values_by_name(self) -> dict[str, Any]:
-        """Those that are given, under each of their names."""
+        """The value of each role that is given, under all of the role's names."""
         return {name: self.peek(each.role) for name, each in self._options.items() if each.role and each.role in self}
 
     @property
     def given_values(self) -> dict[str, Any]:
-        """Each of its option's type, without what may be a secret."""
-        given = {name: self._values.get(name, value) for name, value in self._given.items()}
-        single = {
-            name: value[0]
-            for name, value in given.items()
-            if isinstance(value, tuple) and not isinstance(self._given[name], list)
-        }
-        return {
-            name: value for name, value in (given | single).items() if value is not None and not _SECRET.search(name)
-        }
+        """The config as it was written, with typed values, and without what may be a secret."""
+        values = {}
+        for name, written in self._given.items():
+            value = self._values.get(name, written)
+            values[name] = value[0] if isinstance(value, tuple) and not isinstance(written, list) else value
+        return {name: value for name, value in values.items() if value is not None and not _SECRET.search(name)}
 
-    def outcome(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The options that were translated, each with its keys; and those without effect, each with the reason."""
-        sound = [name for name in self._values if name not in self.problems]
-        translated = {name: self._options[name].maps_to for name in sound if name in self._read}
-        unread = {name: self._why_unread(self._options[name]) for name in sound if name not in translated}
-        return translated, unread | {name: why for name, why in self.idle.items() if name not in translated}
+    def report(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Returns the translated options, each with its keys, and those without effect, each with the reason."""
+        valid = [name for name in self._values if name not in self.problems]
+        translated = {name: self._options[name].maps_to for name in valid if name in self._read}
+        reasons = {name: self._why_unread(name) for name in valid} | self.no_effect
+        return translated, {name: why for name, why in reasons.items() if name not in translated}
 
-    def _why_unread(self, option: Option) -> str:
-        winner = self.name(option.role)
-        return _UNUSED if winner == option.name else f"{winner} is given too"
+    def _why_unread(self, name: str) -> str:
+        winner = self.name(self._options[name].role)
+        return "nothing in this run uses that" if winner == name else f"{winner} is given too"
 
-    def _giver(self, role: str) -> Option | None:
-        return next((option for option in self._roles.get(role, ()) if option.name in self._values), None)
+    def _given_names(self, role: str) -> list[str]:
+        return [option.name for option in self._by_role.get(role, ()) if option.name in self._values]
 
 
-def present(**keys: Any) -> dict[str, Any]:
-    """Without those that are unset."""
-    return {
-        key: list(v) if isinstance(v, tuple) else v for key, v in keys.items() if v is not None and v not in ((), {})
-    }
+def present(**keys: Any) -> Keys:
+    """Returns the keys that have a value: not None, and not an empty tuple or mapping. Tuples become lists."""
+    kept = {key: value for key, value in keys.items() if value is not None and value not in ((), {})}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in kept.items()}
 
 
-def _same(value: Any, accepted: Any) -> bool:
-    return accepted is not None and str(value).lower() == str(accepted).lower()
+def _is_accepted(value: Any, option: Option) -> bool:
+    is_off = (value.lower() if isinstance(value, str) else value) in _OFF
+    return is_off or (option.default is not None and str(value).lower() == str(option.default).lower())
 
 
-def _typed(kind: Any, value: Any, name: str) -> Any:
+def _parse(kind: Any, value: Any, name: str) -> Any:
     if isinstance(value, Exports):
         for variable, text in value.items():
-            if why := why_unresolved(text or ""):
-                raise InputError(f"only a shell could work out {variable} ({why}). Write its value out.")
+            require_known(variable, text or "", remedy=" Write its value out.")
         return value
     value = _plain(value)
-    if why := why_unresolved(*map(str, value if isinstance(value, list) else [value])):
-        raise InputError(f"only a shell could work out its value ({why}). Write it out, or give it as a flag.")
+    texts = map(str, value if isinstance(value, list) else [value])
+    require_known("its value", *texts, remedy=" Write it out, or give it as a flag.")
     if kind in (dict, list) and isinstance(value, str):
         try:
             value = json.loads(value if value.lstrip().startswith(("{", "[")) else read_text(Path(value)))
@@ -190,7 +192,7 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Paths in these tools are relative to the working folder, not to the file."""
+    """Makes plain strings of enums and paths, which in these tools start at the working folder, not at the file."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if type(value) is dict:

@@ -1,4 +1,4 @@
-"""What the trainer classes of TRL and EasyDeL have in common, for scripts that were written for them."""
+"""What the `GRPOConfig` and `GRPOTrainer` classes for TRL and for EasyDeL have in common."""
 
 import copy
 import os
@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from covey.api import evaluate as evaluation
-from covey.api import train
+from covey.api.train import Result, run_training
 from covey.compat.translation import Dialect
 from covey.config.settings import Run
 from covey.errors import Interrupted
@@ -26,11 +26,11 @@ from covey.records import Metrics
 from covey.relocation import MARKER
 from covey.training.checkpoints.storage import CheckpointStore
 
-_OF_A_RUN = (MARKER, "run.yaml", "metrics.jsonl", "model", "checkpoints")
+_RUN_FILES = (MARKER, "run.yaml", "metrics.jsonl", "model", "checkpoints")
 
 
-class Options:
-    """A dialect's options as attributes. Only those that were set are the instance's own."""
+class ConfigBase:
+    """A dialect's options as attributes. One that was not set reads as its default."""
 
     _dialect: ClassVar[Dialect]
 
@@ -46,7 +46,7 @@ class Options:
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        """The options that were set, here or by a subclass. A subclass's fields of its own are left out."""
+        """Returns the options that were set, here or by a subclass. Fields that a subclass adds are left out."""
         options, kind = self._dialect.options, type(self)
         subclasses = [each for each in reversed(kind.__mro__) if not each.__module__.startswith(("covey.", "builtins"))]
         given = {name: value for each in subclasses for name, value in vars(each).items() if name in options}
@@ -54,23 +54,25 @@ class Options:
         return {name: value for name, value in (given | vars(self)).items() if name not in added}
 
 
-def is_first() -> bool:
+def is_rank0() -> bool:
+    """Whether this is the process that prints and writes files."""
     return int(os.environ.get("RANK", 0)) == 0
 
 
 def console() -> Console:
-    return Console(quiet=not is_first())
+    """Returns a console that prints on rank 0 only."""
+    return Console(quiet=not is_rank0())
 
 
-def held_out(dataset: Any) -> dict[str, Any]:
-    """One source or several, as `eval_data`. An iterable one is read to its end."""
+def to_eval_data(dataset: Any) -> dict[str, Any]:
+    """Converts a dataset, or a mapping of several, to `eval_data`. An iterable one is read to its end."""
     sources = dataset.values() if isinstance(dataset, Mapping) else [dataset]
     paths = [{"path": rows if isinstance(rows, Sized) else list(rows)} for rows in sources]
     return paths[0] if len(paths) == 1 else {"path": paths}
 
 
-def loaded(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords: Any) -> tuple[Any, Any]:
-    """The model and its tokenizer or processor. A script expects to hold them before, during and after training."""
+def load_model(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords: Any) -> tuple[Any, Any]:
+    """Loads the model and its tokenizer or processor, which a script holds before, during and after training."""
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     spec = loading.ModelSpec.resolve(source, tokenizer, remote_code)
     if tokenizer is None and spec.has_vision:
@@ -81,8 +83,8 @@ def loaded(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords
         kind = transformers.AutoModelForImageTextToText if spec.has_vision else transformers.AutoModelForCausalLM
         if keywords.get("quantization_config"):
             loading.require_bitsandbytes("quantization_config")
-            place = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.is_available() else "cpu"
-            keywords.setdefault("device_map", {"": place})
+            device = int(os.environ.get("LOCAL_RANK", 0)) if torch.cuda.is_available() else "cpu"
+            keywords.setdefault("device_map", {"": device})
         with loading.explain_load_errors("model", source), loading.no_progress_bars():
             model = kind.from_pretrained(spec.source, **{"trust_remote_code": remote_code, **keywords})
         source = load_adapter(spec.with_resized_embeddings(model), spec.adapter, "model") if spec.adapter else model
@@ -92,28 +94,29 @@ def loaded(source: Any, tokenizer: Any, remote_code: bool = False, /, **keywords
     return source, spec.tokenizer if tokenizer is None else tokenizer
 
 
-def save(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
-    if is_first():
+def save_model(model: Any, tokenizer: Any, folder: str | os.PathLike[str]) -> None:
+    """Saves the weights or the adapter, with the tokenizer, on rank 0."""
+    if is_rank0():
         loading.save_model(model, Path(folder))
         tokenizer.save_pretrained(folder)
 
 
-def runs_in(root: Path) -> tuple[list[Path], Path]:
-    """The runs that a script has made there, oldest first, and the folder for its next."""
+def find_runs(root: Path) -> tuple[list[Path], Path]:
+    """Returns the runs that a script has made under `root`, oldest first, and the folder for its next."""
     folders = (root / f"run-{number}" if number > 1 else root for number in count(1))
-    made = list(takewhile(lambda folder: any((folder / name).exists() for name in _OF_A_RUN), folders))
+    made = list(takewhile(lambda folder: any((folder / name).exists() for name in _RUN_FILES), folders))
     return made, root / f"run-{len(made) + 1}" if made else root
 
 
-def checkpoints_of(folder: Path) -> list[Path]:
-    """Newest first."""
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Returns a run's checkpoint folders, newest first."""
     return CheckpointStore(folder / "checkpoints", 0, Ranks()).folders()
 
 
-def execute(run: Run, observers: Sequence[Observer] = ()) -> train.Result | None:
-    """None if an observer ended the run."""
+def train(run: Run, observers: Sequence[Observer] = ()) -> Result | None:
+    """Trains, and returns None if an observer stopped the run. A signal ends the script as it normally would."""
     try:
-        return train.run_training(run, observers)
+        return run_training(run, observers)
     except Interrupted as stop:
         if not stop.signal:
             return None
@@ -121,6 +124,7 @@ def execute(run: Run, observers: Sequence[Observer] = ()) -> train.Result | None
 
 
 def evaluate(run: Run) -> Metrics:
+    """Evaluates the run's model, and returns the metrics on every rank."""
     trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     try:
         metrics = evaluation.evaluate(replace(run, lag=0))

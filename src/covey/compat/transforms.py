@@ -8,4 +8,5 @@ _KEPT = ("prompt", "environment", "image", "images")
 
 
 def only_the_prompt(row: Row) -> Row:
+    """Drops the columns that do not make up the prompt, as `remove_unused_columns` asks. `...` removes a column."""
     return {name: ... for name in row if name not in _KEPT} if "prompt" in row else {}

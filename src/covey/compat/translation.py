@@ -1,4 +1,4 @@
-"""Another tool's way of describing a run, and what it comes to in covey's keys."""
+"""A dialect, and the result of translating one of its configs into run-file keys."""
 
 import os
 import textwrap
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from covey import parts
 from covey.compat.options import Option
-from covey.compat.reader import OptionReader, changed_variables
+from covey.compat.reader import Keys, OptionReader, changed_variables
 from covey.config import runfile
 from covey.errors import InputError, printable
 
@@ -16,40 +16,48 @@ if TYPE_CHECKING:  # converting needs no torch
     from covey.config.settings import Run
     from covey.observe.console import Console
 
-Keys = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Dialect:
+    """Another tool's config format: the table of its options, and the functions that translate them."""
+
     title: str
     options: Mapping[str, Option]
-    training: Callable[[OptionReader], Keys]
-    serving: Callable[[OptionReader], Keys] | None = None  # the keys of `covey serve`
+    training: Callable[[OptionReader], Keys]  # returns the keys of a run file
+    serving: Callable[[OptionReader], Keys] | None = None  # returns those of `covey serve`
 
     def translate(
         self, options: Mapping[str, Any], overrides: Mapping[str, Any], is_live: bool = True, serves: bool = False
     ) -> "Translation":
-        sheet = OptionReader(self.options, options, overrides, is_live)
-        keys = (self.serving if serves and self.serving else self.training)(sheet)
+        """Translates a config. `overrides` are run-file keys. Unless `is_live`, no model, data or server is read."""
+        opts = OptionReader(self.options, options, overrides, is_live)
+        keys = (self.serving if serves and self.serving else self.training)(opts)
         if serves and not self.serving:
-            keys.pop("engine", None)  # that is the trainer's
-        environment = changed_variables(sheet["environment"] or {})
-        return Translation(self.title, keys, overrides, *sheet.outcome(), sheet.problems, sheet.remarks, environment)
+            keys.pop("engine", None)  # it describes the trainer's engine, not a server
+        environment = changed_variables(opts["environment"] or {})
+        translated, no_effect = opts.report()
+        return Translation(self.title, keys, overrides, translated, no_effect, opts.problems, opts.remarks, environment)
 
 
 @dataclass(frozen=True)
 class Translation:
+    """The run-file keys that a config comes to, and what became of each of its options."""
+
     title: str
     keys: Keys
     overrides: Mapping[str, Any]
     translated: Mapping[str, str]  # option: the keys that it decides
-    idle: Mapping[str, str]  # option: why it has no effect
+    no_effect: Mapping[str, str]  # option: why it has no effect
     problems: Mapping[str, str]  # option: why it cannot be translated
     remarks: list[str]
     environment: Mapping[str, str | None]  # None unsets a variable
 
+    @property
+    def idle(self) -> Mapping[str, str]:
+        return self.no_effect
+
     def accept(self) -> None:
-        """Refuses a config that was not translated whole. Otherwise sets the variables that it asks for."""
+        """Raises if an option could not be translated. Otherwise sets the environment variables of the config."""
         if self.problems:
             listed = "".join(f"\n  {name}: {why}" for name, why in self.problems.items())
             raise InputError(f"Some of {self.title}'s options cannot be used as they are.{listed}")
@@ -62,21 +70,24 @@ class Translation:
                 os.environ[name] = value
 
     def to_run(self) -> "Run":
+        """Accepts the translation, and builds the run's settings."""
         self.accept()
         from covey.config import settings
 
         return settings.from_mapping(self.keys, self.overrides)
 
     def print_summary(self, console: "Console") -> None:
-        for line in [*self._account(), ""]:
+        """Prints which options were translated, and which have no effect."""
+        for line in [*self._summary(), ""]:
             console.say(line)
 
-    def run_file(self) -> str:
+    def to_run_file(self) -> str:
+        """Returns the text of a run file, with the summary and any problems as comments."""
         keys = parts.overlay(self.keys, self.overrides)
         for one, other in (("steps", "epochs"), ("epochs", "steps")):
             if self.overrides.get(one) is not None:
                 keys.pop(other, None)
-        notes = [*self._account(), f"Save this in the folder from which you ran {self.title}, since paths start there."]
+        notes = [*self._summary(), f"Save this in the folder from which you ran {self.title}, since paths start there."]
         if variables := [name for name, value in self.environment.items() if value is not None]:
             notes.append(f"Set in the environment: {', '.join(variables)}.")
         notes += [f"NOT CONVERTED: {name}: {why}" for name, why in self.problems.items()]
@@ -85,19 +96,18 @@ class Translation:
         comments = (f"# {line}\n" for note in notes for line in printable(note).splitlines())
         return "".join(comments) + runfile.render(parts.dump(keys))
 
-    def _account(self) -> Iterator[str]:
+    def _summary(self) -> Iterator[str]:
         yield f"Read as {self.title}'s options."
         keys = {name: key.partition(",")[0].partition(".")[0] for name, key in self.translated.items()}
-        yield from _listed("Translated:", (f"{key} <- {names}" for key, names in _by_value(keys)))
-        yield from _listed("No effect here:", (f"{names}: {why}" for why, names in _by_value(self.idle)))
+        yield from _section("Translated:", keys, "{value} <- {names}")
+        yield from _section("No effect here:", self.no_effect, "{names}: {value}")
         yield from self.remarks
 
 
-def _by_value(pairs: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for value in dict.fromkeys(pairs.values()):
-        yield value, ", ".join(name for name in pairs if pairs[name] == value)
-
-
-def _listed(heading: str, items: Iterator[str]) -> list[str]:
-    lines = [line for item in items for line in textwrap.wrap(item, 116, initial_indent="  ", subsequent_indent="    ")]
-    return [heading, *lines] if lines else []
+def _section(heading: str, options: Mapping[str, str], form: str) -> Iterator[str]:
+    """Lists the options under a heading. Those with the same value share an entry."""
+    if options:
+        yield heading
+    for value in dict.fromkeys(options.values()):
+        entry = form.format(value=value, names=", ".join(name for name in options if options[name] == value))
+        yield from textwrap.wrap(entry, 116, initial_indent="  ", subsequent_indent="    ")

@@ -3,17 +3,11 @@
 import re
 from typing import Any
 
-from covey.compat.options import honoured, idle, refused, spelt, table
+from covey.compat.options import Alias, honoured, ignored, refused, table
 from covey.compat.shared import options as shared
 
-_OF_THE_SERVER = (
-    "tensor_parallel_size",
-    "data_parallel_size",
-    "max_model_len",
-    "enable_prefix_caching",
-    "enforce_eager",
-)
-_OWN_PACE = "covey's `lag` syncs the weights at every step, and trains on whole batches"
+_SERVER_OPTIONS = "tensor_parallel_size data_parallel_size max_model_len enable_prefix_caching enforce_eager"
+_TEMPLATES = "chatml and jinja. Other names mean the model's own."
 # These choose kernels or report results. NeMo Gym's does nothing until `nemo_gym_enabled`, which is refused.
 _HARMLESS_PLUGIN = re.compile(r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|swanlab|lm_eval|nemo_gym)\.")
 
@@ -26,103 +20,102 @@ def _may_change_training(plugins: Any) -> str | None:
 
 
 OPTIONS = table(
-    *(spelt("rl", "rlhf_type"), spelt("base_model", "model"), spelt("tokenizer_config", "tokenizer")),
-    *honoured(trust_remote_code=False, bf16="auto", fp16=None, gradient_checkpointing=False),
-    *(spelt("bfloat16", "bf16"), spelt("float16", "fp16")),
-    *(spelt("adapter", "tuner_type"), spelt("lora_model_dir", "adapters"), spelt("lora_r", "lora_rank")),
-    *(spelt("lora_target_modules", "target_modules"), spelt("lora_target_linear", "target_linear")),
-    *(spelt("lora_modules_to_save", "modules_to_save"), spelt("peft_use_rslora", "use_rslora")),
-    *(spelt("lora_target_parameters", "target_parameters"), *honoured(lora_alpha=None, load_in_4bit=False)),
+    honoured(rl=Alias("rlhf_type"), base_model=Alias("model"), tokenizer_config=Alias("tokenizer")),
+    honoured(trust_remote_code=False, bf16="auto", fp16=None, gradient_checkpointing=False, bfloat16=Alias("bf16")),
+    honoured(float16=Alias("fp16"), adapter=Alias("tuner_type"), lora_model_dir=Alias("adapters")),
+    honoured(lora_r=Alias("lora_rank"), lora_target_modules=Alias("target_modules")),
+    honoured(lora_target_linear=Alias("target_linear"), lora_modules_to_save=Alias("modules_to_save")),
+    honoured(peft_use_rslora=Alias("use_rslora"), lora_target_parameters=Alias("target_parameters")),
+    honoured(lora_alpha=None, load_in_4bit=False),
     # Data
-    *honoured(datasets=None, test_datasets=None, chat_template_jinja=None, special_tokens=None),
-    spelt("chat_template", "chat_template", "tokenizer_default", "chatml and jinja. Other names mean the model's own."),
-    *(spelt("val_set_size", "holdout", 0.0), spelt("shuffle_merged_datasets", "shuffle", True)),
-    *(*honoured("trl.", chat_template_kwargs=None), *honoured(chat_template_kwargs=None)),
+    honoured(datasets=None, test_datasets=None, chat_template_jinja=None, special_tokens=None),
+    honoured(chat_template=Alias("chat_template", "tokenizer_default", _TEMPLATES)),
+    honoured(val_set_size=Alias("holdout", 0.0), shuffle_merged_datasets=Alias("shuffle", True)),
+    honoured("trl.", chat_template_kwargs=None),
+    honoured(chat_template_kwargs=None),
     # Batches and sampling
-    *honoured(num_processes=None, gradient_accumulation_steps=1, max_steps=None),
-    *(spelt("NPROC_PER_NODE", "num_processes"), spelt("num_epochs", "num_train_epochs", 1.0)),
-    *(
-        spelt("micro_batch_size", "per_device_train_batch_size", 1),
-        spelt("eval_batch_size", "per_device_eval_batch_size"),
-    ),
-    *honoured("trl.", generation_batch_size=None, num_generations=8, num_iterations=1, max_completion_length=None),
-    *honoured("trl.", temperature=1.0, top_p=1.0, top_k=0, min_p=None, repetition_penalty=1.0, generation_kwargs=None),
-    spelt("trl.vllm_guided_decoding_regex", "regex"),
+    honoured(num_processes=None, gradient_accumulation_steps=1, max_steps=None, NPROC_PER_NODE=Alias("num_processes")),
+    honoured(num_epochs=Alias("num_train_epochs", 1.0), micro_batch_size=Alias("per_device_train_batch_size", 1)),
+    honoured(eval_batch_size=Alias("per_device_eval_batch_size")),
+    honoured("trl.", generation_batch_size=None, num_generations=8, num_iterations=1, max_completion_length=None),
+    honoured("trl.", temperature=1.0, top_p=1.0, top_k=0, min_p=None, repetition_penalty=1.0, generation_kwargs=None),
+    honoured("trl.", vllm_guided_decoding_regex=Alias("regex")),
     # The objective
-    *honoured("trl.", beta=0.0, loss_type="dapo", epsilon=0.2, epsilon_high=None, scale_rewards=True),
-    spelt("rl_beta", "beta"),
-    *honoured("trl.", mask_truncated_completions=False, importance_sampling_level="token"),
-    *honoured("trl.", multi_objective_aggregation=None, off_policy_mask_threshold=None, use_bias_correction_kl=False),
-    *honoured("trl.", sync_ref_model=False, ref_model_mixup_alpha=0.9, ref_model_sync_steps=64),
-    spelt("trl.vllm_importance_sampling_correction", "correction", True),
-    spelt("trl.vllm_importance_sampling_mode", "correction_mode", "sequence_mask"),
-    spelt("trl.vllm_importance_sampling_cap", "correction_threshold", 3.0),
-    *honoured("trl.", reward_funcs=None, reward_weights=None, reward_num_workers=1),
+    honoured("trl.", beta=0.0, loss_type="dapo", epsilon=0.2, epsilon_high=None, scale_rewards=True),
+    honoured(rl_beta=Alias("beta")),
+    honoured("trl.", mask_truncated_completions=False, importance_sampling_level="token"),
+    honoured("trl.", multi_objective_aggregation=None, off_policy_mask_threshold=None, use_bias_correction_kl=False),
+    honoured("trl.", sync_ref_model=False, ref_model_mixup_alpha=0.9, ref_model_sync_steps=64),
+    honoured("trl.", vllm_importance_sampling_correction=Alias("correction", True)),
+    honoured("trl.", vllm_importance_sampling_mode=Alias("correction_mode", "sequence_mask")),
+    honoured("trl.", vllm_importance_sampling_cap=Alias("correction_threshold", 3.0)),
+    honoured("trl.", reward_funcs=None, reward_weights=None, reward_num_workers=1),
     # The optimiser
-    *(spelt("optimizer", "optim", "adamw_torch_fused"), spelt("lr_scheduler", "lr_scheduler_type", "cosine")),
-    *honoured(learning_rate=None, warmup_steps=None, weight_decay=0.0, adam_beta2=0.999),
-    spelt("cosine_min_lr_ratio", "min_lr_ratio"),
+    honoured(optimizer=Alias("optim", "adamw_torch_fused"), lr_scheduler=Alias("lr_scheduler_type", "cosine")),
+    honoured(learning_rate=None, warmup_steps=None, weight_decay=0.0, adam_beta2=0.999),
+    honoured(cosine_min_lr_ratio=Alias("min_lr_ratio")),
     # Engines
-    *honoured("trl.", use_vllm=False, vllm_mode="server", vllm_enable_sleep_mode=None, prefetch_depth=1),
-    *honoured("trl.", vllm_server_host=("0.0.0.0",), vllm_server_port=(8000,), vllm_server_timeout=240),
-    *(spelt("trl.async_prefetch", "async_generate", False), spelt("trl.vllm_lora_sync", "vllm_enable_lora", False)),
-    *honoured("vllm.", host="0.0.0.0", port=8000),
-    *(spelt(f"vllm.{name}", f"vllm_{name}") for name in (*_OF_THE_SERVER, "reasoning_parser")),
-    *(
-        spelt("vllm.gpu_memory_utilization", "vllm_gpu_memory_utilization", 0.9),
-        spelt("vllm.dtype", "vllm_dtype", "auto"),
-    ),
-    *(spelt("fsdp_config", "fsdp"), spelt("tensor_parallel_size", "model_parallel_size")),
-    *(*honoured(context_parallel_size=None), spelt("sequence_parallel_degree", "context_parallel_size")),
+    honoured("trl.", use_vllm=False, vllm_mode="server", vllm_enable_sleep_mode=None, prefetch_depth=1),
+    honoured("trl.", vllm_server_host=("0.0.0.0",), vllm_server_port=(8000,), vllm_server_timeout=240),
+    honoured("trl.", async_prefetch=Alias("async_generate", False), vllm_lora_sync=Alias("vllm_enable_lora", False)),
+    honoured("vllm.", host="0.0.0.0", port=8000),
+    honoured("vllm.", **{name: Alias(f"vllm_{name}") for name in (*_SERVER_OPTIONS.split(), "reasoning_parser")}),
+    honoured("vllm.", gpu_memory_utilization=Alias("vllm_gpu_memory_utilization", 0.9)),
+    honoured("vllm.", dtype=Alias("vllm_dtype", "auto")),
+    honoured(fsdp_config=Alias("fsdp"), tensor_parallel_size=Alias("model_parallel_size"), context_parallel_size=None),
+    honoured(sequence_parallel_degree=Alias("context_parallel_size")),
     # Saving
-    *honoured(output_dir="./model-out", save_strategy=None, save_steps=None, saves_per_epoch=None, save_total_limit=4),
-    *honoured(eval_strategy=None, eval_steps=None, evals_per_epoch=None),
-    *honoured("trl.", log_completions=False, num_completions_to_print=None),
-    *(*honoured(use_tensorboard=None, use_wandb=None, wandb_mode=None), spelt("wandb_name", "run_name")),
-    spelt("wandb_project", "wandb_project", None, "It turns wandb on."),
-    *idle(shared.KERNELS, "trl.use_liger_loss flash_attention attn_implementation sdp_attention xformers_attention"),
-    *idle(shared.KERNELS, "flex_attention gc_steps cut_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel"),
-    *idle(
+    honoured(output_dir="./model-out", save_strategy=None, save_steps=None, saves_per_epoch=None, save_total_limit=4),
+    honoured(eval_strategy=None, eval_steps=None, evals_per_epoch=None),
+    honoured("trl.", log_completions=False, num_completions_to_print=None),
+    honoured(use_tensorboard=None, use_wandb=None, wandb_mode=None, wandb_name=Alias("run_name")),
+    honoured(wandb_project=Alias("wandb_project", None, "It turns wandb on.")),
+    ignored(
+        shared.KERNELS,
+        "trl.use_liger_loss flash_attention attn_implementation sdp_attention xformers_attention flex_attention "
+        "gc_steps cut_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel eager_attention "
+        "activation_offloading low_cpu_mem_usage",
+    ),
+    ignored(
         "covey loads no plugin of Axolotl's, and refuses any that is not for kernels or reports",
         "plugins",
         _may_change_training,
     ),
-    *idle(shared.FROM_FILES, "model_type tokenizer_type processor_type tokenizer_use_fast lora_fan_in_fan_out"),
-    *idle("covey pads nothing, and finds the token that ends a turn in the chat template", "eot_tokens"),
-    *idle(shared.LOADER, "dataset_prepared_path skip_prepare_dataset dataset_processes hf_use_auth_token"),
-    *idle("Axolotl does not apply it to GRPO's rows either", "sequence_len train_on_inputs remove_unused_columns"),
-    *idle("Axolotl does not read it either. vllm.max_model_len sets the engine's", "trl.vllm_max_model_len"),
-    *idle(
+    ignored(shared.FROM_FILES, "model_type tokenizer_type processor_type tokenizer_use_fast lora_fan_in_fan_out"),
+    ignored("covey pads nothing, and finds the token that ends a turn in the chat template", "eot_tokens"),
+    ignored(shared.LOADER, "dataset_prepared_path skip_prepare_dataset dataset_processes hf_use_auth_token"),
+    ignored("Axolotl does not apply it to GRPO's rows either", "sequence_len train_on_inputs remove_unused_columns"),
+    ignored("Axolotl does not read it either. vllm.max_model_len sets the engine's", "trl.vllm_max_model_len"),
+    ignored(
         "Axolotl no longer reads it. vllm.gpu_memory_utilization sets the engine's", "trl.vllm_gpu_memory_utilization"
     ),
-    *idle(shared.KERNELS, "eager_attention activation_offloading low_cpu_mem_usage"),
-    *idle(shared.TRACKER, "use_mlflow use_comet"),
-    *idle(shared.UNPADDED, "sample_packing eval_sample_packing pad_to_sequence_len"),
-    *idle(shared.SEQUENCES, "heads_k_stride"),
-    *idle(shared.IN_PROCESS, "vllm.device vllm.serve_module trl.vllm_device"),
-    *idle(
-        _OWN_PACE, "trl.use_data_producer trl.vllm_sync_interval trl.streaming_partial_batch trl.streaming_min_groups"
+    ignored(shared.TRACKER, "use_mlflow use_comet wandb_log_model eval_table_size eval_max_new_tokens"),
+    ignored(shared.UNPADDED, "sample_packing eval_sample_packing pad_to_sequence_len"),
+    ignored(shared.SEQUENCES, "heads_k_stride"),
+    ignored(shared.IN_PROCESS, "vllm.device vllm.serve_module trl.vllm_device"),
+    ignored(
+        "covey's `lag` syncs the weights at every step, and trains on whole batches",
+        "trl.use_data_producer trl.vllm_sync_interval trl.streaming_partial_batch trl.streaming_min_groups",
     ),
-    *idle("rows without advantage are always skipped", "trl.skip_zero_advantage_batches"),
-    *idle(
+    ignored("rows without advantage are always skipped", "trl.skip_zero_advantage_batches"),
+    ignored(
         "it sets a method that covey refuses",
         "trl.replay_recompute_logps trl.reroll_max_groups nemo_gym_* loss_watchdog_patience",
     ),
-    *idle(shared.TRACKER, "wandb_log_model eval_table_size eval_max_new_tokens"),
-    *idle(shared.HUB, "hub_model_id"),
-    *idle(shared.PROCESSES, "fsdp_version dp_shard_size dp_replicate_size"),
-    *idle("a folder that holds a run always resumes", "auto_resume_from_checkpoints"),
-    *idle(shared.WHOLE, "save_first_step"),
-    *idle("an unknown option is always an error", "strict debug"),
-    *refused("groups without signal are replaced by `objective.resample` instead", "trl.replay_buffer_size"),
-    *refused("groups without signal are replaced by `objective.resample` instead", "trl.reroll_start_fraction", 1.0),
-    *refused("write it as an `episode`, whose tokens covey records itself", "trl.rollout_func"),
-    *refused(shared.LORA_ONLY, "peft_use_dora unfrozen_parameters loraplus_lr_ratio"),
-    *refused("covey quantises to 4 bits only", "load_in_8bit"),
-    *refused(shared.REVISION, "revision_of_model", "main"),
-    *refused("covey does not stop early", "early_stopping_patience loss_watchdog_threshold"),
-    *refused("covey attends as the model does, and never by shifted groups", "s2_attention"),
-    *refused("covey has no client for NeMo Gym. Write the environment as an `episode`", "nemo_gym_enabled"),
-    *refused("change the model's own files instead", "tokens"),
-    *shared.OF_THE_TRAINER,
+    ignored(shared.HUB, "hub_model_id"),
+    ignored(shared.PROCESSES, "fsdp_version dp_shard_size dp_replicate_size"),
+    ignored("a folder that holds a run always resumes", "auto_resume_from_checkpoints"),
+    ignored(shared.WHOLE, "save_first_step"),
+    ignored("an unknown option is always an error", "strict debug"),
+    refused("groups without signal are replaced by `objective.resample` instead", "trl.replay_buffer_size"),
+    refused("groups without signal are replaced by `objective.resample` instead", "trl.reroll_start_fraction", 1.0),
+    refused("write it as an `episode`, whose tokens covey records itself", "trl.rollout_func"),
+    refused(shared.LORA_ONLY, "peft_use_dora unfrozen_parameters loraplus_lr_ratio"),
+    refused("covey quantises to 4 bits only", "load_in_8bit"),
+    refused(shared.REVISION, "revision_of_model", "main"),
+    refused("covey does not stop early", "early_stopping_patience loss_watchdog_threshold"),
+    refused("covey attends as the model does, and never by shifted groups", "s2_attention"),
+    refused("covey has no client for NeMo Gym. Write the environment as an `episode`", "nemo_gym_enabled"),
+    refused("change the model's own files instead", "tokens"),
+    shared.TRAINER_OPTIONS.values(),
 )

@@ -10,7 +10,7 @@ __all__ = ["GRPOConfig", "GRPOTrainer"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that translating a file does not load the trainer."""
+    """Imports the trainer on first use, so that translating a file does not load torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.trainer"), name)

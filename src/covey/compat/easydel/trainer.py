@@ -17,8 +17,8 @@ from covey.errors import InputError
 from covey.records import Metrics
 
 
-class GRPOConfig(trainers.Options):
-    """EasyDeL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
+class GRPOConfig(trainers.ConfigBase):
+    """EasyDeL's options, by keyword. They are checked when a trainer is runs, and read again when it trains."""
 
     _dialect = EASYDEL
     resume_if_possible = True
@@ -26,13 +26,15 @@ class GRPOConfig(trainers.Options):
 
 @dataclass(frozen=True)
 class TrainerOutput:
+    """What `GRPOTrainer.train` returns."""
+
     checkpoint_path: str  # of the final weights, which transformers loads
     model: Any = field(repr=False)
     metrics: list[Metrics] = field(repr=False)
 
 
 class GRPOTrainer:
-    """`model` is a transformers model or its id. It is loaded at once, and trained in place."""
+    """EasyDeL's trainer. `model` is a transformers model or its id, which is loaded at once and trained in place."""
 
     def __init__(
         self,
@@ -56,43 +58,45 @@ class GRPOTrainer:
         self.arguments, self.train_dataset, self.eval_dataset = arguments, train_dataset, eval_dataset
         self._rewards = script_rewards.load_rewards(reward_funcs, reward_processing_classes)
         self._tokenize, self.model, self.processing_class = data_tokenize_fn, model, processing_class
-        self._translated([function for _, function in self._rewards], False).to_run()  # before the model loads
-        self.model, self.processing_class = trainers.loaded(model, processing_class)
+        self._translate([function for _, function in self._rewards], evaluates=False).to_run()  # to fail early
+        self.model, self.processing_class = trainers.load_model(model, processing_class)
 
     def train(self) -> TrainerOutput:
+        """Trains, resuming the newest run in `save_directory` if `resume_if_possible` is set."""
         if self.train_dataset is None:
             raise InputError("There is nothing to train on. Pass a train_dataset.")
-        run = self._run(self.eval_dataset is not None and bool(self.arguments.do_eval))
-        made, fresh = trainers.runs_in(Path(run.out or self.arguments.save_directory).absolute())
-        resumes = made and self.arguments.resume_if_possible and trainers.checkpoints_of(made[-1])
-        result = trainers.execute(replace(run, out=str(made[-1] if resumes else fresh)))
+        run = self._build_run(evaluates=self.eval_dataset is not None and bool(self.arguments.do_eval))
+        runs, fresh = trainers.find_runs(Path(run.out or self.arguments.save_directory).absolute())
+        resumes = runs and self.arguments.resume_if_possible and trainers.list_checkpoints(runs[-1])
+        result = trainers.train(replace(run, out=str(runs[-1] if resumes else fresh)))
         assert result is not None
         self.model = result.model
         return TrainerOutput(str(result.out / "model"), result.model, result.metrics)
 
     def eval(self) -> list[Metrics]:
-        """EasyDeL gives the metrics of each batch. Here all the rows are one."""
+        """Evaluates on `eval_dataset`. EasyDeL returns each batch's metrics; here all rows are one batch."""
         if self.eval_dataset is None:
             raise InputError("There is nothing to evaluate on. Pass an eval_dataset.")
-        return [trainers.evaluate(self._run(True))]
+        return [trainers.evaluate(self._build_run(evaluates=True))]
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        trainers.save(self.model, self.processing_class, save_directory)
+        """Saves the model and its tokenizer."""
+        trainers.save_model(self.model, self.processing_class, save_directory)
 
-    def _translated(self, rewards: list[Any], evaluates: bool) -> Translation:
+    def _translate(self, rewards: list[Any], evaluates: bool) -> Translation:
         options = self.arguments.to_dict() | {"model.name_or_path": self.model, "reward_funcs": rewards}
-        options.pop("resume_if_possible", None)  # which `train` sees to
-        rows = trainers.held_out(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
+        options.pop("resume_if_possible", None)  # `train` acts on it
+        rows = trainers.to_eval_data(self.eval_dataset) if self.train_dataset is None else {"path": self.train_dataset}
         overrides = {"data": rows, "tokenizer": self.processing_class, "reward_timeout": None}
         if evaluates:
-            options["do_eval"], overrides["eval_data"] = True, trainers.held_out(self.eval_dataset)
+            options["do_eval"], overrides["eval_data"] = True, trainers.to_eval_data(self.eval_dataset)
         return EASYDEL.translate(options, overrides)
 
-    def _run(self, evaluates: bool) -> Run:
+    def _build_run(self, evaluates: bool) -> Run:
         template = Template(getattr(self.processing_class, "tokenizer", self.processing_class))
-        bare = self._translated([function for _, function in self._rewards], evaluates).to_run()
-        longest = (bare.data.max_prompt_tokens or 0) + bare.sampling.max_tokens
-        translation = self._translated([as_reward(*each, template, longest) for each in self._rewards], evaluates)
+        unwrapped = self._translate([function for _, function in self._rewards], evaluates).to_run()
+        max_length = (unwrapped.data.max_prompt_tokens or 0) + unwrapped.sampling.max_tokens
+        translation = self._translate([as_reward(*each, template, max_length) for each in self._rewards], evaluates)
         run = translation.to_run()
         translation.print_summary(trainers.console())
         if (tokenize := self._tokenize) is None:

@@ -1,72 +1,66 @@
-"""From EasyDeL's options to a run."""
+"""Translates EasyDeL's options into run-file keys."""
 
 import os
 from typing import Any
 
 from covey.chat.template import PREFORMATTED
 from covey.compat.easydel.options import OPTIONS
-from covey.compat.reader import OptionReader, present
-from covey.compat.shared import model, rewards, sampling, saving, sources, training
-from covey.compat.shared.batches import Batches
-from covey.compat.shared.tracking import tracking
-from covey.compat.shared.training import optimizer
-from covey.compat.translation import Dialect, Keys
+from covey.compat.reader import Keys, OptionReader, present
+from covey.compat.shared import batches, inputs, outputs, rewards, sampling, training
+from covey.compat.translation import Dialect
 
-_OWN_READING = "covey reads all rows first, and draws them by the trainer's settings"
-_OF_JAX = ("param_dtype", "precision", "verbose", "device", "from_torch")
+_OWN_LOADER = "covey reads all rows first, and draws them by the trainer's settings"
+_JAX_KEYS = ("param_dtype", "precision", "verbose", "device", "from_torch")
 
 
-def _training(sheet: OptionReader) -> Keys:
-    sheet.choice("rlhf_type", {"grpo": None})
-    prompts = sheet["total_batch_size"] * sheet["gradient_accumulation_steps"]
-    batch = Batches(prompts, sheet["num_generations"])  # EasyDeL's steps count batches, however many updates each has
-    keys = model.model(sheet) | _loading(sheet) | {"data": _data(sheet)} | _rewards(sheet) | batch.keys(sheet)
-    keys |= {"passes": sheet["num_iterations"], "sampling": sampling.sampling(sheet, _room(sheet))}
-    keys["objective"] = training.objective(sheet) | training.reference_sync(sheet, False, insists=False)
-    keys["optimizer"] = optimizer(sheet)
-    if "eval_data" in sheet.overrides and sheet["eval_strategy"]:
-        keys |= saving.evaluating(sheet, batch, "steps")
-    keys |= saving.saving(sheet, batch) | tracking(sheet) | present(label=sheet.given("label"))
-    return keys | {"out": os.path.join(sheet["output_dir"], sheet["model_name"] or "").rstrip(os.sep) or os.sep}
+def _training(opts: OptionReader) -> Keys:
+    opts.choice("rlhf_type", {"grpo": None})
+    prompts = opts["total_batch_size"] * opts["gradient_accumulation_steps"]
+    batch = batches.Batches(prompts, opts["num_generations"])  # EasyDeL's steps count batches, not updates
+    keys = inputs.model_keys(opts) | _loading(opts) | {"data": _data(opts)} | _rewards(opts) | batch.keys(opts)
+    keys |= {"passes": opts["num_iterations"], "sampling": sampling.sampling_keys(opts, _max_tokens(opts))}
+    keys["objective"] = training.objective_keys(opts) | training.reference_sync_keys(opts, has_lora=False, strict=False)
+    keys["optimizer"] = training.optimizer_keys(opts)
+    if "eval_data" in opts.overrides and opts["eval_strategy"]:
+        keys |= outputs.eval_keys(opts, batch, "steps")
+    keys |= outputs.save_keys(opts, batch) | outputs.track_keys(opts) | present(label=opts.given("label"))
+    return keys | {"out": os.path.join(opts["output_dir"], opts["model_name"] or "").rstrip(os.sep) or os.sep}
 
 
-def _loading(sheet: OptionReader) -> Keys:
-    loader = sheet["model_init_kwargs"]
-    unused = dict.fromkeys(_OF_JAX, "covey decides how the model is placed and run")
-    sheet.within("model_init_kwargs", loader, ("dtype", "trust_remote_code"), **unused)
-    is_wide = loader.get("dtype") in ("fp32", "float32")
-    return present(dtype="float32" if is_wide else None, trust_remote_code=loader.get("trust_remote_code") or None)
+def _loading(opts: OptionReader) -> Keys:
+    loader = opts["model_init_kwargs"]
+    unused = dict.fromkeys(_JAX_KEYS, "covey decides how the model is placed and run")
+    opts.check_keys("model_init_kwargs", loader, ("dtype", "trust_remote_code"), **unused)
+    is_float32 = loader.get("dtype") in ("fp32", "float32")
+    return present(dtype="float32" if is_float32 else None, trust_remote_code=loader.get("trust_remote_code") or None)
 
 
-def _room(sheet: OptionReader) -> int | None:
-    if "max_length" not in sheet or "max_completion_length" in sheet:
-        sheet.mark_no_effect("max_prompt_length and max_completion_length decide", "max_length")
+def _max_tokens(opts: OptionReader) -> int | None:
+    if "max_length" not in opts or "max_completion_length" in opts:
+        opts.mark_no_effect("max_prompt_length and max_completion_length decide", "max_length")
         return None
-    if (room := sheet["max_length"] - (sheet["max_prompt_length"] or 0)) < 1:
-        sheet.refuse("max_length", "it must be over max_prompt_length.")
+    if (room := opts["max_length"] - (opts["max_prompt_length"] or 0)) < 1:
+        opts.refuse("max_length", "it must be over max_prompt_length.")
     return max(int(room), 1)
 
 
-def _data(sheet: OptionReader) -> Keys:
-    listed, mixture = [], sheet["mixture"]
-    unused = dict.fromkeys(("batch_size", "streaming", "cache_dir", "seed", "shuffle_buffer_size"), _OWN_READING)
-    sheet.within("mixture", mixture, ["informs"], **unused)
-    for entry in sources.entries(sheet, "mixture", mixture.get("informs")):
+def _data(opts: OptionReader) -> Keys:
+    listed, mixture = [], opts["mixture"]
+    unused = dict.fromkeys(("batch_size", "streaming", "cache_dir", "seed", "shuffle_buffer_size"), _OWN_LOADER)
+    opts.check_keys("mixture", mixture, ["informs"], **unused)
+    for entry in inputs.dataset_entries(opts, "mixture", mixture.get("informs")):
         if entry.get("content_field"):
-            sheet.idle["mixture.informs.content_field"] = "the prompt is found by the row's shape"
+            opts.no_effect["mixture.informs.content_field"] = "the prompt is found by the row's shape"
         entry |= {"path": entry.pop("type", None), "name": entry.pop("dataset_split_name", entry.get("name"))}
         rows = present(rows=entry.get("num_rows"))
-        listed += [each | rows for each in sources.sources(sheet, "mixture", entry, ("num_rows", "content_field"))]
-    limit = sheet["max_prompt_length"]
+        listed += [each | rows for each in inputs.to_sources(opts, "mixture", entry, ("num_rows", "content_field"))]
     return present(
         path=listed or None,
         chat=False,
-        chat_template=PREFORMATTED if sheet["skip_apply_chat_template"] else None,
-        template_args=sheet["chat_template_kwargs"],
-        tools=[_schema(tool) for tool in sheet["tools"] or ()] or None,
-        max_prompt_tokens=limit,
-        overlong="cut" if limit else None,
-        **sources.used_columns(sheet),
+        chat_template=PREFORMATTED if opts["skip_apply_chat_template"] else None,
+        template_args=opts["chat_template_kwargs"],
+        tools=[_schema(tool) for tool in opts["tools"] or ()] or None,
+        **inputs.prompt_keys(opts),
     )
 
 
@@ -78,15 +72,13 @@ def _schema(tool: Any) -> Any:
     return tool_schema(tool)
 
 
-def _rewards(sheet: OptionReader) -> Keys:
-    if rewards.are_replaced(sheet):
+def _rewards(opts: OptionReader) -> Keys:
+    if rewards.are_replaced(opts):
         return {}
-    named = [each.get("name_or_path") if isinstance(each, dict) else each for each in sheet["reward_model"] or ()]
-    listed = [
-        *({"use": "reward_model", "model": each} for each in named),
-        *map(rewards.parse_reward, sheet["reward_funcs"] or ()),
-    ]
-    return rewards.to_run_keys(rewards.apply_weights(sheet, listed))
+    named = [each.get("name_or_path") if isinstance(each, dict) else each for each in opts["reward_model"] or ()]
+    listed = [{"use": "reward_model", "model": each} for each in named]
+    listed += map(rewards.parse_reward, opts["reward_funcs"] or ())
+    return rewards.to_run_keys(rewards.apply_weights(opts, listed))
 
 
 EASYDEL = Dialect("EasyDeL", OPTIONS, _training)

@@ -1,1 +1,1 @@
-"""What the dialects have in common. Each function reads a sheet, and gives keys of a run file."""
+"""The translation that dialects share. Each `*_keys` function reads options, and returns part of a run file."""

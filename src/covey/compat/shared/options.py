@@ -1,9 +1,9 @@
-"""The options of transformers' trainer, which ms-swift, TRL and Axolotl all pass on."""
+"""The options of transformers' trainer, which ms-swift, TRL and Axolotl pass on, and the notes that tables share."""
 
 import re
 from typing import Any
 
-from covey.compat.options import honoured, idle, refused
+from covey.compat.options import honoured, ignored, refused, table
 
 LOADER = "covey reads rows as it needs them, without loader processes or a cache"
 TRACKER = "covey sends only its own metrics and completions, and only to TensorBoard and wandb"
@@ -14,7 +14,6 @@ PROCESSES = "covey arranges its processes itself"
 HUB = "covey uploads nothing to the hub"
 WHOLE = "a checkpoint is always whole and in covey's format, and `model/` is always safetensors"
 FROM_FILES = "the model's own files say this"
-DROPOUT = "dropout is always off, so that the trainer's log-probs are the sampler's"
 SEQUENCES = "sequences are never split over processes"
 IN_PROCESS = "vLLM runs on the trainer's own devices, or as a server"
 LORA_ONLY = "covey trains all weights, or a plain LoRA adapter"
@@ -22,60 +21,60 @@ REVISION = "covey loads the main revision. Download another, and name its folder
 
 
 def _resizes_the_batch(config: Any) -> str | None:
-    """`config` is a mapping, or its JSON."""
+    """Checks `accelerator_config`, which is a mapping or its JSON."""
     if re.search(r"""split_batches['"]?\s*[:=]\s*true|\bnum_steps""", str(config), re.IGNORECASE):
         return "split_batches and num_steps change the batch. Set the batch size and accumulation themselves."
     return None
 
 
-OF_THE_TRAINER = [
-    *honoured(num_processes=None, accelerate_config=None, deepspeed=None, fsdp=None),
-    *honoured(resume_from_checkpoint=None, lr_scheduler_kwargs=None, warmup_ratio=None),
-    *honoured(seed=42, max_grad_norm=1.0, adam_beta1=0.9, adam_epsilon=1e-8),
-    *honoured(report_to="none", run_name=None, wandb_project=None, wandb_entity=None, wandb_run_group=None),
-    *idle("TensorBoard's files go to `tensorboard/` in the run's folder", "logging_dir"),
-    *idle(
+TRAINER_OPTIONS = table(
+    honoured(num_processes=None, accelerate_config=None, deepspeed=None, fsdp=None),
+    honoured(resume_from_checkpoint=None, lr_scheduler_kwargs=None, warmup_ratio=None),
+    honoured(seed=42, max_grad_norm=1.0, adam_beta1=0.9, adam_epsilon=1e-8),
+    honoured(report_to="none", run_name=None, wandb_project=None, wandb_entity=None, wandb_run_group=None),
+    ignored("TensorBoard's files go to `tensorboard/` in the run's folder", "logging_dir"),
+    ignored(
         LOADER,
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
         "dataloader_multiprocessing_context dataloader_in_order dataset_num_proc",
     ),
-    *idle("a short last batch is trained on", "dataloader_drop_last"),
-    *idle("`seed` decides every draw", "data_seed full_determinism"),
-    *idle(
+    ignored("a short last batch is trained on", "dataloader_drop_last"),
+    ignored("`seed` decides every draw", "data_seed full_determinism"),
+    ignored(
         TRACKER,
         "project wandb_* swanlab_* trackio_* mlflow_* comet_* "
         "include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics",
     ),
-    *idle(
+    ignored(
         EVERY_STEP,
         "logging_steps logging_strategy logging_first_step log_level log_level_replica log_on_each_node "
         "logging_nan_inf_filter disable_tqdm",
     ),
-    *idle(
+    ignored(
         KERNELS,
         "use_liger_kernel liger_* torch_compile torch_compile_* tf32 use_cache torch_empty_cache_steps bf16_full_eval "
         "fp16_full_eval auto_find_batch_size average_tokens_across_devices",
     ),
-    *idle("layers are always recomputed without reentry", "gradient_checkpointing_kwargs"),
-    *idle(UNPADDED, "group_by_length"),
-    *idle(PROCESSES, "ddp_find_unused_parameters ddp_* local_rank ds3_gather_for_generation"),
-    *idle(f"{PROCESSES}. Keys that change the batch are refused", "accelerator_config", _resizes_the_batch),
-    *idle(HUB, "push_to_hub hub_*"),
-    *idle(WHOLE, "save_only_model save_safetensors save_on_each_node"),
-    *idle("a folder that holds a run is resumed, and never overwritten", "overwrite_output_dir"),
-    *idle(
+    ignored("layers are always recomputed without reentry", "gradient_checkpointing_kwargs"),
+    ignored(UNPADDED, "group_by_length"),
+    ignored(PROCESSES, "ddp_find_unused_parameters ddp_* local_rank ds3_gather_for_generation"),
+    ignored(f"{PROCESSES}. Keys that change the batch are refused", "accelerator_config", _resizes_the_batch),
+    ignored(HUB, "push_to_hub hub_*"),
+    ignored(WHOLE, "save_only_model save_safetensors save_on_each_node"),
+    ignored("a folder that holds a run is resumed, and never overwritten", "overwrite_output_dir"),
+    ignored(
         "with held-out rows, one evaluation comes first and one last", "eval_on_start eval_accumulation_steps do_train"
     ),
-    *idle(
+    ignored(
         "the checkpoint with the best held-out reward is kept, and `model/` holds the last weights",
         "metric_for_best_model greater_is_better",
     ),
-    *refused(
+    refused(
         "`model/` holds the last weights. Leave it out, and name the best checkpoint, which is kept, to `covey export`",
         "load_best_model_at_end",
     ),
-    *idle(DROPOUT, "lora_dropout disable_dropout"),
-    *refused("covey adds no noise and smooths no labels", "neftune_noise_alpha label_smoothing_factor"),
-    *refused("a resumed run always goes on from its place in the data", "ignore_data_skip"),
-    *refused("the optimiser takes only its usual settings", "optim_args optim_target_modules"),
-]
+    ignored("dropout is always off, so that the trainer's log-probs are the sampler's", "lora_dropout disable_dropout"),
+    refused("covey adds no noise and smooths no labels", "neftune_noise_alpha label_smoothing_factor"),
+    refused("a resumed run always goes on from its place in the data", "ignore_data_skip"),
+    refused("the optimiser takes only its usual settings", "optim_args optim_target_modules"),
+)

@@ -1,10 +1,8 @@
-"""How tokens are drawn, and by which engine."""
-
-from typing import Any
+"""Translates the sampling parameters and the engine."""
 
 from covey import parts
-from covey.compat.reader import OptionReader, present
-from covey.compat.roles import OF_THE_ENGINE
+from covey.compat.options import VLLM_OPTIONS
+from covey.compat.reader import Keys, OptionReader, present
 
 _OFF = {"top_k": (-1, 0), "top_p": (1,), "min_p": (0,), "repetition_penalty": (1,)}
 _GENERATION_KEYS = {
@@ -14,92 +12,92 @@ _GENERATION_KEYS = {
 }
 _HARMLESS = {"do_sample": True, "use_cache": True, "num_beams": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _MODES = {"server": True, "colocate": False}
-_SHARE_BESIDE_A_TRAINER = 0.3
+_COLOCATED_SHARE = 0.3  # of a GPU's memory
 
 
-def sampling(sheet: OptionReader, max_tokens: int | None = None) -> dict[str, Any]:
-    keys = {"max_tokens": max_tokens or sheet["max_completion_length"], "temperature": sheet["temperature"]}
-    keys |= {name: sheet[name] for name in _OFF} | {"stop": sheet["stop_words"], "regex": sheet["regex"]}
-    more = dict(sheet["generation_kwargs"] or {})
+def sampling_keys(opts: OptionReader, max_tokens: int | None = None) -> Keys:
+    """Returns the `sampling` section. `max_tokens` replaces the option for it."""
+    keys = {"max_tokens": max_tokens or opts["max_completion_length"], "temperature": opts["temperature"]}
+    keys |= {name: opts[name] for name in _OFF} | {"stop": opts["stop_words"], "regex": opts["regex"]}
+    more = dict(opts["generation_kwargs"] or {})
     keys |= {_GENERATION_KEYS[name]: more.pop(name) for name in list(more) if name in _GENERATION_KEYS}
-    if (least := more.pop("min_new_tokens", None)) == keys["max_tokens"] and least:
+    if (min_tokens := more.pop("min_new_tokens", None)) == keys["max_tokens"] and min_tokens:
         keys["ignore_eos"] = True
-    elif least:
-        more["min_new_tokens"] = least
-    for name in (name for name, value in more.items() if name != "pad_token_id" and _HARMLESS.get(name) != value):
-        sheet.refuse("generation_kwargs", f"covey has no {name}. It takes {', '.join(_GENERATION_KEYS)}.")
+    elif min_tokens:
+        more["min_new_tokens"] = min_tokens
+    if unknown := [name for name, value in more.items() if name != "pad_token_id" and _HARMLESS.get(name) != value]:
+        opts.refuse("generation_kwargs", f"covey has no {unknown[0]}. It takes {', '.join(_GENERATION_KEYS)}.")
     return present(**{name: value for name, value in keys.items() if value not in _OFF.get(name, ())})
 
 
-def engine(sheet: OptionReader, usual_mode: str = "colocate", is_sharded: bool = False) -> dict[str, Any]:
-    """With `lag` and `offload`."""
-    lag = present(lag=(sheet["prefetch_depth"] or 1) if sheet["async_generate"] else None)
-    chosen = parts.as_mapping(sheet.overrides.get("engine"), "use")
+def engine_keys(opts: OptionReader, default_mode: str = "colocate", is_sharded: bool = False) -> Keys:
+    """Translates `engine`, `lag` and `offload`."""
+    lag = present(lag=(opts["prefetch_depth"] or 1) if opts["async_generate"] else None)
+    chosen = parts.as_mapping(opts.overrides.get("engine"), "use")
     if "url" in chosen or chosen.get("use", "vllm") != "vllm":
-        sheet.mark_no_effect("--engine names another engine", "use_vllm", "vllm_mode")
+        opts.mark_no_effect("--engine names another engine", "use_vllm", "vllm_mode")
         return lag
-    if not sheet["use_vllm"]:
+    if not opts["use_vllm"]:
         return lag
-    is_named = "vllm_server_host" in sheet or "vllm_server_base_url" in sheet
-    is_server = sheet.choice("vllm_mode", _MODES) if "vllm_mode" in sheet else is_named or _MODES[usual_mode]
+    is_named = "vllm_server_host" in opts or "vllm_server_base_url" in opts
+    is_server = opts.choice("vllm_mode", _MODES) if "vllm_mode" in opts else is_named or _MODES[default_mode]
     if is_server and "use" not in chosen:
-        sheet.mark_no_effect("the server's own flags decide", *(f"vllm_{name}" for name in OF_THE_ENGINE))
-        return lag | {"engine": _server(sheet)}
-    sleep = sheet["sleep_level"] or (2 if sheet["vllm_enable_sleep_mode"] else None)
-    sync = {True: "adapter", False: "whole", None: None}[_sends_adapter(sheet)]
-    keys = lag | {"engine": present(use="vllm", sleep=sleep, sync=sync) | vllm_options(sheet)}
-    if _had_its_own_devices(sheet) and not sleep and keys["engine"]["gpu_memory_utilization"] > _SHARE_BESIDE_A_TRAINER:
-        keys["engine"]["gpu_memory_utilization"] = _SHARE_BESIDE_A_TRAINER
-        sheet.remarks.append(
-            f"The config gave vLLM GPUs of its own. Here it shares the trainer's, and takes {_SHARE_BESIDE_A_TRAINER} "
+        opts.mark_no_effect("the server's own flags decide", *(f"vllm_{name}" for name in VLLM_OPTIONS))
+        return lag | {"engine": _remote_engine(opts)}
+    sleep = opts["sleep_level"] or (2 if opts["vllm_enable_sleep_mode"] else None)
+    sync = {True: "adapter", False: "whole", None: None}[_sends_adapter(opts)]
+    keys = lag | {"engine": present(use="vllm", sleep=sleep, sync=sync) | _vllm_options(opts)}
+    if _had_its_own_devices(opts) and not sleep and keys["engine"]["gpu_memory_utilization"] > _COLOCATED_SHARE:
+        keys["engine"]["gpu_memory_utilization"] = _COLOCATED_SHARE
+        opts.remarks.append(
+            f"The config gave vLLM GPUs of its own. Here it shares the trainer's, and takes {_COLOCATED_SHARE} "
             "of their memory. --engine.gpu-memory-utilization changes that."
         )
     if is_sharded:
-        sheet.mark_no_effect("FSDP keeps its shards on the devices", "offload_model", "offload_optimizer")
+        opts.mark_no_effect("FSDP keeps its shards on the devices", "offload_model", "offload_optimizer")
         return keys
-    return keys | present(offload=any([sheet["offload_model"], sheet["offload_optimizer"]]) or None)
+    return keys | present(offload=any([opts["offload_model"], opts["offload_optimizer"]]) or None)
 
 
-def _had_its_own_devices(sheet: OptionReader) -> bool:
-    """As before `vllm_mode` was invented, and under Ray with groups that are not colocated."""
-    is_apart = "rollout.gpus" in sheet.idle and "colocate_groups" not in sheet.idle
-    return "vllm_mode" not in sheet and (is_apart or "vllm_device" in sheet.idle)
+def _had_its_own_devices(opts: OptionReader) -> bool:
+    """Whether the config gave vLLM GPUs of its own: with `vllm_device`, or under Ray without colocated groups."""
+    is_apart = "rollout.gpus" in opts.no_effect and "colocate_groups" not in opts.no_effect
+    return "vllm_mode" not in opts and (is_apart or "vllm_device" in opts.no_effect)
 
 
-def vllm_options(sheet: OptionReader) -> dict[str, Any]:
-    """Only the share of memory has a default to pass on: vLLM's own would leave the trainer none."""
-    given = {name: sheet.given(f"vllm_{name}") for name in OF_THE_ENGINE}
-    given["gpu_memory_utilization"] = sheet["vllm_gpu_memory_utilization"]
+def _vllm_options(opts: OptionReader) -> Keys:
+    """Returns vLLM's own options. Only the memory share takes its default, as vLLM's would leave the trainer none."""
+    given = {name: opts.given(f"vllm_{name}") for name in VLLM_OPTIONS}
+    given["gpu_memory_utilization"] = opts["vllm_gpu_memory_utilization"]
     given["dtype"] = None if given["dtype"] == "auto" else given["dtype"]
-    return present(**given) | (sheet["vllm_engine_kwargs"] or {})
+    return present(**given) | (opts["vllm_engine_kwargs"] or {})
 
 
-def server(sheet: OptionReader) -> dict[str, Any]:
-    """The keys of `covey serve`, but for the model's."""
-    return present(engine={"use": "vllm", **vllm_options(sheet)}, host=sheet.given("host"), port=sheet["port"])
+def serve_keys(opts: OptionReader) -> Keys:
+    """Translates the engine, host and port of `covey serve`."""
+    return present(engine={"use": "vllm", **_vllm_options(opts)}, host=opts.given("host"), port=opts["port"])
 
 
-def _server(sheet: OptionReader) -> dict[str, Any]:
-    if not (urls := sheet["vllm_server_base_url"]):
-        hosts, ports = sheet["vllm_server_host"] or (), sheet["vllm_server_port"]
+def _remote_engine(opts: OptionReader) -> Keys:
+    if not (urls := opts["vllm_server_base_url"]):
+        hosts, ports = opts["vllm_server_host"] or (), opts["vllm_server_port"]
         if not hosts:
-            sheet.refuse("vllm_server_host", "server mode needs it, or vllm_server_base_url.")
+            opts.refuse("vllm_server_host", "server mode needs it, or vllm_server_base_url.")
         elif len(hosts) != len(ports):
-            sheet.refuse("vllm_server_port", f"it needs one port for each of the {len(hosts)} hosts.")
-        reachable = [
-            "127.0.0.1" if host == "0.0.0.0" else f"[{host}]" if host.count(":") > 1 else host for host in hosts
-        ]
-        urls = [f"http://{host}:{port}" for host, port in zip(reachable, ports, strict=False)]
+            opts.refuse("vllm_server_port", f"it needs one port for each of the {len(hosts)} hosts.")
+        hosts = ["127.0.0.1" if host == "0.0.0.0" else host for host in hosts]
+        hosts = [f"[{host}]" if host.count(":") > 1 else host for host in hosts]  # IPv6
+        urls = [f"http://{host}:{port}" for host, port in zip(hosts, ports, strict=False)]
     return present(
         use="server",
         url=urls,
-        start_timeout=sheet["vllm_server_timeout"] or None,
-        sync="adapter" if sheet.peek("vllm_enable_lora") and _sends_adapter(sheet) else None,
-        sync_ports=sheet.given("vllm_server_group_port"),
-        bucket_mb=1 if sheet["enable_flattened_weight_sync"] is False else sheet["bucket_mb"],
+        start_timeout=opts["vllm_server_timeout"] or None,
+        sync="adapter" if opts.peek("vllm_enable_lora") and _sends_adapter(opts) else None,
+        sync_ports=opts.given("vllm_server_group_port"),
+        bucket_mb=1 if opts["enable_flattened_weight_sync"] is False else opts["bucket_mb"],
     )
 
 
-def _sends_adapter(sheet: OptionReader) -> bool | None:
-    """None leaves the choice to covey."""
-    return sheet.given("vllm_enable_lora") if sheet.peek("tuner_type") not in (None, "full") else None
+def _sends_adapter(opts: OptionReader) -> bool | None:
+    """Whether weight sync sends the adapter alone. None leaves the choice to covey."""
+    return opts.given("vllm_enable_lora") if opts.peek("tuner_type") not in (None, "full") else None

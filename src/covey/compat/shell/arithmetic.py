@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable
 
 from covey.compat.shell.parser import NAME
-from covey.compat.shell.state import State
-from covey.compat.shell.unresolved import UNRESOLVED, unresolved, why_unresolved
+from covey.compat.shell.state import UNKNOWN, State, to_marker, why_unknown
 
-_TOKEN = re.compile(rf"\w+|(?:<<|>>|[-+*/%&|^<>=!])=|\*\*|\+\+|--|<<|>>|&&|\|\||{UNRESOLVED}\w*{UNRESOLVED}|\S")
+_TOKEN = re.compile(rf"\w+|(?:<<|>>|[-+*/%&|^<>=!])=|\*\*|\+\+|--|<<|>>|&&|\|\||{UNKNOWN}\w*{UNKNOWN}|\S")
 _ASSIGNMENT = r"(?:<<|>>|[-+*/%&|^])?="
 _TARGET = re.compile(rf"\b({NAME})\s*(?:\[[^]]*\]\s*)?(?:{_ASSIGNMENT}(?!=)|\+\+|--)|(?:\+\+|--)\s*({NAME})")
 
@@ -46,25 +45,25 @@ class _Unknown(Exception):
 
 
 def evaluate(expression: str, state: State) -> str:
-    """The expression's value in decimal. If that is unknown, so are the variables that it assigns to."""
+    """Returns the expression's value in decimal. If that is unknown, so are the variables that it assigns to."""
     try:
-        if why := why_unresolved(expression):
+        if why := why_unknown(expression):
             raise _Unknown(why)
         if re.search(r"[\[#]", expression):
             raise _Unknown(f"{state.where}: an array or a number base in arithmetic")
         return str(_Evaluator(expression, state).whole())
     except _Unknown as unknown:
-        marker = unresolved(str(unknown))
+        marker = to_marker(str(unknown))
         for found in _TARGET.finditer(expression):
             state.assign(found[1] or found[2], (marker,) if "[" in found[0] else marker)
         return marker
     except (ArithmeticError, ValueError):
-        raise state.refusal("the arithmetic is not valid: it takes whole numbers, and no division by 0") from None
+        raise state.error("the arithmetic is not valid: it takes whole numbers, and no division by 0") from None
 
 
-def status_of(number: str) -> int | None:
-    """The exit status of an arithmetic command with this result."""
-    return None if UNRESOLVED in number else int(number == "0")
+def is_true(number: str) -> bool | None:
+    """Whether an arithmetic command with this result succeeds. None if that is unknown."""
+    return None if UNKNOWN in number else number != "0"
 
 
 def _wrapped(number: int) -> int:
@@ -75,7 +74,8 @@ class _Evaluator:
     """Evaluates as it parses. `live` is false in an operand that `&&`, `||` or `?:` passes over."""
 
     def __init__(self, expression: str, state: State) -> None:
-        self._tokens, self._state = ["", "", *reversed(_TOKEN.findall(expression))], state
+        self._tokens = ["", "", *reversed(_TOKEN.findall(expression))]  # the next token is the last
+        self._state = state
 
     def whole(self) -> int:
         value = self._sequence(live=True) if self._tokens[-1] else 0
@@ -143,12 +143,12 @@ class _Evaluator:
         if not live:
             return 0
         if self._state.value(name) is None and self._state.is_on("nounset"):
-            raise self._state.refusal(f"`{name}` is not set")
+            raise self._state.error(f"`{name}` is not set")
         text = self._state.text(name)
-        if why := why_unresolved(text):
+        if why := why_unknown(text):
             raise _Unknown(why)
         if re.search(NAME, text):
-            raise self._state.refusal(f"`{name}` is used in arithmetic, but holds no number")
+            raise self._state.error(f"`{name}` is used in arithmetic, but holds no number")
         return _Evaluator(text, self._state).whole()
 
     def _write(self, name: str, value: int, live: bool) -> int:

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 
 from covey.compat.shell import syntax
+from covey.compat.shell.state import UNKNOWN
 from covey.compat.shell.syntax import Assignment, Block, Node, Part, Text, Word
 from covey.errors import InputError, short_repr
 
@@ -21,16 +22,22 @@ _PARAMETER = rf"{NAME}|[0-9]+|[-@*#?$!]"
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "033": "\x1b", "\\": "\\", "'": "'", '"': '"'}
 
 
-class Parser:
-    """A recursive-descent parser over the characters of one script. `place` names a line, given its number."""
+def parse(text: str, place: Callable[[int], str]) -> Iterator[Node]:
+    """Yields a script's commands one at a time, as bash never reads past an `exit`. `place` names a line by number."""
+    if UNKNOWN in text:
+        raise InputError(f"{place(text.count(chr(10), 0, text.index(UNKNOWN)) + 1)} is not plain text.")
+    return _Parser(text, place).commands()
 
-    def __init__(self, text: str, place: Callable[[int], str] = "line {}".format) -> None:
+
+class _Parser:
+    """A recursive-descent parser over the characters of one script."""
+
+    def __init__(self, text: str, place: Callable[[int], str]) -> None:
         self._text, self._at, self._place = text.replace("\r\n", "\n"), 0, place
         self._line_ends = [found.start() for found in re.finditer("\n", self._text)]
         self._documents: list[tuple[str, Word]] = []  # here-documents whose bodies start on the next line
 
     def commands(self) -> Iterator[Node]:
-        """The top-level commands, one at a time, since bash never reads what follows an `exit`."""
         yield from self._list()
         if self._at < len(self._text):
             raise self._unexpected()
@@ -105,7 +112,7 @@ class Parser:
             case "case":
                 return self._case()
             case "select" | "coproc" as keyword:
-                raise self._refusal(f"`{keyword}` is not supported")
+                raise self._error(f"`{keyword}` is not supported")
         return None
 
     def _if(self) -> Node:
@@ -120,8 +127,7 @@ class Parser:
             start, condition, step = (syntax.Arithmetic(self._arithmetic(end)) for end in (";", ";", "))"))
             loop = syntax.While(condition if condition.expression.source.strip() else Block(()), self._do(), step)
             return syntax.If(start, loop, loop)  # as a condition, a start of 0 is no failure under `set -e`
-        name = self._keyword(NAME)
-        if not name:
+        if not (name := self._keyword(NAME)):
             raise self._unexpected()
         self._skip_lines()
         arguments = Word((syntax.Parameter("@", quoted=True),), '"$@"', self._where())
@@ -193,7 +199,7 @@ class Parser:
             return None
         name, _, index = target.rstrip("+=").partition("[")
         if re.search(r"=|\+\+|--", index):
-            raise self._refusal("an assignment inside an array's index is not supported")
+            raise self._error("an assignment inside an array's index is not supported")
         value: Word | tuple[Word, ...]
         if self._take(r"\("):
             value = tuple(iter(self._element, None))
@@ -207,12 +213,11 @@ class Parser:
         return self._word()
 
     def _redirection(self) -> tuple[str, Word] | None:
-        operator = self._token(_REDIRECTION)
-        if not operator:
+        if not (operator := self._token(_REDIRECTION)):
             return None
         target = self._needed_word()
         if MAY_ASSIGN.search(target.source):
-            raise self._refusal("an assignment inside a redirection is not supported")
+            raise self._error("an assignment inside a redirection is not supported")
         if operator.lstrip("0123456789") in ("<<", "<<-"):
             self._documents.append((operator, target))
         return operator, target
@@ -266,7 +271,7 @@ class Parser:
         else:
             pieces = re.split(r"\\(033|.)", self._take(r"\$'(?:[^'\\]|\\.)*+")[2:], flags=re.DOTALL)
             if unknown := set(pieces[1::2]) - _ESCAPES.keys():
-                raise self._refusal(f"the escape `\\{min(unknown)}` in `$'...'` is not supported")
+                raise self._error(f"the escape `\\{min(unknown)}` in `$'...'` is not supported")
             pieces[1::2] = [_ESCAPES[each] for each in pieces[1::2]]
             text = "".join(pieces)
         self._close("'", where)
@@ -286,7 +291,7 @@ class Parser:
         if self._take("`"):
             text = re.sub(r'\\([$`\\"])' if quoted else r"\\([$`\\])", r"\1", self._take(r"(?:[^`\\]|\\.)*+"))
             self._close("`", where)
-            return syntax.Substitution(Block(tuple(Parser(text, lambda _: where).commands())), quoted)
+            return syntax.Substitution(Block(tuple(parse(text, lambda _: where))), quoted)
         if self._take(r"\$\{"):
             return self._braced(quoted)
         if name := self._take(r"\$(?:[A-Za-z_](?:(?:\\\n)?[A-Za-z_0-9])*+|[-0-9@*#?$!])"):
@@ -294,7 +299,7 @@ class Parser:
         return None
 
     def _braced(self, quoted: bool) -> Part:
-        """What follows `${`. An operator that is not supported is kept, and gives an unknown value."""
+        """Parses what follows `${`. An operator that is not supported is kept, and gives an unknown value."""
         where, prefix, name = self._where(), self._take(r"[#!](?=[\w@*])"), self._take(_PARAMETER)
         if not name:
             raise self._unexpected()
@@ -307,14 +312,14 @@ class Parser:
         # bash removes quotes nested in quotes before it expands, which joins names and changes what `\` escapes.
         has_quirks = ("\\" in source and '"' in re.sub(r"\\.", "", source)) or re.search(r'\$\w*"+[\w{(]', source)
         if quoted and is_default and (has_quirks or "$'" in source or source.count("'") % 2):
-            raise self._refusal(f'the quotes or backslashes inside `"${{{name}{operator}...}}"` are not supported')
+            raise self._error(f'the quotes or backslashes inside `"${{{name}{operator}...}}"` are not supported')
         in_arithmetic = (operand.source if operator == ":" else "") + (index.source if index else "")
         if re.search(r"=|\+\+|--", in_arithmetic) or MAY_ASSIGN.search(operand.source):
-            raise self._refusal(f"an assignment inside `${{{name}...}}` is not supported")
+            raise self._error(f"an assignment inside `${{{name}...}}` is not supported")
         return syntax.Parameter(name, quoted, index, {"#": "length"}.get(prefix, prefix) + operator, operand)
 
     def _arithmetic(self, end: str) -> Word:
-        """An expression up to `end`, passing over nested brackets."""
+        """Reads an expression up to `end`, passing over nested brackets."""
         start, where, parts, depth = self._at, self._where(), list[Part](), 0
         while depth > 0 or not self._text.startswith(end, self._at):
             parts += self._word_until("()[];", quoted=True).parts
@@ -334,8 +339,7 @@ class Parser:
         return re.compile(pattern, re.DOTALL).match(self._text, self._at)
 
     def _take(self, pattern: str) -> str:
-        found = self._peek(pattern)
-        if found is None:
+        if (found := self._peek(pattern)) is None:
             return ""
         self._at = found.end()
         return found[0]
@@ -359,7 +363,7 @@ class Parser:
     def _expect(self, text: str) -> None:
         self._skip_lines()
         if not (self._token(r"\)") if text == ")" else self._keyword(re.escape(text))):
-            raise self._refusal(f"`{text}` is missing")
+            raise self._error(f"`{text}` is missing")
 
     def _close(self, character: str, where: str) -> None:
         if not self._take(re.escape(character)):
@@ -368,9 +372,9 @@ class Parser:
     def _where(self) -> str:
         return self._place(bisect_left(self._line_ends, self._at) + 1)
 
-    def _refusal(self, why: str) -> InputError:
+    def _error(self, why: str) -> InputError:
         return InputError(f"{self._where()}: {why}.")
 
     def _unexpected(self) -> InputError:
         found = self._take(r"[;&|]+|\w+|[^\n]")
-        return self._refusal(f"{short_repr(found)} is not supported here" if found else "the command is incomplete")
+        return self._error(f"{short_repr(found)} is not supported here" if found else "the command is incomplete")

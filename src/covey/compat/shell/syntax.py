@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     """Literal characters of a word."""
 
     text: str
     quoted: bool
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """`$name`, or `${name[index]<operator><operand>}`. The operator "length" stands for `${#name}`."""
+class Parameter(NamedTuple):
+    """`$name`, or `${name[subscript]<operator><operand>}`. The operator "length" stands for `${#name}`."""
 
     name: str
     quoted: bool
-    index: Word | None = None
+    subscript: Word | None = None
     operator: str = ""
     operand: Word | None = None
 
 
-@dataclass(frozen=True)
-class Substitution:
+class Substitution(NamedTuple):
     """`$(body)`, its form with backticks, or with `is_file` `<(body)` and `>(body)`."""
 
     body: Node
@@ -33,8 +30,7 @@ class Substitution:
     is_file: bool = False
 
 
-@dataclass(frozen=True)
-class Arithmetic:
+class Arithmetic(NamedTuple):
     """`$((expression))` in a word, or `((expression))` as a command."""
 
     expression: Word
@@ -44,8 +40,7 @@ class Arithmetic:
 Part = Text | Parameter | Substitution | Arithmetic
 
 
-@dataclass(frozen=True)
-class Word:
+class Word(NamedTuple):
     """One word before expansion."""
 
     parts: tuple[Part, ...]
@@ -53,8 +48,7 @@ class Word:
     where: str
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(NamedTuple):
     """`name=value`, `name+=value` or `name=(words)`. With `is_indexed`, `name[index]=value`."""
 
     name: str
@@ -63,8 +57,7 @@ class Assignment:
     is_indexed: bool
 
 
-@dataclass(frozen=True)
-class Simple:
+class Simple(NamedTuple):
     """A command with its arguments. Those of `export` and its like may be assignments."""
 
     assignments: tuple[Assignment, ...]
@@ -72,69 +65,60 @@ class Simple:
     where: str
 
 
-@dataclass(frozen=True)
-class Redirected:
+class Redirected(NamedTuple):
     """A command with redirections, each an operator such as `2>` and its target."""
 
     body: Node
     redirections: tuple[tuple[str, Word], ...]
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(NamedTuple):
     """Commands that run one after another in the same shell."""
 
     commands: tuple[Node, ...]
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(NamedTuple):
     """Commands that each run in a subshell. `(body)` and `body &` have a single stage."""
 
     stages: tuple[Node, ...]
     in_background: bool = False
 
 
-@dataclass(frozen=True)
-class AndOr:
+class AndOr(NamedTuple):
     """Commands joined by `&&` and `||`. `operators[i]` follows `commands[i]`."""
 
     commands: tuple[Node, ...]
     operators: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Not:
-    """`! body`"""
+class Not(NamedTuple):
+    """A command whose status is inverted: `! body`."""
 
     body: Node
 
 
-@dataclass(frozen=True)
-class Test:
+class Test(NamedTuple):
     """One comparison inside `[[ ]]`."""
 
     words: tuple[Word, ...]
 
 
-@dataclass(frozen=True)
-class Conditional:
+class Conditional(NamedTuple):
     """`[[ body ]]`, whose body joins `Test`s with `AndOr` and `Not`."""
 
     body: Node
 
 
-@dataclass(frozen=True)
-class If:
-    """`if`. An `elif` is another `If` in `otherwise`."""
+class If(NamedTuple):
+    """An `if` command. An `elif` is another `If` in `otherwise`."""
 
     condition: Node
     then: Node
     otherwise: Node
 
 
-@dataclass(frozen=True)
-class While:
+class While(NamedTuple):
     """`while` and `until`, and the loop of `for ((start; condition; step))`."""
 
     condition: Node
@@ -142,25 +126,22 @@ class While:
     step: Node | None = None
 
 
-@dataclass(frozen=True)
-class For:
-    """`for name in words`"""
+class For(NamedTuple):
+    """The loop `for name in words`."""
 
     name: str
     words: tuple[Word, ...]
     body: Node
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """`case subject in`, with the patterns and the body of each branch."""
 
     subject: Word
     branches: tuple[tuple[tuple[Word, ...], Node], ...]
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(NamedTuple):
     """The definition of a function."""
 
     name: str

@@ -1,4 +1,4 @@
-"""ms-swift's options, from a command line, a script or a YAML file."""
+"""Reads ms-swift's options from a command line, a script or a YAML file."""
 
 import os
 import re
@@ -9,21 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from covey.compat.reader import Exports, changed_variables
-from covey.compat.shell.script import Command, Outcome, interpret
-from covey.compat.shell.unresolved import UNRESOLVED, why_unresolved
+from covey.compat.shell.interpreter import Command, Outcome, interpret
+from covey.compat.shell.state import UNKNOWN, require_known
 from covey.compat.swift.options import OPTIONS, SCHEDULER_OPTIONS
 from covey.errors import InputError, short_repr
 
 _VARIABLES = [name for name in OPTIONS if name.isupper() and name != "ENV"]
-_OF_TORCHRUN = ("WORLD_SIZE", "RANK", "LOCAL_RANK")  # a process that saw these would wait for others
-_OF_THE_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")
+_RANK_VARIABLES = ("WORLD_SIZE", "RANK", "LOCAL_RANK")  # a process that saw these would wait for others
+RENDEZVOUS_VARIABLES = ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 _LAUNCHERS = ("swift", "megatron", "swift.cli.main")
 # Programs that start the rest of their command line as it is.
 _WRAPPER = re.compile(
     r"exec|env|nohup|time|timeout|nice|ionice|stdbuf|setsid|taskset|numactl|sudo|srun|mpirun|torchrun|accelerate|"
     r"deepspeed|python[\d.]*|uv|poetry|pixi|conda|mamba|micromamba|docker|singularity|apptainer"
 )
-_PATHS = (
+_PATH_OPTIONS = (
     "config model ckpt_dir local_repo_path ref_model adapters ref_adapters teacher_model teacher_adapters reward_model "
     "dataset val_dataset chord_sft_dataset system external_plugins custom_register_path deepspeed "
     "accelerate_config resume_from_checkpoint output_dir save"
@@ -32,38 +32,38 @@ _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _FLAG = re.compile(r"--([A-Za-z_][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
-def from_script(text: str, verb: str, file: Path | None = None) -> dict[str, Any]:
-    """The options of the script's `swift <verb>` command. A file of flags alone is such a command too."""
+def parse_script(text: str, verb: str, file: Path | None = None) -> dict[str, Any]:
+    """Returns the options of the script's `swift <verb>` command. A file of flags alone counts as such a command."""
     outcome = interpret(text, os.environ, file)
     command, words = _only_command(outcome, verb)
     for before, word in pairwise(["", *words]):
         is_value = re.fullmatch("--[^=]+", before)
-        if re.match(f"--[^=]*{UNRESOLVED}", word) or (word.startswith(UNRESOLVED) and not is_value):
-            raise InputError(f"only a shell could work out some of the command's flags ({why_unresolved(word)}).")
-    leading, options = from_words(words)
-    options = _from_folder(command.folder, ({"config": leading[0]} if leading else {}) | options)
-    if why := why_unresolved(str(options.get("config"))):
-        raise InputError(f"only a shell could work out the name of its config file ({why}).")
-    beside = [each.words for each in outcome.commands if verb == "rlhf"]
-    for served in filter(None, (_after("rollout", each) for each in beside)):
-        options = {name: value for name, value in from_words(served)[1].items() if name in SCHEDULER_OPTIONS} | options
+        if re.match(f"--[^=]*{UNKNOWN}", word) or (word.startswith(UNKNOWN) and not is_value):
+            require_known("some of the command's flags", word)
+    leading, options = parse_flags(words)
+    options = _resolve_paths(command.folder, ({"config": leading[0]} if leading else {}) | options)
+    require_known("the name of its config file", str(options.get("config")))
+    for other in outcome.commands:
+        if verb == "rlhf" and (served := _words_after("rollout", other.words)):
+            flags = parse_flags(served)[1]
+            options = {name: flags[name] for name in flags if name in SCHEDULER_OPTIONS} | options
     exports = _exports(command, wrappers=command.words[: len(command.words) - len(words)])
     return options | ({"ENV": exports} if exports else {})
 
 
 def _only_command(outcome: Outcome, verb: str) -> tuple[Command, list[str]]:
-    """The command, and its words after the verb."""
+    """Finds the script's one `swift <verb>` command, and its words after the verb."""
     commands = outcome.commands
     if commands and commands[0].words[0].startswith("--"):
         words = [word for each in commands for word in each.words]
         return replace(commands[0], words=words), words
     for before, each in pairwise(commands):
-        if each.words[0].startswith("--") and _after(verb, before.words) is not None:
+        if each.words[0].startswith("--") and _words_after(verb, before.words) is not None:
             raise InputError(
                 f"{each.where} starts with a flag, but bash has ended the command of {before.where} by then. Look "
                 "above it for a comment, a blank line, a missing `\\` or a space after a `\\`."
             )
-    found = [(each, rest) for each in commands if (rest := _after(verb, each.words)) is not None]
+    found = [(each, rest) for each in commands if (rest := _words_after(verb, each.words)) is not None]
     if not found:
         reason = f", since it stops at {outcome.stop}" if outcome.stop else ""
         raise InputError(f"it runs no `swift {verb}` command{reason}.")
@@ -79,7 +79,7 @@ def _only_command(outcome: Outcome, verb: str) -> tuple[Command, list[str]]:
 
 
 def _exports(command: Command, wrappers: list[str]) -> Exports:
-    """The changes to the command's environment, with those made by the words before it, as in `srun env A=1 swift`."""
+    """Returns the changes to the command's environment, with those of its wrappers, as in `srun env A=1 swift`."""
     program = os.path.basename(command.words[0])
     if len(wrappers) > 2 and not _WRAPPER.fullmatch(program):
         raise InputError(f"{command.where}: covey does not know how {short_repr(program)} starts the command.")
@@ -89,24 +89,23 @@ def _exports(command: Command, wrappers: list[str]) -> Exports:
             raise InputError(f"{command.where}: options of `env` are not supported.")
         if setting := _SETTING.fullmatch(word):
             exports[setting[1]] = setting[2]
-    launcher = from_words(wrappers)[1]
+    launcher = parse_flags(wrappers)[1]
     for name in ("nproc_per_node", "nnodes"):
         if name in launcher:
             exports[name.upper()] = str(launcher[name][0] if isinstance(launcher[name], list) else launcher[name])
     is_launched = "LOCAL_RANK" in os.environ
-    for name in (*_OF_TORCHRUN, *(_OF_THE_RENDEZVOUS if is_launched else ())):
+    for name in (*_RANK_VARIABLES, *(RENDEZVOUS_VARIABLES if is_launched else ())):
         exports.pop(name, None)
     is_alone = (os.environ | exports).get("NNODES") in (None, "1")
-    for name in [name for name, value in exports.items() if value and UNRESOLVED in value]:
-        if name.endswith("_NUM_THREADS") or (is_alone and name in _OF_THE_RENDEZVOUS):  # no result depends on these
+    for name in [name for name, value in exports.items() if value and UNKNOWN in value]:
+        if name.endswith("_NUM_THREADS") or (is_alone and name in RENDEZVOUS_VARIABLES):  # no result depends on these
             del exports[name]
     return exports
 
 
-def _from_folder(folder: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The options with their paths made absolute, if the script has changed its folder."""
-    if why := why_unresolved(folder):
-        raise InputError(f"only a shell could work out the folder in which the command runs ({why}).")
+def _resolve_paths(folder: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Makes the options' paths absolute, if the script has changed its folder."""
+    require_known("the folder in which the command runs", folder)
     if os.path.realpath(folder) == os.getcwd():
         return options
 
@@ -119,11 +118,11 @@ def _from_folder(folder: str, options: dict[str, Any]) -> dict[str, Any]:
         is_path = name in ("output_dir", "save") or os.path.exists(os.path.join(folder, re.split("[#:]", value)[0]))
         return os.path.join(folder, value) if is_path else value
 
-    return {name: absolute(name, value) if name in _PATHS else value for name, value in options.items()}
+    return {name: absolute(name, value) if name in _PATH_OPTIONS else value for name, value in options.items()}
 
 
-def from_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """A later flag overrides an earlier one."""
+def parse_flags(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the words before the first flag, and the flags' values. A later flag overrides an earlier one."""
     leading: list[str] = []
     texts, last = dict[str, list[str]](), leading
     for word in words:
@@ -131,17 +130,18 @@ def from_words(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             last = texts[flag[1].replace("-", "_")] = [] if flag[2] is None else [flag[2]]
         else:
             last.append(word)
-    return leading, {name: value_of(each) for name, each in texts.items()}
+    return leading, {name: parse_value(each) for name, each in texts.items()}
 
 
-def value_of(texts: Sequence[str]) -> Any:
+def parse_value(texts: Sequence[str]) -> Any:
+    """Converts the words after a flag: none is True, one is a string or None, and several are a list."""
     if len(texts) != 1:
         return list(texts) or True
     return None if texts[0] in ("null", "None") else texts[0]
 
 
-def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With the Ray launcher's sections taken in, and the variables that are options."""
+def flatten(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges in the Ray launcher's sections, and the environment variables that are options."""
     flat = {name: value for name, value in options.items() if name not in ("train", "rollout")}
     for section in ("rollout", "train"):
         if isinstance(inner := options.get(section), Mapping):
@@ -152,7 +152,7 @@ def flattened(options: Mapping[str, Any]) -> dict[str, Any]:
     return flat | {name: variables[name] for name in _VARIABLES if variables.get(name) is not None}
 
 
-def _after(verb: str, words: list[str]) -> list[str] | None:
+def _words_after(verb: str, words: list[str]) -> list[str] | None:
     for at, word in enumerate(words):
         if word.endswith((f"cli/{verb}.py", f"cli.{verb}")):
             return words[at + 1 :]

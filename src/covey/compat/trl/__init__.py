@@ -9,11 +9,9 @@ if TYPE_CHECKING:
 
 __all__ = ["GRPOConfig", "GRPOTrainer"]
 
-# Imported on first use, since reward workers load this package and must not wait for torch.
-_HOMES = {"GRPOConfig": "config", "GRPOTrainer": "trainer"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Imports the trainer on first use, since reward workers load this package and must not wait for torch."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.trainer"), name)

@@ -1,6 +1,7 @@
-"""A run's events as transformers tells them: `TrainerState`, its log, and callbacks."""
+"""Reports a run's events as transformers does: through `TrainerState`, its log, and callbacks."""
 
 import copy
+import logging
 import math
 import os
 import time
@@ -18,108 +19,118 @@ from covey.observe.metrics import average_metrics
 from covey.observe.observers import Observer
 from covey.records import Group, Metrics
 
+logger = logging.getLogger(__name__)
+
 EPISODE = "episode"  # the tool loop's own reward, which is never given
-_NEVER = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
-_REQUESTS = ("should_save", "should_evaluate", "should_epoch_stop")
+_NEVER_FIRED = ("on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step")
+_IGNORED_REQUESTS = ("should_save", "should_evaluate", "should_epoch_stop")
 
 
 class Callbacks:
-    """Holds the state that a script reads, and shows it to the script's callbacks."""
+    """A script's `TrainerCallback`s, with the `TrainerState` and `TrainerControl` that they are given."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._told = trainer, set[str]()
+        self._trainer, self._warned = trainer, set[str]()
         self.members: list[Any] = []
         self.reset()
 
     def reset(self) -> None:
+        """Starts a new state and control."""
         is_local_first = int(os.environ.get("LOCAL_RANK", 0)) == 0
-        self.state = TrainerState(is_world_process_zero=trainers.is_first(), is_local_process_zero=is_local_first)
+        self.state = TrainerState(is_world_process_zero=trainers.is_rank0(), is_local_process_zero=is_local_first)
         self.control = TrainerControl()
 
     def add(self, callback: Any) -> None:
+        """Adds a callback or an instance of a class, and warns of its methods that will never be called."""
         self.members.append(callback := callback() if isinstance(callback, type) else callback)
-        for event in _NEVER:
+        for event in _NEVER_FIRED:
             if getattr(type(callback), event, None) not in (None, getattr(TrainerCallback, event)):
-                self.warn(f"{type(callback).__name__}.{event} is never called: covey reports whole steps.")
+                self.warn_once(f"{type(callback).__name__}.{event} is never called: covey reports whole steps.")
 
     def fire(self, event: str, **given: Any) -> None:
+        """Calls the method `event` of each callback, on rank 0."""
         trainer = self._trainer
         given |= {"model": trainer.model, "processing_class": trainer.processing_class}
         given |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for callback in self.members if trainers.is_first() else ():
+        for callback in self.members if trainers.is_rank0() else ():
             with user_code(f"{type(callback).__name__}.{event}"):
                 if method := getattr(callback, event, None):
                     self.control = method(trainer.args, self.state, self.control, **given) or self.control
-        for request in (request for request in _REQUESTS if getattr(self.control, request)):
+        for request in [each for each in _IGNORED_REQUESTS if getattr(self.control, each)]:
             setattr(self.control, request, False)
-            self.warn(f"A callback set control.{request}, which has no effect: covey keeps to the config's intervals.")
+            self.warn_once(f"A callback set control.{request}, which has no effect: the config's intervals decide.")
 
     def log(self, logs: Metrics) -> None:
+        """Appends metrics to the state's history, and fires `on_log`."""
         logs = {key: value for key, value in logs.items() if f"rewards/{EPISODE}/missing" not in key}
         logs["epoch"] = self.state.epoch or 0.0
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.control.should_log = False
         self.fire("on_log", logs=logs)
 
-    def warn(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
-            trainers.console().warned(text)
+    def warn_once(self, text: str) -> None:
+        """Logs a warning, unless this trainer has logged it before."""
+        if text not in self._warned:
+            self._warned.add(text)
+            logger.warning(text)
 
 
 class Progress(Observer):
-    """One call of `train`. TRL's steps are optimiser updates, of which covey's may hold several."""
+    """Observes one call of `train`, and fires the callbacks. TRL's `global_step` counts optimiser updates."""
 
     def __init__(self, callbacks: Callbacks, args: GRPOConfig, run: Run, earlier: Sequence[Metrics]) -> None:
         self._callbacks, self._args, self._run, self.state = callbacks, args, run, callbacks.state
-        rows, self._updates = run.data.path, run.updates_per_step * run.passes
-        self._each_epoch = len(rows) / run.prompts_per_step if isinstance(rows, Sized) else float(run.steps or 1)
-        steps = run.steps or math.ceil((run.epochs or 1) * self._each_epoch)
-        self.state.max_steps, self.state.num_train_epochs = steps * self._updates, math.ceil(steps / self._each_epoch)
+        self._updates = run.updates_per_step * run.passes
+        rows = run.data.path
+        self._steps_per_epoch = len(rows) / run.prompts_per_step if isinstance(rows, Sized) else float(run.steps or 1)
+        steps = run.steps or math.ceil((run.epochs or 1) * self._steps_per_epoch)
+        self.state.max_steps = steps * self._updates
+        self.state.num_train_epochs = math.ceil(steps / self._steps_per_epoch)
         share = self.state.max_steps if args.logging_steps < 1 else 1
         self.state.logging_steps = max(math.ceil(args.logging_steps * share), 1)
         self._unlogged: list[Metrics] = []
         self._losses: list[float] = []
-        self._seconds, self._in_epoch, self._saved = time.perf_counter(), False, self._checkpoints()
+        self._started, self._in_epoch, self._saved = time.perf_counter(), False, self._checkpoints()
         self.catch_up(earlier)
 
     def catch_up(self, lines: Sequence[Metrics]) -> None:
-        """Logs the steps that this observer did not see, and tells no callback of them."""
+        """Logs the steps that this observer did not see, without firing callbacks."""
         members, self._callbacks.members = self._callbacks.members, []
         for line in lines:
             if line["step"] * self._updates > self.state.global_step:
                 self.on_step(int(line["step"]), line, ())
         self._callbacks.members = members
 
-    def state_at(self, told: Any) -> TrainerState:
-        """For rewards, which under `lag` are ahead of training."""
+    def state_at(self, reward_state: Any) -> TrainerState:
+        """Returns the state for a reward, which under `lag` is ahead of training."""
         state = copy.copy(self.state)
-        state.global_step = max(told.global_step, 0) * self._updates
+        state.global_step = max(reward_state.global_step, 0) * self._updates
         return state
 
     def on_progress(self, phase: str, share: float) -> None:
         if phase != "step":
             return
-        self._note_saves()
+        self._fire_on_save()
         if self._callbacks.control.should_training_stop:
             if int(os.environ.get("WORLD_SIZE", 1)) == 1:
                 raise Aborted
-            self._callbacks.warn("A callback asked to stop, which has no effect with several processes.")
+            self._callbacks.warn_once("A callback asked to stop, which has no effect with several processes.")
         if not self._in_epoch:
             self._in_epoch = True
             self._callbacks.fire("on_epoch_begin")
         self._callbacks.fire("on_step_begin")
 
     def on_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-        state, callbacks, before = self.state, self._callbacks, (self.state.global_step, self.state.epoch or 0)
-        state.global_step, state.epoch = step * self._updates, step / self._each_epoch
+        state, callbacks = self.state, self._callbacks
+        last_step, last_epoch = state.global_step, state.epoch or 0
+        state.global_step, state.epoch = step * self._updates, step / self._steps_per_epoch
         held_out = {key: value for key, value in metrics.items() if key.startswith("eval_")}
-        ends_epoch = int(state.epoch) > int(before[1])
+        ends_epoch = int(state.epoch) > int(last_epoch)
         if step:
             self._unlogged.append({key: metrics[key] for key in metrics if key not in held_out and key != "step"})
             self._losses.append(metrics.get("loss", 0.0))
             callbacks.fire("on_step_end")
-            on_interval = state.global_step // state.logging_steps > before[0] // state.logging_steps
+            on_interval = state.global_step // state.logging_steps > last_step // state.logging_steps
             is_due = {"steps": on_interval, "epoch": ends_epoch}.get(self._args.logging_strategy)
             if is_due or callbacks.control.should_log or (step == 1 and self._args.logging_first_step):
                 callbacks.log(average_metrics(self._unlogged))
@@ -131,9 +142,10 @@ class Progress(Observer):
             self._end_epoch()
 
     def finish(self) -> Metrics:
+        """Fires the last events, and returns the summary of the run."""
         self._end_epoch()
-        self._note_saves()
-        seconds, steps, run = time.perf_counter() - self._seconds, len(self._losses), self._run
+        self._fire_on_save()
+        seconds, steps, run = time.perf_counter() - self._started, len(self._losses), self._run
         summary = {
             "train_runtime": seconds,
             "train_samples_per_second": steps * run.prompts_per_step * run.group_size / seconds,
@@ -150,9 +162,9 @@ class Progress(Observer):
             self._callbacks.fire("on_epoch_end")
 
     def _checkpoints(self) -> set[Path]:
-        return set(trainers.checkpoints_of(Path(self._run.out or "")))
+        return set(trainers.list_checkpoints(Path(self._run.out or "")))
 
-    def _note_saves(self) -> None:
+    def _fire_on_save(self) -> None:
         before, self._saved = self._saved, self._checkpoints()
         if self._saved - before:
             self._callbacks.fire("on_save")
