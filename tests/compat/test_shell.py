@@ -162,12 +162,11 @@ def test_a_random_script_gives_what_bash_gives_or_is_refused(seeds):
     whole = 0
     for seed in seeds:
         text = Generator(seed).script()
-        want = by_bash(text)
         try:
             got = by_covey(text)
         except InputError:
             continue
-        if want is None:  # under `set -e`, covey takes a command of unknown status to succeed
+        if (want := by_bash(text)) is None:  # under `set -e`, covey takes a command of unknown status to succeed
             assert text.startswith("set -e"), text
             continue
         for ours, theirs in map(known_part, got, want):

@@ -117,7 +117,7 @@ def _why_unavailable(opts: OptionReader, name: str) -> str | None:
         return "wandb's mode is `disabled`"
     if not opts.is_live:
         return None
-    from covey.observe.trackers.choice import TRACKERS  # converting needs no torch
+    from covey.observe.tracking import TRACKERS  # converting needs no torch
 
     return TRACKERS[name]().why_unavailable(environment)
 
