@@ -66,17 +66,17 @@ class Service:
                 self._stop = None
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._backlog)
-                if not isinstance(work := self._backlog[0], list):
-                    self._backlog.popleft()
-            if work is None:
-                return
-            if isinstance(work, list):
-                self._sample()
-            else:
-                work()
+        while job := self._next_job():
+            job()
+
+    def _next_job(self) -> Callable[[], None] | None:
+        """Waits for work. Requests stay in the backlog until the engine is awake."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._backlog)
+            if isinstance(work := self._backlog[0], list):
+                return self._sample
+            self._backlog.popleft()
+            return work
 
     def _sample(self) -> None:
         try:

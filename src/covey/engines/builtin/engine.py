@@ -24,11 +24,6 @@ _DEFAULT_WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
 _SHARE_OF_FREE_MEMORY = 0.6  # for the KV cache
 
 
-def default_width(device: torch.device) -> int:
-    """Returns the most sequences that are decoded at once on this device, unless the user says."""
-    return _DEFAULT_WIDTH[device.type]
-
-
 @dataclass(frozen=True)
 class Builtin(EngineSettings):
     """The settings of the built-in engine."""
@@ -41,7 +36,7 @@ class Builtin(EngineSettings):
         return BuiltinEngine(runner, context.vocabulary, context.width or self.width)
 
     def choose_width(self, device: torch.device, fitting: int, earlier: int) -> int:
-        return self.width or earlier or max(1, min(default_width(device), fitting))
+        return self.width or earlier or max(1, min(_DEFAULT_WIDTH[device.type], fitting))
 
     def memory_remedies(self, device: torch.device, is_measured: bool) -> dict[str, bool]:
         return {"lower engine.width": is_measured and self.width is not None}
@@ -75,7 +70,7 @@ class BuiltinEngine(Engine):
 
     def __init__(self, runner: ModelRunner, vocabulary: Vocabulary, width: int | None = None) -> None:
         super().__init__(EngineCapabilities())
-        self._runner, self._vocabulary, self.width = runner, vocabulary, width or default_width(runner.device)
+        self._runner, self._vocabulary, self.width = runner, vocabulary, width or _DEFAULT_WIDTH[runner.device.type]
         self._bytes_per_token = runner.cache_bytes_per_token() if runner.forward.packed else 0
 
     def update_weights(self, version: int) -> None:
