@@ -76,7 +76,8 @@ class ServedModel:
             groups = self._convert(given, options)
             trained = [t for group in groups for t in _with_advantage(group) if t.transcripts]
             updates = _count_updates(trained, options)
-            changes = options.changes() | {"updates_per_step": max(updates, 1), "reference": self._reference(options)}
+            changes = options.changes()
+            changes |= {"updates_per_step": max(updates, 1), "reference": self._reference(options)}
             if not trained:  # nothing may move the weights, not even their decay, but the step still counts
                 changes["optimizer"]["lr"] = 0
                 groups = groups or [[Trajectory([], [], "", "stop", rewards={REWARD: 0.0})]]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from covey.engines.settings import EngineContext
 from covey.engines.vllm.sampling import PROCESSED, RAW, RequestError
 from covey.engines.vllm.versions import SUPPORTED, is_supported
 from covey.errors import InputError, SamplerError, first_line
-from covey.retries import OUTAGE_SECONDS, TransientError, is_transient, retry, retry_async
+from covey.retries import OUTAGE_SECONDS, TransientError, is_transient, poll, retry, retry_async
 
 RESTART_HINT = "Start it with `covey serve --engine vllm`, which sets what training needs."
 _SHAPE_KEYS = ("model_type", "hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -65,17 +64,17 @@ class Connection:
 
     def wait_until_up(self, seconds: float) -> None:
         """Polls the server until it answers, and raises `InputError` after `seconds`."""
-        deadline = time.monotonic() + seconds
-        while True:
-            with suppress(httpx.TransportError), httpx.Client(**self._options) as client:
-                if client.get("/health", timeout=min(seconds, _CONNECT_SECONDS)).status_code < 500:
-                    return
-            if time.monotonic() >= deadline:
-                raise InputError(
-                    f"{self._setting}: no server answered at {self.url} within {seconds:g} s "
-                    f"({self._setting}.start_timeout). {RESTART_HINT}"
-                )
-            time.sleep(min(1, seconds / 4))
+
+        def check_health() -> None:
+            with httpx.Client(**self._options) as client:
+                if client.get("/health", timeout=min(seconds, _CONNECT_SECONDS)).status_code >= 500:
+                    raise TransientError("the server is still starting")
+
+        try:
+            poll(check_health, seconds)
+        except (TransientError, httpx.TransportError):
+            problem = f"no server answered at {self.url} within {seconds:g} s ({self._setting}.start_timeout)"
+            raise InputError(f"{self._setting}: {problem}. {RESTART_HINT}") from None
 
     def fetch_info(self) -> ServerInfo:
         """Asks how the server was started, and refuses one that cannot be trained through."""

@@ -6,15 +6,12 @@ from typing import Any
 
 from covey import parts
 from covey.chat.messages import normalize_messages, normalize_tool
-from covey.chat.reasoning import REASONING_KEYS
 from covey.chat.tool_schemas import tool_schema
 from covey.engines.base import Completion, Sampling
 from covey.errors import InputError, short_repr
 from covey.records import Message, Reply, Row
 
 Tools = Sequence[Callable[..., Any] | Mapping[str, Any]]
-
-_BLANK = " "
 
 
 @dataclass(frozen=True)
@@ -71,11 +68,4 @@ def parse_messages(given: Any) -> list[Message]:
         raise InputError(f"messages must be a list with at least one message, not {short_repr(given)}.")
     if isinstance(given[0], str):
         raise InputError("messages holds text. If that is a row's prompt, `data.chat: true` makes it a message.")
-    messages = normalize_messages(map(_with_empty_reasoning_kept, given), strict=True)
-    return [each | {"reasoning_content": ""} if each.get("reasoning_content") == _BLANK else each for each in messages]
-
-
-def _with_empty_reasoning_kept(message: Any) -> Any:
-    """An empty reasoning asks for none, unlike an omitted one, but `standard_messages` would drop it."""
-    given = [message.get(key) for key in REASONING_KEYS] if isinstance(message, Mapping) else []
-    return {**message, "reasoning_content": _BLANK} if "" in given and not any(given) else message
+    return normalize_messages(given, strict=True)
