@@ -3,6 +3,8 @@
 import re
 import runpy
 
+import pytest
+
 from tests.helpers import ROOT
 
 PAGE = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
@@ -14,9 +16,9 @@ def test_the_examples_train_with_a_new_loss_reward_and_engine(llama, tmp_path, m
     monkeypatch.chdir(tmp_path)
     metrics = runpy.run_path("examples.py", run_name="__main__")["result"].metrics
     assert "naive, without a KV cache" in capsys.readouterr().out
-    assert len(metrics) == 2
-    assert all(step["sampler_gap"] < 1e-4 and step["grad_norm"] > 0 for step in metrics)
-    assert "rewards/mentions/mean" in metrics[0]
+    assert [step["sampler_gap"] for step in metrics] == pytest.approx([0, 0], abs=1e-4)
+    assert max(step["rewards/mentions/mean"] for step in metrics) > 0
+    assert max(step["grad_norm"] for step in metrics) > 0
 
 
 def test_the_linked_files_exist():

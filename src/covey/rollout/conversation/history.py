@@ -56,11 +56,11 @@ class TokenHistory:
     """A cache of sampled replies, keyed by a hash of the messages up to and including each.
 
     A request that holds a cached reply is encoded as that reply's ids, followed by the ids of the text after it.
-    Unless `appends`, that is done only while the chat template still renders the earlier messages unchanged.
+    Unless `append_only`, that is done only while the chat template still renders the earlier messages unchanged.
     """
 
-    def __init__(self, template: Template, vocabulary: Vocabulary, appends: bool) -> None:
-        self._template, self._vocabulary, self._append_only = template, vocabulary, appends
+    def __init__(self, template: Template, vocabulary: Vocabulary, append_only: bool) -> None:
+        self._template, self._vocabulary, self._append_only = template, vocabulary, append_only
         call_end = template.parser.call_end
         self._end_tokens = vocabulary.end_tokens | set(template.tokenize(call_end)[:1] if call_end else ())
         self._replies: OrderedDict[bytes, _CachedReply] = OrderedDict()
