@@ -83,9 +83,6 @@ class Console(Observer):
         finally:
             HANDLER.show = former
 
-    def warned(self, text: str) -> None:
-        self.say(f"warning: {text}", "yellow")
-
     @contextmanager
     def live_panel(self, steps: int, done: int = 0) -> Iterator[None]:
         """Shows a panel of progress during the block, if the output is a terminal or a notebook."""

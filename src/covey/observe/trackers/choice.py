@@ -1,3 +1,0 @@
-from covey.observe.tracking import TRACKERS
-
-__all__ = ["TRACKERS"]
