@@ -55,12 +55,12 @@ class Outcome:
     seconds: float = 0.0
 
     @contextlib.contextmanager
-    def recording(self, *caught: type[BaseException]) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Times the block, and keeps the exception that it raises in place of passing it on."""
-        started, kept = time.monotonic(), (Exception, SystemExit, *caught)
+        started = time.monotonic()
         try:
             yield
-        except kept as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # a reward may raise any of them itself
             self.fault, self.error = "errors", error
         self.seconds += time.monotonic() - started
 
@@ -87,7 +87,7 @@ class InProcessRunner:
 
         async def finish(outcome: Outcome) -> None:
             async with semaphore:
-                with outcome.recording(asyncio.CancelledError):  # a reward may raise that itself
+                with outcome.recording():
                     outcome.value = await outcome.value
 
         for outcome, (function, arguments) in zip(outcomes, calls, strict=True):
@@ -298,7 +298,7 @@ def _start_call(
     async def finish(work: Awaitable[Any]) -> None:
         _seed(seed)
         limit = asyncio.timeout(deadline)
-        with outcome.recording(asyncio.CancelledError):
+        with outcome.recording():
             async with limit:
                 outcome.value = await work
         if outcome.error is not None and limit.expired():
