@@ -113,31 +113,34 @@ def tokenizer(template=TEMPLATE):
 
 
 def model(architecture="llama", seed=0, **changes):
+    """Builds a tiny random model. A change of None leaves that setting at its default."""
     torch.manual_seed(seed)
     keys = {k: v for k, v in (_COMMON | ARCHITECTURES.get(architecture, {}) | changes).items() if v is not None}
-    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **keys), attn_implementation="eager")
+    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **keys), attn_implementation="eager")
     with torch.no_grad():  # norms and biases start at values that would hide mistakes
-        for parameter in made.parameters():
+        for parameter in built.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.1)
-    return made.eval()
+    return built.eval()
 
 
 def save(folder, architecture="llama", **changes):
+    """Saves a tiny model and its tokenizer, and returns the folder's path."""
     model(architecture, **changes).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def runner(made, fast=True):
-    return ModelRunner.build(made, tokenizer(), made.device, made.dtype, RunnerOptions(fast))
+def runner(built, fast=True):
+    return ModelRunner.build(built, tokenizer(), built.device, built.dtype, RunnerOptions(fast))
 
 
-def engine(made, fast=True, width=None, ends=(END, TURN_END)):
-    return BuiltinEngine(runner(made, fast), Vocabulary(tokenizer(), frozenset(ends), len(VOCABULARY)), width)
+def engine(built, fast=True, width=None, ends=(END, TURN_END)):
+    return BuiltinEngine(runner(built, fast), Vocabulary(tokenizer(), frozenset(ends), len(VOCABULARY)), width)
 
 
 def requests(prompts, each=1, seed=0, **sampling):
+    """Builds `each` sampling requests for every prompt."""
     settings = Sampling(**sampling)
     return [
         Request(tuple(prompt), settings, (seed, index, member))
@@ -148,13 +151,13 @@ def requests(prompts, each=1, seed=0, **sampling):
 
 def constant_model(logits, **changes):
     """A model that gives these logits at every position. Tokens left out are impossible."""
-    made = model("phi", **changes)
+    built = model("phi", **changes)
     with torch.no_grad():
-        made.lm_head.weight.zero_()
-        made.lm_head.bias.fill_(-60)
+        built.lm_head.weight.zero_()
+        built.lm_head.bias.fill_(-60)
         for token, logit in logits.items():
-            made.lm_head.bias[token] = logit
-    return made
+            built.lm_head.bias[token] = logit
+    return built
 
 
 ROWS = [
@@ -164,10 +167,12 @@ ROWS = [
 
 
 def vowels(completion):
+    """A reward: about the share of vowels in the completion."""
     return sum(map(completion.count, "aeiou")) / (1 + len(completion))
 
 
 def lines(path):
+    """Reads a JSON Lines file."""
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
@@ -184,4 +189,5 @@ def byte_tokenizer(special=(), template=TEMPLATE):
 
 
 def ids(tokens):
+    """A reward that differs between most completions: the scaled sum of their token ids."""
     return sum(tokens) / 1000

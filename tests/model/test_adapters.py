@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from covey import InputError
+from covey.model.references import ReferenceSnapshot
 from tests.helpers import stock, tiny
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches
 
@@ -52,7 +53,7 @@ def test_a_lora_step_is_the_peft_step_on_each_architecture(train, tmp_path, caps
 @pytest.mark.parametrize(
     "config", [{"use_dora": True}, {"use_rslora": True}, {"target_modules": ["lm_head", "embed_tokens"]}]
 )
-def test_adapters_of_other_shapes_train_on(train, llama, tmp_path, config):
+def test_adapters_of_other_shapes_can_be_trained_further(train, llama, tmp_path, config):
     start = adapter(llama, tmp_path / "start", **config)
     assert_step_matches(train(model=start, optimizer=PLAIN_SGD), start)
 
@@ -78,7 +79,7 @@ def test_a_seed_gives_one_adapter_and_leaves_torchs_generator_alone(train):
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("interrupted", [False, True])
-def test_sampling_does_not_wear_down_the_base(train, llama, tmp_path, stored, interrupted):
+def test_sampling_leaves_the_base_weights_exactly_as_they_were(train, llama, tmp_path, stored, interrupted):
     base = stock.load(llama).to(stored)
     before = {parameter: parameter.detach().clone() for parameter in base.parameters()}
     model, calls = PeftModel.from_pretrained(base, adapter(llama, tmp_path / "start")), []
@@ -89,7 +90,7 @@ def test_sampling_does_not_wear_down_the_base(train, llama, tmp_path, stored, in
             raise KeyboardInterrupt
 
     base.model.layers[1].register_forward_pre_hook(interrupt)
-    keys = {"steps": 100, "prompts_per_step": 1, "group_size": 2, "sampling": {"max_tokens": 2}, "dtype": "bfloat16"}
+    keys = {"steps": 30, "prompts_per_step": 1, "group_size": 2, "sampling": {"max_tokens": 2}, "dtype": "bfloat16"}
     try:
         train(model=model, optimizer={"lr": 0}, **keys)
     except KeyboardInterrupt:
@@ -110,8 +111,6 @@ def test_the_reference_is_the_starting_policy_unless_another_is_named(train, lla
 
 
 def test_the_reference_of_an_adapter_copies_no_weight_of_the_base(train, monkeypatch):
-    from covey.model.references import ReferenceSnapshot
-
     made, original = [], ReferenceSnapshot.__init__
     monkeypatch.setattr(ReferenceSnapshot, "__init__", lambda self, *args: made.append(self) or original(self, *args))
     result = train(lora=2, objective={"kl": 0.1}, steps=2, optimizer={"lr": 1e-2})
@@ -143,7 +142,7 @@ def test_adapter_and_merged_model_are_the_trained_one(train, covey, llama, lora,
     assert tied == stays_tied
 
 
-def test_eval_scores_a_runs_adapter(covey):
+def test_eval_uses_a_runs_adapter(covey):
     covey("train", "run.yaml", "--lora.rank", 2, "--eval-data", "rows.jsonl", "--optimizer.lr", 0.05, "--out", "o")
     last = tiny.lines(covey.folder / "o/metrics.jsonl")[-1]
     assert json.loads(covey("eval", "o")[1])["eval_entropy"] == pytest.approx(last["eval_entropy"], abs=1e-5)

@@ -1,4 +1,4 @@
-"""A bfloat16 model's logits are not rounded to bfloat16. The answer is stock transformers with a float32 head."""
+"""Checks that a bfloat16 model's logits are not rounded, against stock transformers with a float32 head."""
 
 import copy
 
@@ -38,15 +38,14 @@ def with_float32_head(model):
     return model
 
 
-def assert_scores_as_with_a_float32_head(model, fast=False, tolerance=TOLERANCE):
+def assert_matches_a_float32_head(model, fast=False, tolerance=TOLERANCE):
     other = with_float32_head(model)
     want = stock.logprobs(other, TOKENS, SAMPLED, 0.9)
     want.sum().backward()
-    path = tiny.runner(model, fast).forward
-    with path.activate():
-        got = path.compute_logprobs(
-            [Transcript.from_completion(TOKENS[:3], TOKENS[3:], [0.0] * 9)], temperature=0.9
-        ).logprobs
+    forward = tiny.runner(model, fast).forward
+    transcript = Transcript.from_completion(TOKENS[:3], TOKENS[3:], [0.0] * 9)
+    with forward.activate():
+        got = forward.compute_logprobs([transcript], temperature=0.9).logprobs
         got.sum().backward()
     torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
     for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
@@ -62,7 +61,7 @@ def assert_scores_as_with_a_float32_head(model, fast=False, tolerance=TOLERANCE)
 )
 def test_log_probs_and_gradients_are_those_of_a_float32_head(monkeypatch, architecture, changes, has_instructions):
     monkeypatch.setattr(head, "bfloat16_is_fast", lambda _: has_instructions, raising=False)
-    assert_scores_as_with_a_float32_head(large_logits(architecture, **changes))
+    assert_matches_a_float32_head(large_logits(architecture, **changes))
 
 
 @pytest.mark.parametrize("keys", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}])
@@ -70,9 +69,9 @@ def test_an_output_layer_that_peft_wraps_is_not_rounded(keys):
     config = LoraConfig(**{"target_modules": ["q_proj"], "r": 2, "lora_alpha": 0.01} | keys, init_lora_weights=False)
     model = get_peft_model(large_logits(), config, autocast_adapter_dtype=False).get_base_model().eval()
     hidden = torch.randn(5, 32).bfloat16()
-    path = tiny.runner(model).forward
-    with path.activate():
-        got = path.head.logits(hidden)
+    forward = tiny.runner(model).forward
+    with forward.activate():
+        got = forward.head.logits(hidden)
     torch.testing.assert_close(got, with_float32_head(model).lm_head(hidden), rtol=0, atol=TOLERANCE)
 
 
@@ -82,7 +81,7 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_is_not_rounded():
 
     model = large_logits()
     model.register_forward_hook(bend)
-    assert_scores_as_with_a_float32_head(model)
+    assert_matches_a_float32_head(model)
 
 
 def without_final_norm():
@@ -94,7 +93,7 @@ def without_final_norm():
 
 
 def test_the_fast_path_gives_the_log_probs_and_gradients_of_a_float32_head():
-    assert_scores_as_with_a_float32_head(without_final_norm(), fast=True)
+    assert_matches_a_float32_head(without_final_norm(), fast=True)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -113,7 +112,7 @@ def test_the_reference_and_the_policy_agree_before_the_first_update(train, tmp_p
     assert train(model=str(tmp_path / "model"), **keys).metrics[0]["kl"] < 1e-7
 
 
-def test_trl_s_option_is_honoured():
+def test_trls_option_for_a_float32_head_is_translated():
     options = {"model_name_or_path": "a/m", "dataset_name": "a/d", "reward_funcs": ["a.b"]}
     found = DIALECTS["trl"].translate(options | {"cast_lm_head_to_fp32": True}, {}, is_live=False)
     assert "cast_lm_head_to_fp32" in found.translated

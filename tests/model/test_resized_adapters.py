@@ -61,7 +61,7 @@ def test_the_run_and_its_checkpoint_export_as_the_trained_model(base, train, cov
 @pytest.mark.parametrize(
     "whole", [WHOLE, *(pytest.param(each, marks=pytest.mark.slow) for each in (["embed_tokens"], []))]
 )
-def test_the_adapter_trains_on_as_the_model_and_as_the_start(base, whole, train):
+def test_the_adapter_can_be_trained_further_as_model_or_as_lora_start(base, whole, train):
     out, expected = trained(train, base, whole)
     for keys in ({"model": str(out / "model")}, {"model": base, "lora": {"start": str(out / "model")}}):
         result = train(data=ROWS, optimizer={"lr": 1e-9}, **keys)
@@ -81,13 +81,13 @@ def test_an_adapter_that_stock_peft_saved_is_exported(base, covey, tmp_path):
 
 def test_another_base_is_still_refused(base, train, covey, tmp_path):
     out, _ = trained(train, base, WHOLE)
-    code, said = covey("export", out, "--out", "merged", "--base", tiny.save(tmp_path / "other", seed=1))
+    code, output = covey("export", out, "--out", "merged", "--base", tiny.save(tmp_path / "other", seed=1))
     assert code == 2
-    assert "trained on other weights" in said
+    assert "trained on other weights" in output
 
 
 def test_a_checkpoint_without_the_new_rows_is_refused(base, train, covey):
     out, _ = trained(train, base, [])
-    code, said = covey("export", *(out / "checkpoints").glob("step-*"), "--out", "merged")
+    code, output = covey("export", *(out / "checkpoints").glob("step-*"), "--out", "merged")
     assert code == 2
-    assert "lacks the new rows" in said
+    assert "lacks the new rows" in output

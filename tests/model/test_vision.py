@@ -16,6 +16,8 @@ from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches
 from tests.helpers.vision_models import KEYS, ROWS, TEXT, idefics, picture, template, with_pixels
 
 TOWERS = {"qwen2_vl": "visual", "qwen3_vl": "visual", "qwen3_5": "visual", "idefics3": "vision_model"}
+# The Qwen models share an image processor.
+each_processor = pytest.mark.parametrize("start", ["qwen2_vl", "idefics3"], indirect=True)
 
 
 def qwen(kind):
@@ -77,7 +79,7 @@ def test_a_lora_step_with_images_is_the_peft_step(train, start, covey, trained):
 
 
 @pytest.mark.slow
-def test_a_frozen_tower_sees_each_prompts_images_once(train, start):
+def test_a_frozen_tower_encodes_each_prompts_images_once(train, start):
     model, seen = stock.load(start), []
     next(model.get_encoder(modality="image").children()).register_forward_hook(lambda *_: seen.append(1))
     train(model=model, **KEYS)
@@ -86,6 +88,7 @@ def test_a_frozen_tower_sees_each_prompts_images_once(train, start):
     assert len(seen) - 2 * once == 3
 
 
+@each_processor
 def test_paths_bytes_and_pictures_give_the_same_rollouts(train, start, tmp_path):
     encoded = io.BytesIO()
     picture(0).save(encoded, "png")
@@ -109,6 +112,7 @@ def test_text_alone_trains_such_a_model_on_the_fast_path(train, start, capsys):
     assert ("fast: shared prefixes" in capsys.readouterr().out) == (start.name != "qwen3_5")
 
 
+@each_processor
 def test_the_processors_settings_act_or_are_refused(train, start):
     def prompt_length(settings):
         result = train(model=start, data=[{"question": "?", "image": picture(0, 32)}], vision={"processor": settings})
@@ -135,8 +139,8 @@ def test_an_episode_that_opens_with_images(train, start):
     assert result.metrics[0]["sampler_gap"] < 1e-4
 
 
-@pytest.mark.parametrize("images", [[picture(0)], []], ids=["pictured", "text"])
-@pytest.mark.parametrize("start", ["qwen2_vl", "idefics3"], indirect=True)
+@pytest.mark.parametrize("images", [[picture(0)], []], ids=["images", "text"])
+@each_processor
 def test_a_placeholder_that_a_message_spells_stays_text(train, start, images):
     processor = load_processor(ModelSpec.resolve(str(start)), None, {})
     tokenizer, text = processor.tokenizer, f"is <end> or {processor.image_token} a tag"
@@ -152,6 +156,7 @@ def test_a_placeholder_that_a_message_spells_stays_text(train, start, images):
     assert result.metrics[0]["sampler_gap"] < 1e-4
 
 
+@each_processor
 def test_a_server_is_refused_for_a_prompt_with_images_that_spells_a_token(train, start, no_weights):
     rows = [{"question": question, "image": picture(0)} for question in ("what", "what is <end>")]
     with socket.create_server(("127.0.0.1", 0)) as idle, pytest.raises(InputError, match=r"row 2.*spells a special"):

@@ -1,4 +1,4 @@
-"""Several processes, against one."""
+"""Compares runs on several processes with the same runs on one, and checks how they end."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def run_all(jobs, ranks):
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory, llama):
+def single_process(tmp_path_factory, llama):
     """Each case's run file, with the one-process run in `out` beside it."""
     files = {name: projects.project(tmp_path_factory.mktemp("case"), llama, **keys) for name, keys in CASES.items()}
     for file in files.values():
@@ -49,7 +49,8 @@ def assert_same_update(out, single, llama):
         for o in (out, single)
     )
     assert stock.relative_error(ours, theirs) < 1e-4
-    for name in ("rollouts.jsonl", "eval_rollouts.jsonl")[: 1 + (single / "eval_rollouts.jsonl").exists()]:
+    has_eval = (single / "eval_rollouts.jsonl").exists()
+    for name in ["rollouts.jsonl", "eval_rollouts.jsonl"] if has_eval else ["rollouts.jsonl"]:
         got, want = ([(r["step"], r["group"], r["completion"]) for r in tiny.lines(o / name)] for o in (out, single))
         assert got == want
     for got, want in zip(tiny.lines(out / "metrics.jsonl"), tiny.lines(single / "metrics.jsonl"), strict=True):
@@ -57,11 +58,11 @@ def assert_same_update(out, single, llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
-def test_any_number_of_ranks_gives_the_same_run(alone, llama, tmp_path, ranks):
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_any_number_of_ranks_gives_the_same_run(single_process, llama, tmp_path, ranks):
     jobs = [
         (file, {"parallel": kind, "out": file.parent / f"{kind}{ranks}"})
-        for file in alone.values()
+        for file in single_process.values()
         for kind in ("ddp", "fsdp")
     ]
     output = run_all(jobs, ranks)
@@ -71,8 +72,8 @@ def test_any_number_of_ranks_gives_the_same_run(alone, llama, tmp_path, ranks):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_resumes_on_another_number_of_ranks(alone, llama, tmp_path):
-    file, out = alone["adamw"], tmp_path / "out"
+def test_a_checkpoint_resumes_on_another_number_of_ranks(single_process, llama, tmp_path):
+    file, out = single_process["adamw"], tmp_path / "out"
     covey.train(file, out=out, steps=1)
     run_all([(file, {"out": out, "steps": 2, "parallel": "fsdp"})], 3)
     run_all([(file, {"out": out, "steps": 3, "parallel": "fsdp"})], 2)
@@ -109,14 +110,14 @@ def test_a_callback_that_raises_on_the_first_rank_makes_all_save(tmp_path, llama
     assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-000002"]
 
 
-def running(tmp_path, llama):
+def start_long_run(tmp_path, llama):
     processes = projects.train(projects.project(tmp_path, llama, steps=10_000), ranks=2)
     projects.wait_until(lambda: projects.steps_logged(tmp_path / "out") > 1, processes)
     return processes
 
 
 def test_a_signal_to_one_rank_makes_all_save_and_exit(tmp_path, llama):
-    processes = running(tmp_path, llama)
+    processes = start_long_run(tmp_path, llama)
     processes[1].terminate()
     assert [code for code, _ in projects.ended(processes, 60)] == [143, 143]
     assert (tmp_path / f"out/checkpoints/step-{projects.steps_logged(tmp_path / 'out'):06d}").exists()
@@ -128,7 +129,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit(tmp_path, llama):
     [(1, signal.SIGKILL, "was killed"), (0, signal.SIGKILL, "first machine"), (1, signal.SIGSTOP, "not answered")],
 )
 def test_when_one_rank_dies_or_freezes_the_other_ends_within_a_minute(tmp_path, llama, rank, kind, cause):
-    processes = running(tmp_path, llama)
+    processes = start_long_run(tmp_path, llama)
     processes[rank].send_signal(kind)
     try:
         ((code, output),) = projects.ended([processes[1 - rank]], 60)
@@ -138,7 +139,7 @@ def test_when_one_rank_dies_or_freezes_the_other_ends_within_a_minute(tmp_path, 
     assert cause in output
 
 
-def test_work_is_shared_by_its_cost():
+def test_work_is_partitioned_by_cost():
     costs = [9, 1, 1, 4, 5, 1, 6]
     shares = [Ranks(rank, 3).partition(costs) for rank in range(3)]
     assert sorted(index for share in shares for index in share) == list(range(7))
@@ -147,8 +148,8 @@ def test_work_is_shared_by_its_cost():
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ip") or os.geteuid() != 0, reason="making network namespaces needs root and `ip`")
-def test_two_hosts(alone, llama, tmp_path):
-    hosts, file = [f"covey{os.getpid()}{side}" for side in "ab"], alone["kl"]
+def test_a_run_on_two_hosts_is_the_same_run(single_process, llama, tmp_path):
+    hosts, file = [f"covey{os.getpid()}{side}" for side in "ab"], single_process["kl"]
 
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)

@@ -1,4 +1,4 @@
-"""Linear layers and embeddings that add their gradient in place, and use the thin kernel when decoding."""
+"""Linear layers and embeddings that add their gradient to `.grad` in place, and use the CPU kernels where they can."""
 
 from typing import Any
 
@@ -7,61 +7,58 @@ from torch import Tensor, nn
 
 from covey.kernels import rowwise
 from covey.kernels.cpu import ops
-from covey.kernels.cpu.library import kernels, suits
+from covey.kernels.cpu.library import kernels, supports
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: ops.Adapter | None = None) -> Tensor:
-    if not torch.is_grad_enabled() and 0 < x.numel() <= ops.THIN_ROWS * weight.shape[1] == ops.THIN_ROWS * x.shape[-1]:
-        others = (*(() if bias is None else (bias,)), *(adapter[:2] if adapter else ()))
-        if suits(x, weight, *others, half=False):
-            return ops.thin_linear(x, weight, bias, adapter)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: ops.LoraWeights | None = None) -> Tensor:
+    """Maps `x` [..., inputs] to [..., outputs] by `weight` [outputs, inputs], `bias` [outputs] and a LoRA adapter."""
+    if not torch.is_grad_enabled() and x.shape[-1] == weight.shape[1] and 0 < x.numel() <= ops.THIN_ROWS * x.shape[-1]:
+        others = (*(() if bias is None else (bias,)), *(lora[:2] if lora else ()))
+        if supports(x, weight, *others, bf16=False):
+            return ops.thin_linear(x, weight, bias, lora)
     rows = x.reshape(-1, x.shape[-1])
-    if weight.requires_grad and torch.is_grad_enabled() and not accumulates(weight):
+    if weight.requires_grad and torch.is_grad_enabled() and not can_accumulate_grad(weight):
         y = nn.functional.linear(rows, weight, bias)
     else:
         y = _Linear.apply(rows, weight, bias) if torch.is_grad_enabled() else _affine(rows, weight, bias)
-    if adapter:
-        down, up, scale = adapter
-        y = _Adapter.apply(y, rows, down, up, scale)
+    if lora:
+        y = _AddLora.apply(y, rows, *lora)
     return y.view(*x.shape[:-1], len(weight))
 
 
-def matmul(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`left @ right`, added to `onto` if given. Without a gradient."""
-    laid_out = [x if x.is_contiguous() else x.T for x in (left, right, *(() if onto is None else (onto,)))]
-    is_sound = left.shape[1] == len(right) and left.numel() and right.numel() and (onto is None or onto.is_contiguous())
-    if is_sound and suits(*laid_out, half=False) and kernels().outruns_blas():
-        return ops.product(left, right, onto)
-    return left @ right if onto is None else onto.addmm_(left, right)
+def matmul(left: Tensor, right: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Computes `left` [m, k] times `right` [k, n] without autograd, and adds it in place to `add_to` [m, n] if any."""
+    operands = [x if x.is_contiguous() else x.T for x in (left, right)]
+    if add_to is not None:
+        operands.append(add_to)
+    is_valid = left.shape[1] == len(right) and left.numel() and right.numel()
+    if is_valid and supports(*operands, bf16=False) and kernels().beats_blas():
+        return ops.matmul(left, right, add_to)
+    return left @ right if add_to is None else add_to.addmm_(left, right)
 
 
-def accumulates(weight: Tensor) -> bool:
-    """Whether its gradient may go straight into `.grad`. Autograd would make a new tensor for each micro-batch."""
-    is_watched = weight._backward_hooks or weight._post_accumulate_grad_hooks
-    return torch.is_grad_enabled() and weight.requires_grad and type(weight) is nn.Parameter and not is_watched
+def can_accumulate_grad(weight: Tensor) -> bool:
+    """Tells whether a gradient may go straight into `weight.grad`, where autograd would allocate a new tensor."""
+    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return torch.is_grad_enabled() and weight.requires_grad and type(weight) is nn.Parameter and not has_hooks
 
 
-def gated_down(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-    """linear(silu(gate) * up), without keeping the product for the backward pass."""
-    y: Tensor = _GatedDown.apply(gate.flatten(0, -2), up.flatten(0, -2), weight, accumulates(weight))
+def silu_mul_linear(gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+    """Maps `silu(gate) * up` [..., inputs] to [..., outputs] by `weight` [outputs, inputs]."""
+    y: Tensor = _SiluMulLinear.apply(gate.flatten(0, -2), up.flatten(0, -2), weight, can_accumulate_grad(weight))
     return y.view(*up.shape[:-1], len(weight))
 
 
-def embedded(ids: Tensor, layer: nn.Embedding) -> Tensor:
-    return _Embedding.apply(ids, layer.weight, layer.padding_idx)  # type: ignore[no-any-return]
-
-
 def _affine(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Maps `x` [rows, inputs] to [rows, outputs] without autograd."""
     if bias is None or (x.is_cpu and x.dtype == torch.float32):
         return matmul(x, weight.T, None if bias is None else bias.repeat(len(x), 1))
     return nn.functional.linear(x, weight, bias)
 
 
-def _add_gradient(weight: Tensor, dy: Tensor, x: Tensor) -> None:
-    weight.grad = matmul(dy.T, x, weight.grad)
-
-
 class _Linear(torch.autograd.Function):
+    """`_affine` with a backward pass that adds to `weight.grad` in place."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None)
@@ -70,54 +67,53 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        if wants_weight:
-            _add_gradient(ctx.weight, dy, *ctx.saved_tensors)
-        return matmul(dy, ctx.weight) if wants_x else None, None, dy.sum(0) if wants_bias else None
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        if needs_weight:
+            ctx.weight.grad = matmul(dy.T, ctx.saved_tensors[0], ctx.weight.grad)
+        return matmul(dy, ctx.weight) if needs_x else None, None, dy.sum(0) if needs_bias else None
 
 
-class _Adapter(torch.autograd.Function):
-    """Adds `scale * x down^T up^T` to `y` in place."""
+class _AddLora(torch.autograd.Function):
+    """Adds `scale * x @ lora_a.T @ lora_b.T` to `y` [rows, outputs] in place. `x` is [rows, inputs]."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        low = matmul(x, down.T).mul_(scale)
-        ctx.save_for_backward(x, down, up, low)
+    def forward(ctx: Any, y: Tensor, x: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+        low_rank = matmul(x, lora_a.T).mul_(scale)
+        ctx.save_for_backward(x, lora_a, lora_b, low_rank)
         ctx.scale = scale
         ctx.mark_dirty(y)
-        return matmul(low, up.T, y)
+        return matmul(low_rank, lora_b.T, y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, down, up, low = ctx.saved_tensors
-        d_low = matmul(dy, up).mul_(ctx.scale)
-        return (
-            dy,
-            matmul(d_low, down) if ctx.needs_input_grad[1] else None,
-            matmul(d_low.T, x),
-            matmul(dy.T, low),
-            None,
-        )
+        x, lora_a, lora_b, low_rank = ctx.saved_tensors
+        d_low_rank = matmul(dy, lora_b).mul_(ctx.scale)
+        dx = matmul(d_low_rank, lora_a) if ctx.needs_input_grad[1] else None
+        return dy, dx, matmul(d_low_rank.T, x), matmul(dy.T, low_rank), None
 
 
-class _GatedDown(torch.autograd.Function):
+class _SiluMulLinear(torch.autograd.Function):
+    """`silu_mul_linear` on [rows, inputs]. The backward pass recomputes `silu(gate) * up`, to save memory."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor, in_place: bool) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        ctx.target = weight if in_place else None
-        return matmul(rowwise.gated(gate, up), weight.T)
+        ctx.parameter = weight if in_place else None
+        return matmul(rowwise.silu_mul(gate, up), weight.T)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         gate, up, weight = ctx.saved_tensors
-        x, d_gate, d_up = rowwise.gated_backward(gate, up, matmul(dy, weight))
-        if ctx.target is None:
+        x, d_gate, d_up = rowwise.backend(up).silu_mul_backward(gate, up, matmul(dy, weight).contiguous())
+        if ctx.parameter is None:
             return d_gate, d_up, matmul(dy.T, x), None
-        _add_gradient(ctx.target, dy, x)
+        ctx.parameter.grad = matmul(dy.T, x, ctx.parameter.grad)
         return d_gate, d_up, None, None
 
 
-class _Embedding(torch.autograd.Function):
+class Embedding(torch.autograd.Function):
+    """Maps `ids` [...] to [..., hidden] by `weight` [vocab, hidden]. The backward pass adds to `.grad` in place."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
         ctx.ids, ctx.weight, ctx.padding = ids.flatten(), weight, padding
@@ -129,7 +125,7 @@ class _Embedding(torch.autograd.Function):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight)
         dy = dy if ctx.padding is None else dy * (ctx.ids != ctx.padding)[:, None]
-        if dy.is_cuda:  # there, this one adds in a fixed order
+        if dy.is_cuda:  # on CUDA, only `index_put_` adds in a fixed order
             weight.grad.index_put_((ctx.ids,), dy, accumulate=True)
         else:
             weight.grad.index_add_(0, ctx.ids, dy)

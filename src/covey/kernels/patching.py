@@ -1,4 +1,4 @@
-"""Changing a module's behaviour for a while, and leaving it as it was."""
+"""Temporary changes to a model, each of which is undone when its context ends."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -18,36 +18,42 @@ MODEL_LOCK = threading.RLock()
 
 
 @contextmanager
-def patch_forwards(forwards: ForwardPatches) -> Iterator[None]:
-    before = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+def patch_attribute(name: str, values: Mapping[Any, Any]) -> Iterator[None]:
+    """Sets the attribute `name` of each key of `values` to its value."""
+    originals = {owner: vars(owner).get(name) for owner in values}
+    for owner, value in values.items():
+        vars(owner)[name] = value
     try:
         yield
     finally:
-        for module, original in before.items():
+        for owner, original in originals.items():
             if original is None:
-                del vars(module)["forward"]
+                del vars(owner)[name]
             else:
-                vars(module)["forward"] = original
+                vars(owner)[name] = original
+
+
+patch_forwards = partial(patch_attribute, "forward")
 
 
 @contextmanager
-def attention_named(config: Any, name: str) -> Iterator[None]:
-    before, config._attn_implementation_internal = config._attn_implementation, name
+def patch_attention(model: Any, name: str) -> Iterator[None]:
+    """Makes the model's text layers use the attention function that is registered with transformers as `name`."""
+    config = model.config.get_text_config()
+    original, config._attn_implementation_internal = config._attn_implementation, name
     try:
         yield
     finally:
-        config._attn_implementation_internal = before
+        config._attn_implementation_internal = original
 
 
 def checkpointed_layers(model: nn.Module) -> ForwardPatches:
-    """Gradient checkpointing. That of transformers acts only in training mode, which would switch dropout on."""
+    """Builds the patches for gradient checkpointing. transformers' own needs training mode, which turns dropout on."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return {layer: partial(_recomputed, layer.forward) for layer in layers}
+    return {layer: partial(_run_checkpointed, layer.forward) for layer in layers}
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run_checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

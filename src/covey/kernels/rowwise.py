@@ -1,4 +1,4 @@
-"""Operations that have a kernel both for a CPU and for CUDA. Callers first ask `suits` about the tensors."""
+"""Operations that have a kernel both for a CPU and for CUDA. Callers first check their tensors with `supports`."""
 
 from typing import Any
 
@@ -9,52 +9,47 @@ from covey.kernels import cuda
 from covey.kernels.cpu import library, ops
 
 
-def suits(*tensors: Tensor, half: bool = True) -> bool:
-    return (cuda.suits if tensors[0].is_cuda else library.suits)(*tensors, half=half)
+def supports(*tensors: Tensor, bf16: bool = True) -> bool:
+    """Tells whether their device's kernels can take these tensors, of any shape. `bf16` also allows bfloat16."""
+    return (cuda.supports if tensors[0].is_cuda else library.supports)(*tensors, bf16=bf16)
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up"""
-    return _Gated.apply(gate, up) if torch.is_grad_enabled() else _kernels(up).gated(gate, up)  # type: ignore[no-any-return]
-
-
-def gated_backward(gate: Tensor, up: Tensor, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The product again, which then need not be kept, and the gradients of `gate` and `up`."""
-    return _kernels(up).gated_backward(gate, up, d_out.contiguous())  # type: ignore[no-any-return]
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [1, tokens, heads, size], and the angles [1, tokens, size]."""
-    return _Rotated.apply(x, cos, sin) if torch.is_grad_enabled() else _kernels(x).rotated(x, cos, sin, False)  # type: ignore[no-any-return]
-
-
-def weigh(logits: Tensor, weights: Tensor, scale: float) -> Tensor:
-    """Fills `weights` with exp((logits - top) * scale). Gives each row's top logit, total weight and entropy."""
-    return _kernels(logits).weigh(logits, weights, scale)  # type: ignore[no-any-return]
-
-
-def _kernels(x: Tensor) -> Any:
+def backend(x: Tensor) -> Any:
+    """Returns the module with the kernels for the device of `x`. Both have the same functions, without autograd."""
     return cuda.kernels() if x.is_cuda else ops
 
 
-class _Gated(torch.autograd.Function):
+def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
+    """Computes `silu(gate) * up`. All three are [..., width]."""
+    return _SiluMul.apply(gate, up) if torch.is_grad_enabled() else backend(up).silu_mul(gate, up)  # type: ignore[no-any-return]
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies the rotary embedding to `x` [1, tokens, heads, head_dim]. `cos` and `sin` are [1, tokens, head_dim]."""
+    return _Rope.apply(x, cos, sin) if torch.is_grad_enabled() else backend(x).rope(x, cos, sin, False)  # type: ignore[no-any-return]
+
+
+class _SiluMul(torch.autograd.Function):
+    """`silu_mul` with a backward pass."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return gated(gate, up)
+        return silu_mul(gate, up)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        return gated_backward(gate, up, d_out)[1:]
+        return backend(d_out).silu_mul_backward(*ctx.saved_tensors, d_out.contiguous())[1:]
 
 
-class _Rotated(torch.autograd.Function):
+class _Rope(torch.autograd.Function):
+    """`rope` with a backward pass."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return rotated(x, cos, sin)
+        return rope(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return _kernels(dy).rotated(dy.contiguous(), *ctx.saved_tensors, True), None, None
+        return backend(dy).rope(dy.contiguous(), *ctx.saved_tensors, True), None, None

@@ -9,83 +9,83 @@ from covey.kernels import cuda, rowwise
 
 
 class Softmax(NamedTuple):
-    """One value per row, but for `weights`."""
+    """The softmax of each row of logits, before it is normalised."""
 
-    exp_logits: Tensor  # the probabilities times `total`
-    top: Tensor  # the largest logit
-    total: Tensor
-    entropy: Tensor | None
-    scale: float
+    exp_logits: Tensor  # [rows, vocab], exp((logits - row_max) * scale)
+    row_max: Tensor  # [rows], the largest logit
+    row_sum: Tensor  # [rows], of `exp_logits`
+    entropy: Tensor | None  # [rows]
+    scale: float  # 1 / temperature; greedy sampling reports log-probs at temperature 1
 
     @classmethod
     def from_logits(
         cls, logits: Tensor, temperature: float, entropy: bool = False, overwrite: bool = False
     ) -> "Softmax":
-        """Greedy sampling reports temperature 1."""
-        scale, weights = 1 / (temperature or 1), logits if overwrite else torch.empty_like(logits)
-        if rowwise.suits(logits, half=False):
-            top, total, nats = rowwise.weigh(logits, weights, scale).unbind(1)
-            return cls(weights, top, total, nats, scale)
-        top = logits.amax(-1)
-        torch.sub(logits, top[:, None], out=weights)
-        total = (weights if scale == 1 else weights.mul_(scale)).exp_().sum(-1)
-        return cls(
-            weights, top, total, total.log() + torch.special.entr(weights).sum(-1) / total if entropy else None, scale
-        )
+        """Computes the softmax of `logits` [rows, vocab]. With `overwrite`, their buffer becomes `exp_logits`."""
+        scale = 1 / (temperature or 1)
+        exps = logits if overwrite else torch.empty_like(logits)
+        if rowwise.supports(logits, bf16=False):
+            row_max, row_sum, entropies = rowwise.backend(logits).softmax_stats(logits, exps, scale).unbind(1)
+            return cls(exps, row_max, row_sum, entropies, scale)
+        row_max = logits.amax(-1)
+        torch.sub(logits, row_max[:, None], out=exps)
+        row_sum = (exps if scale == 1 else exps.mul_(scale)).exp_().sum(-1)
+        entropies = row_sum.log() + torch.special.entr(exps).sum(-1) / row_sum if entropy else None
+        return cls(exps, row_max, row_sum, entropies, scale)
 
     def logprobs(self, rows: Tensor, logits: Tensor) -> Tensor:
-        """Of tokens that have these logits in these rows."""
-        return (logits - self.top[rows]) * self.scale - self.total[rows].log()
+        """Computes the log-probs [n] of the tokens that have `logits` [n] in `rows` [n]."""
+        return (logits - self.row_max[rows]) * self.scale - self.row_sum[rows].log()
 
 
-def pick(
-    logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The targets' log-probs and their rows' entropies. No target of a row may be asked for twice.
+def pick(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
+    """Computes the log-probs [n] of `targets` [n] in `rows` [n] of `logits` [rows, vocab], and entropies [n] or None.
 
-    `logits` is used up: one buffer serves both passes.
+    No target of a row may be asked for twice. `logits` is overwritten, since one buffer serves both passes.
     """
-    if logits.is_cuda and cuda.suits(logits):
-        return _FusedPick.apply(logits, rows, targets, temperature, entropy)  # type: ignore[no-any-return]
-    return _Pick.apply(logits.float(), rows, targets, temperature, entropy)  # type: ignore[no-any-return]
+    if logits.is_cuda and cuda.supports(logits):
+        return _TritonLogprobs.apply(logits, rows, targets, temperature, entropy)
+    return _Logprobs.apply(logits.float(), rows, targets, temperature, entropy)
 
 
-class _Pick(torch.autograd.Function):
+class _Logprobs(torch.autograd.Function):
+    """`pick` in float32. The logits' buffer holds their exponentials, and then their gradient."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
-        chosen = logits[rows, targets]
+        target_logits = logits[rows, targets]
         softmax = Softmax.from_logits(logits.data, temperature, entropy, overwrite=True)
-        ctx.save_for_backward(softmax.exp_logits, softmax.total, rows, targets)
+        ctx.save_for_backward(softmax.exp_logits, softmax.row_sum, rows, targets)
         ctx.scale = softmax.scale
         entropies = softmax.entropy[rows] if entropy and softmax.entropy is not None else None
         if entropies is not None:
             ctx.mark_non_differentiable(entropies)
-        return softmax.logprobs(rows, chosen), entropies
+        return softmax.logprobs(rows, target_logits), entropies
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor, _: Any) -> Any:
-        (weights, total, rows, targets), slopes = ctx.saved_tensors, slopes * ctx.scale
-        per_row = torch.zeros_like(total).index_put_((rows,), slopes, accumulate=True)
-        gradient = weights.mul_((-per_row / total)[:, None]).index_put_((rows, targets), slopes, accumulate=True)
-        return gradient, None, None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Any) -> Any:
+        (exps, row_sum, rows, targets), grad = ctx.saved_tensors, grad * ctx.scale
+        row_grad = torch.zeros_like(row_sum).index_put_((rows,), grad, accumulate=True)
+        d_logits = exps.mul_((-row_grad / row_sum)[:, None]).index_put_((rows, targets), grad, accumulate=True)
+        return d_logits, None, None, None, None
 
 
-class _FusedPick(torch.autograd.Function):
-    """The logits keep their dtype, and become their own gradient."""
+class _TritonLogprobs(torch.autograd.Function):
+    """`pick` on CUDA. The logits keep their dtype, and their buffer becomes their gradient."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
         ctx.scale = 1 / (temperature or 1)
-        top, total, nats = cuda.kernels().weigh(logits, None, ctx.scale).unbind(1)
-        logprobs = Softmax(logits, top, total, nats, ctx.scale).logprobs(rows, logits[rows, targets].float())
-        ctx.save_for_backward(logits.data, top, total, rows, targets, logprobs.exp())
-        ctx.mark_non_differentiable(entropies := nats[rows])
+        maxes, sums, row_entropy = cuda.kernels().softmax_stats(logits, None, ctx.scale).unbind(1)
+        logprobs = Softmax(logits, maxes, sums, row_entropy, ctx.scale).logprobs(rows, logits[rows, targets].float())
+        ctx.save_for_backward(logits.data, maxes, sums, rows, targets, logprobs.exp())
+        ctx.mark_non_differentiable(entropies := row_entropy[rows])
         return logprobs, entropies if entropy else None
 
     @staticmethod
-    def backward(ctx: Any, slopes: Tensor, _: Any) -> Any:
-        (logits, top, total, rows, targets, chances), slopes = ctx.saved_tensors, slopes * ctx.scale
-        per_row = torch.zeros_like(total).index_put_((rows,), slopes, accumulate=True)
-        cuda.kernels().exponentiate(logits, logits, top, -per_row / total, ctx.scale)
-        at_targets = slopes - chances * per_row[rows]  # they may nearly cancel, so only the difference is rounded
-        return logits.index_put_((rows, targets), at_targets.to(logits.dtype)), None, None, None, None
+    def backward(ctx: Any, grad: Tensor, _: Any) -> Any:
+        (logits, maxes, sums, rows, targets, probs), grad = ctx.saved_tensors, grad * ctx.scale
+        row_grad = torch.zeros_like(sums).index_put_((rows,), grad, accumulate=True)
+        cuda.kernels().scaled_exp(logits, logits, maxes, -row_grad / sums, ctx.scale)
+        target_grad = grad - probs * row_grad[rows]  # they may nearly cancel, so only the difference is rounded
+        return logits.index_put_((rows, targets), target_grad.to(logits.dtype)), None, None, None, None

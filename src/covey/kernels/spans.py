@@ -1,4 +1,4 @@
-"""Which keys each query sees, when sequences share their prefixes."""
+"""Describes which keys each query attends to, when sequences share their prefixes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,19 +9,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Indices = NDArray[np.int64]
+Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Span:
-    """Consecutive tokens of one sequence.
+    """Consecutive tokens of one sequence, each of which attends to that sequence up to itself.
 
-    `path` lists where the keys of that sequence are kept, from its first token to the span's last. The span's own
-    tokens are the final `count`, and each sees the path up to itself. Prefilling, decoding (a count of one) and
-    training all describe their work as spans.
+    Prefill, decoding (a `count` of one) and training all describe their work as spans.
     """
 
-    slots: Indices
-    count: int
+    slots: Indices  # where the sequence's keys and values are, from its first token to the span's last
+    count: int  # the span's own tokens, which have the last of those slots
 
     @property
     def own_slots(self) -> Indices:
@@ -31,44 +30,45 @@ class Span:
     def positions(self) -> Indices:
         return np.arange(len(self.slots) - self.count, len(self.slots))
 
-    def split(self, most: int) -> Iterator["Span"]:
-        edges = [*range(len(self.slots) - self.count, len(self.slots), most), len(self.slots)]
+    def split(self, max_tokens: int) -> Iterator["Span"]:
+        """Cuts the span into consecutive ones of at most `max_tokens`."""
+        edges = [*range(len(self.slots) - self.count, len(self.slots), max_tokens), len(self.slots)]
         return (Span(self.slots[:end], end - start) for start, end in pairwise(edges))
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Sequences laid end to end, with every distinct prefix once."""
+    """Sequences packed end to end, with every distinct prefix once."""
 
     tokens: list[int]
     spans: list[Span]
     indices: list[Indices]  # per sequence, in the order given: the index in `tokens` of each of its tokens
 
     @classmethod
-    def build(cls, sequences: Sequence[tuple[int, ...]]) -> "PrefixTree":
+    def build(cls, sequences: Sequence[Tokens]) -> "PrefixTree":
+        """Packs the sequences in sorted order, in which each shares the most with the one just before it."""
         tree = cls([], [], [np.empty(0, np.int64)] * len(sequences))
-        previous: tuple[int, ...] = ()
-        path = np.empty(0, np.int64)
-        # In sorted order, no earlier sequence shares more with this one than its neighbour does.
+        previous: Tokens = ()
+        slots = np.empty(0, np.int64)
         for index in sorted(range(len(sequences)), key=sequences.__getitem__):
             sequence = sequences[index]
-            shared = common_prefix(previous, sequence)
-            fresh = len(sequence) - shared
-            path = np.concatenate([path[:shared], np.arange(len(tree.tokens), len(tree.tokens) + fresh)])
+            shared = _count_shared(previous, sequence)
+            new = len(sequence) - shared
+            slots = np.concatenate([slots[:shared], np.arange(len(tree.tokens), len(tree.tokens) + new)])
             tree.tokens.extend(sequence[shared:])
-            tree.indices[index] = path
-            if fresh:
-                tree.spans.append(Span(path, fresh))
+            tree.indices[index] = slots
+            if new:
+                tree.spans.append(Span(slots, new))
             previous = sequence
         return tree
 
 
-def count_tree_tokens(sequences: Iterable[tuple[int, ...]]) -> int:
-    """The size of their tree."""
-    return sum(len(this) - common_prefix(last, this) for last, this in pairwise([(), *sorted(sequences)]))
+def count_tree_tokens(sequences: Iterable[Tokens]) -> int:
+    """Counts the tokens that a `PrefixTree` of these sequences would have."""
+    return sum(len(this) - _count_shared(last, this) for last, this in pairwise([(), *sorted(sequences)]))
 
 
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def _count_shared(first: Tokens, second: Tokens) -> int:
     low, high = 0, min(len(first), len(second))
     while low < high:  # bisection keeps the comparing in C
         middle = (low + high + 1) // 2
@@ -78,9 +78,9 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How one layer turns scores into weights."""
+    """How one layer turns the products of queries and keys into attention probabilities."""
 
     scale: float
-    window: int | None
-    cap: float | None
-    sinks: Tensor | None
+    window: int | None  # the most keys that a query attends to, its own included
+    cap: float | None  # the soft cap on the attention logits
+    sinks: Tensor | None  # [heads], an extra attention logit that has no value

@@ -1,1 +1,1 @@
-"""Loading a model and computing its log-probs."""
+"""Loads a transformers model, holds its weights, and runs it to compute log-probs."""

@@ -1,4 +1,4 @@
-"""Choosing the device and the dtype."""
+"""The machine that the model runs on: its device, dtype, free memory, threads and allocator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,10 +11,11 @@ from covey.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    """Resolves the `device` setting. `auto` prefers CUDA, then MPS, then the CPU."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        name = next(kind for kind, found in present.items() if found)
-    if not present[name]:
+        name = next(kind for kind, found in available.items() if found)
+    if not available[name]:
         raise InputError(
             f"device: {name} is not available on this machine. Leave `device` out to choose automatically."
         )
@@ -22,13 +23,14 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Resolves the `dtype` setting. `auto` is bfloat16 where that is fast."""
     if name == "auto":
         return torch.bfloat16 if bfloat16_is_fast(device) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
 def bfloat16_is_fast(device: torch.device) -> bool:
-    """Read from the hardware's features, not from a timing, so that a machine always makes the same choice."""
+    """Tells whether the device has bfloat16 instructions. Unlike a timing, this always gives the same answer."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     # Without these instructions bfloat16 is emulated, and about nine times slower than float32.
@@ -36,7 +38,7 @@ def bfloat16_is_fast(device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that new tensors could take."""
+    """Returns how many bytes new tensors could take on `device`."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -46,7 +48,7 @@ def free_memory(device: torch.device) -> int:
 def _room_in_control_groups(
     root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
 ) -> Iterator[int]:
-    """A container or a Slurm job may be allowed less than its machine has."""
+    """Yields the bytes left under each cgroup limit. A container or a Slurm job may have less than its machine."""
     with suppress(OSError):
         group = root / own.read_text().rpartition("0::/")[2].strip()
         for folder in (folder for folder in (group, *group.parents) if folder.is_relative_to(root)):
@@ -56,7 +58,7 @@ def _room_in_control_groups(
 
 
 def synchronize(device: torch.device) -> None:
-    """Let queued work finish, so that a timing is charged to the right phase."""
+    """Waits for queued work, so that a timing is charged to the right phase."""
     if device.type == "cuda":  # not the whole device, on which another thread may be capturing a graph
         torch.cuda.current_stream(device).synchronize()
     elif device.type == "mps":
@@ -65,7 +67,7 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def limit_host_threads(device: torch.device) -> Iterator[None]:
-    """Beside an accelerator the host's tensors are small, and waking many threads for them costs more than the work."""
+    """Uses one CPU thread beside an accelerator, where host tensors are too small to repay waking more."""
     before = torch.get_num_threads()
     if device.type != "cpu":
         torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Reading a model, and the facts about it that are needed before its weights."""
+"""Loads and saves models, and reads what can be known about one before its weights are loaded."""
 
 import copy
 import json
@@ -29,7 +29,7 @@ BASE_INFO_FILE = "covey_base.json"
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model's configuration and tokenizer, which load quickly."""
+    """A model without its weights: its configuration, tokenizer and stop tokens, which load quickly."""
 
     source: Any  # a name, a folder or a loaded model; for an adapter's folder, its base
     config: Any
@@ -51,67 +51,66 @@ class ModelSpec:
         chat_template: str | None = None,
         start: str | None = None,
     ) -> "ModelSpec":
-        """`base` replaces the one that an adapter names, and `chat_template` the tokenizer's.
+        """Reads the spec of a hub id, a folder, an adapter's folder or a loaded model.
 
-        `start` is an adapter that will be put on `source`. Like one that is the source, it brings its tokenizer, its
-        end tokens and the size of its embedding.
+        `base` replaces the one that an adapter names. `start` is an adapter that will be put on `source`. Like one
+        that is the source, it brings its tokenizer, its end tokens and the size of its embedding.
         """
         adapter, generation = None, None
         if isinstance(source, str):
             if _is_adapter(source):
-                adapter, source = source, base or _base_of(source)
+                adapter, source = source, base or _find_base(source)
                 if not source or (os.path.isabs(source) and not os.path.isdir(source)):
                     raise InputError(
                         f"model: cannot find the base of the adapter {adapter}{f', {source}' if source else ''}. Name "
                         "the base as `model` and the adapter as `lora.start`, or for `covey export` pass --base."
                     )
-            config = _config(source, remote_code)
+            config = _load_config(source, remote_code)
             with suppress(OSError):  # many models have no such file
                 generation = GenerationConfig.from_pretrained(source)
-        elif isinstance(inner := _without_peft(source), PreTrainedModel):
+        elif isinstance(inner := _unwrap_peft(source), PreTrainedModel):
             if inner is source and any(hasattr(module, "lora_A") for module in inner.modules()):
                 raise InputError(
                     "model: it holds an adapter's layers. Pass the peft model around it (an earlier result's `model`) "
-                    "to go on training them, or call that one's `merge_and_unload()` first."
+                    "to keep training them, or call that one's `merge_and_unload()` first."
                 )
             config, generation = inner.config, getattr(inner, "generation_config", None)
         else:
             raise InputError(f"model: expected a hub id, a folder or a transformers model, not {short_repr(source)}.")
         start = adapter or start
-        if tokenizer is None and start and _file_in(start, "tokenizer_config.json"):
+        if tokenizer is None and start and _find_file(start, "tokenizer_config.json"):
             tokenizer = start
-        if start and _file_in(start, "generation_config.json"):
+        if start and _find_file(start, "generation_config.json"):
             with explain_load_errors("model", start):
                 generation = GenerationConfig.from_pretrained(start)
         if tokenizer is None:
             tokenizer = source if isinstance(source, str) else config.name_or_path
-        own = _tokenizer(tokenizer, remote_code)
-        tokenizer = with_template(own, chat_template)
-        stops = Stops.detect(
-            tokenizer, generation or config.get_text_config(), is_new_template=chat_template is not None
-        )
-        stops = replace(stops, tokens=stops.tokens | ({own.eos_token_id} - {None}))
-        spec = cls(source, config, tokenizer, stops, adapter, remote_code, has_new_template=tokenizer is not own)
-        if start and (file := _file_in(start, "adapter_model.safetensors")):
+        loaded = _load_tokenizer(tokenizer, remote_code)
+        tokenizer = with_template(loaded, chat_template)
+        generation = generation or config.get_text_config()
+        stops = Stops.detect(tokenizer, generation, is_new_template=chat_template is not None)
+        stops = replace(stops, tokens=stops.tokens | ({loaded.eos_token_id} - {None}))
+        spec = cls(source, config, tokenizer, stops, adapter, remote_code, has_new_template=tokenizer is not loaded)
+        if start and (file := _find_file(start, "adapter_model.safetensors")):
             with explain_load_errors("model", start), safe_open(file, "pt") as tensors:
                 shapes = {name: tensors.get_slice(name).get_shape() for name in tensors.keys()}  # noqa: SIM118
             return spec.resized(spec.find_vocab_size(shapes))
         return spec
 
     def find_vocab_size(self, shapes: Mapping[str, Sequence[int]]) -> int | None:
-        """The rows of the embedding or the output layer among these tensors of an adapter, if they hold either."""
+        """Finds the size of the embedding or the output layer among an adapter's tensors, if they include either."""
         whole = {f".{name}": shape for name, shape in shapes.items() if "lora_" not in name and len(shape) == 2}
-        if not whole or (model := self._without_weights()) is None:
+        if not whole or self._meta_model is None:
             return None
-        layers = [f".{name}." for name in embedding_layers(model)]
+        layers = [f".{name}." for name in embedding_layers(self._meta_model)]
         return next((shape[0] for name, shape in whole.items() if any(layer in name for layer in layers)), None)
 
-    def resized(self, rows: int | None) -> "ModelSpec":
-        """The model with that many rows in its embedding and output layer, for an adapter that will fill them."""
-        if rows in (None, self.vocab_size):
+    def resized(self, vocab_size: int | None) -> "ModelSpec":
+        """Returns the spec with another size of embedding and output layer, for an adapter that will fill them."""
+        if vocab_size in (None, self.vocab_size):
             return self
         config = copy.deepcopy(self.config)
-        config.get_text_config().vocab_size = rows
+        config.get_text_config().vocab_size = vocab_size
         return replace(self, config=config, base_vocab_size=self.base_vocab_size or self.vocab_size)
 
     @cached_property
@@ -120,9 +119,8 @@ class ModelSpec:
         if self.base_vocab_size or isinstance(self.source, str) or not self.config.name_or_path:
             return self.base_vocab_size is not None
         with suppress(InputError):  # the files may be gone
-            return bool(
-                _config(self.config.name_or_path, self.remote_code).get_text_config().vocab_size != self.vocab_size
-            )
+            stored = _load_config(self.config.name_or_path, self.remote_code)
+            return bool(stored.get_text_config().vocab_size != self.vocab_size)
         return False
 
     @property
@@ -135,11 +133,12 @@ class ModelSpec:
 
     @property
     def base_info(self) -> dict[str, Any]:
-        return notes_on(self.adapter)
+        """What covey stored beside the adapter about the base that it was trained on."""
+        return _read_base_info(self.adapter)
 
     @property
     def has_adapter(self) -> bool:
-        return self.adapter is not None or _without_peft(self.source) is not self.source
+        return self.adapter is not None or _unwrap_peft(self.source) is not self.source
 
     @property
     def is_quantized(self) -> bool:
@@ -147,11 +146,11 @@ class ModelSpec:
 
     @property
     def has_vision(self) -> bool:
-        return _sees_images(self.config)
+        return _has_vision(self.config)
 
     @property
     def placeholders(self) -> frozenset[int]:
-        """The ids that stand for a piece of an image, a video or a sound."""
+        """The token ids that stand for a piece of an image, a video or a sound."""
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         return frozenset(token for token in ids if isinstance(token, int))
 
@@ -171,23 +170,25 @@ class ModelSpec:
         return limit if isinstance(limit, int) and limit > 0 else None
 
     def count_parameters(self) -> int | None:
-        return None if (model := self._without_weights()) is None else int(model.num_parameters())
+        """Counts the model's parameters without loading them. Returns None where that is not possible."""
+        return None if self._meta_model is None else int(self._meta_model.num_parameters())
 
-    def _without_weights(self) -> Any:
-        with suppress(Exception), torch.device("meta"):  # some models' own code cannot be built so
-            return self._loader.from_config(copy.deepcopy(self.config), trust_remote_code=self.remote_code)
+    @cached_property
+    def _meta_model(self) -> Any:
+        with suppress(Exception), torch.device("meta"):  # some models' own code cannot be built without weights
+            return self._auto_class.from_config(copy.deepcopy(self.config), trust_remote_code=self.remote_code)
         return None
 
     @property
-    def _loader(self) -> Any:
+    def _auto_class(self) -> Any:
         return transformers.AutoModelForImageTextToText if self.has_vision else transformers.AutoModelForCausalLM
 
     def load_model(
         self, device: torch.device, dtype: torch.dtype, exact: bool = True, quantize: Quantize | None = None
     ) -> Any:
-        """The model without its adapter. With `exact`, in no less precision than it was stored in. Dropout is off."""
+        """Loads the model in eval mode, without its adapter. With `exact`, no stored precision is lost."""
         if not isinstance(self.source, str):
-            return self.with_resized_embeddings(_without_peft(self.source)).to(device).eval()
+            return self.with_resized_embeddings(_unwrap_peft(self.source)).to(device).eval()
         options: dict[str, Any] = {"output_loading_info": True, "trust_remote_code": self.remote_code}
         options["use_kernels"] = False  # those from the hub are chosen for inference, and may have no backward pass
         options["dtype"] = torch.float32 if exact and self.config.dtype in (torch.float32, torch.float16) else dtype
@@ -198,17 +199,17 @@ class ModelSpec:
         if quantize or self.is_quantized:
             options["device_map"] = {"": device}
         with explain_load_errors("model", self.source), no_progress_bars():
-            model, report = self._loader.from_pretrained(self.source, **options)
+            model, report = self._auto_class.from_pretrained(self.source, **options)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"model: {self.source} lacks {len(missing)} of its weights, such as {missing[0]}.")
         for module in model.modules():
-            if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference, for good
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack for inference only
                 module.support_avx512bf16_for_cpu = False
         model = self.with_resized_embeddings(model)
         return (model if "device_map" in options else model.to(device)).eval()
 
     def with_resized_embeddings(self, model: Any) -> Any:
-        """Gives a model that was loaded from the source's files as many embeddings as its adapter has."""
+        """Resizes the embeddings of a model that was loaded from the source's files, to fit its adapter."""
         if self.base_vocab_size:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 model.resize_token_embeddings(self.vocab_size, mean_resizing=False)
@@ -218,19 +219,20 @@ class ModelSpec:
 
 
 def embedding_layers(model: Any) -> dict[str, Any]:
-    """The embedding and the output layer, by name."""
+    """Returns the embedding and the output layer, by name."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     return {name: module for name, module in model.named_modules() if module in layers}
 
 
-def _file_in(source: str, name: str) -> str | None:
-    """The path of a file in a folder or a hub repository, if it has one."""
+def _find_file(source: str, name: str) -> str | None:
+    """Returns the path of a file in a folder or a hub repository, if it has one."""
     with suppress(OSError, ValueError):
         return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
     return None
 
 
-def adapter_settings(source: str, key: str) -> dict[str, Any]:
+def read_adapter_config(source: str, key: str) -> dict[str, Any]:
+    """Reads and checks a LoRA adapter's `adapter_config.json`. `key` is the setting that errors name."""
     with explain_load_errors(key, source):
         file = find_adapter_config_file(source) if os.path.isdir(source) or not os.path.isabs(source) else None
         settings: dict[str, Any] = json.loads(Path(file).read_text(encoding="utf-8")) if file else {}
@@ -243,17 +245,16 @@ def adapter_settings(source: str, key: str) -> dict[str, Any]:
     return settings
 
 
-def _base_of(adapter: str) -> str | None:
-    """The base that an adapter names, followed if the two have moved together."""
-    base: str | None = adapter_settings(adapter, "model").get("base_model_name_or_path")
-    before = notes_on(adapter).get("saved_in")
-    if before is None and (out := run_origin(Path(adapter).parent)):  # format 1
-        before = os.path.join(out, "model")
-    return base and relocated(base, before, Path(adapter))
+def _find_base(adapter: str) -> str | None:
+    """Returns the base that an adapter names, at its new path if the two have moved together."""
+    base: str | None = read_adapter_config(adapter, "model").get("base_model_name_or_path")
+    saved_in = _read_base_info(adapter).get("saved_in")
+    if saved_in is None and (out := run_origin(Path(adapter).parent)):  # format 1
+        saved_in = os.path.join(out, "model")
+    return base and relocated(base, saved_in, Path(adapter))
 
 
-def notes_on(adapter: str | None) -> dict[str, Any]:
-    """What covey noted beside an adapter about the base that it was trained on."""
+def _read_base_info(adapter: str | None) -> dict[str, Any]:
     if adapter is None or not (file := Path(adapter, BASE_INFO_FILE)).is_file():
         return {}
     with explain_load_errors("model", str(file)):
@@ -261,14 +262,15 @@ def notes_on(adapter: str | None) -> dict[str, Any]:
 
 
 def require_bitsandbytes(key: str) -> None:
+    """Raises `InputError`, naming the setting `key`, if bitsandbytes is not installed."""
     if not is_bitsandbytes_available():
         raise InputError(
             f"{key} needs bitsandbytes. Install covey's `quantize` extra, or run: pip install bitsandbytes"
         )
 
 
-def generation_config_of(model: Any, stops: Stops) -> GenerationConfig:
-    """The model's, with these stops, less any defaults that contradict each other, which transformers will not save."""
+def build_generation_config(model: Any, stops: Stops) -> GenerationConfig:
+    """Adds `stops` to the model's generation config, and drops contradictory defaults, which cannot be saved."""
     generation = model.generation_config
     try:
         generation.validate(strict=True)
@@ -279,23 +281,23 @@ def generation_config_of(model: Any, stops: Stops) -> GenerationConfig:
 
 
 def save_model(model: Any, folder: Path, stops: Stops | None = None) -> None:
-    """Writes a whole model, whose `generate` also ends at any `stops`."""
-    model.generation_config = generation_config_of(model, stops or Stops(frozenset()))
+    """Saves a whole model, whose `generate` also ends at any `stops`."""
+    model.generation_config = build_generation_config(model, stops or Stops(frozenset()))
     with no_progress_bars():
         model.save_pretrained(folder)
-    open_like(folder / "config.json", "model*.safetensors")
+    copy_file_mode(folder / "config.json", "model*.safetensors")
 
 
-def open_like(neighbour: Path, weights: str) -> None:
-    """safetensors lets only the owner read, which locks out a server that runs as another user."""
-    for file in neighbour.parent.glob(weights):
+def copy_file_mode(source: Path, pattern: str) -> None:
+    """Gives matching files beside `source` its mode. safetensors' own mode would lock out a server's user."""
+    for file in source.parent.glob(pattern):
         with suppress(OSError):  # some file systems have no modes
-            file.chmod(neighbour.stat().st_mode)
+            file.chmod(source.stat().st_mode)
 
 
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """Without transformers' progress bars, which would tear the console."""
+    """Hides transformers' progress bars, which would break up the console's display."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
@@ -307,6 +309,7 @@ def no_progress_bars() -> Iterator[None]:
 
 @contextmanager
 def explain_load_errors(key: str, source: str) -> Iterator[None]:
+    """Turns any failure to load `source` into an `InputError` that names the setting `key`."""
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
@@ -329,28 +332,28 @@ def _is_adapter(source: str) -> bool:
     return False
 
 
-def _without_peft(source: Any) -> Any:
+def _unwrap_peft(source: Any) -> Any:
     return source.get_base_model() if hasattr(source, "get_base_model") else source
 
 
-def _config(source: str, remote_code: bool) -> Any:
+def _load_config(source: str, remote_code: bool) -> Any:
     if os.path.isabs(source) and not os.path.isfile(os.path.join(source, "config.json")):
         hint = f" Did you mean {source}/model?" if os.path.isdir(os.path.join(source, "model")) else ""
         raise InputError(f"model: {source} is not a folder with a config.json in it.{hint}")
     with explain_load_errors("model", source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=remote_code)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _sees_images(config)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _has_vision(config)
     if not (is_causal or "AutoModelForCausalLM" in getattr(config, "auto_map", ())) or config.is_encoder_decoder:
         raise InputError(f"model: {source} is a '{config.model_type}' model, not a causal language model.")
     return config
 
 
-def _sees_images(config: Any) -> bool:
+def _has_vision(config: Any) -> bool:
     has_tower = getattr(config, "vision_config", None) is not None
     return has_tower and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def _tokenizer(source: Any, remote_code: bool) -> Any:
+def _load_tokenizer(source: Any, remote_code: bool) -> Any:
     if isinstance(source, str):
         if not source:
             raise InputError("This model was not loaded from anywhere, so pass `tokenizer` as well.")

@@ -1,148 +1,142 @@
-"""Comparing each shortcut with the model's stock forward pass, when the model loads."""
+"""The parity check, which compares each faster way of running a model with its stock forward pass at load time."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 
 from covey.errors import InputError, first_line
-from covey.kernels.patching import attention_named
+from covey.kernels.patching import patch_attention
+from covey.kernels.spans import Tokens
 from covey.model.attention import KVCache, PagedLayout, Unsupported
-from covey.model.forward import Continuation, Forward, PackedForward, Tokens
+from covey.model.forward import Continuation, Forward, PackedForward
 from covey.records import Prompt, Transcript
 
-# Root-mean-square difference allowed between two sets of logits, as a share of their spread.
+P = ParamSpec("P")
+
+# The root-mean-square difference allowed between two sets of logits, as a share of their standard deviation.
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
 _COMPARED = 10  # the last positions of each sequence
 
 
-class ParityCheck:
-    """A few short sequences with common prefixes, and the logits that the stock model gives each when alone.
+def _errors_as_reasons(check: Callable[P, str | None]) -> Callable[P, str | None]:
+    @wraps(check)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> str | None:
+        try:
+            return check(*args, **kwargs)
+        except Unsupported as reason:
+            return str(reason)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # arbitrary model code is being run in a way its authors did not plan for
+            return f"trying it raised {type(error).__name__}: {first_line(error)}"
 
-    With a `pictured` prompt, two of the sequences open with it.
+    return checked
+
+
+class ParityCheck:
+    """Three short sequences, and the stock model's logits for each alone. Each check returns why it failed, or None.
+
+    The first two share a prefix, which is `image_prompt` if there is one.
     """
 
-    def __init__(self, stock: Forward, tokens: list[int], dtype: torch.dtype, pictured: Prompt | None = None) -> None:
+    def __init__(
+        self, stock: Forward, tokens: list[int], dtype: torch.dtype, image_prompt: Prompt | None = None
+    ) -> None:
         rng = random.Random(0)
 
-        def some(count: int) -> Tokens:
+        def draw(count: int) -> Tokens:
             return tuple(rng.choices(tokens, k=count))
 
-        stem, media = (some(5), None) if pictured is None else (pictured.tokens, pictured.media)
-        tails = [(first, *some(5)) for first in rng.sample(tokens, 2)]
-        self.transcripts = [Transcript.from_completion(stem, tail, [0.0] * 6, media) for tail in tails]
-        self.transcripts.append(Transcript.from_completion(some(2), some(2), [0.0] * 2))
-        self._stock, self._tolerance = stock, _TOLERANCE[dtype]
-        # Only eager attention is the model's full definition: SDPA leaves out soft-capping.
-        with attention_named(stock.model.config.get_text_config(), "eager"):
-            try:
-                self._eager = torch.cat([self._alone(transcript) for transcript in self.transcripts])
-            except (RuntimeError, ValueError) as error:
-                if pictured is None or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                raise InputError(
-                    f"{pictured.where}: the model cannot read what its processor made of the images "
-                    f"({first_line(error)}). Check vision.processor."
-                ) from None
+        prefix, media = (draw(5), None) if image_prompt is None else (image_prompt.tokens, image_prompt.media)
+        completions = [(first, *draw(5)) for first in rng.sample(tokens, 2)]
+        self.transcripts = [Transcript.from_completion(prefix, each, [0.0] * 6, media) for each in completions]
+        self.transcripts.append(Transcript.from_completion(draw(2), draw(2), [0.0] * 2))
+        self._tolerance = _TOLERANCE[dtype]
+        try:
+            with patch_attention(stock.model, "eager"):  # the model's full definition: SDPA leaves out soft-capping
+                self._expected = torch.cat([_compute_stock_logits(stock, each) for each in self.transcripts])
+        except (RuntimeError, ValueError) as error:
+            if image_prompt is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise InputError(
+                f"{image_prompt.where}: the model cannot read what its processor made of the images "
+                f"({first_line(error)}). Check vision.processor."
+            ) from None
 
-    def check_forward(self, path: Forward) -> str | None:
-        """Why `path` cannot be trusted with this model, if it cannot."""
+    @_errors_as_reasons
+    def check_forward(self, forward: Forward) -> str | None:
+        """Checks that `forward` gives the stock logits, and that packed sequences do not affect each other."""
+        with forward.activate():
+            with torch.no_grad():
+                hidden, indices, _ = forward.run(self.transcripts)
+                logits = torch.cat([forward.head.logits(hidden[index[-_COMPARED:]]) for index in indices])
+            if forward.packed and self._leaks(forward):
+                return "tokens reach each other outside attention (recurrent or convolutional layers)"
+        return self._compare(logits, self._expected)
 
-        def check() -> str | None:
-            with path.activate():
-                with torch.no_grad():
-                    hidden, rows, _ = path.run(self.transcripts)
-                    logits = torch.cat([path.head.logits(hidden[row[-_COMPARED:]]) for row in rows])
-                if isinstance(path, PackedForward) and self._leaks(path):
-                    return "tokens reach each other outside attention (recurrent or convolutional layers)"
-            return self._difference(logits, self._eager)
-
-        return _attempt(check)
-
-    def check_cache(self, path: Forward) -> str | None:
-        """Why the model's own cache cannot be copied for the members of a group, if it cannot."""
-
-        @torch.no_grad()
-        def check() -> str | None:
-            stem, media = self.transcripts[0].prompt, self.transcripts[0].media
-            first, second = (transcript.tokens[len(stem) :] for transcript in self.transcripts[:2])
-            steps = [([0, 0], [first[0], second[0]]), ([1, 0], [second[1], first[1]]), ([1], [first[2]])]
-            with path.activate():
-                continuation = Continuation(path, stem, media, cached=True)
-                for parents, tokens in steps:
-                    continuation.extend(parents, torch.tensor(tokens, device=path.device)[:, None])
-                logits = path.head.logits(continuation.hidden[0])
-            return self._difference(logits, self._eager[: min(len(self.transcripts[0].inputs), _COMPARED)][-3:-2])
-
-        return _attempt(check)
-
-    def check_paged_decode(self, path: PackedForward) -> str | None:
-        """Why decoding in fixed shapes cannot be trusted with this model on this device, if it cannot."""
-
-        @torch.no_grad()
-        def check() -> str | None:
-            ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]], device=path.device)
-            table, store = torch.arange(ids.numel(), device=path.device).view_as(ids), KVCache(ids.numel())
-            with path.activate():
-                steps = [
-                    path.run_layout(ids[:, at], PagedLayout(table, ids.new_full([2], at), store))
-                    for at in table[0].tolist()
-                ]
-                logits = path.head.logits(torch.stack(steps, 1).flatten(0, 1))
-            return self._difference(logits, self._eager[: len(logits)])
-
-        return _attempt(check)
-
+    @_errors_as_reasons
     @torch.no_grad()
-    def _alone(self, transcript: Transcript) -> Tensor:
-        ids = torch.tensor([transcript.inputs], device=self._stock.device)
-        with self._stock.image_inputs(transcript.media, ids.shape[1]) as seen:
-            logits: Tensor = self._stock.model(input_ids=ids, use_cache=False, **seen).logits
-        return logits[0, -_COMPARED:].float()
+    def check_cache(self, forward: Forward) -> str | None:
+        """Checks that the model's own cache can be copied and reordered for the members of a group."""
+        prefix, media = self.transcripts[0].prompt, self.transcripts[0].media
+        first, second = (transcript.tokens[len(prefix) :] for transcript in self.transcripts[:2])
+        steps = [([0, 0], [first[0], second[0]]), ([1, 0], [second[1], first[1]]), ([1], [first[2]])]
+        with forward.activate():
+            continuation = Continuation(forward, prefix, media, cached=True)
+            for parents, tokens in steps:
+                continuation.extend(parents, torch.tensor(tokens, device=forward.device)[:, None])
+            logits = forward.head.logits(continuation.hidden[0])
+        return self._compare(logits, self._expected[: min(len(self.transcripts[0].inputs), _COMPARED)][-3:-2])
 
-    def _difference(self, logits: Tensor, stock: Tensor) -> str | None:
-        finite = stock.isfinite()
-        share = ((logits - stock)[finite].square().mean().sqrt() / stock[finite].std()).item()
-        return None if share <= self._tolerance else f"its logits differ from the stock ones by {share:.2%}"
+    @_errors_as_reasons
+    @torch.no_grad()
+    def check_paged_decode(self, forward: PackedForward) -> str | None:
+        """Checks that decoding in fixed shapes, as CUDA graphs need, gives the stock logits."""
+        ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]], device=forward.device)
+        table, cache = torch.arange(ids.numel(), device=forward.device).view_as(ids), KVCache(ids.numel())
+        with forward.activate():
+            layouts = (PagedLayout(table, ids.new_full([2], at), cache) for at in table[0].tolist())
+            steps = [forward.run_layout(ids[:, at], layout) for at, layout in enumerate(layouts)]
+            logits = forward.head.logits(torch.stack(steps, 1).flatten(0, 1))
+        return self._compare(logits, self._expected[: len(logits)])
 
-    def _leaks(self, path: Forward) -> bool:
-        """Whether a sequence depends on a token outside it. Unlike comparing values, this is exact in bfloat16."""
-        embedded: list[Tensor] = []
+    def _compare(self, logits: Tensor, expected: Tensor) -> str | None:
+        """Says by how much two sets of logits [tokens, vocab] differ, if it is more than the tolerance."""
+        finite = expected.isfinite()
+        error = ((logits - expected)[finite].square().mean().sqrt() / expected[finite].std()).item()
+        return None if error <= self._tolerance else f"its logits differ from the stock ones by {error:.2%}"
 
-        def watch(module: Any, inputs: Any, output: Tensor) -> Tensor:
-            embedded.append(output.detach().requires_grad_())
-            return embedded[-1].clone()
+    def _leaks(self, forward: Forward) -> bool:
+        """Tells whether a sequence has a gradient to a token outside it. Unlike values, that is exact in bfloat16."""
+        model = forward.model
+        embeddings: list[Tensor] = []
 
-        with torch.enable_grad(), _frozen(path.model), path.model.get_input_embeddings().register_forward_hook(watch):
-            hidden, rows, _ = path.run(self.transcripts)
-            last = max(rows, key=lambda row: row[-1])
-            (gradient,) = torch.autograd.grad(hidden[last, 0].sum(), embedded[0])
-        gradient = gradient.flatten(0, 1).clone()
-        gradient[last] = 0
-        return bool(gradient.any())
+        def capture(module: Any, inputs: Any, output: Tensor) -> Tensor:
+            embeddings.append(output.detach().requires_grad_())
+            return embeddings[-1].clone()
 
-
-@contextmanager
-def _frozen(model: Any) -> Iterator[None]:
-    """Layers that add their gradient in place would otherwise make one for every weight."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        model.requires_grad_(False)
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_()
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        try:
+            model.requires_grad_(False)  # or the fused layers would write a gradient for every weight
+            with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(capture):
+                hidden, indices, _ = forward.run(self.transcripts)
+                last = max(indices, key=lambda index: index[-1])
+                grad = torch.autograd.grad(hidden[last, 0].sum(), embeddings[0])[0].flatten(0, 1).clone()
+        finally:
+            for parameter in trained:
+                parameter.requires_grad_()
+        grad[last] = 0
+        return bool(grad.any())
 
 
-def _attempt(check: Callable[[], str | None]) -> str | None:
-    try:
-        return check()
-    except Unsupported as reason:
-        return str(reason)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # arbitrary model code is being run in a way its authors did not plan for
-        return f"trying it raised {type(error).__name__}: {first_line(error)}"
+@torch.no_grad()
+def _compute_stock_logits(stock: Forward, transcript: Transcript) -> Tensor:
+    """Runs one sequence through the unpatched model. Returns its last positions' logits [tokens, vocab]."""
+    ids = torch.tensor([transcript.inputs], device=stock.device)
+    with stock.image_inputs(transcript.media, ids.shape[1]) as images:
+        logits: Tensor = stock.model(input_ids=ids, use_cache=False, **images).logits
+    return logits[0, -_COMPARED:].float()

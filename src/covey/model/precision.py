@@ -1,4 +1,4 @@
-"""Computing in bfloat16 without losing small updates."""
+"""Mixed precision: the model computes in bfloat16, while float32 master weights keep the small updates."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,12 +11,10 @@ from torch import Tensor, nn
 
 
 class MasterWeights:
-    """The float32 tensors that the optimiser updates. A float32 parameter is its own master.
-
-    Making them also casts the model to `dtype`, so that weights stored in float32 keep their low bits.
-    """
+    """The float32 tensors that the optimiser updates. A float32 parameter is its own master."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        """Takes the masters, and only then casts the model to `dtype`, so that float32 weights keep their low bits."""
         self._model = model
         model.zero_grad()  # a model passed as an object may carry gradients from earlier use
         trained = {parameter: parameter.detach().float() for parameter in model.parameters() if parameter.requires_grad}
@@ -24,61 +22,59 @@ class MasterWeights:
         self._frozen_dtypes = {parameter: parameter.dtype for parameter in frozen}
         self._unrounded = {parameter: parameter.detach().cpu() for parameter in frozen if dtype != torch.float32}
         cast_parameters(model, dtype)
-        self._pairs = {parameter: master for parameter, master in trained.items() if parameter.dtype != torch.float32}
-        self.tensors: list[Tensor] = [self._pairs.get(parameter, parameter) for parameter in trained]
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-            for parameter, master in self._pairs.items()
-        ]
+        self._masters = {parameter: master for parameter, master in trained.items() if parameter.dtype != torch.float32}
+        self.tensors: list[Tensor] = [self._masters.get(parameter, parameter) for parameter in trained]
+        self._hooks = [p.register_post_accumulate_grad_hook(partial(_move_grad, m)) for p, m in self._masters.items()]
 
     @torch.no_grad()
     def copy_to_model(self) -> None:
-        """Round the masters into the weights that the model computes with."""
-        for parameter, master in self._pairs.items():
+        """Rounds the masters into the weights that the model computes with."""
+        for parameter, master in self._masters.items():
             parameter.copy_(master)
 
     def release(self, widen_frozen: bool = True) -> None:
-        """End of training: the model takes the unrounded weights as its own."""
+        """Ends training by giving the model the unrounded weights. `widen_frozen` makes frozen ones float32 too."""
         for hook in self._hooks:
             hook.remove()
-        for parameter, exact in (self._unrounded | self._pairs).items():
+        for parameter, exact in (self._unrounded | self._masters).items():
             parameter.data = exact.detach().to(parameter.device)
         for parameter, dtype in self._frozen_dtypes.items():
             parameter.data = parameter.data.to(dtype)
         if widen_frozen and self.tensors:
             cast_parameters(self._model, torch.float32)
-        self._pairs, self._unrounded, self._frozen_dtypes, self._hooks = {}, {}, {}, []
+        self._masters, self._unrounded, self._frozen_dtypes, self._hooks = {}, {}, {}, []
 
 
 def cast_parameters(model: Any, dtype: torch.dtype) -> None:
-    """Parameters only: `model.to` would also round buffers such as the rotary frequencies."""
-    for parameter, wanted in dtypes_of(model, dtype):
+    """Casts only the parameters. `model.to` would also round buffers such as the rotary frequencies."""
+    for parameter, wanted in find_casts(model, dtype):
         parameter.data = parameter.data.to(wanted)
 
 
-def dtypes_of(model: Any, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, torch.dtype]]:
-    """The parameters that must change for the model to compute in `dtype`, and to what. Some stay in float32."""
-    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+def find_casts(model: Any, dtype: torch.dtype) -> Iterator[tuple[nn.Parameter, torch.dtype]]:
+    """Yields each parameter that needs a cast for the model to compute in `dtype`, and its dtype. Some stay float32."""
+    keep_float32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
-        wanted = torch.float32 if any(re.search(pattern, name) for pattern in kept) else dtype
+        wanted = torch.float32 if any(re.search(pattern, name) for pattern in keep_float32) else dtype
         if parameter.is_floating_point() and parameter.dtype != wanted:
             yield parameter, wanted
 
 
 @contextmanager
 def swap_parameters(values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
-    before = {parameter: parameter.data for parameter in values}
+    """Gives each parameter another value, of its own shape, while the context lasts."""
+    originals = {parameter: parameter.data for parameter in values}
     try:
         for parameter, value in values.items():
             parameter.data = value
         yield
     finally:
-        for parameter, value in before.items():
+        for parameter, value in originals.items():
             parameter.data = value
 
 
-def _move_gradient(master: Tensor, parameter: nn.Parameter) -> None:
-    """Micro-batches are summed in float32, so that their number does not add rounding."""
+def _move_grad(master: Tensor, parameter: nn.Parameter) -> None:
+    """Adds a parameter's gradient to its master's, of the same shape, so that micro-batches are summed in float32."""
     assert parameter.grad is not None
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None

@@ -1,4 +1,4 @@
-"""A vision-language model's processor, and its vision tower."""
+"""Loads a vision-language model's processor, and caches the outputs of its vision tower."""
 
 import copy
 import json
@@ -27,12 +27,14 @@ _VIDEO_FILE = "video_preprocessor_config.json"
 
 @dataclass(frozen=True)
 class Vision:
+    """The `vision` settings of a run."""
+
     train: bool = False  # whether the vision tower learns too
     processor: dict[str, Any] = field(default_factory=dict, hash=False)  # settings of the image processor
 
 
 def load_processor(spec: ModelSpec, given: Any, settings: Mapping[str, Any], adapter: str | None = None) -> Any:
-    """`given` is the run's `tokenizer`, which for these models may be a whole processor."""
+    """Loads the processor and applies `settings`. `given` is the run's `tokenizer`, which may be a processor."""
     if isinstance(given, transformers.ProcessorMixin):
         processor = copy.deepcopy(given)
     else:
@@ -43,7 +45,7 @@ def load_processor(spec: ModelSpec, given: Any, settings: Mapping[str, Any], ada
         if not source:
             raise InputError("This model was not loaded from anywhere, so pass its processor as `tokenizer`.")
         with explain_load_errors("model", source):
-            processor = _load(source, spec)
+            processor = _load_stored_processor(source, spec)
     if spec.has_new_template:
         processor.chat_template = spec.tokenizer.chat_template
     if spec.has_new_template or len(spec.tokenizer) > len(processor.tokenizer):
@@ -51,7 +53,8 @@ def load_processor(spec: ModelSpec, given: Any, settings: Mapping[str, Any], ada
     known = processor.image_processor.to_dict()
     if "size" in known and "max_pixels" in getattr(processor.image_processor.valid_kwargs, "__annotations__", ()):
         known |= dict.fromkeys(("min_pixels", "max_pixels"))
-    for key in settings.keys() - known.keys():
+    if unknown := settings.keys() - known.keys():
+        key = min(unknown, key=str)
         raise InputError(f"vision.processor: the image processor has no setting '{key}'. {suggest(key, known)}")
     if settings:
         with explain_load_errors("vision.processor", "these settings"):
@@ -59,18 +62,18 @@ def load_processor(spec: ModelSpec, given: Any, settings: Mapping[str, Any], ada
     return processor
 
 
-def _load(source: str, spec: ModelSpec) -> Any:
+def _load_stored_processor(source: str, spec: ModelSpec) -> Any:
     try:
         return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=spec.remote_code)
     except (ImportError, OSError, ValueError, TypeError):
         kind: Any = transformers.PROCESSOR_MAPPING.get(type(spec.config), None)
         if kind is None or "video_processor" not in kind.get_attributes():
             raise
-    return _without_video(kind, source, spec.tokenizer)
+    return _build_processor_without_video(kind, source, spec.tokenizer)
 
 
-def _without_video(kind: Any, source: str, tokenizer: Any) -> Any:
-    """Video processors need torchvision, and images do not. Their settings are carried over to what is saved."""
+def _build_processor_without_video(kind: Any, source: str, tokenizer: Any) -> Any:
+    """Builds a processor without its video part, which needs torchvision. The video settings are still saved."""
     stored = kind.get_processor_dict(source)[0]
     video = stored.get("video_processor")
     if file := cached_file(source, _VIDEO_FILE, _raise_exceptions_for_missing_entries=False):
@@ -89,21 +92,18 @@ def _without_video(kind: Any, source: str, tokenizer: Any) -> Any:
                 (Path(folder) / _VIDEO_FILE).write_text(json.dumps(video), encoding="utf-8")
 
     WithoutVideo.__name__ = kind.__name__
-    made = WithoutVideo.__new__(WithoutVideo)
+    processor = WithoutVideo.__new__(WithoutVideo)
     kind.__init__(
-        made,
+        processor,
         image_processor=AutoImageProcessor.from_pretrained(source, backend="pil"),
         tokenizer=tokenizer,
         chat_template=stored.get("chat_template") or tokenizer.chat_template,
     )
-    return made
-
-
-def is_multimodal(model: Any) -> bool:
-    return getattr(model.config, "vision_config", None) is not None
+    return processor
 
 
 def find_vision_tower(model: Any) -> nn.Module:
+    """Returns the module that encodes images."""
     tower: nn.Module = model.get_encoder(modality="image")
     if tower is model or tower is model.base_model:
         raise InputError(f"Cannot tell which part of {type(model).__name__} is its vision tower. Set vision.train.")
@@ -111,47 +111,47 @@ def find_vision_tower(model: Any) -> nn.Module:
 
 
 class VisionCache:
-    """Feeds a prompt's images to the model, and remembers what the tower made of the last few."""
+    """Supplies a prompt's images to the model, and caches the vision tower's outputs for the last `size` prompts."""
 
-    def __init__(self, model: Any, remembered: int = 1) -> None:
-        self._model, self._remembered = model, remembered
+    def __init__(self, model: Any, size: int = 1) -> None:
+        self._model, self._size = model, size
         self._tower = model.get_encoder(modality="image")
-        self._is_fixed = not any(p.requires_grad or "lora_" in name for name, p in self._tower.named_parameters())
-        self._seen: OrderedDict[Media, tuple[dict[str, Any], list[Any]]] = OrderedDict()
-        self._offsets = [module for module in model.modules() if hasattr(module, "rope_deltas")]
+        self._is_frozen = not any(p.requires_grad or "lora_" in name for name, p in self._tower.named_parameters())
+        self._entries: OrderedDict[Media, tuple[dict[str, Any], list[Any]]] = OrderedDict()
+        self._rope_modules = [module for module in model.modules() if hasattr(module, "rope_deltas")]
 
-    def forget_if_trained(self) -> None:
-        """What a trained tower gave holds for one forward pass only."""
-        if not self._is_fixed:
-            self._seen.clear()
+    def clear_if_trained(self) -> None:
+        """Empties the cache if the tower is trained, since its outputs then hold for one forward pass only."""
+        if not self._is_frozen:
+            self._entries.clear()
 
     @contextmanager
-    def on(self, media: Media | None, length: int) -> Iterator[dict[str, Any]]:
-        """The model's further inputs, for one sequence of `length` tokens that opens with this prompt."""
-        for module in self._offsets:  # Qwen keeps the last prompt's offset of positions
+    def inputs(self, media: Media | None, length: int) -> Iterator[dict[str, Any]]:
+        """Yields the model's keyword arguments for the images that open one sequence of `length` tokens."""
+        for module in self._rope_modules:  # Qwen keeps the last prompt's offset of positions
             module.rope_deltas = None
         if media is None:
             yield {}
             return
-        if media not in self._seen:
-            self._seen[media] = self._on_device(media), []
-        self._seen.move_to_end(media)
-        inputs, outputs = self._seen[media]
-        if len(self._seen) > self._remembered:
-            self._seen.popitem(last=False)
+        if media not in self._entries:
+            self._entries[media] = self._move_to_device(media), []
+        self._entries.move_to_end(media)
+        inputs, outputs = self._entries[media]
+        if len(self._entries) > self._size:
+            self._entries.popitem(last=False)
         forward, calls = self._tower.forward, count()
 
-        def once(*args: Any, **kwargs: Any) -> Any:
+        def cached_forward(*args: Any, **kwargs: Any) -> Any:
             if (index := next(calls)) == len(outputs):
                 outputs.append(forward(*args, **kwargs))
             return copy.copy(outputs[index]) if isinstance(outputs[index], Mapping) else outputs[index]
 
         # Some inputs have a value for each token, which is zero for text.
         padding = (0, length - media.length)
-        with patch_forwards({self._tower: once}):
+        with patch_forwards({self._tower: cached_forward}):
             yield {k: nn.functional.pad(v, padding) if k.endswith("type_ids") else v for k, v in inputs.items()}
 
-    def _on_device(self, media: Media) -> dict[str, Any]:
+    def _move_to_device(self, media: Media) -> dict[str, Any]:
         like = self._model.get_input_embeddings().weight
         return {
             name: value.to(like.device, like.dtype if value.is_floating_point() else None)

@@ -1,1 +1,1 @@
-"""Several processes, started by torchrun, acting as one."""
+"""Runs on several processes under torchrun: collectives, FSDP sharding, and ending together on a failure."""

@@ -1,4 +1,4 @@
-"""Turning one rank's error into every rank's, so that they can all save before they end."""
+"""Raises one rank's error on every rank, so that they can all save before they end."""
 
 from traceback import format_exception
 
@@ -7,8 +7,8 @@ from covey.parallel.ranks import Ranks
 
 
 def raise_on_all(ranks: Ranks, error: BaseException | None) -> None:
-    """Every rank calls this with its own error or None. If any has one, they all raise."""
-    errors = [each for each in ranks.all_gather(_picklable(error)) if each is not None]
+    """Raises on all ranks if any has an error. Every rank must call it, with its own error or None."""
+    errors = [each for each in ranks.all_gather(_make_picklable(error)) if each is not None]
     # A real error outranks a request to stop, so that all ranks end the same way.
     failures = [each for each in errors if not isinstance(each, Aborted)]
     if error is not None and not isinstance(error, Aborted):
@@ -17,7 +17,7 @@ def raise_on_all(ranks: Ranks, error: BaseException | None) -> None:
         raise (failures or errors)[0]
 
 
-def _picklable(error: BaseException | None) -> BaseException | None:
+def _make_picklable(error: BaseException | None) -> BaseException | None:
     if error is None or isinstance(error, Aborted | InputError):
         return error
     if isinstance(error, UserCodeError):

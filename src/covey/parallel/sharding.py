@@ -1,4 +1,4 @@
-"""Sharding a model's weights, gradients and optimiser state over the ranks, through FSDP2."""
+"""Shards a model's weights, gradients and optimiser state over the ranks, through FSDP2."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class _Root(nn.Module):
-    """Backbone and chunked head run inside one forward pass, as FSDP needs."""
+    """FSDP's root module. It runs the backbone and the chunked head inside one forward pass, as FSDP needs."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -28,20 +28,18 @@ class _Root(nn.Module):
 
 
 class Sharding:
-    """Shards are held as `stored`, and gathered in `dtype`. In float32 they are their own master weights."""
+    """A model's shards, held in `shard_dtype` and gathered in `dtype`. Float32 shards are their own master weights."""
 
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, stored: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, shard_dtype: torch.dtype) -> None:
         self._model, self._root = model, _Root(model)
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        self._units: list[Any] = [
-            m for m in reversed(list(model.modules())) if isinstance(m, GradientCheckpointingLayer)
-        ]
-        self._units.append(self._root)
+        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self._units: list[Any] = [*reversed(layers), self._root]
         for unit in self._units:  # one at a time, so that the whole model is never held in float32
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.to(device, stored)
+                    parameter.data = parameter.data.to(device, shard_dtype)
                     dist.broadcast(parameter.data, 0)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)
@@ -51,78 +49,79 @@ class Sharding:
         self.reshard()
 
     def run_forward(self, work: Callable[[], T]) -> T:
-        """Runs a forward pass. Every rank must make as many, forward and backward."""
+        """Runs `work` as one forward pass. Every rank must make the same number of forward and backward passes."""
         return self._root(work)  # type: ignore[no-any-return]
 
     def reshard(self) -> None:
-        """Lets go of whatever is still gathered, which would otherwise outlive a change to the shards."""
+        """Frees whatever is still gathered, which would go stale when the shards change."""
         for unit in self._units:
             unit.reshard()
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        """Each rank holds all the weights, and can run the model without the others."""
-        with self._by_hand():
+        """Gathers all the weights on every rank, which can then run the model without the others."""
+        with self._without_fsdp_hooks():
             for unit in self._units:
                 unit.unshard()
             yield
 
     @contextmanager
     def gathered_by_layer(self) -> Iterator[None]:
-        """The model can be called directly, by all ranks alike. Each layer is gathered for the length of its call."""
-        with self._by_hand():
+        """Lets the model be called directly, by all ranks alike. Each layer is gathered for the length of its call."""
+        with self._without_fsdp_hooks():
             self._units[-1].unshard()
             for unit in self._units[:-1]:
                 unit.register_forward_pre_hook(lambda unit, _: unit.unshard())
-                unit.register_forward_hook(self._let_go, always_call=True)
+                unit.register_forward_hook(self._reshard_after_forward, always_call=True)
             yield
 
-    def _let_go(self, unit: Any, _: Any, output: Any) -> None:
-        def gather_for_backward(gradient: Tensor) -> None:
+    def _reshard_after_forward(self, unit: Any, _: Any, output: Any) -> None:
+        def gather_for_backward(grad: Tensor) -> None:
             for other in self._units[:-1]:
-                other.unshard() if other is unit else other.reshard()
+                if other is unit:
+                    other.unshard()
+                else:
+                    other.reshard()
 
         unit.reshard()
         for tensor in (each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad):
             tensor.register_hook(gather_for_backward)
 
     @contextmanager
-    def _by_hand(self) -> Iterator[None]:
+    def _without_fsdp_hooks(self) -> Iterator[None]:
         self.reshard()
-        hooks = [
-            (table, dict(table)) for unit in self._units for table in (unit._forward_pre_hooks, unit._forward_hooks)
-        ]
-        for table, _ in hooks:
-            table.clear()
+        saved = [(hooks, dict(hooks)) for u in self._units for hooks in (u._forward_pre_hooks, u._forward_hooks)]
+        for hooks, _ in saved:
+            hooks.clear()
         try:
             yield
         finally:
-            for table, entries in hooks:
-                table.clear()
-                table.update(entries)
+            for hooks, entries in saved:
+                hooks.clear()
+                hooks.update(entries)
             self._model.zero_grad()
             self.reshard()
 
     @contextmanager
     def swap_shards(self, values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
-        """For a while, the shards hold these values."""
+        """Swaps each parameter's shard with that of its value, of the same shape, while the context lasts."""
 
         @torch.no_grad()
-        def exchange() -> None:
+        def swap() -> None:
             self.reshard()
             for parameter, value in values.items():
-                held = local_shard(parameter).clone()
+                previous = local_shard(parameter).clone()
                 local_shard(parameter).copy_(local_shard(value))
-                local_shard(value).copy_(held)
+                local_shard(value).copy_(previous)
 
-        exchange()
+        swap()
         try:
             yield
         finally:
-            exchange()
+            swap()
 
-    def undo(self) -> None:
-        """Leaves a plain model on the host. Only the first rank's has the weights."""
+    def remove(self) -> None:
+        """Undoes the sharding, and leaves a plain model on the host. Only rank 0's has the weights."""
         self.reshard()
         whole: dict[Tensor, nn.Parameter] = {}
         for module in self._model.modules():
@@ -143,5 +142,5 @@ class Sharding:
 
 
 def local_shard(tensor: Tensor) -> Tensor:
-    """This rank's part of it, sharing its memory."""
+    """Returns this rank's part of a tensor of any shape, sharing its memory. Sharding cuts the first dimension."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

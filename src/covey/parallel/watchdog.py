@@ -1,4 +1,4 @@
-"""Ending every process soon after one fails, with the first cause."""
+"""Ends every process soon after one fails, and reports the first cause."""
 
 import os
 import sys
@@ -14,89 +14,90 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from covey.errors import Interrupted, first_line, printable
 
-_BEAT = 1.0  # seconds
-_SILENCE = 40.0  # without a beat, after which a rank counts as dead
-_GATHERING = timedelta(seconds=15)  # for all ranks to meet after an error
+_HEARTBEAT = 1.0  # seconds between heartbeats
+_TIMEOUT = 40.0  # seconds without a heartbeat, after which a rank counts as dead
+_FAILURE_BARRIER = timedelta(seconds=15)  # for all ranks to meet after an error
 _RUNS, _FAILURES = count(), count()
 
 
 class Watchdog:
-    """Each rank counts up in the rendezvous store and watches the next rank's count, on a thread of its own."""
+    """Sends heartbeats to the rendezvous store and checks the next rank's, on a thread of its own."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._next = rank, (rank + 1) % size
         self._prefix = f"run/{next(_RUNS)}"
-        self._done, self._heard = threading.Event(), time.monotonic()
+        self._done, self._last_contact = threading.Event(), time.monotonic()
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def monitor(self) -> Iterator[None]:
+        """Runs the watchdog while the context lasts, and tells the other ranks about an error that leaves it."""
         store = _connect(self._prefix)
-        threading.Thread(target=self._watch, args=[_connect(self._prefix)], name="covey-watchdog", daemon=True).start()
+        threading.Thread(target=self._beat, args=[_connect(self._prefix)], name="covey-watchdog", daemon=True).start()
         # A store that has vanished can leave a request hanging, so this thread never talks to it.
-        threading.Thread(target=self._expect_contact, name="covey-watchdog-timer", daemon=True).start()
+        threading.Thread(target=self._check_store_contact, name="covey-watchdog-timer", daemon=True).start()
         try:
             yield
         except Interrupted:
             raise
         except BaseException as error:
             cause = f"rank {self._rank} failed: {first_line(error)}"
-            if _is_lost_contact(error):  # not a cause, but a sign of one
+            if _is_lost_contact(error):  # another rank failed, so wait for its cause to be reported
                 with suppress(RuntimeError):
                     store.compare_set("cause", "", "a process was killed, or its machine was lost")
-                time.sleep(_SILENCE)
+                time.sleep(_TIMEOUT)
             self._done.set()
             with suppress(RuntimeError):
                 store.compare_set("cause", "", cause)
-            time.sleep(3 * _BEAT)  # the store may end with this process, and the others have yet to read it
+            time.sleep(3 * _HEARTBEAT)  # the store may end with this process, and the others have yet to read it
             raise
         finally:
             self._done.set()
 
-    def _watch(self, store: Store) -> None:
+    def _beat(self, store: Store) -> None:
         last, changed = 0, time.monotonic()
         try:
-            while not self._done.wait(_BEAT):
+            while not self._done.wait(_HEARTBEAT):
                 store.add(f"beat/{self._rank}", 1)
-                self._heard = time.monotonic()
+                self._last_contact = time.monotonic()
                 if (beats := store.add(f"beat/{self._next}", 0)) != last:
                     last, changed = beats, time.monotonic()
-                elif time.monotonic() - changed > _SILENCE:
-                    store.compare_set("cause", "", f"rank {self._next} has not answered for {_SILENCE:.0f} seconds")
+                elif time.monotonic() - changed > _TIMEOUT:
+                    store.compare_set("cause", "", f"rank {self._next} has not answered for {_TIMEOUT:.0f} seconds")
                 if store.check(["cause"]):
-                    self._end(store.get("cause").decode())
+                    self._exit(store.get("cause").decode())
         except RuntimeError:
-            time.sleep(3 * _BEAT)  # at a normal end, the first machine may leave a moment before this one
-            self._end("the first machine's processes have gone")
+            time.sleep(3 * _HEARTBEAT)  # at a normal end, the first machine may leave a moment before this one
+            self._exit("the first machine's processes have gone")
 
-    def _expect_contact(self) -> None:
-        while not self._done.wait(_BEAT):
-            if time.monotonic() - self._heard > _SILENCE + 5:
-                self._end(f"the first machine has not answered for {_SILENCE:.0f} seconds")
+    def _check_store_contact(self) -> None:
+        while not self._done.wait(_HEARTBEAT):
+            if time.monotonic() - self._last_contact > _TIMEOUT + 5:
+                self._exit(f"the first machine has not answered for {_TIMEOUT:.0f} seconds")
 
-    def _end(self, cause: str) -> None:
+    def _exit(self, cause: str) -> None:
         if not self._done.is_set():
             print(printable(f"error: rank {self._rank} is stopping, because {cause}"), file=sys.stderr, flush=True)
             os._exit(1)  # the main thread may be waiting in a collective, which nothing else interrupts
 
 
 def have_all_failed(size: int) -> bool:
-    """Whether all `size` ranks call this within a few seconds. If one does not, it is dead or inside a collective."""
+    """Tells whether all `size` ranks call this within seconds. One that does not is dead or inside a collective."""
     if size == 1:
         return True
     try:
         store = _connect(f"failure/{next(_FAILURES)}")
         if store.add("failed", 1) == size:
             store.set("all", "")
-        store.wait(["all"], _GATHERING)
+        store.wait(["all"], _FAILURE_BARRIER)
     except RuntimeError:
         return False
     return True
 
 
 def _connect(prefix: str) -> Store:
-    """A connection to torchrun's rendezvous store."""
+    """Connects to torchrun's rendezvous store."""
     address, restarts = os.environ["MASTER_ADDR"], os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    store = TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=_SILENCE))
+    store = TCPStore(address, int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=_TIMEOUT))
     return PrefixStore(f"covey/{restarts}/{prefix}", store)
 
 

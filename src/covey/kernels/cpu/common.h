@@ -1,4 +1,4 @@
-// What the CPU kernels share. They use the vector extensions of GCC and Clang, and so suit whatever CPU compiles them.
+// Types and helpers of the CPU kernels. They use the vector extensions of GCC and Clang, and so build for any CPU.
 #pragma once
 #include <omp.h>
 #include <stdint.h>
@@ -13,7 +13,7 @@ constexpr int LANES = 8;
 constexpr int LANES = 4;
 #endif
 constexpr int ROWS = 6, PANEL = 2 * LANES;  // a tile of twelve accumulators fits in sixteen registers
-constexpr float INFINITE = __builtin_inff();
+constexpr float INF = __builtin_inff();
 
 using Index = int64_t;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -36,10 +36,11 @@ struct BFloat16 {
     }
 };
 
-// Exports `name` for both element types, chosen by its first argument.
+// Exports `name`, which calls `name_typed` for bfloat16 if its argument `bf16` is set, and otherwise for float32.
 #define EXPORT_TYPED(name, parameters, arguments) \
-    extern "C" void name parameters { half ? name##_of<BFloat16> arguments : name##_of<float> arguments; }
+    extern "C" void name parameters { bf16 ? name##_typed<BFloat16> arguments : name##_typed<float> arguments; }
 
+// An aligned buffer that is freed at the end of its scope.
 template <class T>
 struct Scratch {
     T* data;
@@ -48,9 +49,9 @@ struct Scratch {
     operator T*() const { return data; }
 };
 
-INLINE Index least(Index a, Index b) { return a < b ? a : b; }
-INLINE Index most(Index a, Index b) { return a > b ? a : b; }
-INLINE Index rounded_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
+INLINE Index min_index(Index a, Index b) { return a < b ? a : b; }
+INLINE Index max_index(Index a, Index b) { return a > b ? a : b; }
+INLINE Index round_up(Index count, Index unit) { return (count + unit - 1) / unit * unit; }
 INLINE Vector& at(float* address) { return *(Vector*)address; }
 INLINE Vector load(const float* address) { return *(const Vector*)address; }
 
@@ -60,7 +61,7 @@ INLINE Vector load(const BFloat16* address) {
     return (Vector)(__builtin_convertvector(*(const Narrow*)address, Wide) << 16);
 }
 
-INLINE float sum_of(Vector vector) {
+INLINE float reduce_add(Vector vector) {
     typedef float Quad __attribute__((vector_size(16)));
     Quad parts[LANES / 4];
     memcpy(parts, &vector, sizeof vector);
@@ -68,10 +69,10 @@ INLINE float sum_of(Vector vector) {
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// Within two units in the last place, and without branches so that loops over it vectorise. Zero below -87.
-INLINE float exponential(float x) {
-    const float shifter = 12582912.0f;  // adding it rounds to a whole number, which lands in the low bits
-    float shifted = (x > 88.0f ? 88.0f : x) * 1.44269504089f + shifter, whole = shifted - shifter;
+// exp(x) within two units in the last place, and zero below -87. It has no branches, so loops over it vectorise.
+INLINE float fast_exp(float x) {
+    const float magic = 12582912.0f;  // adding it rounds to a whole number, which lands in the low bits
+    float shifted = (x > 88.0f ? 88.0f : x) * 1.44269504089f + magic, whole = shifted - magic;
     float r = (x > 88.0f ? 88.0f : x) - whole * 0.693359375f + whole * 2.12194440e-4f, series = 1.0f / 5040;
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
     UNROLLED for (float term : terms) series = series * r + term;
@@ -83,10 +84,11 @@ INLINE float exponential(float x) {
     return x < -87.0f ? 0.0f : series * power;
 }
 
-// sums[r] += the sum over k of scalar(r, k) * panel[k]. Scalars are broadcast from where they lie, so nothing on
-// that side is ever packed or gathered.
+// sums[r] += the sum over k of scalar(r, k) * panel[k]. Scalars are broadcast straight from memory, so that
+// operand needs no packing.
 template <int WIDTH, class Scalar>
-INLINE void multiply(Vector (&sums)[ROWS][WIDTH], Scalar scalar, const float* panel, Index stride, Index from, Index to) {
+INLINE void multiply(Vector (&sums)[ROWS][WIDTH], Scalar scalar, const float* panel, Index stride, Index from,
+                     Index to) {
     _Pragma("GCC unroll 4") for (Index k = from; k < to; k++) {
         Vector column[WIDTH];
         UNROLLED for (int w = 0; w < WIDTH; w++) column[w] = load(panel + k * stride + w * LANES);
@@ -99,5 +101,6 @@ INLINE void multiply(Vector (&sums)[ROWS][WIDTH], Scalar scalar, const float* pa
 
 template <int WIDTH>
 INLINE void store(Vector (&sums)[ROWS][WIDTH], float* to, Index stride) {
-    UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int w = 0; w < WIDTH; w++) at(to + r * stride + w * LANES) = sums[r][w];
+    UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int w = 0; w < WIDTH; w++) at(to + r * stride + w * LANES) = sums[r][w];
 }

@@ -1,76 +1,56 @@
-"""Compiling the kernels for this CPU, once."""
+"""Compiles the C++ kernels for this CPU, caches the library on disk, and loads it."""
 
 import ctypes
 import hashlib
-import math
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from covey.errors import first_line
 
 _FOLDER = Path(__file__).parent
-_FLAGS = [
-    "-std=c++17",
-    "-O2",
-    "-march=native",
-    "-fopenmp",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-]
+_FLAGS = "-std=c++17 -O2 -march=native -fopenmp -ffp-contract=fast -fno-math-errno -fno-trapping-math".split()
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 _SIGNATURES = {
     "thin_linear": "ppppppiiiidi",
-    "product": "pppiiiiiiiii",
+    "matmul": "pppiiiiiiiii",
     "attend": "pppppp",
     "attend_backward": "ppppppppppi",
-    "attend_last": "pipppp",
-    "norm": "ipppiiddi",
-    "norm_backward": "ipppppiiddi",
-    "gate": "ippppppiii",
-    "rotate": "ippppiiiii",
-    "weigh": "pppiidi",
+    "attend_decode": "pipppp",
+    "rms_norm": "ipppiiddi",
+    "rms_norm_backward": "ipppppiiddi",
+    "silu_mul": "ippppppiii",
+    "rope": "ippppiiiii",
+    "softmax_stats": "pppiidi",
 }
 
 
 def kernels() -> Any:
-    """The loaded library, or None."""
+    """Returns the loaded library, or None if it is unavailable."""
     return _load()[0]
 
 
-def why_absent() -> str | None:
+def why_unavailable() -> str | None:
+    """Returns the reason why the library is unavailable, or None if it loaded."""
     return _load()[1]
 
 
-def suits(*tensors: Tensor, half: bool = True) -> bool:
-    """Whether the kernels can read these: contiguous CPU tensors of one dtype, float32 or with `half` bfloat16."""
+def supports(*tensors: Tensor, bf16: bool = True) -> bool:
+    """Tells whether the kernels can read these tensors: contiguous, and all float32 or, with `bf16`, all bfloat16."""
     dtype = tensors[0].dtype
     for tensor in tensors:
-        if not (type(tensor) in _PLAIN and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()):
+        if not (type(tensor) in _PLAIN_TENSORS and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()):
             return False
-    return (dtype == torch.float32 or (half and dtype == torch.bfloat16)) and kernels() is not None
-
-
-def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """torch asks glibc for aligned blocks, which do not fit the holes that equal blocks left. So align by hand."""
-    count = math.prod(shape)
-    if count < 65536:
-        return like.new_empty(shape)
-    block = np.empty(count * like.element_size() + 64, np.uint8)
-    return torch.frombuffer(block, dtype=like.dtype, count=count, offset=-block.ctypes.data % 64).resize_(shape)
-
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+    return (dtype == torch.float32 or (bf16 and dtype == torch.bfloat16)) and kernels() is not None
 
 
 @cache
@@ -83,13 +63,13 @@ def _load() -> tuple[Any, str | None]:
         macros = _run([*compiler, *_FLAGS, "-dM", "-E", "-x", "c++", os.devnull])
         sources = sorted([*_FOLDER.glob("*.cpp"), *_FOLDER.glob("*.h")])
         digest = hashlib.sha256(repr([sorted(macros.splitlines()), _FLAGS, [s.read_bytes() for s in sources]]).encode())
-        file = _cache() / f"kernels-{digest.hexdigest()[:20]}.so"
+        file = _make_cache_folder() / f"kernels-{digest.hexdigest()[:20]}.so"
         if not file.exists():
             with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-                unit, draft = Path(folder, "all.cpp"), Path(folder, file.name)
+                unit, built = Path(folder, "all.cpp"), Path(folder, file.name)
                 unit.write_text("".join(f'#include "{s.name}"\n' for s in sources if s.suffix == ".cpp"))
-                _run([*compiler, *_FLAGS, "-shared", "-fPIC", f"-I{_FOLDER}", str(unit), "-o", str(draft)])
-                draft.replace(file)
+                _run([*compiler, *_FLAGS, "-shared", "-fPIC", f"-I{_FOLDER}", str(unit), "-o", str(built)])
+                built.replace(file)
         library = ctypes.CDLL(str(file))
     except FileNotFoundError:
         return None, f"there is no C++ compiler ({compiler[0]})"
@@ -102,18 +82,16 @@ def _load() -> tuple[Any, str | None]:
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise OSError(done.stderr)
-    return done.stdout
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise OSError(result.stderr)
+    return result.stdout
 
 
-def _cache() -> Path:
-    try:
+def _make_cache_folder() -> Path:
+    with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "covey")
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
-    except (OSError, RuntimeError):
-        pass
     return Path(tempfile.mkdtemp(prefix="covey-"))
