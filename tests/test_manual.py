@@ -1,5 +1,6 @@
 """The manual's snippets, links and generated pages, and every example's run file."""
 
+import ast
 import json
 import re
 
@@ -92,3 +93,16 @@ def test_links_lead_somewhere(page):
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+def test_the_architecture_page_names_only_files_classes_and_methods_that_exist():
+    page, source = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), ROOT / "src/covey"
+    nodes = (node for file in source.rglob("*.py") for node in ast.parse(file.read_bytes()).body)
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    defined = {each.name for each in classes}
+    defined |= {f"{each.name}.{getattr(member, 'name', '')}" for each in classes for member in each.body}
+    files, names = re.findall(r"`([\w/]+\.py)`", page), re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?)`", page)
+    assert files
+    assert names
+    assert [file for file in files if not (source / file).exists()] == []
+    assert [name for name in names if name not in defined] == []
