@@ -13,7 +13,7 @@ from covey.kernels.spans import PrefixTree
 from covey.model import hardware, head
 from covey.model.loading import ModelSpec
 from covey.records import Trajectory, Transcript
-from covey.training.microbatches import split_micro_batches
+from covey.training.logprobs import split_micro_batches
 from tests.helpers import stock, tiny
 
 sequences = st.lists(st.lists(st.integers(4, 6), min_size=2, max_size=9).map(tuple), min_size=1, max_size=10)

@@ -12,8 +12,7 @@ import torch
 from covey import parts
 from covey.model.references import ReferenceSnapshot
 from covey.objectives.batch import floats
-from covey.objectives.control import ReferenceSync, Resample
-from covey.objectives.objective import Objective
+from covey.objectives.objective import Objective, ReferenceSync, Resample
 from covey.records import Group, Prompt, Trajectory, Transcript
 from covey.rewards import settings as reward
 from covey.rewards.context import RewardContext

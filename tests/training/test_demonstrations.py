@@ -6,10 +6,10 @@ import torch
 from covey import InputError
 from covey.chat.template import Template
 from covey.engines.builtin.engine import BuiltinEngine
-from tests.helpers import scripted, stock, taught, tiny
+from tests.helpers import scripted, stock, stock_losses, tiny
 from tests.helpers.agents import thrice
 from tests.helpers.sgd_step import PLAIN_SGD
-from tests.helpers.taught import assert_step_is, cross_entropy, rollouts
+from tests.helpers.stock_losses import assert_step_is, cross_entropy, rollouts
 
 
 def turns(*texts):
@@ -31,7 +31,7 @@ SHOWN = {"data": list(SHAPES.values()), "rows_per_update": len(SHAPES)}
 def test_the_step_mixes_both_losses(train, llama, token_weights, keys):
     shown = SHOWN | {"weight": 0.3, "token_weights": token_weights}
     result = train(demonstrations=shown, optimizer=PLAIN_SGD, sampling={"temperature": 0.7}, **keys)
-    own = taught.on_policy(rollouts(result), taught.by(llama), 0, 0.7, rewarded=True)
+    own = stock_losses.on_policy(rollouts(result), stock_losses.by(llama), 0, 0.7, rewarded=True)
     assert_step_is(result, llama, lambda model: 0.7 * own(model) + 0.3 * cross_entropy(model, SHAPES, token_weights))
     assert result.metrics[0]["demonstrations/loss"] == pytest.approx(cross_entropy(stock.load(llama), SHAPES).item())
 

@@ -12,11 +12,11 @@ import covey
 from covey import InputError
 from covey.model import head
 from covey.training.learner import Learner
-from tests.helpers import projects, stock, taught, tiny, vision_models
+from tests.helpers import projects, stock, stock_losses, tiny, vision_models
 from tests.helpers.agents import thrice
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.sgd_step import PLAIN_SGD
-from tests.helpers.taught import assert_step_is, by, rollouts
+from tests.helpers.stock_losses import assert_step_is, by, rollouts
 
 HINTED = [row | {"hint": f"say {row['want']}"} for row in tiny.ROWS]
 ANSWERED = [row | {"response": f"{row['want']} it is"} for row in tiny.ROWS]
@@ -47,14 +47,14 @@ def train(train):
 def test_a_teacher_gives_each_token_an_advantage(train, llama, teacher_folder, keys):
     result = train(teacher=teacher_folder, sampling={"temperature": 0.7}, **keys)
     lines, teacher = rollouts(result), by(teacher_folder)
-    assert_step_is(result, llama, taught.on_policy(lines, teacher, temperature=0.7, rewarded="episode" in keys))
-    gaps = taught.gaps(stock.load(llama), lines, teacher, 0.7)
+    assert_step_is(result, llama, stock_losses.on_policy(lines, teacher, temperature=0.7, rewarded="episode" in keys))
+    gaps = stock_losses.gaps(stock.load(llama), lines, teacher, 0.7)
     assert result.metrics[0]["teacher_kl"] == pytest.approx((gaps.exp() - gaps - 1).mean().item(), rel=1e-4)
 
 
 def test_the_teachers_advantage_is_added_to_that_of_the_rewards(train, llama, teacher_folder):
     result = train(teacher=stock.load(teacher_folder), rewards=[tiny.vowels], objective={"teacher_weight": 0.3})
-    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(teacher_folder), 0.3, rewarded=True))
+    assert_step_is(result, llama, stock_losses.on_policy(rollouts(result), by(teacher_folder), 0.3, rewarded=True))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,9 @@ def test_a_gkd_step_is_the_stock_step_with_logits_made_in_chunks(train, llama, t
 
     monkeypatch.setattr(Learner, "update", recording_update)
     result = train(teacher=teacher_folder, sampling={"temperature": 0.7}, **gkd(**term), **keys)
-    assert_step_is(result, llama, taught.divergence(rollouts(result), by(teacher_folder), temperature=0.7, **term))
+    assert_step_is(
+        result, llama, stock_losses.divergence(rollouts(result), by(teacher_folder), temperature=0.7, **term)
+    )
     assert 0 < max(chunk_sizes) <= 8
     assert result.metrics[0]["sampler_gap"] < 1e-5 < result.metrics[0]["teacher_kl"]
 
@@ -87,15 +89,15 @@ def test_a_gkd_step_is_the_stock_step_with_logits_made_in_chunks(train, llama, t
 def test_gkd_from_a_teacher_whose_vocabulary_is_padded_further(train, llama, tmp_path):
     padded = tiny.save(tmp_path / "padded", seed=1, vocab_size=40)
     result = train(teacher=padded, **gkd())
-    assert_step_is(result, llama, taught.divergence(rollouts(result), by(padded)))
+    assert_step_is(result, llama, stock_losses.divergence(rollouts(result), by(padded)))
 
 
 def test_gkd_trains_on_the_datas_responses(train, llama, teacher_folder):
     keys = {"data": ANSWERED, "shuffle": False, "prompts_per_step": 2, "sampling": {"temperature": 2}}
     result = train(teacher=teacher_folder, **gkd(student_share=0, sft_weight=0.4), **keys)
     texts = [f"<s>s:be brief<end>u:{asked}<end>a:[a it is<end>]" for asked in ("apple", "apple pie with cream")]
-    matching = taught.divergence(rollouts(result), by(teacher_folder), temperature=2)
-    assert_step_is(result, llama, lambda model: matching(model) + 0.4 * taught.cross_entropy(model, texts))
+    matching = stock_losses.divergence(rollouts(result), by(teacher_folder), temperature=2)
+    assert_step_is(result, llama, lambda model: matching(model) + 0.4 * stock_losses.cross_entropy(model, texts))
     assert "teacher_kl" not in result.metrics[0]
 
 
@@ -132,7 +134,7 @@ async def adds_to_the_question(row, policy):
 @pytest.mark.parametrize("whole", [False, True])
 def test_the_policy_teaches_itself_from_a_privileged_prompt(train, llama, episode, whole):
     result = train(teacher={"prompt": "hint"}, data=HINTED, episode=episode, **gkd() if whole else {})
-    loss = taught.divergence if whole else taught.on_policy
+    loss = stock_losses.divergence if whole else stock_losses.on_policy
     assert_step_is(result, llama, loss(rollouts(result), hinted(stock.load(llama))))
 
 
@@ -162,7 +164,9 @@ def test_rows_are_routed_to_a_server_a_model_and_the_policy(train, llama, teache
 
     lines = rollouts(result)
     assert_step_is(
-        result, llama, taught.divergence(lines, teacher, top_k=top_k) if top_k else taught.on_policy(lines, teacher)
+        result,
+        llama,
+        stock_losses.divergence(lines, teacher, top_k=top_k) if top_k else stock_losses.on_policy(lines, teacher),
     )
     assert len(server.asked) == 2 + 3 * 2  # a fixed text is also scored at the start, and after the batch
 
@@ -189,7 +193,9 @@ def test_student_and_teacher_can_both_have_adapters(train, llama, teacher_folder
         train(model=model, lora=2, rewards=[tiny.vowels]).out / "model" for model in (llama, teacher_folder)
     )
     result = train(model=ours, teacher={"model": teacher_folder, "adapter": theirs}, **gkd() if whole else {})
-    assert_step_is(result, ours, (taught.divergence if whole else taught.on_policy)(rollouts(result), by(theirs)))
+    assert_step_is(
+        result, ours, (stock_losses.divergence if whole else stock_losses.on_policy)(rollouts(result), by(theirs))
+    )
 
 
 def test_a_quantised_teacher_is_near_the_exact_one(train, teacher_folder):
@@ -208,7 +214,7 @@ def test_a_local_teacher_reads_the_students_images(train, tmp_path):
     keys = vision_models.KEYS | {"rewards": [], "model": tmp_path / "start", "vision": {"train": True}}
     result = train(teacher=tmp_path / "teacher_folder", **keys)
     lines = vision_models.with_pixels(result, tmp_path / "start")
-    assert_step_is(result, tmp_path / "start", taught.on_policy(lines, by(tmp_path / "teacher_folder")))
+    assert_step_is(result, tmp_path / "start", stock_losses.on_policy(lines, by(tmp_path / "teacher_folder")))
     with pytest.raises(InputError, match="need a local `model`"):
         train(teacher={"prompt": "question"}, **keys)
 
@@ -259,10 +265,12 @@ def test_a_step_on_two_ranks_is_the_stock_step(tmp_path, llama, teacher_folder, 
         return readers[line["prompt"][-1]["content"][0]](line, sequence)
 
     own = (
-        taught.divergence(rollouts(result), teacher, top_k=6) if whole else taught.on_policy(rollouts(result), teacher)
+        stock_losses.divergence(rollouts(result), teacher, top_k=6)
+        if whole
+        else stock_losses.on_policy(rollouts(result), teacher)
     )
     shown = ["<s>u:hi<end>a:[hello<end>]"]
-    assert_step_is(result, llama, lambda model: 0.75 * own(model) + 0.25 * taught.cross_entropy(model, shown))
+    assert_step_is(result, llama, lambda model: 0.75 * own(model) + 0.25 * stock_losses.cross_entropy(model, shown))
 
 
 @pytest.mark.gpu
@@ -273,10 +281,12 @@ def test_a_step_on_a_gpu_is_the_stock_step(train, llama, teacher_folder, term, d
     result = train(
         teacher=teacher_folder, demonstrations=shown, device="cuda", dtype=dtype, **{} if term is None else gkd(**term)
     )
-    own = (taught.on_policy if term is None else taught.divergence)(rollouts(result), by(teacher_folder), **term or {})
+    own = (stock_losses.on_policy if term is None else stock_losses.divergence)(
+        rollouts(result), by(teacher_folder), **term or {}
+    )
     texts, tolerance = ["<s>u:hi<end>a:[hello<end>]"], 1e-3 if dtype == "float32" else 0.1
     assert_step_is(
-        result, llama, lambda model: 0.75 * own(model) + 0.25 * taught.cross_entropy(model, texts), tolerance
+        result, llama, lambda model: 0.75 * own(model) + 0.25 * stock_losses.cross_entropy(model, texts), tolerance
     )
 
 
@@ -285,7 +295,7 @@ def test_a_loop_of_the_user_s_own_needs_no_reward(llama, teacher_folder, tmp_pat
     with covey.Trainer(model=llama, teacher=teacher_folder, device="cpu", out=tmp_path / "own", **keys) as trainer:
         metrics = trainer.train(trainer.sample(["hi"], 2))
     result = SimpleNamespace(out=tmp_path / "own", metrics=[metrics])
-    assert_step_is(result, llama, taught.on_policy(rollouts(result), by(teacher_folder)))
+    assert_step_is(result, llama, stock_losses.on_policy(rollouts(result), by(teacher_folder)))
 
 
 def test_check_names_the_teacher_and_counts_its_memory(covey, tmp_path):

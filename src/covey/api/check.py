@@ -17,7 +17,7 @@ from covey.data import columns
 from covey.errors import short_repr
 from covey.model.allocator import keep_freed_memory
 from covey.model.hardware import synchronize
-from covey.objectives.control import Resample
+from covey.objectives.objective import Resample
 from covey.observe.console import Console
 from covey.observe.diagnostics import Diagnostics, reward_faults
 from covey.observe.findings import RunFacts

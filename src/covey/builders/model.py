@@ -12,9 +12,8 @@ from covey.errors import InputError
 from covey.kernels.patching import ForwardPatches, checkpointed_layers
 from covey.model.runner import ModelRunner, RunnerOptions
 from covey.model.weights import Weights, WeightsConfig
-from covey.training.learner import Learner
+from covey.training.learner import Learner, offload_to_host
 from covey.training.logprobs import LogprobModel
-from covey.training.offload import offload_to_host
 
 _UNTRAINED_MICRO_BATCH_TOKENS = 2048
 

@@ -10,15 +10,13 @@ from covey.data.normalize import is_empty
 from covey.data.prompts import Prompts
 from covey.data.rows import Rows
 from covey.engines.vllm.connection import Connection
-from covey.engines.vllm.teacher import TeacherClient
 from covey.errors import InputError, short_repr
 from covey.model.adapters import Lora
 from covey.model.loading import ModelSpec, require_bitsandbytes
 from covey.parallel.ranks import Ranks
 from covey.records import Group
 from covey.training.demonstrations import ResponseEncoder
-from covey.training.distillation import PrivilegedPrompt, Teacher, choose_teacher
-from covey.training.distillation import TeacherSpec as TeacherSpec
+from covey.training.distillation import PrivilegedPrompt, Teacher, TeacherClient, TeacherSpec, choose_teacher
 
 _MEASURED = 64  # this many of the privileged prompts, those that look longest, are tokenised
 
@@ -36,7 +34,7 @@ class DistillationPlan:
     cautions: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(
+    def create(
         cls, run: Run, student: ModelSpec, prompts: Prompts, held_out: Prompts | None, longest: int, ranks: Ranks
     ) -> "DistillationPlan":
         """Checks the settings and builds the plan. `longest` is the most tokens in a prompt and all that follows it."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from covey.config.distillation import TeacherSpec
 from covey.config.plan import Plan
 from covey.errors import InputError
 from covey.model.hardware import free_memory
 from covey.model.runner import ModelRunner
+from covey.training.distillation import TeacherSpec
 
 # Past this many tokens, larger matrix products are no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 864}

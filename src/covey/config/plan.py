@@ -103,7 +103,7 @@ class Plan:
             origin.check(run, prompts)
         plan = cls(run, ranks, folder, scorers, spec, vocabulary, prompts, eval_prompts, device, dtype, episode_fn)
         if training:
-            distillation = DistillationPlan.of(run, spec, prompts, eval_prompts, plan.longest, ranks)
+            distillation = DistillationPlan.create(run, spec, prompts, eval_prompts, plan.longest, ranks)
             plan = replace(plan, distillation=distillation)
 
         for each in filter(None, (prompts, eval_prompts)):

@@ -1,20 +1,21 @@
 """The learner, which turns a step's scored groups into advantages, gradients and new weights."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.engines.base import Progress
 from covey.errors import user_code
 from covey.kernels.patching import ForwardPatches, patch_forwards
-from covey.model.references import Reference
+from covey.model.references import Reference, ReferenceSnapshot
 from covey.model.teacher_logits import TeacherTargets
+from covey.model.weights import Weights
 from covey.objectives.batch import Batch, build_batch
 from covey.objectives.objective import Normalizers, Objective
 from covey.observe.metrics import average_metrics
@@ -206,6 +207,27 @@ class Learner:
         if limit is not None and not gaps.isnan().all():  # a low temperature magnifies rounding, too
             check_gap("sampler_gap", gaps.clamp(max=1).nanmean().item(), limit / min(self.policy.temperature, 1))
         return {"sampler_gap": gaps.nanmean().item()}
+
+
+@contextmanager
+def offload_to_host(weights: Weights, learner: Learner | None, with_model: bool) -> Iterator[None]:
+    """Keeps the master weights, and any learner's optimiser state and reference, in host memory for a while."""
+    held = list(weights.masters.tensors)
+    if learner:
+        held += [value for tensor in held for value in learner.optimizer.param_state(tensor).values()]
+        if isinstance(learner.reference, ReferenceSnapshot):
+            held += learner.reference.values.values()
+    moved = [each for each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
+    if with_model and not weights.quantize:  # a quantised base stays, since its scales are held apart from it
+        moved += weights.model.parameters()
+    devices = {tensor: tensor.device for tensor in moved}
+    try:
+        for tensor in devices:
+            tensor.data = tensor.data.to("cpu", copy=True)
+        yield
+    finally:
+        for tensor, device in devices.items():
+            tensor.data = tensor.data.to(device)
 
 
 def _as_user_code(part: object) -> AbstractContextManager[None]:

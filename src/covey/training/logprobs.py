@@ -4,20 +4,20 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from covey.errors import InputError
-from covey.model.forward import Forward
-from covey.model.head import LMHead, LogprobOutput
-from covey.model.teacher_logits import TeacherOutput
+from covey.kernels.spans import count_tree_tokens
+from covey.model.forward import Forward, PackedForward
+from covey.model.head import LogprobOutput
+from covey.model.shared_prefix import shared_prefix
 from covey.objectives.batch import Batch, Column, build_batch
 from covey.parallel.ranks import Ranks
 from covey.parallel.sharding import Sharding
 from covey.records import Group, Prompt, Trajectory, Transcript
-from covey.training.microbatches import split_micro_batches
 
 T = TypeVar("T")
 # The indices of each micro-batch's completions, and the model to run it on, which may hold their shared prompts.
@@ -55,7 +55,7 @@ class LogprobModel:
     def micro_batches(self, batch: Batch, wanted: Tensor, whole_groups: bool = False) -> MicroBatches:
         """Splits this rank's share of the `wanted` completions into micro-batches."""
         units = self.partition(batch, wanted)
-        return self._split(batch.trajectories, units if whole_groups else [[i] for unit in units for i in unit])
+        return self.split(batch.trajectories, units if whole_groups else [[i] for unit in units for i in unit])
 
     @torch.no_grad()
     def compute_logprobs(
@@ -83,23 +83,6 @@ class LogprobModel:
         batch = build_batch([Group(Prompt({}, (), "", 0), list(map(Trajectory.from_transcript, transcripts)))])
         return [each.tolist() for each in self.compute_logprobs(batch)[0].values.split(batch.lengths.tolist())]
 
-    @torch.no_grad()
-    def lessons(self, transcripts: Sequence[Transcript], head: LMHead | None) -> list[TeacherOutput]:
-        """Runs as a teacher on this rank's own transcripts. With a `head`, it keeps the hidden states for that head."""
-        trajectories, outputs = list(map(Trajectory.from_transcript, transcripts)), dict[int, TeacherOutput]()
-
-        def fill() -> None:
-            with self.forward.activate():
-                for indices, model in self._split(trajectories, [[index] for index in range(len(transcripts))]):
-                    output = model.run([transcripts[index] for index in indices], states=head is not None)
-                    sizes = [sum(transcripts[index].mask) for index in indices]
-                    hidden = [None] * len(indices) if output.hidden is None else output.hidden.cpu().split(sizes)
-                    for index, logprobs, states in zip(indices, output.logprobs.split(sizes), hidden, strict=True):
-                        outputs[index] = TeacherOutput(logprobs, states, head)
-
-        self.retry_out_of_memory(fill)
-        return [outputs[index] for index in range(len(transcripts))]
-
     def retry_out_of_memory(self, work: Callable[[], T]) -> T:
         """Calls `work`, halving `micro_batch_tokens` for the rest of the run whenever it runs out of memory."""
         while True:
@@ -116,7 +99,8 @@ class LogprobModel:
             self.micro_batch_tokens //= 2
             gc.collect()  # frees the failed pass's graph
 
-    def _split(self, trajectories: Sequence[Trajectory], units: list[list[int]]) -> MicroBatches:
+    def split(self, trajectories: Sequence[Trajectory], units: list[list[int]]) -> MicroBatches:
+        """Splits this rank's trajectories into micro-batches, keeping each of `units` whole."""
         split = split_micro_batches(trajectories, units, self.forward, self.micro_batch_tokens, self.share_prefixes)
         if self.sharding is None:
             yield from ((indices, replace(self, forward=forward)) for indices, forward in split)
@@ -129,3 +113,71 @@ class LogprobModel:
             if logprobs.requires_grad:
                 (logprobs * 0).sum().backward()
         self.sharding.reshard()
+
+
+class _Unit(NamedTuple):
+    """Completions that must stay in one micro-batch."""
+
+    indices: list[int]
+    transcripts: list[Transcript]
+
+
+def split_micro_batches(
+    trajectories: Sequence[Trajectory], units: Sequence[list[int]], forward: Forward, budget: int, share: bool = False
+) -> Iterator[tuple[list[int], Forward]]:
+    """Yields each micro-batch's indices and its forward. It has at most `budget` tokens, unless one unit has more.
+
+    With `share`, prompts are computed apart and held, within the same budget, while their completions go through.
+    Their gradient is then complete only when the iterator is exhausted.
+    """
+    ordered = [_Unit(unit, [each for index in unit for each in trajectories[index].transcripts]) for unit in units]
+    # Sorting brings shared prefixes together.
+    ordered.sort(key=lambda unit: min((t.media.serial if t.media else 0, t.inputs) for t in unit.transcripts))
+    # With several transcripts in a trajectory, one's prompt holds another's completion.
+    if not (share and isinstance(forward, PackedForward)) or any(len(u.transcripts) > len(u.indices) for u in ordered):
+        yield from _pack(ordered, forward, budget)
+        return
+
+    def excess(transcripts: Sequence[Transcript]) -> int:
+        """Prompts may take a third of the budget, or more if that saves computing a long common prefix again."""
+        allowed = max(budget // 3, min(len(shared_prefix(transcripts[0])) * 3 // 2, budget * 3 // 4))
+        return _prefix_tokens(transcripts) - allowed
+
+    for section in _longest_runs(ordered, excess, 0, key=lambda unit: shared_prefix(unit.transcripts[0])):
+        transcripts = _transcripts(section)
+        if len(section) == 1 or forward.count_tokens(transcripts) <= budget or not _prefix_tokens(transcripts):
+            yield from _pack(section, forward, budget)
+        else:
+            with forward.share_prefixes(transcripts) as suffix_forward:
+                yield from _pack(section, suffix_forward, budget - _prefix_tokens(transcripts))
+
+
+def _pack(units: list[_Unit], forward: Forward, budget: int) -> Iterator[tuple[list[int], Forward]]:
+    for run in _longest_runs(units, forward.count_tokens, budget):
+        yield [index for unit in run for index in unit.indices], forward
+
+
+def _longest_runs(
+    units: list[_Unit], cost: Callable[[list[Transcript]], int], budget: int, key: Callable[[_Unit], object] = id
+) -> Iterator[list[_Unit]]:
+    """Yields the longest runs within the budget. A run has at least its first unit and those with the same `key`."""
+    start = 0
+    while start < len(units):
+        end, stride = start + 1, 1
+        while end < len(units) and key(units[end]) == key(units[start]):
+            end += 1
+        while stride:  # exponential search: trying every length in turn would be quadratic
+            if end + stride <= len(units) and cost(_transcripts(units[start : end + stride])) <= budget:
+                end, stride = end + stride, stride * 2
+            else:
+                stride //= 2
+        yield units[start:end]
+        start = end
+
+
+def _prefix_tokens(transcripts: Sequence[Transcript]) -> int:
+    return count_tree_tokens(set(map(shared_prefix, transcripts)))
+
+
+def _transcripts(units: list[_Unit]) -> list[Transcript]:
+    return [transcript for unit in units for transcript in unit.transcripts]

@@ -17,7 +17,7 @@ from covey.engines.vllm.server import Server, ServerEngine
 from covey.model.adapters import Lora
 from covey.model.loading import ModelSpec
 from covey.model.weights import Weights, WeightsConfig
-from tests.helpers import projects, stock, taught, tiny
+from tests.helpers import projects, stock, stock_losses, tiny
 from tests.helpers.clock import Clock
 from tests.helpers.fake_vllm import FakeVllm
 from tests.helpers.samplers import LARGE_SGD, assert_samples_from_new_weights, assert_stops_at_any_of_six_strings
@@ -267,7 +267,7 @@ def test_the_exported_weights_are_a_checkpoint_of_the_policy(tmp_path, architect
 def test_entropies_are_logged_on_request_though_a_server_gives_none(train, llama, server):
     result = train(engine=server().url, objective={"log_entropy": True})
     line = tiny.lines(result.out / "rollouts.jsonl")[0]
-    rows, _ = taught.sampled(stock.load(llama), line["sequences"][0], 1)
+    rows, _ = stock_losses.sampled(stock.load(llama), line["sequences"][0], 1)
     assert line["extras"]["entropy"] == pytest.approx(-(rows.exp() * rows).sum(1).mean().item(), rel=1e-4)
     assert result.metrics[0]["entropy/min"] <= line["extras"]["entropy"] <= result.metrics[0]["entropy/max"]
 

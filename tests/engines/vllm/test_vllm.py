@@ -21,8 +21,8 @@ from covey.api.train import run_training
 from covey.compat.dialects import DIALECTS
 from covey.engines.vllm import lora, weight_sync
 from covey.engines.vllm.connection import Connection
-from covey.engines.vllm.teacher import TeacherClient
 from covey.records import Transcript
+from covey.training.distillation import LocalTeacher, TeacherClient
 from covey.training.logprobs import LogprobModel
 from tests.helpers import ROOT, projects, stock, thinkers, tiny, vision_models
 from tests.helpers.agents import thrice
@@ -357,7 +357,9 @@ def test_a_server_teaches_as_the_same_model_does_here(train, tmp_path):
         served, here = (
             train(**keys, teacher={"model": each, "prompt": "hint"}).metrics[0] for each in (server.url, REAL)
         )
-    local = LogprobModel(tiny.runner(stock.load(REAL)).forward, 1.0, 2048).lessons(transcripts, None)
+    local = LocalTeacher(LogprobModel(tiny.runner(stock.load(REAL)).forward, 1.0, 2048), None).compute(
+        transcripts, False
+    )
     print("largest difference", (remote - torch.cat([lesson.logprobs for lesson in local])).abs().max())
     torch.testing.assert_close(remote, torch.cat([lesson.logprobs for lesson in local]), atol=1e-3, rtol=0)
     assert [served[name] for name in ("loss", "grad_norm")] == pytest.approx(
