@@ -137,7 +137,7 @@ def test_a_run_s_folder_stands_for_going_on_with_its_settings(covey):
     covey("train", "run.yaml", "--out", "first", "--optimizer.lr", 0.5, "--reward-workers", 0)
     moved = (covey.folder / "first").rename(covey.folder / "moved")
     assert "after step 2, its last" in covey("train", "moved")[1]
-    assert "holds no run to go on with" in covey("train", ".")[1]
+    assert "holds no run to resume" in covey("train", ".")[1]
     assert covey("train", "moved", "--steps", 3)[0] == 0
     assert [line["learning_rate"] for line in tiny.lines(moved / "metrics.jsonl")] == [0.5] * 3
 

@@ -89,7 +89,7 @@ def _run_loop(loop: TrainLoop, plan: Plan, console: Console) -> None:
         scrub_causes(error)
         advice = "There is no checkpoint."
         if saved := loop.checkpoints.saved_step:
-            advice = f"To go on from step {saved}, run the same again with --out {plan.folder.path}"
+            advice = f"To resume from step {saved}, run the same again with --out {plan.folder.path}"
         with suppress(OSError):  # the terminal may be gone
             console.say(f"Stopped after step {loop.done}. {advice}")
         raise

@@ -245,7 +245,7 @@ def _load_run(context: typer.Context, launches: bool = False) -> "Run":
     file, overrides = flags.parse(context.args, settings.Run)
     if file and file.is_dir():  # a run to resume
         if not (file / MARKER).exists():
-            raise InputError(f"{file} is a folder, and holds no run to go on with. Name a run file.")
+            raise InputError(f"{file} is a folder, and holds no run to resume. Name a run file.")
         file = file / "run.yaml"
     return settings.load(file, overrides)
 

@@ -52,10 +52,6 @@ class Translation:
     remarks: list[str]
     environment: Mapping[str, str | None]  # None unsets a variable
 
-    @property
-    def idle(self) -> Mapping[str, str]:
-        return self.no_effect
-
     def accept(self) -> None:
         """Raises if an option could not be translated. Otherwise sets the environment variables of the config."""
         if self.problems:

@@ -350,6 +350,6 @@ def _check_thinking(plan: Plan) -> None:
         with_images = None if run.engine.is_local else prompts.first_with_images()
         if with_images and rules.needs_parts(Request(with_images.tokens, sampling, key=(0,))):
             raise InputError(
-                f"{key}: a vLLM server takes images only with text, so it cannot go on from the reasoning's ids, as "
+                f"{key}: a vLLM server takes images only with text, so it cannot continue from the reasoning's ids, as "
                 "thinking_budget must, and regex or json_schema for a model that reasons. Use `engine: vllm`."
             )

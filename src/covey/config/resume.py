@@ -64,7 +64,7 @@ def find_start(plan: Plan) -> RunStart:
         start = _start_from(checkpoint, plan, identity)
     elif on_rank0(folder.has_model):
         raise InputError(
-            f"out: {folder.path} already holds a run, with no checkpoint to go on from. Name another folder."
+            f"out: {folder.path} already holds a run, with no checkpoint to resume from. Name another folder."
         )
     else:
         start = RunStart(identity, plan.steps)
@@ -82,7 +82,7 @@ def _start_from(checkpoint: Checkpoint, plan: Plan, identity: dict[str, Any]) ->
     changes = _changes(checkpoint.state["identity"], identity, out)
     if changes and done == steps and plan.ranks.on_rank0(plan.folder.has_model):
         raise InputError(
-            f"out: {out} already holds a finished run, and {changes[0]} Raise `steps` to go on with it, "
+            f"out: {out} already holds a finished run, and {changes[0]} Raise `steps` to continue it, "
             "or name another folder."
         )
     for change in changes:
@@ -162,7 +162,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
     resolved = redacted(plan.resolved())
     settings = dict(_flat({key: value for key, value in resolved.items() if key not in _OBSERVERS}, ""))
     code = [*(scorer.function for scorer in plan.scorers), plan.run.objective.term, plan.run.objective.advantage]
-    code += plan.episode_fn.code if plan.episode_fn else []
+    code += plan.episode_fn.user_code if plan.episode_fn else []
     return {
         "settings": settings,
         "data": _checksum(plan.prompts),
@@ -175,7 +175,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any], out: Path) -> list[str]:
     """Describes each difference between two identities. Refuses one that would corrupt the run."""
-    remedy = f"To go on with the run in {out}, put it back. To start another, name a new `out`."
+    remedy = f"To resume the run in {out}, put it back. To start another, name a new `out`."
     found, parents = [], {key.rpartition(".")[0] for key in before["settings"]}
     stored = redacted_flat(before["settings"])  # format 1 kept secrets
     for key in dict.fromkeys([*before["settings"], *now["settings"]]):

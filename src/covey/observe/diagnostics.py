@@ -61,7 +61,7 @@ class Diagnostics:
             try:
                 yield from list(check(self._run))
             except Exception as error:  # a fault in a check must not end the run
-                summary = f"covey's check for {check.__name__} failed; training goes on."
+                summary = f"covey's check for {check.__name__} failed; training continues."
                 yield Finding(f"unexamined/{check.__name__}", summary, short_repr(error))
 
 

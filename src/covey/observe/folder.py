@@ -182,7 +182,7 @@ class RunFolder(Observer):
         except (OSError, SafetensorError) as error:
             raise InputError(
                 f"out: cannot write to {self.path}: {getattr(error, 'strerror', None) or error}. Put that right "
-                "and run again, to go on from the last checkpoint."
+                "and run again, to resume from the last checkpoint."
             ) from None
 
     def _append(self, name: str, lines: Iterable[logs.Line]) -> None:

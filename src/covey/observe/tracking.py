@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 Table = list[dict[str, Any]]  # a row per completion
 _MAX_FAILURES = 3  # in a row, after which a tracker is given up
-_GIVEN_UP = "The run goes on without it."
+_GIVEN_UP = "The run continues without it."
 
 
 class Writer(Protocol):

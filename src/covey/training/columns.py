@@ -1,6 +1,7 @@
 """The sources that fill a batch's columns before the loss reads them. Teachers are one more, in `distillation.py`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +27,10 @@ class ColumnSource(ABC):
         """Returns whether the source has changed, so that "before_step" must be repeated for it."""
         return False
 
+    def offloadable(self) -> Iterable[torch.Tensor]:
+        """Returns the tensors that may wait in host memory while the engine samples."""
+        return ()
+
 
 @dataclass
 class ReferenceColumn(ColumnSource):
@@ -44,6 +49,14 @@ class ReferenceColumn(ColumnSource):
             return False
         self.model.blend(sync.alpha)
         return True
+
+    def offloadable(self) -> Iterable[torch.Tensor]:
+        return self.model.values.values() if isinstance(self.model, ReferenceSnapshot) else ()
+
+
+def find_reference(sources: Iterable[ColumnSource]) -> Reference | None:
+    """Returns the reference model, if the run has one."""
+    return next((source.model for source in sources if isinstance(source, ReferenceColumn)), None)
 
 
 class OldPolicyColumn(ColumnSource):

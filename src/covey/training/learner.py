@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from covey.engines.base import Progress
 from covey.errors import user_code
 from covey.kernels.patching import ForwardPatches, patch_forwards
-from covey.model.references import Reference, ReferenceSnapshot
 from covey.model.teacher_logits import TeacherTargets
 from covey.model.weights import Weights
 from covey.objectives.batch import Batch, build_batch
@@ -21,7 +20,7 @@ from covey.objectives.objective import Normalizers, Objective
 from covey.observe.metrics import average_metrics
 from covey.records import Group, Metrics
 from covey.rollout.weight_sync import check_gap
-from covey.training.columns import ColumnSource, ReferenceColumn, Stage
+from covey.training.columns import ColumnSource, Stage
 from covey.training.demonstrations import SFTLoader
 from covey.training.logprobs import LogprobModel
 from covey.training.optimizer import ScheduledOptimizer
@@ -148,11 +147,6 @@ class Learner:
         self.optimizer.zero_grad()
         return {"loss": loss, "sampler_gap": batch.current.distance(batch.sampler).nanmean().item()}
 
-    @property
-    def reference(self) -> Reference | None:
-        """The reference model, for checkpoints and offloading."""
-        return next((source.model for source in self.sources if isinstance(source, ReferenceColumn)), None)
-
     def _split_into_updates(self, batch: Batch) -> list[list[int]]:
         """Sets `batch.update`, and returns each update's completions: consecutive, and as even as groups allow."""
         unit = batch.group if self.objective.whole_groups else torch.arange(len(batch.group))
@@ -215,8 +209,7 @@ def offload_to_host(weights: Weights, learner: Learner | None, with_model: bool)
     held = list(weights.masters.tensors)
     if learner:
         held += [value for tensor in held for value in learner.optimizer.param_state(tensor).values()]
-        if isinstance(learner.reference, ReferenceSnapshot):
-            held += learner.reference.values.values()
+        held += [tensor for source in learner.sources for tensor in source.offloadable()]
     moved = [each for each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
     if with_model and not weights.quantize:  # a quantised base stays, since its scales are held apart from it
         moved += weights.model.parameters()

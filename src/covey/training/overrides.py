@@ -9,6 +9,7 @@ from covey.errors import InputError
 from covey.model.weights import Weights
 from covey.objectives.objective import Objective
 from covey.training.columns import ReferenceColumn
+from covey.training.columns import find_reference
 from covey.training.learner import Learner
 from covey.training.optimizer import Optimizer
 
@@ -35,7 +36,7 @@ def override_learner(learner: Learner, weights: Weights, changes: Mapping[str, A
         others = [source for source in learner.sources if not isinstance(source, ReferenceColumn)]
         fields["sources"] = [*others, ReferenceColumn(weights.adapter_reference(str(changes["reference"])))]
     learner = replace(learner, **fields)
-    if learner.objective.kl and learner.reference is None:
+    if learner.objective.kl and find_reference(learner.sources) is None:
         raise InputError("objective.kl needs a reference: set it when the trainer starts, or pass `reference`.")
     return learner
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if find_spec("openai") is None:
     raise ImportError("covey.compat.art needs the openai package: pip install openai")
 
+from covey.compat.art import dev, local, rewards, training, trajectories, types, utils
 from covey.compat.art.capture import auto_trajectory, capture_auto_trajectory
 from covey.compat.art.gather import gather_trajectories, gather_trajectory_groups, trajectory_group_batches
 from covey.compat.art.local import Backend, LocalBackend

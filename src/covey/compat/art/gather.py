@@ -9,7 +9,7 @@ from typing import Any
 
 from covey import parts
 from covey.background import gather_or_cancel
-from covey.compat.art.trajectories import GatherProgress, TrajectoryGroup, count_tokens, groups_of
+from covey.compat.art.trajectories import GatherProgress, TrajectoryGroup, count_tokens, check_groups
 
 Pending = Awaitable[TrajectoryGroup] | TrajectoryGroup
 AfterEach = Callable[[TrajectoryGroup], Awaitable[TrajectoryGroup | list[TrajectoryGroup] | None]]
@@ -34,10 +34,10 @@ async def gather_trajectory_groups(
             progress.expect(1)
             progress.fail(error)
             return []
-        for trajectory in groups_of([group])[0]:
+        for trajectory in check_groups([group])[0]:
             count_tokens(trajectory)
         result = await after_each(group) if after_each else group
-        return [] if result is None else groups_of(result if isinstance(result, list) else [result])
+        return [] if result is None else check_groups(result if isinstance(result, list) else [result])
 
     with GatherProgress(pbar_desc, max_exceptions, max_metrics) as progress:
         return [group for some in await gather_or_cancel(map(finish, groups)) for group in some]

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from covey.compat.art.model import Model, TrainableModel
-from covey.compat.art.options import InternalConfig, TrainOptions, no_effect
+from covey.compat.art.options import InternalConfig, TrainOptions, warn_no_effect
 from covey.compat.art.training import aggregate_rl_training_metrics
-from covey.compat.art.trajectories import TrajectoryGroup, groups_of
+from covey.compat.art.trajectories import TrajectoryGroup, check_groups
 from covey.compat.art.types import TrainResult
 from covey.errors import InputError
 
@@ -26,7 +26,7 @@ class LocalBackend:
 
     def __init__(self, *, in_process: bool | None = None, path: str | os.PathLike[str] | None = None) -> None:
         if in_process is False:
-            no_effect("in_process=False", "covey always trains in the script's process, on a thread of its own")
+            warn_no_effect("in_process=False", "covey always trains in the script's process, on a thread of its own")
         self._path = path
         self._served: dict[Path, ServedModel] = {}
 
@@ -53,7 +53,7 @@ class LocalBackend:
     ) -> TrainResult:
         """Makes one step on the groups and saves a checkpoint. It logs nothing."""
         started = time.monotonic()
-        checked, groups = TrainOptions.parse(options), groups_of(trajectory_groups)
+        checked, groups = TrainOptions.parse(options), check_groups(trajectory_groups)
         if (served := self._served.get(model._folder.path)) is None:
             raise InputError(f"'{model.name}' is not a TrainableModel that is registered with this backend.")
         if checked.verbose:

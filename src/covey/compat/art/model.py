@@ -19,9 +19,9 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 from covey import parts
-from covey.compat.art.options import no_effect
+from covey.compat.art.options import warn_no_effect
 from covey.compat.art.training import compute_log_metrics
-from covey.compat.art.trajectories import TrajectoryGroup, groups_of
+from covey.compat.art.trajectories import TrajectoryGroup, check_groups
 from covey.compat.art.types import TrainConfig, TrainResult
 from covey.errors import InputError, first_line, short_repr
 
@@ -130,7 +130,7 @@ class Model(Generic[C]):
     async def register(self, backend: _Backend, _openai_client_config: Mapping[str, Any] | None = None) -> None:
         """Registers the model with a backend, which loads and serves it if it is trainable."""
         if _openai_client_config:
-            no_effect("_openai_client_config", "the server is set by `endpoint` and `engine` in _internal_config.covey")
+            warn_no_effect("_openai_client_config", "the server is set by `endpoint` and `engine` in _internal_config.covey")
         await backend.register(self)
 
     def backend(self) -> _Backend:
@@ -209,7 +209,7 @@ class Model(Generic[C]):
         items = list(() if trajectories is None else trajectories)
         groups = [item for item in items if isinstance(item, TrajectoryGroup)]
         if loose := [item for item in items if not isinstance(item, TrajectoryGroup)]:
-            groups += groups_of([TrajectoryGroup(loose)])
+            groups += check_groups([TrajectoryGroup(loose)])
         line = compute_log_metrics(groups, metrics or {}, split)
         line |= {"training_step": step, "time/wall_clock_sec": time.monotonic() - self._started}
         if any(groups):
@@ -281,7 +281,7 @@ def _uses_wandb(trackers: Sequence[str] | None) -> bool:
     if is_wanted and find_spec("wandb") is None:
         if trackers:
             raise InputError("report_metrics names wandb, which is not installed: pip install wandb.")
-        no_effect("WANDB_API_KEY", "wandb is not installed")
+        warn_no_effect("WANDB_API_KEY", "wandb is not installed")
         return False
     return is_wanted
 

@@ -62,9 +62,9 @@ class TrainOptions:
         options: Self = parts.build(cls, keys)
         references = [key for key in ("kl_ref_adapter_path", "kl_penalty_reference_step") if key in keys]
         if references and not options.kl_penalty_coef:
-            no_effect(references[0], "kl_penalty_coef is 0")
+            warn_no_effect(references[0], "kl_penalty_coef is 0")
         elif len(references) == 2:
-            no_effect(references[1], f"{references[0]} names the reference")
+            warn_no_effect(references[1], f"{references[0]} names the reference")
         return options
 
     def changes(self) -> dict[str, Any]:
@@ -75,10 +75,10 @@ class TrainOptions:
             "follow_reward_std": self.scale_learning_rate_by_reward_std_dev,
         }
         logits = {"logits_per_pass": self.logprob_calculation_chunk_size} if self.logprob_calculation_chunk_size else {}
-        return {"objective": objective_of(vars(self)), "optimizer": optimizer, **logits}
+        return {"objective": objective_keys(vars(self)), "optimizer": optimizer, **logits}
 
 
-def objective_of(given: Mapping[str, Any]) -> dict[str, Any]:
+def objective_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     """Builds the keys of covey's `objective` from those of ART's options that concern it."""
     options = {key: value for key, value in given.items() if value is not None}
     term: dict[str, Any] = {key: options[key] for key in _TERM_KEYS if key in options}
@@ -139,7 +139,7 @@ class _TrainerArgs:
         if self.optim == "sgd":
             for key, value in vars(self).items():
                 if key.startswith("adam_") and value is not None:
-                    no_effect(f"trainer_args.{key}", "the optimiser is sgd")
+                    warn_no_effect(f"trainer_args.{key}", "the optimiser is sgd")
             return {"name": "sgd", **keys}
         pairs = ((self.adam_beta1, 0.9), (self.adam_beta2, 0.99))
         betas = [default if beta is None else beta for beta, default in pairs]
@@ -196,7 +196,7 @@ class InternalConfig:
             "data": {"template_args": self.chat_template_kwargs},
             "sampling": {"max_tokens": min(max_tokens, _MAX_REPLY_TOKENS)},
             "limits": {"tokens": max_tokens},  # what memory is planned for
-            "objective": objective_of({}),
+            "objective": objective_keys({}),
             "optimizer": self.trainer_args.optimizer_keys(),
             "save_every": 1,
             **self._engine_keys(),
@@ -209,12 +209,12 @@ class InternalConfig:
         options.pop("max_model_len", None)  # covey applies it, whichever the engine
         if options and ("engine" in self.covey or not find_spec("vllm")):
             reason = "covey.engine chooses the engine" if "engine" in self.covey else "vLLM is not installed"
-            no_effect(f"vLLM's {', '.join(options)}", reason)
+            warn_no_effect(f"vLLM's {', '.join(options)}", reason)
         elif options:
             return {"engine": {"use": "vllm", "sleep": int(options.pop("enable_sleep_mode", True)), **options}}
         return {}
 
 
-def no_effect(option: str, reason: str) -> None:
+def warn_no_effect(option: str, reason: str) -> None:
     """Warns, once, that an option is accepted but does nothing."""
     warn_once(f"{option} has no effect here: {reason}.")

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from pydantic import BaseModel, Field, ValidationError
 
-from covey.compat.art.options import no_effect
-from covey.compat.art.trajectories import TrajectoryGroup, groups_of
+from covey.compat.art.options import warn_no_effect
+from covey.compat.art.trajectories import TrajectoryGroup, check_groups
 from covey.compat.art.types import Messages
 from covey.errors import InputError, first_line, printable, short_repr
 from covey.rewards.builtin.remote_chat import RemoteChat
@@ -109,7 +109,7 @@ async def ruler_score_group(
     debug: bool = False,
 ) -> TrajectoryGroup | None:
     """Returns a copy of the group whose rewards are the judge's scores, or None after a swallowed exception."""
-    if any(trajectory.additional_histories for trajectory in groups_of([group])[0]):
+    if any(trajectory.additional_histories for trajectory in check_groups([group])[0]):
         raise InputError("RULER reads one conversation for each trajectory, so it cannot score additional_histories.")
     conversations, tools = [t.messages() for t in group], next((t.tools for t in group if t.tools), None)
     try:
@@ -145,7 +145,7 @@ async def _ask_judge(judge: str, messages: Messages, params: dict[str, Any]) -> 
         url = str(url).rstrip("/").removesuffix("/v1") + "/v1"
     for option in sorted(params.keys() & _LITELLM_ONLY):
         if params.pop(option):
-            no_effect(f"extra_litellm_params.{option}", "this judge is called without litellm")
+            warn_no_effect(f"extra_litellm_params.{option}", "this judge is called without litellm")
     # OpenAI's key goes only where litellm would send it: with its own models.
     key = params.pop("api_key", None) or (os.environ.get("OPENAI_API_KEY") if is_openai else None)
     if not (key or url):

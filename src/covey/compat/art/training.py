@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from covey.compat.art.options import TrainOptions
-from covey.compat.art.trajectories import TrajectoryGroup, groups_of
+from covey.compat.art.trajectories import TrajectoryGroup, check_groups
 from covey.compat.art.types import TrainConfig
 from covey.errors import InputError, short_repr
 
@@ -60,7 +60,7 @@ def average_metric_samples(samples: Iterable[Mapping[str, float]]) -> dict[str, 
 
 def summarize_trajectory_groups(trajectory_groups: Iterable[TrajectoryGroup]) -> TrajectoryBatchSummary:
     """Counts the groups and trajectories. A group is trainable if its rewards differ."""
-    groups, ids = groups_of(trajectory_groups), []
+    groups, ids = check_groups(trajectory_groups), []
     for group in groups:
         found = (each.get("scenario_id") for each in (group.metadata, *(t.metadata for t in group)))
         ids += [str(each) for each in found if each is not None][:1]

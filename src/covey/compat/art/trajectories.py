@@ -202,7 +202,7 @@ def all_histories(trajectory: Trajectory) -> list[History]:
     return [trajectory, *trajectory.additional_histories]
 
 
-def groups_of(given: Iterable[Any]) -> list[TrajectoryGroup]:
+def check_groups(given: Iterable[Any]) -> list[TrajectoryGroup]:
     """Lists the items, and refuses any that is not a `TrajectoryGroup`."""
     groups = list(given)
     for group in groups:

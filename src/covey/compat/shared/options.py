@@ -75,6 +75,6 @@ TRAINER_OPTIONS = table(
     ),
     ignored("dropout is always off, so that the trainer's log-probs are the sampler's", "lora_dropout disable_dropout"),
     refused("covey adds no noise and smooths no labels", "neftune_noise_alpha label_smoothing_factor"),
-    refused("a resumed run always goes on from its place in the data", "ignore_data_skip"),
+    refused("a resumed run always continues from its place in the data", "ignore_data_skip"),
     refused("the optimiser takes only its usual settings", "optim_args optim_target_modules"),
 )

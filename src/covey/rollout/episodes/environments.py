@@ -42,7 +42,7 @@ class EnvironmentLoop(EpisodeFn):
                 inspect.signature(factory).bind(**settings.arguments)
             except TypeError as error:
                 raise InputError(f"environment: {name} cannot be made from these keys: {first_line(error)}") from None
-        self._tools, self.code = tools, factories + tools.code
+        self._tools, self.user_code = tools, factories + tools.user_code
         self.reward_weights = {name: settings.weight for name, (_, settings) in self._environments.items()}
 
     def on_error(self, row: Row) -> OnError:
@@ -54,7 +54,7 @@ class EnvironmentLoop(EpisodeFn):
             _reset_arguments(factory.reset, row, 0, skip=1)  # type: ignore[attr-defined]
 
     async def run(self, context: EpisodeContext) -> None:
-        row, call = context.row, context.sideline.call
+        row, call = context.row, context.thread.call
         name = self._select(row)
         factory, settings = self._environments[name]
         env = await call(factory, **settings.arguments)

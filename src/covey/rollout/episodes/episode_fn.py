@@ -23,7 +23,7 @@ class EpisodeContext:
     row: Row
     recording: Recording
     policy: Policy
-    sideline: CallThread  # runs the user's blocking functions off the event loop
+    thread: CallThread  # runs the user's blocking functions off the event loop
     rewards: dict[str, float | None]  # by name, for the episode to fill in
 
 
@@ -31,7 +31,7 @@ class EpisodeFn(ABC):
     """The code that runs each episode: the user's function, a tool loop or an environment loop."""
 
     reward_weights: dict[str, float]  # of the rewards that it gives
-    code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
+    user_code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
 
     @abstractmethod
     async def run(self, context: EpisodeContext) -> None:
@@ -66,7 +66,7 @@ class CheckedEpisode(ABC):
     """A callable for `episode` that can check rows before training, and says whether it gives a reward."""
 
     gives_reward: bool
-    code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
+    user_code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
 
     @abstractmethod
     async def __call__(self, row: Row, policy: Policy) -> float | None: ...
@@ -83,11 +83,11 @@ class UserEpisode(EpisodeFn):
         self._function = plugins.load_callable({"use": episode.use, **episode.arguments}, "episode")
         self._name = episode.name or callable_name(self._function).strip("<>")
         self._on_error = episode.on_error
-        self.reward_weights, self.code = {self._name: episode.weight}, [self._function]
+        self.reward_weights, self.user_code = {self._name: episode.weight}, [self._function]
         self._checked = self._function if isinstance(self._function, CheckedEpisode) else None
         if self._checked:
             self.reward_weights = self.reward_weights if self._checked.gives_reward else {}
-            self.code = self._checked.code
+            self.user_code = self._checked.user_code
             self._function = self._checked.__call__  # recognisably async, so it gets no thread
         try:
             inspect.signature(self._function).bind("row", "policy")
@@ -104,7 +104,7 @@ class UserEpisode(EpisodeFn):
     async def run(self, context: EpisodeContext) -> None:
         returned = None
         try:
-            returned = await context.sideline.call(self._function, context.row, context.policy)
+            returned = await context.thread.call(self._function, context.row, context.policy)
         finally:
             if self.reward_weights:
                 context.rewards[self._name] = parse_reward(context.policy.reward if returned is None else returned)

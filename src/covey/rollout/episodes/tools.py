@@ -19,11 +19,11 @@ class ToolLoop(EpisodeFn):
     """Samples turns, and runs their tool calls, until the model replies without one."""
 
     def __init__(self, tools: Sequence[Any]) -> None:
-        self.reward_weights, self.code = {}, [plugins.load_callable(tool, "tools") for tool in tools]
-        self._functions = {callable_name(function): function for function in self.code}
+        self.reward_weights, self.user_code = {}, [plugins.load_callable(tool, "tools") for tool in tools]
+        self._functions = {callable_name(function): function for function in self.user_code}
         if len(self._functions) < len(tools):
             raise InputError("tools: two have the same name, so the model could not tell them apart.")
-        self.schemas = list(map(tool_schema, self.code))
+        self.schemas = list(map(tool_schema, self.user_code))
 
     def check(self, row: Row) -> None:
         if (row.get("tools") or []) != self.schemas:
@@ -54,7 +54,7 @@ class ToolLoop(EpisodeFn):
             if name not in self._functions:
                 raise LookupError(f"there is no tool {short_repr(name)}. Use one of: {', '.join(self._functions)}")
             function = self._functions[name]
-            result = await context.sideline.call(function, **validate_arguments(function, arguments))
+            result = await context.thread.call(function, **validate_arguments(function, arguments))
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except Exception as error:  # the model's arguments may be the cause
             context.recording.counts["tool_failures"] += 1

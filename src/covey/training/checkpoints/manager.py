@@ -18,6 +18,7 @@ from covey.model.weights import Weights
 from covey.records import Metrics
 from covey.rollout.buffer import RolloutBuffer
 from covey.training.checkpoints.storage import Checkpoint, CheckpointStore
+from covey.training.columns import find_reference
 from covey.training.learner import Learner
 
 logger = logging.getLogger(__name__)
@@ -153,7 +154,7 @@ class CheckpointManager:
         logger.warning("Could not save a checkpoint: %s. %s", reason, earlier)
 
     def _named_reference(self) -> dict[str, Tensor]:
-        if not isinstance(reference := self.learner.reference, ReferenceSnapshot):
+        if not isinstance(reference := find_reference(self.learner.sources), ReferenceSnapshot):
             return {}
         pairs = zip(self.weights.trained_names, reference.values.values(), strict=True)
         return {f"reference/{name}": value for name, value in pairs}

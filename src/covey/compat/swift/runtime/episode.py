@@ -42,7 +42,7 @@ class Scheduler(CheckedEpisode):
         if not (isinstance(cls, type) and issubclass(cls, RolloutScheduler)):
             raise InputError(f"multi_turns['{key}'] must be a subclass of MultiTurnScheduler.")
         self.gives_reward, self._last_round, self._pass_dataset = use_gym_env, last_round, pass_dataset
-        self.code = [cls, files.find("envs", gym_env)] if gym_env else [cls]
+        self.user_code = [cls, files.find("envs", gym_env)] if gym_env else [cls]
         engine = PolicyEngine(resolve_spec(tokenizer, None, trust_remote_code).tokenizer)
         given = {"max_turns": max_turns, "tokenizer": engine.tokenizer} | ({"gym_env": gym_env} if gym_env else {})
         if next(iter(inspect.signature(cls).parameters), None) != "max_turns":  # as in early 3.x, which had no engine
