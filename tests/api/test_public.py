@@ -1,6 +1,8 @@
 """What later releases must keep."""
 
 import inspect
+import subprocess
+import sys
 from importlib import import_module
 
 import pytest
@@ -26,6 +28,11 @@ def test_the_public_names(module):
     found = import_module(module)
     assert sorted(found.__all__) == NAMES[module].split()
     assert all(callable(getattr(found, name)) for name in found.__all__)
+
+
+def test_art_s_names_are_there_after_one_import():
+    code = "import covey.compat.art as art; [getattr(art, name) for name in art.__all__]"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_their_members():

@@ -221,7 +221,11 @@ def test_wandb_s_login_and_mode_are_found_where_it_keeps_them(logged_out, tmp_pa
 def test_peers_options_become_track(dialect, options, track, idle):
     found = translated(dialect, options)
     want = track and [each if isinstance(each, str) else {"use": "wandb", **each} for each in track]
-    assert (found.keys.get("track"), sorted(found.no_effect), len(found.to_run().track)) == (want, idle, len(track or ()))
+    assert (found.keys.get("track"), sorted(found.no_effect), len(found.to_run().track)) == (
+        want,
+        idle,
+        len(track or ()),
+    )
 
 
 def test_a_peer_s_config_runs_without_a_tracker_that_cannot(logged_out, monkeypatch):
@@ -229,7 +233,9 @@ def test_a_peer_s_config_runs_without_a_tracker_that_cannot(logged_out, monkeypa
         return DIALECTS["swift"].translate(LEAST["swift"] | options, {})
 
     assert live().keys["track"] == ["tensorboard"]
-    assert translated("trl", {"report_to": "wandb"}, track="tensorboard").no_effect == {"report_to": "--track replaces them"}
+    assert translated("trl", {"report_to": "wandb"}, track="tensorboard").no_effect == {
+        "report_to": "--track replaces them"
+    }
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     assert (live().to_run().track, live().no_effect) == ((), {})
     found = live(report_to=["tensorboard", "wandb"])

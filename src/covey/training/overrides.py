@@ -8,8 +8,7 @@ from covey import parts
 from covey.errors import InputError
 from covey.model.weights import Weights
 from covey.objectives.objective import Objective
-from covey.training.columns import ReferenceColumn
-from covey.training.columns import find_reference
+from covey.training.columns import ReferenceColumn, find_reference
 from covey.training.learner import Learner
 from covey.training.optimizer import Optimizer
 

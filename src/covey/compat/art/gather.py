@@ -9,7 +9,7 @@ from typing import Any
 
 from covey import parts
 from covey.background import gather_or_cancel
-from covey.compat.art.trajectories import GatherProgress, TrajectoryGroup, count_tokens, check_groups
+from covey.compat.art.trajectories import GatherProgress, TrajectoryGroup, check_groups, count_tokens
 
 Pending = Awaitable[TrajectoryGroup] | TrajectoryGroup
 AfterEach = Callable[[TrajectoryGroup], Awaitable[TrajectoryGroup | list[TrajectoryGroup] | None]]

@@ -130,7 +130,9 @@ class Model(Generic[C]):
     async def register(self, backend: _Backend, _openai_client_config: Mapping[str, Any] | None = None) -> None:
         """Registers the model with a backend, which loads and serves it if it is trainable."""
         if _openai_client_config:
-            warn_no_effect("_openai_client_config", "the server is set by `endpoint` and `engine` in _internal_config.covey")
+            warn_no_effect(
+                "_openai_client_config", "the server is set by `endpoint` and `engine` in _internal_config.covey"
+            )
         await backend.register(self)
 
     def backend(self) -> _Backend:

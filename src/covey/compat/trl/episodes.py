@@ -22,6 +22,8 @@ _COLUMN = "environment"
 
 @dataclass
 class _Lease:
+    """An environment that is lent to one episode."""
+
     kind: str | None
     instance: Any = None
 
