@@ -57,7 +57,8 @@ def _training(opts: OptionReader) -> Keys:
 
 def _serving(opts: OptionReader) -> Keys:
     """Translates `swift rollout`. Logprobs that are taken after the temperature suit a trainer at any temperature."""
-    keys = inputs.model_keys(opts) | _vision(opts) | sampling.serve_keys(opts) | {"sampling": {"temperature": 0.9}}
+    keys = inputs.model_keys(opts) | _vision(opts) | sampling.serve_keys(opts)
+    keys["sampling"] = {"temperature": 0.9}
     if opts["vllm_enable_lora"]:
         keys["lora"] = {"rank": keys["engine"].pop("max_lora_rank", 16)}
     if notice := translate_rewards.scheduler_notice(opts):
