@@ -1,7 +1,7 @@
 """The vectors' options, which use each peer's own names, as covey's settings."""
 
 from covey.compat import fast_llm
-from covey.compat.art.options import objective_of
+from covey.compat.art.options import objective_keys
 from covey.compat.dialects import DIALECTS
 
 
@@ -13,7 +13,7 @@ def objective(case):
     """Through the translation that users' configs take. An option that a case leaves out is off."""
     peer, options = case["id"].split("/")[0], dict(case["options"])
     if peer == "art":
-        return objective_of(options)
+        return objective_keys(options)
     if peer == "fast-llm":  # its cases bring their advantages as rewards
         return fast_llm.FAST_LLM.translate(options | {"use_advantages": False}, {}).keys["objective"]
     if options.get("trainer") == "RLOOTrainer":

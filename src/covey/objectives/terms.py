@@ -20,7 +20,7 @@ class Tokens:
     """The input of a loss. Each tensor has one value per sampled token, for whole completions laid end to end."""
 
     logprobs: Tensor  # float64, under the current weights; the source of every gradient
-    log_ratio: Tensor  # `logprobs` less those from when the token was sampled
+    log_ratio: Tensor  # `logprobs` less the old policy's; by default 0 in a step's first update
     ratio: Tensor  # at the objective's level: token, sequence, ...
     advantage: Tensor
     kept: Tensor  # false in completions that the off-policy mask drops
@@ -34,13 +34,13 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Term(ABC):
-    """A per-token loss. Subclass it, as a frozen dataclass, for a new one. Its fields become its settings."""
+    """The policy loss. Subclass it as a frozen dataclass, and pass `objective={"term": MyLoss()}` to `covey.train`."""
 
     needs_advantage: ClassVar[bool] = False  # zero advantage means zero loss, so such completions may be skipped
 
     @abstractmethod
     def loss(self, tokens: Tokens) -> Tensor:
-        """Returns the losses [tokens]. The objective masks, weighs and reduces them."""
+        """Returns the losses [tokens] of one micro-batch, so it must take no statistic across completions."""
 
     def metrics(self, tokens: Tokens) -> dict[str, Tensor]:
         """Returns named values [tokens], whose means are logged."""

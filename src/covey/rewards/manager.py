@@ -81,7 +81,7 @@ class RewardManager:
         """The rewards that were meant for workers but must run in this process, each with the reason."""
         return self.pool.unsendable() if self.pool else {}
 
-    def is_remote(self, scorer: Scorer) -> bool:
+    def runs_in_worker(self, scorer: Scorer) -> bool:
         """Returns whether the reward runs in worker processes."""
         return self.pool is not None and not scorer.in_process and scorer.name not in self.unsendable
 
@@ -116,7 +116,7 @@ class RewardBatch:
         samples = [sample for sample in samples if id(sample[1]) not in self._submitted]
         self._submitted.update(id(trajectory) for _, trajectory in samples)
         for scorer in self._manager.scorers:
-            if self._manager.is_remote(scorer) and not scorer.batched and not scorer.is_async:
+            if self._manager.runs_in_worker(scorer) and not scorer.batched and not scorer.is_async:
                 for sample in filter(_is_scorable, samples):
                     self._send([Call(scorer, [sample])])
 
@@ -134,7 +134,7 @@ class RewardBatch:
             calls = [Call(scorer, batch) for batch in batches]
             for _, trajectory in samples:
                 trajectory.rewards[scorer.name] = None
-            if not manager.is_remote(scorer):
+            if not manager.runs_in_worker(scorer):
                 local += calls
             elif scorer.batched or scorer.is_async:
                 for start in range(0, len(calls), MAX_CONCURRENT_CALLS):

@@ -1,6 +1,6 @@
 """Bringing the engine up to the trainer's weights, and checking that its samples come from them.
 
-How the tensors travel to vLLM is in `engines/vllm/weight_sync.py`.
+How the tensors travel to vLLM is in `engines/vllm/weight_transfer.py`.
 """
 
 import math

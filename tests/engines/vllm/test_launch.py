@@ -16,7 +16,7 @@ from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
 from covey import InputError
-from covey.engines.vllm import launch, versions, weight_sync
+from covey.engines.vllm import launch, versions, weight_transfer
 from covey.model.loading import ModelSpec
 
 
@@ -119,7 +119,7 @@ class ParamMeta:
 def test_nccl_s_source_of_weights_suits_later_releases(monkeypatch):
     base = SimpleNamespace(WeightSource=WeightSource, ParamMeta=ParamMeta)
     monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.base", base)
-    source = weight_sync._build_weight_source(iter([("w", torch.zeros(2, 3))]))
+    source = weight_transfer._build_weight_source(iter([("w", torch.zeros(2, 3))]))
     source.named = iter([("w", torch.ones(2, 3))])
     assert source.metadata == [ParamMeta("w", torch.float32, (2, 3))]
     assert [(name, tensor.sum()) for name, tensor in source.iter_full()] == [("w", 6)]

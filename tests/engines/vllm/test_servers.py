@@ -12,7 +12,7 @@ import torch
 
 from covey import InputError
 from covey.config.plan import Plan
-from covey.engines.vllm import launch, weight_sync
+from covey.engines.vllm import launch, weight_transfer
 from covey.engines.vllm.server import Server, ServerEngine
 from covey.model.adapters import Lora
 from covey.model.loading import ModelSpec
@@ -78,7 +78,7 @@ def test_a_stale_sampler_stops_the_run_and_loses_nothing(train, server, monkeypa
         "out": tmp_path / "o",
     }
     with monkeypatch.context() as patch:
-        patch.setattr(weight_sync.FileSync, "transfer", lambda *_: None)
+        patch.setattr(weight_transfer.FileSync, "transfer", lambda *_: None)
         with pytest.raises(InputError, match="stale or is another model: after step 1,"):
             train(**keys)
     assert [path.name for path in (tmp_path / "o/checkpoints").iterdir()] == ["step-000001"]
@@ -254,7 +254,7 @@ def test_the_exported_weights_are_a_checkpoint_of_the_policy(tmp_path, architect
     tokens = list(range(4, 20))
     want = stock.distributions(weights.model, tokens)
     exported = {
-        name: tensor.contiguous().clone() for name, tensor in weight_sync.export_weights(weights, torch.float32)
+        name: tensor.contiguous().clone() for name, tensor in weight_transfer.export_weights(weights, torch.float32)
     }
     assert exported.keys() == load_file(tmp_path / "start/model.safetensors").keys()
     save_file(exported, tmp_path / "start/model.safetensors")
@@ -262,6 +262,22 @@ def test_the_exported_weights_are_a_checkpoint_of_the_policy(tmp_path, architect
         stock.distributions(stock.load(start), tokens), want, atol=2e-2 if quantize else 1e-4, rtol=0
     )
     assert torch.equal(stock.distributions(weights.model, tokens), want)
+
+
+def test_weights_are_exported_one_layer_at_a_time(tmp_path, monkeypatch):
+    start, layers = tiny.save(tmp_path / "start", num_hidden_layers=23), []
+
+    def convert(_, tensors):
+        layers.append({name.split(".")[2] for name in tensors if ".layers." in name})
+        return tensors
+
+    monkeypatch.setattr(weight_transfer, "revert_weight_conversion", convert)
+    list(
+        weight_transfer.export_weights(
+            Weights(ModelSpec.resolve(start), WeightsConfig(tiny.CPU, torch.float32)), torch.float32
+        )
+    )
+    assert list(filter(None, layers)) == [{str(index)} for index in range(23)]
 
 
 def test_entropies_are_logged_on_request_though_a_server_gives_none(train, llama, server):

@@ -19,7 +19,7 @@ from covey import InputError
 from covey.api.serve import ServeSettings, vllm_command
 from covey.api.train import run_training
 from covey.compat.dialects import DIALECTS
-from covey.engines.vllm import lora, weight_sync
+from covey.engines.vllm import lora, weight_transfer
 from covey.engines.vllm.connection import Connection
 from covey.records import Transcript
 from covey.training.distillation import LocalTeacher, TeacherClient
@@ -126,7 +126,9 @@ def test_colocated_vllm_samples_from_the_new_weights(train, llama, keys, engine)
     assert_samples_from_new_weights(train, llama, engine=HERE | engine, **keys)
 
 
-@pytest.mark.parametrize(("owner", "name"), [("vllm.LLM", "reset_prefix_cache"), (weight_sync.ColocatedSync, "send")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [("vllm.LLM", "reset_prefix_cache"), (weight_transfer.ColocatedSync, "send")]
+)
 def test_a_stale_prefix_cache_or_stale_weights_stop_the_run(train, llama, monkeypatch, owner, name):
     monkeypatch.setattr(*([f"{owner}.{name}"] if isinstance(owner, str) else [owner, name]), lambda *_: True)
     with pytest.raises(InputError, match="stale or is another model"):
@@ -379,7 +381,7 @@ def test_the_transfer_protocol_with_files_in_place_of_nccl(train, llama, tmp_pat
         "tests.helpers.wire.Worker",
     ]
     with serving(llama, *flags, env={"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}) as server:
-        monkeypatch.setattr(weight_sync.FileSync, "transfer", None)
+        monkeypatch.setattr(weight_transfer.FileSync, "transfer", None)
         engine = {"url": server.url, "sync": "nccl", "bucket_mb": 1, "sync_ports": 29876}
         assert_samples_from_new_weights(train, llama, engine=engine)
     assert wire.opened[0].master_port == 29876

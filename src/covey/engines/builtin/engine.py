@@ -43,7 +43,7 @@ class Builtin(EngineSettings):
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _Core:
     """A scheduler and the executor that shares its KV cache."""
 
     scheduler: Scheduler | FallbackScheduler
@@ -80,7 +80,7 @@ class BuiltinEngine(Engine):
         return f"built in, {self.width} sequences at a time"
 
     def process(self, queue: RequestQueue, progress: Progress) -> None:
-        seen, batch = 0, self._build_batch(queue.is_open)
+        seen, batch = 0, self._build_core(queue.is_open)
         try:
             while not queue.is_drained:
                 with torch.no_grad(), self._runner.forward.activate():  # left while idle, so other models can run
@@ -95,16 +95,16 @@ class BuiltinEngine(Engine):
         finally:
             batch.executor.close()
 
-    def _build_batch(self, is_open: bool) -> _Batch:
+    def _build_core(self, is_open: bool) -> _Core:
         runner, forward = self._runner, self._runner.forward.packed
         if forward is None:
             executor = FallbackExecutor(runner.forward, self._vocabulary, use_cache=runner.why_not_cached is None)
-            return _Batch(FallbackScheduler(self.width), executor)
+            return _Core(FallbackScheduler(self.width), executor)
         free = free_memory(forward.device) + (reusable_bytes() if forward.device.type == "cpu" else 0)
         cache = RadixCache(max_capacity=int(free * _SHARE_OF_FREE_MEMORY) // self._bytes_per_token)
         scheduler = Scheduler(cache, self.width, is_open=is_open, cuda_graphs=runner.cuda_graphs)
         graph_length = scheduler.max_length if runner.cuda_graphs else None
-        return _Batch(scheduler, Executor(forward, cache.kv, self._vocabulary, graph_length))
+        return _Core(scheduler, Executor(forward, cache.kv, self._vocabulary, graph_length))
 
     def _start(self, requests: list[PendingRequest]) -> list[SequenceState]:
         sequences = []
@@ -115,7 +115,7 @@ class BuiltinEngine(Engine):
                 pending.fail(error)
         return sequences
 
-    def _step_or_recover(self, batch: _Batch, added: list[SequenceState]) -> _Batch:
+    def _step_or_recover(self, batch: _Core, added: list[SequenceState]) -> _Core:
         """Makes one step. Returns the batch, or after an error a new one without the requests that caused it."""
         try:
             batch.step(added)
@@ -127,7 +127,7 @@ class BuiltinEngine(Engine):
             batch.executor.close()  # its cache may be half written
             if not self._fail_faulty_callers(sequences):
                 raise
-        batch = self._build_batch(is_open=True)
+        batch = self._build_core(is_open=True)
         batch.scheduler.add([each for each in sequences if not each.is_finished])
         return batch
 
@@ -137,7 +137,7 @@ class BuiltinEngine(Engine):
         for sequence in sequences:
             by_caller[sequence.pending.caller].append(sequence)
         for own in by_caller.values():
-            alone = self._build_batch(is_open=True)
+            alone = self._build_core(is_open=True)
             with closing(alone.executor):
                 try:
                     alone.step(own)

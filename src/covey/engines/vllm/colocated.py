@@ -23,7 +23,7 @@ from covey.engines.settings import EngineContext, EngineLimits, EngineSettings
 from covey.engines.vllm import lora, sampling, versions
 from covey.engines.vllm.classes import SharedClasses
 from covey.engines.vllm.sampling import Output, RequestError, Translator, failing_alone
-from covey.engines.vllm.weight_sync import ColocatedSync, write_weights
+from covey.engines.vllm.weight_transfer import ColocatedSync, write_weights
 from covey.errors import Aborted, InputError, SamplerError, first_line
 from covey.model.runner import ModelRunner
 from covey.model.weights import Weights

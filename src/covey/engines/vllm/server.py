@@ -22,7 +22,7 @@ from covey.engines.vllm import lora, sampling
 from covey.engines.vllm.connection import RESTART_HINT, Connection, ServerInfo, parse_base_url
 from covey.engines.vllm.sampling import Output, RequestError, Translator, failing_alone
 from covey.engines.vllm.versions import import_vllm
-from covey.engines.vllm.weight_sync import AdapterSync, FileSync, NcclSync, ServerSync
+from covey.engines.vllm.weight_transfer import AdapterSync, FileSync, NcclSync, ServerSync
 from covey.errors import InputError, SamplerError
 from covey.model.runner import ModelRunner
 from covey.model.weights import Weights

@@ -267,7 +267,7 @@ def export_weights(weights: Weights, dtype: torch.dtype) -> Named:
 
     Only one layer is gathered, merged or converted at a time. Under FSDP, all ranks must iterate together.
     """
-    for _, layer in groupby(_walk(weights.model, "", dtype), key=lambda pair: re.split(r"(?<=\.\d)\d*\.", pair[0])[0]):
+    for _, layer in groupby(_walk(weights.model, "", dtype), key=lambda pair: re.sub(r"(\.\d+)\..*", r"\1", pair[0])):
         yield from revert_weight_conversion(weights.model, dict(layer)).items()
 
 
