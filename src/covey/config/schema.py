@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from covey import parts
 from covey.config.settings import Run
+from covey.engines.base import Sampling
 
 Schema = dict[str, Any]
 
@@ -20,7 +21,7 @@ _DEPENDENT_DEFAULTS = {
     "demonstrations.data": "required; keys for the chat template default to their values in `data`",
     "objective": "as `recipe` sets it, and otherwise as below",
     "objective.old_logprobs": "`trainer`; `sampler` under `lag`, unless there is a `correction`",
-    "eval_sampling": "each key defaults to its value in `sampling`",
+    **{f"eval_sampling.{key}": f"that of `sampling.{key}`" for key in parts.field_types(Sampling)},
 }
 _OPENING = """# Every key
 
@@ -72,7 +73,7 @@ def _part_schema(kind: Any, /, **extra_keys: Schema) -> Schema:
 
 
 def _table_rows(kind: Any, prefix: str, listed: dict[Any, str]) -> Iterator[str]:
-    """Yields a row for each key of a part. A class's keys are listed once: `listed` says under which key."""
+    """Yields a row for each key of a part. `listed` says where a class's keys stand, if not to be repeated."""
     fields = {field.name: field for field in dataclasses.fields(kind)}
     for name, declared in parts.field_types(kind).items():
         if name == getattr(kind, "other_keys", None):
@@ -91,7 +92,7 @@ def _table_rows(kind: Any, prefix: str, listed: dict[Any, str]) -> Iterator[str]
                 yield row if len(options) == len(rows) else row.replace("` |", f"` ({', '.join(options)}) |", 1)
         elif not dataclasses.is_dataclass(hint):
             yield f"| `{key}` | {', '.join(dict.fromkeys(_type_names(_field_schema(declared))))} | {default} |"
-        elif listed.setdefault(hint, key) != key:
+        elif listed.setdefault(hint, key) != key and hint is not Sampling:
             yield f"| `{key}` | the keys of `{listed[hint]}`{or_list} | {default} |"
         else:
             yield f"| `{key}` | keys{or_list} | {default} |"
