@@ -32,9 +32,9 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# Records the installed versions. The build of torch (CPU, CUDA) is left to pip.
+# Records the installed versions. The build of torch (CPU, CUDA), and the Triton that it needs, are left to pip.
 pins: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m pip list --format freeze --exclude covey --exclude pip --exclude setuptools | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip list --format freeze --exclude covey --exclude pip --exclude setuptools --exclude triton | sed 's/+.*//' > constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "covey needs Python 3.11 or later: make PYTHON=...")'

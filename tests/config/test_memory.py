@@ -4,15 +4,19 @@ import re
 import statistics
 import threading
 import time
+from collections import Counter
 
 import psutil
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from covey import InputError, Term
 from covey.config.plan import Plan
 from covey.model import hardware
+from covey.model.checkpointing import Checkpointing
+from covey.model.runner import ModelRunner
 from tests.helpers import projects, stock, tiny
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches
 
@@ -41,7 +45,71 @@ def test_an_update_that_never_fits_says_what_to_change(train, llama):
     model, updating = stock.load(llama), []
     model.model.norm.register_forward_hook(lambda *_: torch.empty(2**60) if updating else None)
     with pytest.raises(InputError, match=r"ran out of memory.*gradient_checkpointing"):
-        train(model=model, rewards=[lambda tokens: updating.append(1) or sum(tokens)])
+        train(model=model, rewards=[lambda tokens: updating.append(1) or sum(tokens)], gradient_checkpointing=False)
+
+
+@pytest.fixture
+def layer_calls(monkeypatch):
+    """Gets the index and the tokens of each call of a layer that has a gradient."""
+    calls, forward = [], LlamaAttention.forward
+
+    def counting(self, hidden_states, **options):
+        if torch.is_grad_enabled():
+            calls.append((self.layer_idx, hidden_states.shape[1]))
+        return forward(self, hidden_states, **options)
+
+    monkeypatch.setattr(LlamaAttention, "forward", counting)
+    return calls
+
+
+@pytest.mark.parametrize(("gigabytes", "recomputed"), [(20, 0), (5.2, 4), (3.3, 7), (2.2, 8)])
+def test_only_a_micro_batch_that_would_not_fit_recomputes_and_only_enough_layers(
+    train, tmp_path, monkeypatch, capsys, layer_calls, gigabytes, recomputed
+):
+    """Eight layers keep 0.056 GB for each token. The long prompt and its completion have 96."""
+    monkeypatch.setattr(ModelRunner, "activation_bytes_per_token", lambda _: 4 * 10**7)
+    start, rows = tiny.save(tmp_path / "start", num_hidden_layers=8), [{"prompt": "a" * 91}, {"prompt": "b"}]
+
+    def reward(tokens):
+        layer_calls.clear()  # what follows is the update
+        return sum(tokens)
+
+    keys = {"prompts_per_step": 2, "group_size": 2, "sampling": {"max_tokens": 4, "ignore_eos": True}}
+    result = train(
+        model=start,
+        data=rows,
+        rewards=[reward],
+        optimizer=PLAIN_SGD,
+        max_memory=gigabytes,
+        micro_batch_tokens=16,
+        **keys,
+    )
+    counts = Counter(layer_calls)
+    assert_step_matches(result, start)
+    assert [layer for layer in range(8) if counts[layer, 91] == 2] == list(range(recomputed))
+    assert all(counts[layer, 91] for layer in range(8))  # the prompt is shared all the same
+    short = [count for (_, tokens), count in counts.items() if 4 < tokens < 16]
+    assert short == [1] * 8
+    said = " ".join(capsys.readouterr().out.split())
+    assert (f"recomputing up to {recomputed} layers" in said) == bool(recomputed)
+
+
+def test_a_sequence_that_runs_out_of_memory_alone_is_recomputed(train, llama, monkeypatch):
+    forward, applied, is_checkpointed = LlamaAttention.forward, Checkpointing.applied, []
+
+    def limited(*given, **options):
+        return torch.empty(2**60) if is_checkpointed[-1:] == [False] else forward(*given, **options)
+
+    def noting(self, tokens):
+        is_checkpointed.append(self.count_recomputed(tokens) > 0)
+        return applied(self, tokens)
+
+    monkeypatch.setattr(LlamaAttention, "forward", limited)
+    monkeypatch.setattr(Checkpointing, "applied", noting)
+    result = train(optimizer=PLAIN_SGD, prompts_per_step=1)
+    monkeypatch.undo()
+    assert_step_matches(result, llama)
+    assert (is_checkpointed[0], is_checkpointed[-1]) == (False, True)
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(train, tmp_path, no_weights):
@@ -62,7 +130,7 @@ def test_the_longest_batch_is_allowed_for_at_the_start(covey, tmp_path):
         return int(re.search(r"micro-batches of ([\d,]+) tokens", check(*given)[1])[1].replace(",", ""))
 
     assert tokens(1.1, 8) < tokens(20, 8)
-    code, output = check(1.5, 4096)
+    code, output = check(1.5, 4096, "--gradient-checkpointing", "false")
     assert (code, "gradient_checkpointing" in output, "sampling.max_tokens" in output) == (2, True, True)
 
 

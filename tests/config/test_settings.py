@@ -153,10 +153,3 @@ def test_a_prompt_can_be_cut_to_its_end(train, capsys):
 def test_lora_can_take_peft_s_usual_targets(train):
     names = {name.split(".")[-4] for name in train(lora={"targets": "usual"}).model.state_dict() if "lora_A" in name}
     assert names == {"q_proj", "v_proj"}
-
-
-def test_layers_are_recomputed_automatically_only_if_the_run_would_not_fit(train, monkeypatch, capsys):
-    monkeypatch.setattr("covey.model.runner.ModelRunner.activation_bytes_per_token", lambda _: 10**8)
-    for most, recomputes in ((10, False), (6, True)):
-        train(gradient_checkpointing="auto", max_memory=most)
-        assert ("recomputing each layer" in capsys.readouterr().out) == recomputes

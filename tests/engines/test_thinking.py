@@ -39,12 +39,12 @@ THOUGHT = "qrstuvwxyz"
 class Speaker:
     """The built-in engine on a model, under the layer that is tested."""
 
-    def __init__(self, tokenizer, model=None, cuda_graphs=False, **keys):
+    def __init__(self, tokenizer, model=None, multi_step=False, **keys):
         self.tokenizer, self.template = tokenizer, Template(tokenizer)
         self.model = model or tiny.model(vocab_size=len(tokenizer))
         vocabulary = Vocabulary(tokenizer, frozenset({tiny.END, tiny.TURN_END}), len(tokenizer))
         runner = tiny.runner(self.model, keys.pop("fast", True))
-        self.plain = BuiltinEngine(replace(runner, cuda_graphs=cuda_graphs), vocabulary, **keys)
+        self.plain = BuiltinEngine(replace(runner, multi_step=multi_step), vocabulary, **keys)
         self.engine = ThinkingEngine(self.plain, ThinkingRules(self.template, vocabulary))
 
     def requests(self, text="x", count=1, switches=None, **sampling):
@@ -164,7 +164,7 @@ def test_draws_do_not_depend_on_scheduling_and_forced_tokens_have_no_entropy(gra
     speaker = Speaker(tokenizer)
     requests = speaker.requests(count=5, thinking_budget=19, max_tokens=30, **grammar)
     want = speaker.engine.generate(requests)
-    for keys in ({"width": 2}, {"cuda_graphs": True}, {"fast": False}):
+    for keys in ({"width": 2}, {"multi_step": True}, {"fast": False}):
         got = Speaker(tokenizer, speaker.model, **keys).engine.generate(requests[::-1])
         assert [each.tokens for each in got[::-1]] == [each.tokens for each in want]
     start = len(requests[0].prompt)
@@ -175,9 +175,9 @@ def test_draws_do_not_depend_on_scheduling_and_forced_tokens_have_no_entropy(gra
     assert any(completion.forced for completion in want)
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_the_answer_reuses_the_reasonings_cache(cuda_graphs):
-    speaker, prefilled = Speaker(thinkers.tokenizer(OPENED), width=2, cuda_graphs=cuda_graphs), []
+@pytest.mark.parametrize("multi_step", [False, True])
+def test_the_answer_reuses_the_reasonings_cache(multi_step):
+    speaker, prefilled = Speaker(thinkers.tokenizer(OPENED), width=2, multi_step=multi_step), []
     speaker.model.model.embed_tokens.register_forward_hook(lambda _, ids, __: prefilled.append(ids[0].numel()))
     requests = speaker.requests(count=6, thinking_budget=40, max_tokens=50, ignore_eos=True)
     assert sum(bool(each.forced) for each in speaker.engine.generate(requests)) > 3

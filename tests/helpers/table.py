@@ -85,7 +85,7 @@ class TableReference:
 
 class TableMasters(MasterWeights):
     def __init__(self, table):
-        self.tensors, self._masters = [table.logprobs], {}
+        self.tensors, self._masters, self.residuals = [table.logprobs], {}, {}
 
 
 def groups(rewards, size, mask=None, sampler=None, truncated=None):

@@ -8,7 +8,6 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from covey.compat.dialects import DIALECTS
-from covey.model import head
 from covey.records import Transcript
 from tests.helpers import stock, tiny
 
@@ -60,7 +59,7 @@ def assert_matches_a_float32_head(model, fast=False, tolerance=TOLERANCE):
     ids=["plain", "several blocks", "bias", "scaled"],
 )
 def test_log_probs_and_gradients_are_those_of_a_float32_head(monkeypatch, architecture, changes, has_instructions):
-    monkeypatch.setattr(head, "bfloat16_is_fast", lambda _: has_instructions, raising=False)
+    monkeypatch.setattr("covey.kernels.output_layer.bfloat16_is_fast", lambda _: has_instructions)
     assert_matches_a_float32_head(large_logits(architecture, **changes))
 
 

@@ -24,8 +24,8 @@ import torch
 import covey
 from covey import InputError
 from covey.engines.base import PendingRequest, RequestQueue
-from covey.engines.builtin import cache
 from covey.engines.builtin import engine as builtin
+from covey.engines.builtin import executor
 from covey.engines.builtin.engine import BuiltinEngine
 from covey.engines.builtin.sequence import SequenceState
 from covey.engines.vocabulary import Vocabulary
@@ -233,7 +233,7 @@ def serve(engine, arrivals):
 
 @pytest.mark.parametrize("limit", ["width", "memory", "multi_step"])
 def test_a_request_for_many_choices_gives_way_and_draws_the_same(monkeypatch, limit):
-    runner = replace(tiny.runner(tiny.model()), cuda_graphs=limit == "multi_step")
+    runner = replace(tiny.runner(tiny.model()), multi_step=limit == "multi_step")
     vocabulary = Vocabulary(tiny.tokenizer(), frozenset(), len(tiny.VOCABULARY))
     engine = BuiltinEngine(runner, vocabulary, 64 if limit == "memory" else 4)
     many = tiny.requests([[1, 9, 8]], 8, max_tokens=50)
@@ -266,8 +266,8 @@ def chat(trainer, messages):
 
 
 def test_the_cache_stays_level_and_still_holds_a_conversation(start, tmp_path, monkeypatch):
-    stores, make, fed, feed = [], cache.KVCache, [], PackedForward.run_spans
-    monkeypatch.setattr(cache, "KVCache", lambda size: stores.append(made := make(size)) or made)
+    stores, make, fed, feed = [], executor.KVCache, [], PackedForward.run_spans
+    monkeypatch.setattr(executor, "KVCache", lambda: stores.append(made := make()) or made)
     with covey.Trainer(model=start, out=tmp_path / "out", **KEYS) as trainer:
         capacities = []
         for number in range(120):

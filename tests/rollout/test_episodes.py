@@ -118,10 +118,10 @@ def test_each_turn_is_trained_at_its_own_temperature_and_a_greedy_one_not_at_all
     assert "temperature 0 have no gradient" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_earlier_turns_are_not_computed_again(train, llama, monkeypatch, cuda_graphs):
+@pytest.mark.parametrize("multi_step", [False, True])
+def test_earlier_turns_are_not_computed_again(train, llama, monkeypatch, multi_step):
     prefilled, build = scripted.count_prefills(monkeypatch), ModelRunner.build
-    monkeypatch.setattr(ModelRunner, "build", lambda *given: replace(build(*given), cuda_graphs=cuda_graphs))
+    monkeypatch.setattr(ModelRunner, "build", lambda *given: replace(build(*given), multi_step=multi_step))
     result = train(episode=thrice, sampling={"max_tokens": 40}, optimizer=PLAIN_SGD)
     lines = assert_step_matches(result, llama)
     assert result.metrics[0]["sampler_gap"] < 1e-5

@@ -31,6 +31,7 @@ def print_summary(console: Console, loop: TrainLoop, model: LoadedModel, out: st
     batch = f"{_counted(run.prompts_per_step, 'prompt')} x {_counted(run.group_size, 'completion')}"
     each = "" if run.is_sft_only else f", each {batch} of up to {run.longest_completion(run.sampling)} tokens"
     is_finished = ", its last. To train on, raise `steps`" if loop.done == loop.steps else ""
+    state = ", with gradients and moments in 16 bits" if memory.is_compact else ""
     lines = {
         "model": f"{plan.spec.name}, {size / 1e6:,.1f}M parameters, {plan.dtype_name} on {plan.device.type}{processes}",
         "trained": _trained(model.weights),
@@ -43,8 +44,8 @@ def print_summary(console: Console, loop: TrainLoop, model: LoadedModel, out: st
         "demonstrations": _demonstrations(plan),
         "objective": "cross-entropy" if run.is_sft_only else _objective(run),
         "steps": f"{loop.steps:,} ({_counted(loop.steps * run.updates_per_step * run.passes, 'update')}){each}",
-        "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}",
-        "memory": memory.describe() + (", recomputing each layer" if model.recomputed else ""),
+        "optimizer": f"{type(run.optimizer).__name__}, rate {run.optimizer.lr:g}, {run.optimizer.schedule}{state}",
+        "memory": memory.describe(),
         "out": out,
         "resuming": f"after step {loop.done}{is_finished}" if loop.done else "",
     }

@@ -46,7 +46,6 @@ def build_learner(model: LoadedModel, reward_weights: Mapping[str, float], steps
         max_tokens=run.full_length,
         updates_per_step=run.updates_per_step,
         passes=run.passes,
-        recomputed=model.recomputed,
         sft_loader=sft_loader,
     )
 

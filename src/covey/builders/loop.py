@@ -145,6 +145,6 @@ def _build_checkpoints(
             "identity": start.identity,
             "model": {key: settings[key] for key in ("model", "tokenizer", "lora", "quantize", "vision")},
         },
-        engine_width=model.memory.width if model.memory else 0,
+        sizes=model.memory.sizes if model.memory else {},
         flush_logs=plan.folder.flush,
     )

@@ -9,7 +9,8 @@ from covey.config.memory import MemoryPlan
 from covey.config.plan import Plan
 from covey.engines.base import Engine
 from covey.errors import InputError
-from covey.kernels.patching import ForwardPatches, checkpointed_layers
+from covey.model.checkpointing import Checkpointing
+from covey.model.forward import ForkedForward
 from covey.model.runner import ModelRunner, RunnerOptions
 from covey.model.weights import Weights, WeightsConfig
 from covey.training.learner import Learner, offload_to_host
@@ -25,7 +26,6 @@ class LoadedModel:
     plan: Plan
     weights: Weights
     runner: ModelRunner
-    recomputed: ForwardPatches  # the layers under gradient checkpointing
     memory: MemoryPlan | None  # None if it is not trained
 
     def logprob_model(self, temperature: float) -> LogprobModel:
@@ -48,36 +48,40 @@ class LoadedModel:
 
 def build_model(plan: Plan, stack: ExitStack, trainable: bool, sizes: Mapping[str, int] | None = None) -> LoadedModel:
     """Loads the policy, until `stack` closes. `sizes` are those of the checkpoint that the run resumes."""
-    run, ranks = plan.run, plan.ranks
-    available = min(ranks.all_gather(memory.available_memory(plan)))
+    run, ranks, sizes = plan.run, plan.ranks, sizes or {}
+    available, compact = min(ranks.all_gather(memory.available_memory(plan))), plan.is_compact(sizes)
     if trainable:
-        memory.check_weights_fit(plan, available)
+        memory.check_weights_fit(plan, available, compact)
     config = WeightsConfig(plan.device, plan.dtype, run.lora, run.quantize, run.vision, run.seed, plan.is_sharded)
-    weights = Weights(plan.spec, config, trainable=trainable)
+    weights = Weights(plan.spec, replace(config, compact=compact), trainable=trainable)
     stack.callback(weights.release)
     if not plan.is_sharded:
         ranks.broadcast(weights.masters.tensors)
+        ranks.broadcast(list(weights.masters.residuals.values()))
         weights.masters.copy_to_model()
 
-    def prepare(plan: Plan) -> LoadedModel:
-        recomputed, runner = _layers_to_recompute(plan, weights), _build_runner(plan, weights)
-        fitted = MemoryPlan.estimate(plan, runner, len(recomputed), available, sizes or {}) if trainable else None
-        return LoadedModel(plan, weights, runner, recomputed, fitted)
-
     with _runnable(plan, weights):
-        model = prepare(plan)
-        is_tight = model.memory and model.memory.needed > available
-        if is_tight and run.gradient_checkpointing == "auto" and checkpointed_layers(weights.model):
-            model = prepare(replace(plan, run=replace(run, gradient_checkpointing=True)))
-    if model.memory:
-        memory.check_fits(model.plan, model.memory.needed, available)
-    return model
+        runner = _build_runner(
+            plan, weights, fork_cache=run.splits_sequences and run.gradient_checkpointing is not True
+        )
+        if not trainable:
+            return LoadedModel(plan, weights, runner, None)
+        fitted = MemoryPlan.estimate(plan, runner, available, sizes)
+        if fitted.needed > available and run.gradient_checkpointing and isinstance(runner.forward, ForkedForward):
+            runner = _build_runner(plan, weights, fork_cache=False)
+            fitted = MemoryPlan.estimate(plan, runner, available, sizes)
+    memory.check_fits(plan, fitted.needed, available)
+    if runner.forward.checkpointing:
+        runner.forward.checkpointing.max_tokens = fitted.activation_tokens
+    return LoadedModel(plan, weights, runner, fitted)
 
 
 def build_engine(model: LoadedModel, stack: ExitStack) -> Engine:
     """Starts the run's engine, until `stack` closes. It is left asleep."""
     plan = model.plan
-    context = replace(plan.engine_context, width=model.memory.width if model.memory else None)
+    context = plan.engine_context
+    if model.memory:
+        context = replace(context, width=model.memory.width, cache_tokens=model.memory.cache_tokens or None)
     with _runnable(plan, model.weights), model.offloaded():  # vLLM starts only if its whole share of the device is free
         engine = plan.run.engine.start(context, model.weights, model.runner)
         stack.callback(engine.close)
@@ -90,23 +94,21 @@ def _runnable(plan: Plan, weights: Weights) -> AbstractContextManager[None]:
     return weights.gathered() if plan.run.engine.shares_model else weights.gathered_by_layer()
 
 
-def _build_runner(plan: Plan, weights: Weights) -> ModelRunner:
+def _build_runner(plan: Plan, weights: Weights, fork_cache: bool) -> ModelRunner:
     run, sources = plan.run, (plan.prompts, plan.eval_prompts, plan.distillation.demonstrations)
     options = RunnerOptions(
         fast_path=run.fast_path,
-        fork_cache=run.splits_sequences,
+        fork_cache=fork_cache,
         image_prompt=next(filter(None, (prompts.first_with_images() for prompts in sources if prompts)), None),
         vision_cache_size=run.prompts_per_step,
     )
     runner = ModelRunner.build(weights.model, plan.spec.tokenizer, plan.device, plan.dtype, options)
     if run.objective.router_loss:
         runner.check_routers()
-    return runner
-
-
-def _layers_to_recompute(plan: Plan, weights: Weights) -> ForwardPatches:
-    if plan.run.gradient_checkpointing is not True:
-        return {}
-    if not (layers := checkpointed_layers(weights.model)):
+    checkpointing = Checkpointing.from_model(weights.model)
+    if run.gradient_checkpointing is True and not checkpointing.layers:
         raise InputError(f"gradient_checkpointing: {type(weights.model).__name__} does not support it.")
-    return layers
+    # A recomputed layer would append to the model's own cache a second time.
+    if not (run.gradient_checkpointing and checkpointing.layers) or isinstance(runner.forward, ForkedForward):
+        return runner
+    return replace(runner, forward=replace(runner.forward, checkpointing=checkpointing))

@@ -7,7 +7,7 @@ import torch
 from covey.config.plan import Plan
 from covey.data.prompts import SHUFFLE_WINDOW
 from covey.data.rows import LOOKAHEAD
-from covey.model.hardware import bfloat16_is_fast
+from covey.kernels.output_layer import bfloat16_is_fast
 from covey.model.vision import Vision
 from covey.objectives.objective import Objective
 from covey.objectives.terms import TERMS, Cispo, Clipped

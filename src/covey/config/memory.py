@@ -1,19 +1,23 @@
 """Estimates a run's peak memory, and chooses the batch sizes that make it fit."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import torch
 
 from covey.config.plan import Plan
 from covey.errors import InputError
+from covey.model.checkpointing import Checkpointing
 from covey.model.hardware import free_memory
 from covey.model.runner import ModelRunner
 from covey.training.distillation import TeacherSpec
 
 # Past this many tokens, larger matrix products are no faster.
-_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 864}
+_ENOUGH_TOKENS = {"cuda": 16384, "mps": 2048, "cpu": 1536}
+_LEAST_TOKENS = {"cuda": 2048, "mps": 512, "cpu": 128}  # rather than go below this, layers are recomputed
+_CACHE_SHARE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.6}  # of the memory that is left while sampling
 _SLACK = 1.4  # on activations, for the backward pass's own tensors and the gaps between blocks
 _OVERHEAD = {"cuda": 10**9, "mps": 5 * 10**8, "cpu": 5 * 10**8}  # bytes of torch, transformers and their workspaces
 
@@ -26,7 +30,7 @@ class Footprint:
     sampling: int  # without gradients or what is offloaded; with the engine awake, and under FSDP the gathered model
 
     @classmethod
-    def estimate(cls, plan: Plan, total: int, trained: int, weight_bytes: int) -> "Footprint":
+    def estimate(cls, plan: Plan, total: int, trained: int, weight_bytes: int, compact: bool) -> "Footprint":
         """Estimates it for a model of `total` parameters, of which `trained` are trained."""
         run, size = plan.run, plan.dtype.itemsize
         has_reference = run.objective.kl and (run.lora is None or run.lora.reference == "start")
@@ -38,72 +42,130 @@ class Footprint:
         if plan.is_sharded:
             shard = (4 * total + state + 4 * copied + teachers) // plan.ranks.size
             return cls(updating=shard + asleep + 4 * trained // plan.ranks.size, sampling=shard + awake + in_use)
-        masters = 0 if size == 4 else 4 * trained
+        masters, grads = 0 if size == 4 else 4 * trained, 4 * trained
+        if compact:
+            state, masters, grads = 4 * trained, 2 * trained, 2 * trained
+            if plan.device.type == "cpu" and run.keep_checkpoints:  # saving takes a float32 copy on the host
+                grads = 4 * trained
         own = weight_bytes + state + masters + size * copied
         kept = in_use if plan.offloads else own
-        return cls(updating=own + teachers + asleep + 4 * trained, sampling=kept + teachers + awake)
+        return cls(updating=own + teachers + asleep + grads, sampling=kept + teachers + awake)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The batch sizes chosen for a run, and the bytes that it needs and has on one device."""
+    """The sizes chosen for a run, and the bytes that it needs and has on one device."""
 
     micro_batch_tokens: int
+    activation_tokens: float  # a longer micro-batch recomputes some layers
+    recomputed_layers: int  # in the longest micro-batch that the run can have
     width: int  # sequences that the built-in engine decodes at once
+    cache_tokens: int  # that its KV cache may hold; 0 without one
+    is_compact: bool  # whether AdamW's state has 16 bits
     needed: int
     available: int
 
     @classmethod
-    def estimate(
-        cls, plan: Plan, runner: ModelRunner, recomputed_layers: int, available: int, chosen: Mapping[str, int]
-    ) -> "MemoryPlan":
+    def estimate(cls, plan: Plan, runner: ModelRunner, available: int, chosen: Mapping[str, int]) -> "MemoryPlan":
         """Chooses the sizes for a loaded model. Those `chosen` before a resume are kept if they still fit."""
-        run, parameters, kind = plan.run, list(runner.model.parameters()), plan.device.type
+        parameters, is_compact = list(runner.model.parameters()), plan.is_compact(chosen)
         total = sum(parameter.numel() for parameter in parameters)
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         stored = total * plan.dtype.itemsize if plan.is_sharded else sum(parameter.nbytes for parameter in parameters)
-        footprint = Footprint.estimate(plan, total, trained, weight_bytes=stored)
-        per_token = max(runner.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
-        if recomputed_layers:  # one layer's activations, and each layer's input
-            per_token = per_token // recomputed_layers + per_token // 16
-        prompt, demonstration = plan.prompts.longest, plan.distillation.longest_demonstration
-        length = min(run.longest_completion(run.sampling), plan.longest - prompt)
-        sequences = -(-run.prompts_per_step // plan.ranks.size) * run.group_size
-        # The fewest tokens that a micro-batch must be able to hold, and the most that an update has.
-        fewest = max(prompt + length * (run.group_size if run.objective.whole_groups else 1), demonstration)
-        most = max(sequences * (prompt + length), demonstration * run.demonstrations_per_update)
+        footprint, overhead = Footprint.estimate(plan, total, trained, stored, is_compact), _OVERHEAD[plan.device.type]
+        tokens, activation_tokens, recomputed, updating = _plan_update(
+            plan, runner, overhead + footprint.updating, available, chosen
+        )
+        width, cache_tokens, sampling = _plan_sampling(plan, runner, overhead + footprint.sampling, available, chosen)
+        needed = max(updating, sampling)
+        return cls(tokens, activation_tokens, recomputed, width, cache_tokens, is_compact, needed, available)
 
-        def update_bytes(tokens: int) -> int:
-            tokens = min(max(tokens, fewest), most)
-            logits = runner.forward.head.working_bytes(plan.device, tokens)
-            return _OVERHEAD[kind] + footprint.updating + int(_SLACK * per_token * tokens) + logits
-
-        tokens = run.micro_batch_tokens
-        if tokens == "auto" and "tokens" in chosen and update_bytes(chosen["tokens"]) <= available:
-            tokens = chosen["tokens"]
-        if tokens == "auto":
-            # A prompt is held beside its completions, or else computed again in each micro-batch. Long ones need room.
-            is_held, enough = runner.forward.packed and run.splits_sequences, _ENOUGH_TOKENS[kind]
-            tokens = max(enough, prompt * 3 // 2 + enough * 2 // 3 if is_held else 3 * prompt)
-            while tokens > fewest and update_bytes(tokens) > 0.9 * available:
-                tokens = tokens * 3 // 4
-        resident = _OVERHEAD[kind] + footprint.sampling
-        if not run.engine.shares_model:
-            return cls(tokens, 0, max(update_bytes(tokens), resident), available)
-        if plan.eval_prompts:
-            sequences = max(sequences, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
-        cached = runner.cache_bytes_per_token() if runner.forward.packed else _full_cache_bytes(plan)
-        per_sequence, room = cached * plan.longest + 12 * runner.forward.head.vocab_size, available - resident
-        earlier = chosen.get("width", 0) if chosen.get("width", 0) * per_sequence <= room else 0
-        width = run.engine.choose_width(plan.device, fitting=int(0.9 * room) // per_sequence, earlier=earlier)
-        return cls(tokens, width, max(update_bytes(tokens), resident + per_sequence * min(sequences, width)), available)
+    @property
+    def sizes(self) -> dict[str, int]:
+        """What a checkpoint keeps, besides the micro-batch's size, since other choices would round differently."""
+        return {"width": self.width, "cache": self.cache_tokens, "compact": int(self.is_compact)}
 
     def describe(self) -> str:
         """Returns its line of the run's summary."""
-        return (
+        text = (
             f"about {self.needed / 1e9:.1f} GB of {self.available / 1e9:.1f} GB available, "
             f"in micro-batches of {self.micro_batch_tokens:,} tokens"
         )
+        if not self.recomputed_layers:
+            return text
+        if not self.activation_tokens:
+            return f"{text}, recomputing each layer"
+        return f"{text}, recomputing up to {self.recomputed_layers} layers past {self.activation_tokens:,.0f} tokens"
+
+
+def _plan_update(
+    plan: Plan, runner: ModelRunner, resident: int, available: int, chosen: Mapping[str, int]
+) -> tuple[int, float, int, int]:
+    """Returns a micro-batch's tokens, those whose activations fit, the most layers to recompute, and the peak bytes."""
+    run, kind, checkpointing = plan.run, plan.device.type, runner.forward.checkpointing or Checkpointing([])
+    per_token = _SLACK * max(runner.activation_bytes_per_token(), 1024)  # nothing is kept if only the head is trained
+    prompt, demonstration = plan.prompts.longest, plan.distillation.longest_demonstration
+    length = min(run.longest_completion(run.sampling), plan.longest - prompt)
+    # The fewest tokens that a micro-batch must be able to hold, and the most that an update has.
+    fewest = max(prompt + length * (run.group_size if run.objective.whole_groups else 1), demonstration)
+    most = max(_sequences_per_step(plan) * (prompt + length), demonstration * run.demonstrations_per_update)
+
+    def longest(tokens: int) -> int:
+        return min(max(tokens, fewest), most)
+
+    def peak(tokens: int, share: float) -> int:
+        """The bytes for a micro-batch of that many tokens, which keeps that share of its activations."""
+        return resident + int(per_token * tokens * share) + runner.forward.head.working_bytes(plan.device, tokens)
+
+    is_forced, tokens = run.gradient_checkpointing is True, run.micro_batch_tokens
+    if tokens == "auto" and peak(longest(chosen.get("tokens", 0)), checkpointing.least_share) <= available:
+        tokens = chosen.get("tokens", tokens)
+    if tokens == "auto":
+        # A prompt is held beside its completions, or else computed again in each micro-batch. Long ones need room.
+        is_held, enough = runner.forward.packed and run.splits_sequences, _ENOUGH_TOKENS[kind]
+        tokens = max(enough, prompt * 3 // 2 + enough * 2 // 3 if is_held else 3 * prompt)
+        # Only the sequences that are longer than a micro-batch should pay for recomputing.
+        floor = min(fewest, _LEAST_TOKENS[kind]) if checkpointing.layers else fewest
+        share = checkpointing.least_share if is_forced else 1
+        while tokens > floor and peak(min(tokens, most), share) > 0.9 * available:
+            tokens = tokens * 3 // 4
+
+    largest = longest(tokens)
+    if not checkpointing.layers or (not is_forced and peak(largest, 1) <= 0.9 * available):
+        return tokens, math.inf, 0, peak(largest, 1)
+    fitting = 0 if is_forced else max(0.9 * available - peak(largest, 0), 0) // per_token
+    recomputed = replace(checkpointing, max_tokens=fitting).count_recomputed(largest)
+    return tokens, fitting, recomputed, peak(largest, max(fitting / largest, checkpointing.least_share))
+
+
+def _plan_sampling(
+    plan: Plan, runner: ModelRunner, resident: int, available: int, chosen: Mapping[str, int]
+) -> tuple[int, int, int]:
+    """Returns the built-in engine's width, the tokens that its cache may hold, and the peak bytes."""
+    run, room, sequences = plan.run, available - resident, _sequences_per_step(plan)
+    if not run.engine.shares_model:
+        return 0, 0, resident
+    if plan.eval_prompts:
+        sequences = max(sequences, -(-len(plan.eval_prompts) // plan.ranks.size) * run.eval_group_size)
+    # The model's own cache grows with every sequence. covey's is shared out as they grow, and must hold only one.
+    is_packed, logits = runner.forward.packed, 12 * runner.forward.head.vocab_size
+    per_sequence = logits if is_packed else logits + _full_cache_bytes(plan) * plan.longest
+    earlier = chosen.get("width", 0) if chosen.get("width", 0) * per_sequence <= room else 0
+    fitting = int((0.15 if is_packed else 0.9) * room) // per_sequence
+    width = run.engine.choose_width(plan.device, fitting, earlier)
+    resident += per_sequence * (running := min(sequences, width))
+    if not is_packed:
+        return width, 0, resident
+    cached = runner.cache_bytes_per_token()
+    if not 0 < (tokens := chosen.get("cache", 0)) <= (available - resident) // cached:
+        tokens = max(int(_CACHE_SHARE[plan.device.type] * (available - resident)) // cached, 0)
+        tokens -= tokens % 2 ** max(tokens.bit_length() - 3, 0)  # so that a little more free memory changes nothing
+    tokens = max(tokens, plan.longest)
+    return width, tokens, resident + cached * min(tokens, running * plan.longest)
+
+
+def _sequences_per_step(plan: Plan) -> int:
+    return -(-plan.run.prompts_per_step // plan.ranks.size) * plan.run.group_size
 
 
 def _teacher_bytes(each: TeacherSpec, dtype: torch.dtype) -> int:
@@ -129,13 +191,13 @@ def available_memory(plan: Plan) -> int:
     return free_memory(plan.device) // plan.ranks.local_size + psutil.Process().memory_info().rss
 
 
-def check_weights_fit(plan: Plan, available: int) -> None:
+def check_weights_fit(plan: Plan, available: int, compact: bool) -> None:
     """Refuses a run that cannot fit, from the model's config alone and so before any weights are downloaded."""
     run, total = plan.run, plan.spec.count_parameters()
     trains_all = run.lora is None and not plan.spec.has_adapter and not plan.spec.has_vision
     if total and isinstance(run.model, str):
         weight_bytes = total // 2 if run.quantize or plan.spec.is_quantized else total * plan.dtype.itemsize
-        footprint = Footprint.estimate(plan, total, total if trains_all else 0, weight_bytes)
+        footprint = Footprint.estimate(plan, total, total if trains_all else 0, weight_bytes, compact)
         check_fits(plan, max(footprint.updating, footprint.sampling), available, is_measured=False)
 
 
@@ -149,14 +211,15 @@ def check_fits(plan: Plan, needed: int, available: int, is_measured: bool = True
         "lower micro_batch_tokens": is_measured and run.micro_batch_tokens != "auto",
         **run.engine.memory_remedies(plan.device, is_measured),
         "sample on a server (engine: URL)": plan.is_sharded and run.engine.is_local,
-        "set gradient_checkpointing: true": is_measured and run.gradient_checkpointing is not True,
+        "set gradient_checkpointing: true": is_measured and run.gradient_checkpointing is False,
         "lower limits.tokens": is_measured and run.has_episodes,
         "lower sampling.max_tokens or data.max_prompt_tokens": is_measured,
         "serve the teacher elsewhere (teacher.url)": any(each.spec for each in plan.distillation.teachers),
         "lower demonstrations.max_tokens": is_measured and plan.distillation.longest_demonstration > plan.longest,
         "train an adapter (lora: {rank: 16})": not is_adapted,
         "set quantize: nf4": is_adapted and not run.quantize,
-        "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2,
+        "set optimizer.name: adamw_8bit": not is_adapted and run.optimizer.state_bytes > 2 and plan.dtype.itemsize > 2,
+        "set optimizer.precision: auto": getattr(run.optimizer, "precision", "") == "float32" and not is_adapted,
         "shard it over several devices (parallel: fsdp)": run.parallel != "fsdp",
         "start this command with torchrun, so that fsdp acts": run.parallel == "fsdp" and not plan.is_sharded,
         "use more devices": plan.is_sharded,

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +39,7 @@ from covey.rollout.episodes.environments import EnvironmentLoop
 from covey.rollout.episodes.episode_fn import EpisodeFn, UserEpisode
 from covey.rollout.episodes.tools import ToolLoop
 from covey.rollout.local_judge import LocalJudge
+from covey.training.optimizer import AdamW
 
 _ROWS_CHECKED = 10_000
 _NOT_CONTINUED = f"{CONTINUE} is for single turns, and not for `episode`, `tools` or `environment`. Leave it out."
@@ -194,6 +195,12 @@ class Plan:
     @property
     def is_sharded(self) -> bool:
         return self.run.parallel == "fsdp" and self.ranks.size > 1
+
+    def is_compact(self, sizes: Mapping[str, int]) -> bool:
+        """Whether AdamW keeps 16-bit state. `sizes` are a resumed run's, which stays in float32 if it began so."""
+        optimizer, is_adapted = self.run.optimizer, self.run.lora is not None or self.spec.has_adapter
+        is_wanted = isinstance(optimizer, AdamW) and optimizer.precision == "auto" and self.dtype == torch.bfloat16
+        return is_wanted and not (is_adapted or self.is_sharded) and (not sizes or bool(sizes.get("compact")))
 
     @property
     def offloads(self) -> bool:

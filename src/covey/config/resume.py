@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 # Under a change to these, the stored weights, optimiser state or place in the data would mean something else.
 _FIXED = ("model", "tokenizer", "lora", "quantize", "vision.train", "optimizer.name", "seed", "shuffle")
-_SILENT = ("out", "micro_batch_tokens", "data.path", "eval_data.path")  # rows are compared by their content
+# Rows are compared by their content.
+_SILENT = ("out", "micro_batch_tokens", "gradient_checkpointing", "data.path", "eval_data.path")
 _OBSERVERS = ("track", "callbacks")  # they leave training as it is
 _BY_THE_CLOCK = 4  # the most checkpoints to allow for when their number depends on how long steps take
 
@@ -123,7 +124,11 @@ def check_disk(plan: Plan, trained: int, start: RunStart) -> None:
     run, folder = plan.run, plan.folder
     has_reference = bool(run.objective.kl) and (run.lora is None or run.lora.reference == "start")
     reference_bytes = 4 if plan.is_sharded else plan.dtype.itemsize
-    each = trained * (4 + run.optimizer.state_bytes + (reference_bytes if has_reference else 0))
+    each = trained * (
+        4
+        + (4 if plan.is_compact(start.sizes) else run.optimizer.state_bytes)
+        + (reference_bytes if has_reference else 0)
+    )
     count = _most_checkpoints(plan, start)
     needed = count * each + trained * plan.dtype.itemsize
     free = plan.ranks.on_rank0(lambda: shutil.disk_usage(folder.nearest_existing()).free)

@@ -87,7 +87,7 @@ class Run:
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    gradient_checkpointing: bool | Literal["auto"] = False  # auto: if the run would not fit without
+    gradient_checkpointing: bool | Literal["auto"] = "auto"  # auto: as many layers as a micro-batch needs to fit
     fast_path: bool = True
     engine: AnyEngine = field(default_factory=Builtin)
     lag: CountOrZero = 0
@@ -216,7 +216,7 @@ class Run:
     @property
     def splits_sequences(self) -> bool:
         """Whether a prompt and its completion can go through the model in separate passes."""
-        return not (self.gradient_checkpointing is True or self.objective.router_loss or self.parallel == "fsdp")
+        return not (self.objective.router_loss or self.parallel == "fsdp")
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:

@@ -23,7 +23,7 @@ from covey.observe.folder import RunFolder
 from covey.parallel.ranks import Ranks
 from covey.parts import PathField, build
 from covey.relocation import MARKER, relocated
-from covey.training.checkpoints.manager import check_fit, named_weights
+from covey.training.checkpoints.manager import check_fit, read_weights
 from covey.training.checkpoints.storage import STATE, Checkpoint, CheckpointStore
 
 _TOKEN_FLAGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
@@ -134,7 +134,7 @@ class TrainedWeights:
         kept_rows = min(spec.base_vocab_size or FINGERPRINT_SIZE, spec.vocab_size or FINGERPRINT_SIZE)
         kept = kept_rows * weights.model.get_input_embeddings().weight.shape[1]
         check_fit(weights, checkpoint, with_frozen=not spec.base_vocab_size or kept >= FINGERPRINT_SIZE)
-        checkpoint.read_into(named_weights(weights), Ranks())
+        read_weights(weights, checkpoint, Ranks())
         weights.save(folder)
         preprocessor = load_processor(spec, None, vision.processor) if spec.has_vision else spec.tokenizer
         preprocessor.save_pretrained(folder)

@@ -14,7 +14,7 @@ from annotated_types import Gt, Le
 from covey.engines.grammar import SchemaText
 from covey.errors import InputError, short_repr
 from covey.parts import Count, CountOrZero, NonNegative, Positive, Share
-from covey.records import Finish, Media, Transcript
+from covey.records import Finish, Media, Metrics, Transcript
 
 # Logits are divided by both the temperature and the repetition penalty, and must stay finite in float32.
 _MIN_DIVISOR, _MAX_DIVISOR = 1e-15, 1e15
@@ -276,6 +276,10 @@ class Engine(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Returns one line for the run's summary."""
+
+    def take_metrics(self) -> Metrics:
+        """Returns the engine's own metrics, over what it has sampled since the last call."""
+        return {}
 
     def wake(self) -> None:  # noqa: B027
         """Takes back the memory for the weights, after `sleep`. `update_weights` must follow."""

@@ -18,7 +18,7 @@ from covey.parallel.ranks import Ranks
 
 @dataclass(frozen=True)
 class EngineContext:
-    """What an engine is told about the run. All but `width` is known before the weights load."""
+    """What an engine is told about the run. All but the last two fields are known before the weights load."""
 
     spec: ModelSpec
     preprocessor: Any
@@ -33,6 +33,7 @@ class EngineContext:
     folder: Path
     has_image_episodes: bool = False  # episodes that open with images
     width: int | None = None  # how many sequences the memory plan lets the built-in engine decode at once
+    cache_tokens: int | None = None  # and how many tokens its KV cache may hold
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from covey.chat.template import Template
 from covey.engines.base import Completion, Engine, PendingRequest, Progress, Request, RequestQueue, Sampling
 from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError
-from covey.records import Finish
+from covey.records import Finish, Metrics
 
 # Added to a request's key for each later part. Its low bits differ, since on a CPU vLLM reads only 32 of a seed.
 _KEY_STRIDE = 0x9E3779B1
@@ -95,6 +95,9 @@ class ThinkingEngine(Engine):
 
     def describe(self) -> str:
         return self._engine.describe()
+
+    def take_metrics(self) -> Metrics:
+        return self._engine.take_metrics()
 
     def wake(self) -> None:
         self._engine.wake()

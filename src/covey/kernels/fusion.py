@@ -75,7 +75,13 @@ def _fuse_embedding(layer: Any) -> ForwardFn | None:
     if type(layer) is not nn.Embedding or layer.max_norm or layer.scale_grad_by_freq or layer.sparse:
         return None
     stock, padding = layer.forward, layer.padding_idx
-    return lambda ids: Embedding.apply(ids, layer.weight, padding) if can_accumulate_grad(layer.weight) else stock(ids)
+
+    def forward(ids: Tensor) -> Any:
+        # In bfloat16, adding a frequent token's gradients one by one would round most of them away.
+        is_in_place = layer.weight.dtype == torch.float32 and can_accumulate_grad(layer.weight)
+        return Embedding.apply(ids, layer.weight, padding) if is_in_place else stock(ids)
+
+    return forward
 
 
 def _fuse_lora(layer: Any) -> ForwardFn | None:

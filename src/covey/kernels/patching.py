@@ -6,10 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 ForwardPatches = Mapping[nn.Module, Callable[..., Any]]
 
@@ -45,15 +42,3 @@ def patch_attention(model: Any, name: str) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation_internal = original
-
-
-def checkpointed_layers(model: nn.Module) -> ForwardPatches:
-    """Builds the patches for gradient checkpointing. transformers' own needs training mode, which turns dropout on."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    return {layer: partial(_run_checkpointed, layer.forward) for layer in layers}
-
-
-def _run_checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,22 +1,32 @@
 """Operations that have a kernel both for a CPU and for CUDA. Callers first check their tensors with `supports`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.kernels import cuda
 from covey.kernels.cpu import library, ops
+from covey.kernels.cuda import checks
 
 
 def supports(*tensors: Tensor, bf16: bool = True) -> bool:
     """Tells whether their device's kernels can take these tensors, of any shape. `bf16` also allows bfloat16."""
-    return (cuda.supports if tensors[0].is_cuda else library.supports)(*tensors, bf16=bf16)
+    first = tensors[0]
+    if not checks.is_cuda(first):
+        return library.supports(*tensors, bf16=bf16)
+    is_plain = all(checks.is_cuda(x) and x.dtype == first.dtype and x.is_contiguous() and x.numel() for x in tensors)
+    is_allowed = bf16 or first.dtype == torch.float32
+    return is_plain and is_allowed and checks.passes("row-wise layers", _compare, first.device, first.dtype)
 
 
 def backend(x: Tensor) -> Any:
     """Returns the module with the kernels for the device of `x`. Both have the same functions, without autograd."""
-    return cuda.kernels() if x.is_cuda else ops
+    if not checks.is_cuda(x):
+        return ops
+    from covey.kernels.cuda import ops as triton_ops
+
+    return triton_ops
 
 
 def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
@@ -53,3 +63,26 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         return backend(dy).rope(dy.contiguous(), *ctx.saved_tensors, True), None, None
+
+
+def _compare(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the results of the gate, the rotary embedding and the softmax on `device`, beside plain ones."""
+    gate, up, grad = (x.clone().requires_grad_() for x in checks.noise(dtype, 3, 2, 5008))
+    want, inputs = torch.nn.functional.silu(gate) * up, [x.detach().to(device, dtype) for x in (gate, up, grad)]
+    kernels = backend(inputs[0])
+    yield kernels.silu_mul(*inputs[:2]), want
+    yield from zip(
+        kernels.silu_mul_backward(*inputs), (want, *torch.autograd.grad(want, (gate, up), grad)), strict=True
+    )
+
+    x, (cos, sin) = checks.noise(dtype, 1, 5, 3, 64).requires_grad_(), checks.noise(dtype, 2, 1, 5, 64, seed=1)
+    want = x * cos[:, :, None] + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin[:, :, None]
+    inputs = [each.detach().to(device, dtype) for each in (x, cos, sin)]
+    yield kernels.rope(*inputs, False), want
+    yield kernels.rope(*inputs, True), torch.autograd.grad(want, x, x.detach())[0]
+
+    logits = checks.noise(dtype, 2, 9008) * 4
+    probs, exps = (logits * 1.5).softmax(-1), torch.empty_like(logits, device=device)
+    _, sums, entropies = kernels.softmax_stats(logits.to(device), exps, 1.5).unbind(1)
+    yield exps / sums[:, None], probs
+    yield entropies, torch.special.entr(probs).sum(-1)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from covey.kernels import cuda, rowwise
+from covey.kernels import rowwise
 
 
 class Softmax(NamedTuple):
@@ -43,8 +43,6 @@ def pick(logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entr
 
     No target of a row may be asked for twice. `logits` is overwritten, since one buffer serves both passes.
     """
-    if logits.is_cuda and cuda.supports(logits):
-        return _TritonLogprobs.apply(logits, rows, targets, temperature, entropy)
     return _Logprobs.apply(logits.float(), rows, targets, temperature, entropy)
 
 
@@ -68,24 +66,3 @@ class _Logprobs(torch.autograd.Function):
         row_grad = torch.zeros_like(row_sum).index_put_((rows,), grad, accumulate=True)
         d_logits = exps.mul_((-row_grad / row_sum)[:, None]).index_put_((rows, targets), grad, accumulate=True)
         return d_logits, None, None, None, None
-
-
-class _TritonLogprobs(torch.autograd.Function):
-    """`pick` on CUDA. The logits keep their dtype, and their buffer becomes their gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
-        ctx.scale = 1 / (temperature or 1)
-        maxes, sums, row_entropy = cuda.kernels().softmax_stats(logits, None, ctx.scale).unbind(1)
-        logprobs = Softmax(logits, maxes, sums, row_entropy, ctx.scale).logprobs(rows, logits[rows, targets].float())
-        ctx.save_for_backward(logits.data, maxes, sums, rows, targets, logprobs.exp())
-        ctx.mark_non_differentiable(entropies := row_entropy[rows])
-        return logprobs, entropies if entropy else None
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Any) -> Any:
-        (logits, maxes, sums, rows, targets, probs), grad = ctx.saved_tensors, grad * ctx.scale
-        row_grad = torch.zeros_like(sums).index_put_((rows,), grad, accumulate=True)
-        cuda.kernels().scaled_exp(logits, logits, maxes, -row_grad / sums, ctx.scale)
-        target_grad = grad - probs * row_grad[rows]  # they may nearly cancel, so only the difference is rounded
-        return logits.index_put_((rows, targets), target_grad.to(logits.dtype)), None, None, None, None

@@ -63,6 +63,40 @@ class PrefixTree:
         return tree
 
 
+@dataclass(frozen=True)
+class KeyRanges:
+    """The keys of some spans, each with the range of queries that attend to it. Neighbours' common keys occur once."""
+
+    slots: Indices  # [keys]
+    firsts: Indices  # [keys], the first query that attends to each
+    ends: Indices  # [keys], the query after the last
+    key_positions: Indices  # [keys]
+    query_positions: Indices  # [queries]
+
+    @classmethod
+    def build(cls, spans: Sequence[Span]) -> "KeyRanges":
+        """Lists the keys in the order in which the spans first attend to them."""
+        columns, ends = [], np.empty(sum(len(span.slots) for span in spans), np.int64)
+        previous = keys = np.empty(0, np.int64)  # the last span's slots, and their indices in the result
+        num_keys = num_queries = 0
+        for span in spans:
+            before = len(span.slots) - span.count
+            shared = count_shared_slots(previous, span.slots[:before])
+            positions = np.arange(shared, len(span.slots))
+            columns.append((span.slots[shared:], num_queries + np.maximum(positions - before, 0), positions))
+            previous, keys = span.slots, np.concatenate([keys[:shared], num_keys + np.arange(len(positions))])
+            num_keys, num_queries = num_keys + len(positions), num_queries + span.count
+            ends[keys] = num_queries
+        slots, firsts, key_positions = map(np.concatenate, zip(*columns, strict=True))
+        return cls(slots, firsts, ends[:num_keys], key_positions, np.concatenate([span.positions for span in spans]))
+
+
+def count_shared_slots(first: Indices, second: Indices) -> int:
+    """Returns the length of the common prefix of two sequences of slots."""
+    differs = first[: len(second)] != second[: len(first)]
+    return int(differs.argmax()) if differs.any() else len(differs)
+
+
 def count_tree_tokens(sequences: Iterable[Tokens]) -> int:
     """Counts the tokens that a `PrefixTree` of these sequences would have."""
     return sum(len(this) - _count_shared(last, this) for last, this in pairwise([(), *sorted(sequences)]))

@@ -1,20 +1,19 @@
-"""covey's attention function and its KV cache. It is registered with transformers, so models run unmodified."""
+"""covey's attention function. It is registered with transformers, so models run unmodified."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from covey.kernels.blocks import TorchAttention
-from covey.kernels.cpu.ops import CpuAttention
-from covey.kernels.cuda.attention import FlashAttention, paged_attention
+from covey.kernels.attention import SpanAttention, paged_attention
+from covey.kernels.kv_cache import KVCache, PagedBatch
 from covey.kernels.spans import AttentionParams, Span
 
 ATTENTION_NAME = "covey"
@@ -28,68 +27,43 @@ class Unsupported(Exception):
     """The model needs something that a forward cannot do. The message completes "because ..."."""
 
 
-class KVCache:
-    """Each layer's keys and values, as [capacity, kv_heads, head_dim]. They are allocated at its first write."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.layers: list[tuple[Tensor, Tensor]] = []
-
-    def grow(self, capacity: int, used: int) -> None:
-        """Enlarges the cache. It copies only the first `used` slots, since an unwritten page takes no host memory."""
-        for layer, (keys, values) in enumerate(self.layers):
-            new_keys, new_values = self.layers[layer] = _allocate(keys, values, capacity)
-            new_keys[:used], new_values[:used] = keys[:used], values[:used]
-        self.capacity = capacity
-
-    def write(self, slots: Tensor, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores `key` and `value` [tokens, kv_heads, head_dim] at `slots` [tokens]. Returns the layer's cache."""
-        if layer == len(self.layers):
-            self.layers.append(_allocate(key, value, self.capacity))
-        keys, values = self.layers[layer]
-        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
-
-
-def _allocate(key: Tensor, value: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    return key.new_empty(capacity, *key.shape[1:]), value.new_empty(capacity, *value.shape[1:])
-
-
 class Layout(ABC):
     """The positions [tokens] of one forward pass's tokens, and the keys that each attends to."""
 
-    def __init__(self, positions: Tensor, kv_hook: KVHook | None) -> None:
-        self.positions, self.kv_hook = positions, kv_hook
+    def __init__(self, positions: Tensor) -> None:
+        self.positions = positions
         self.calls = 0  # of the attention function so far, and so the next layer's index
 
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """Attends `query` [tokens, heads, head_dim] to `key` and `value` [slots, kv_heads, head_dim]."""
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """Attends `query` [tokens, heads, head_dim] to earlier tokens, and to its own keys and values."""
 
 
 class SpanLayout(Layout):
     """A layout that spans describe. Without a `kv_hook`, their slots index the pass's own tokens."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, kv_hook: KVHook | None, use_kernels: bool) -> None:
-        super().__init__(torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device), kv_hook)
-        self._fallback = TorchAttention(spans, device)
-        self._kernel: CpuAttention | FlashAttention | None = None
-        if use_kernels and device.type in ("cpu", "cuda"):
-            self._kernel = CpuAttention(spans) if device.type == "cpu" else FlashAttention(spans, device)
+        super().__init__(torch.from_numpy(np.concatenate([span.positions for span in spans])).to(device))
+        self._kv_hook, self._attention = kv_hook, SpanAttention(spans, device, use_kernels)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        out = self._kernel.attend(query, key, value, params) if self._kernel else None
-        return self._fallback.attend(query, key, value, params) if out is None else out
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        if self._kv_hook:
+            key, value = self._kv_hook(layer, key, value)
+        return self._attention.attend(query, key, value, params)
 
 
 class PagedLayout(Layout):
-    """A decode step in fixed shapes, as a CUDA graph needs. `table` [batch, max_length] lists each sequence's slots."""
+    """A decode step over the KV cache, in tensors of fixed shape, as a graph needs."""
 
-    def __init__(self, table: Tensor, positions: Tensor, cache: KVCache) -> None:
-        super().__init__(positions, partial(cache.write, table.gather(1, positions[:, None])[:, 0]))
-        self._table = table
+    def __init__(self, batch: PagedBatch, cache: KVCache) -> None:
+        super().__init__(batch.positions)
+        self._batch, self._cache = batch, cache
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        return paged_attention(query, key, value, self._table, self.positions, params)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        out = paged_attention(query, key, value, self._cache.layer(layer, key, value), self._batch, params)
+        if out is None:
+            raise Unsupported("there is no kernel for decoding")
+        return out
 
 
 @dataclass(frozen=True)
@@ -109,8 +83,9 @@ def _build_mask(mask_function: Any, local_size: int | None = None, **options: An
     if mask_function is causal_mask_function:
         return None
     if local_size is not None and not options.get("use_vmap"):
-        query = torch.tensor(2 * local_size)
-        visible = [bool(mask_function(0, 0, query, query - back)) for back in (-1, 0, local_size - 1, local_size)]
+        with _disable_current_modes():  # these constants are no part of a graph
+            query = torch.tensor(2 * local_size)
+            visible = [bool(mask_function(0, 0, query, query - back)) for back in (-1, 0, local_size - 1, local_size)]
         if visible == [False, True, True, False]:
             return _SlidingWindow(local_size)
     raise Unsupported("its attention mask is neither causal nor a sliding window")
@@ -135,10 +110,8 @@ def _attention(
         sinks=options.get("s_aux", options.get("sinks")),
     )
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    if layout.kv_hook:
-        key, value = layout.kv_hook(layout.calls, key, value)
     layout.calls += 1
-    return layout.attend(query, key, value, params).unsqueeze(0), None
+    return layout.attend(layout.calls - 1, query, key, value, params).unsqueeze(0), None
 
 
 AttentionInterface.register(ATTENTION_NAME, _attention)

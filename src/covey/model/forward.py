@@ -15,9 +15,11 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from covey.errors import InputError
 from covey.kernels.fusion import Fusion
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.patching import MODEL_LOCK, patch_attention
 from covey.kernels.spans import Indices, PrefixTree, Span, Tokens, count_tree_tokens
-from covey.model.attention import ATTENTION_NAME, KVCache, KVHook, Layout, SpanLayout, Unsupported
+from covey.model.attention import ATTENTION_NAME, KVHook, Layout, SpanLayout, Unsupported
+from covey.model.checkpointing import Checkpointing
 from covey.model.head import LMHead, LogprobOutput
 from covey.model.shared_prefix import SharedPrefixKV, group_indices, shared_prefix
 from covey.model.teacher_logits import TeacherTargets
@@ -43,6 +45,7 @@ class Forward(ABC):
     vision_cache: VisionCache | None = field(default=None, kw_only=True)
     fusion: Fusion | None = field(default=None, kw_only=True)  # None: no kernel of covey's own is used
     attention: str | None = field(default=None, kw_only=True)  # replaces the model's own attention function
+    checkpointing: Checkpointing | None = field(default=None, kw_only=True)
 
     @property
     def packed(self) -> "PackedForward | None":
@@ -68,7 +71,8 @@ class Forward(ABC):
         against: TeacherTargets | None = None,
     ) -> LogprobOutput:
         """Computes the log-probs [sampled tokens] of all transcripts in order. Each option fills one more field."""
-        hidden, indices, router_logits = self.run(transcripts, routing)
+        with self._checkpointed(transcripts):
+            hidden, indices, router_logits = self.run(transcripts, routing)
         sampled = [np.array(transcript.sampled, np.int64) for transcript in transcripts]
         sources = np.concatenate([index[at - 1] for index, at in zip(indices, sampled, strict=True)])
         targets = np.concatenate([np.array(t.tokens)[at] for t, at in zip(transcripts, sampled, strict=True)])
@@ -98,6 +102,10 @@ class Forward(ABC):
     def image_inputs(self, media: Media | None, length: int) -> AbstractContextManager[dict[str, Any]]:
         """Yields the model's keyword arguments for the images that open one sequence of `length` tokens."""
         return nullcontext({}) if self.vision_cache is None else self.vision_cache.inputs(media, length)
+
+    def _checkpointed(self, transcripts: Sequence[Transcript]) -> AbstractContextManager[None]:
+        """Recomputes enough layers for the activations of these transcripts to fit."""
+        return self.checkpointing.applied(self.count_tokens(transcripts)) if self.checkpointing else nullcontext()
 
     def _run_model(self, routing: bool, **inputs: Any) -> tuple[Tensor, Tensor | None]:
         """Returns hidden states [tokens, hidden] and, with `routing`, router logits [tokens, layers, experts]."""
@@ -144,8 +152,10 @@ class PackedForward(Forward):
     def share_prefixes(self, transcripts: Sequence[Transcript]) -> Iterator["SuffixForward"]:
         """Runs the prompts once, and yields a forward that reuses them. Their backward pass runs on leaving."""
         prefixes = SharedPrefixKV(transcripts)
-        self.run_layout(*self._prepare(prefixes.tree.tokens, prefixes.tree.spans, prefixes.record))
-        yield SuffixForward(self.model, self.head, self.device, prefixes, fusion=self.fusion)
+        suffix_forward = SuffixForward(**vars(self), prefixes=prefixes)
+        with suffix_forward._checkpointed([max(transcripts, key=lambda each: len(each.tokens) - len(each.prompt))]):
+            self.run_layout(*self._prepare(prefixes.tree.tokens, prefixes.tree.spans, prefixes.record))
+        yield suffix_forward
         prefixes.backward()
 
     def _prepare(self, tokens: Sequence[int], spans: Sequence[Span], kv_hook: KVHook | None) -> tuple[Tensor, Layout]:
@@ -178,6 +188,12 @@ class SuffixForward(PackedForward):
 
     def count_tokens(self, transcripts: Sequence[Transcript]) -> int:
         return super().count_tokens(transcripts) - count_tree_tokens(map(shared_prefix, transcripts))
+
+    def _checkpointed(self, transcripts: Sequence[Transcript]) -> AbstractContextManager[None]:
+        held = len(self.prefixes.tree.tokens)
+        return (
+            self.checkpointing.applied(held + self.count_tokens(transcripts)) if self.checkpointing else nullcontext()
+        )
 
 
 class PaddedForward(Forward):

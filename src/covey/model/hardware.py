@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from covey.errors import InputError
+from covey.kernels.output_layer import bfloat16_is_fast
 
 
 def choose_device(name: str) -> torch.device:
@@ -27,14 +28,6 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         return torch.bfloat16 if bfloat16_is_fast(device) else torch.float32
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
-
-
-def bfloat16_is_fast(device: torch.device) -> bool:
-    """Tells whether the device has bfloat16 instructions. Unlike a timing, this always gives the same answer."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    # Without these instructions bfloat16 is emulated, and about nine times slower than float32.
-    return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def free_memory(device: torch.device) -> int:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from covey.kernels.output_layer import Float32Matmul, can_fuse, fused_logprobs
 from covey.kernels.patching import ForwardPatches, patch_forwards
 from covey.kernels.softmax import pick
 from covey.kernels.spans import Indices
-from covey.model.hardware import bfloat16_is_fast
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
 KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
-_VOCAB_BLOCK = 2048  # rows of the weight that are multiplied at a time, so that temporaries stay in the CPU's cache
 
 
 class LogprobOutput(NamedTuple):
@@ -93,12 +92,14 @@ class LMHead:
         columns = rows, pair_to_row % size, pairs % self.vocab_size, target_to_pair
         used, chunk_rows, ids, order = (torch.from_numpy(column).to(hidden.device) for column in columns)
         chunks = zip(hidden.index_select(0, used).split(size), chunk_rows.split(counts), ids.split(counts), strict=True)
-        parts = [
-            self._compute_chunk(*chunk, temperature, entropy)
-            if index < kept or not torch.is_grad_enabled()
-            else checkpoint(self._compute_chunk, *chunk, temperature, entropy, use_reentrant=False)
-            for index, chunk in enumerate(chunks)
-        ]
+        weight, parts = self._fusable_weight(hidden), []
+        for index, chunk in enumerate(chunks):
+            if weight is not None:
+                parts.append(fused_logprobs(weight, *chunk, self.scale / (temperature or 1), keep_logits=index < kept))
+            elif index < kept or not torch.is_grad_enabled():
+                parts.append(self._compute_chunk(*chunk, temperature, entropy))
+            else:
+                parts.append(checkpoint(self._compute_chunk, *chunk, temperature, entropy, use_reentrant=False))
         return _concatenate(parts, order, entropy)
 
     def compute_mixed_logprobs(
@@ -121,6 +122,13 @@ class LMHead:
         unchunked = 2 * logits if self.layer is None else 0
         bf16_grad = min(logits, _LOGITS_PER_CHUNK[device.type])  # of one chunk
         return 4 * (chunked + unchunked) + 2 * bf16_grad
+
+    def _fusable_weight(self, hidden: Tensor) -> Tensor | None:
+        """Returns the weight [vocab, hidden], if one kernel can take `hidden` [rows, hidden] through to log-probs."""
+        layer = self.layer
+        if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks or layer.bias is not None:
+            return None
+        return layer.weight if self.cap is None and self.scale > 0 and can_fuse(hidden, layer.weight) else None
 
     def _compute_chunk(self, hidden: Tensor, rows: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Any:
         """Computes the log-probs and entropies [n] of `targets` [n] in `rows` [n] of `hidden` [chunk, hidden]."""
@@ -155,35 +163,7 @@ def _concatenate(parts: list[Any], order: Tensor, entropy: bool) -> LogprobOutpu
 def _float32_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:
     """Applies a bfloat16 layer to `hidden` [..., hidden]. Returns [..., vocab] in float32."""
     rows = hidden.reshape(-1, layer.in_features).to(layer.weight.dtype)
-    logits: Tensor = _Float32Matmul.apply(rows, layer.weight)
+    logits: Tensor = Float32Matmul.apply(rows, layer.weight)
     if layer.bias is not None:
         logits = logits.add_(layer.bias)
     return logits.view(*hidden.shape[:-1], layer.out_features)
-
-
-class _Float32Matmul(torch.autograd.Function):
-    """Multiplies bfloat16 [rows, hidden] by [vocab, hidden] into float32 [rows, vocab]. Gradients are bfloat16."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        has_bf16 = bfloat16_is_fast(hidden.device)
-        if has_bf16 and hidden.is_cuda:
-            return torch.mm(hidden, weight.T, out_dtype=torch.float32)
-        logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
-        for block, out in zip(weight.split(_VOCAB_BLOCK), logits.split(_VOCAB_BLOCK, dim=1), strict=True):
-            if has_bf16:
-                # torch has no `out_dtype` on a CPU. addmm rounds only once, at the end, so a second product gives what
-                # the first one rounded away. Their sum has 16 bits of precision, at half the cost of a float32 product.
-                rounded = hidden @ block.T
-                out.copy_(rounded).add_(rounded.addmm_(hidden, block.T, beta=-1))
-            else:
-                out.copy_(hidden.float() @ block.float().T)
-        return logits
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        hidden, weight = ctx.saved_tensors
-        needs_hidden, needs_weight = ctx.needs_input_grad
-        grad = grad.to(weight.dtype)
-        return grad @ weight if needs_hidden else None, grad.T @ hidden if needs_weight else None

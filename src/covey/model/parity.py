@@ -5,13 +5,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from covey.errors import InputError, first_line
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.patching import patch_attention
-from covey.kernels.spans import Tokens
-from covey.model.attention import KVCache, PagedLayout, Unsupported
+from covey.kernels.spans import Span, Tokens
+from covey.model.attention import Unsupported
+from covey.model.decode import DecodeRunner
 from covey.model.forward import Continuation, Forward, PackedForward
 from covey.records import Prompt, Transcript
 
@@ -94,15 +97,21 @@ class ParityCheck:
 
     @_errors_as_reasons
     @torch.no_grad()
-    def check_paged_decode(self, forward: PackedForward) -> str | None:
-        """Checks that decoding in fixed shapes, as CUDA graphs need, gives the stock logits."""
-        ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]], device=forward.device)
-        table, cache = torch.arange(ids.numel(), device=forward.device).view_as(ids), KVCache(ids.numel())
+    def check_decode(self, forward: PackedForward, graphs: bool) -> str | None:
+        """Checks that decoding in fixed shapes gives the stock logits; with `graphs`, also once the cache has moved."""
+        ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]])
+        tables, cache = list(np.arange(ids.numel()).reshape(ids.shape)), KVCache(ids.numel() + 1)
+        runner, start, steps = DecodeRunner(forward, cache, graphs), ids.shape[1] - 2, []
         with forward.activate():
-            layouts = (PagedLayout(table, ids.new_full([2], at), cache) for at in table[0].tolist())
-            steps = [forward.run_layout(ids[:, at], layout) for at, layout in enumerate(layouts)]
-            logits = forward.head.logits(torch.stack(steps, 1).flatten(0, 1))
-        return self._compare(logits, self._expected[: len(logits)])
+            forward.run_spans(ids[:, :start].flatten().tolist(), [Span(each[:start], start) for each in tables], cache)
+            for position in (start, start + 1):
+                cache.resize(cache.capacity + 1, used=ids.numel())
+                runner.load(tables, [position] * 2)
+                if graphs and not steps and runner.synchronises():
+                    return "its layers synchronise with the host, as some MoE routers do"
+                steps.append(forward.head.logits(runner.run(ids[:, position])).clone())
+        expected = self._expected[: 2 * ids.shape[1]].unflatten(0, ids.shape)[:, start:]
+        return runner.capture_error or self._compare(torch.stack(steps, 1), expected)
 
     def _compare(self, logits: Tensor, expected: Tensor) -> str | None:
         """Says by how much two sets of logits [tokens, vocab] differ, if it is more than the tolerance."""

@@ -7,9 +7,11 @@ import torch
 
 from covey.errors import InputError
 from covey.kernels.cpu.library import why_unavailable
+from covey.kernels.cuda import checks
 from covey.kernels.fusion import Fusion
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.spans import PrefixTree
-from covey.model.attention import KVCache
+from covey.model.decode import has_user_hooks
 from covey.model.forward import ForkedForward, Forward, PackedForward, PaddedForward
 from covey.model.head import LMHead
 from covey.model.parity import ParityCheck
@@ -35,8 +37,9 @@ class ModelRunner:
     why_not_packed: str | None = None
     why_not_cached: str | None = None
     why_not_fused: str | None = None
+    why_not_paged: str | None = None  # decoding in fixed shapes, which graphs need
     why_not_graphs: str | None = None
-    cuda_graphs: bool = False  # whether to decode in fixed shapes
+    multi_step: bool = False  # whether to make several decode steps before the host reads their tokens
 
     @classmethod
     def build(
@@ -79,9 +82,10 @@ class ModelRunner:
             forward = unfused if why_not_fused else fused
             if not forward.packed:
                 return cls(forward, why_not_packed, parity.check_cache(forward), why_not_fused)
-            why_not_graphs = parity.check_paged_decode(forward.packed) if device.type == "cuda" else None
-            cuda_graphs = device.type == "cuda" and why_not_graphs is None
-            return cls(forward, why_not_fused=why_not_fused, why_not_graphs=why_not_graphs, cuda_graphs=cuda_graphs)
+            why_not_graphs = "it has forward hooks" if has_user_hooks(model) else None
+            why_not_graphs = why_not_graphs or parity.check_decode(forward.packed, graphs=True)
+            why_not_paged = why_not_graphs and parity.check_decode(forward.packed, graphs=False)
+            return cls(forward, None, None, why_not_fused, why_not_paged, why_not_graphs, device.type == "cuda")
         raise InputError(f"model: {type(model).__name__} is not causal: when later tokens are added, {fault}.")
 
     @property
@@ -94,14 +98,17 @@ class ModelRunner:
 
     def describe(self) -> str:
         """Says in one line which forward is used, and why any faster option is not."""
-        text = "fast: shared prefixes, no padding; matches the stock forward pass"
+        graphs = "CUDA graphs" if self.device.type == "cuda" else "replayed decode steps"
+        features = "shared prefixes, no padding" + ("" if self.why_not_graphs else f", {graphs}")
+        text = f"fast: {features}; matches the stock forward pass"
         if self.why_not_packed:
             shared = " with each prompt once" if isinstance(self.forward, ForkedForward) else ""
             text = f"stock forward pass{shared}, because {self.why_not_packed}"
         reasons = {
             "sampling without a cache": self.why_not_cached,
             "without fused layers": self.why_not_fused,
-            "without CUDA graphs": self.why_not_graphs,
+            f"without {graphs}": self.why_not_graphs,
+            **{f"without the Triton kernel for {name}": why for name, why in checks.dropped.items()},
             "without the CPU kernels": self.forward.fusion and self.device.type == "cpu" and why_unavailable(),
         }
         return "; ".join([text, *(f"{what}, because {why}" for what, why in reasons.items() if why)])
@@ -118,7 +125,7 @@ class ModelRunner:
         cache = KVCache(1)
         with torch.no_grad(), self.forward.activate():
             self.forward.packed.run_spans([0], PrefixTree.build([(0,)]).spans, cache)
-        return sum(tensor.nbytes for layer in cache.layers for tensor in layer)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
     def activation_bytes_per_token(self) -> int:
         """Measures what a token saves for the backward pass. Subtracting two lengths leaves the weights out."""

@@ -36,6 +36,7 @@ class WeightsConfig:
     seed: int = 0
     sharded: bool = False
     copy_lm_head: bool = False  # whether to keep an unsharded copy of the output layer
+    compact: bool = False  # whether master weights are 16-bit residuals
 
 
 class Weights:
@@ -70,7 +71,7 @@ class Weights:
         self.lm_head_copy = copy.deepcopy(self.model.get_output_embeddings()) if config.copy_lm_head else None
         self.sharding = Sharding(self.model, config.device, config.dtype, stored) if config.sharded else None
         self.trained = [self.model.get_parameter(name) for name in self.trained_names]
-        self.masters = MasterWeights(self.model, stored)
+        self.masters = MasterWeights(self.model, stored, config.compact)
 
     @property
     def user_model(self) -> Any:

@@ -96,7 +96,10 @@ class Ranks:
             while pieces and size + len(pieces[-1]) <= _BUCKET_SIZE:
                 size += len(pieces[-1])
                 bucket.append(pieces.pop())
-            collective(flat := torch.cat(bucket))
+            flat = torch.cat(bucket)
+            collective(
+                flat := flat.float() if flat.itemsize < 4 else flat
+            )  # NCCL lacks int16, and would round each sum
             torch._foreach_copy_(bucket, flat.split([len(piece) for piece in bucket]))
 
 

@@ -53,8 +53,8 @@ class WeightSync:
         return self.max_gap is not None and self.version != self._checked_version
 
     def metrics(self) -> Metrics:
-        """The gap that the latest check found."""
-        return {} if self._gap is None else {"sync_gap": self._gap}
+        """The engine's own metrics, and the gap that the latest check found."""
+        return self.engine.take_metrics() | ({} if self._gap is None else {"sync_gap": self._gap})
 
     @contextmanager
     def engine_awake(self, prompt: Prompt, max_tokens: int, phase: Phases = untimed) -> Iterator[None]:

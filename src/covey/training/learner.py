@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from covey.engines.base import Progress
 from covey.errors import user_code
-from covey.kernels.patching import ForwardPatches, patch_forwards
 from covey.model.teacher_logits import TeacherTargets
 from covey.model.weights import Weights
 from covey.objectives.batch import Batch, build_batch
@@ -49,7 +48,6 @@ class Learner:
     max_tokens: int
     updates_per_step: int = 1
     passes: int = 1
-    recomputed: ForwardPatches = field(default_factory=dict)  # the layers under gradient checkpointing
     sft_loader: SFTLoader | None = None
 
     def compute_advantages(self, groups: Sequence[Group]) -> Batch:
@@ -101,7 +99,7 @@ class Learner:
         def run() -> list[Metrics]:  # starts from zero, so that it can be retried
             self.optimizer.zero_grad()
             self.optimizer.allocate_grads()
-            with self.policy.forward.activate(), patch_forwards(self.recomputed):
+            with self.policy.forward.activate():
                 return [
                     self._forward_backward(each, partial(_report_part, progress, number, len(inputs)))
                     for number, each in enumerate(inputs)
@@ -210,6 +208,7 @@ def offload_to_host(weights: Weights, learner: Learner | None, with_model: bool)
     if learner:
         held += [value for tensor in held for value in learner.optimizer.param_state(tensor).values()]
         held += [tensor for source in learner.sources for tensor in source.offloadable()]
+    held += weights.masters.residuals.values()
     moved = [each for each in held if isinstance(each, Tensor) and not isinstance(each, nn.Parameter)]
     if with_model and not weights.quantize:  # a quantised base stays, since its scales are held apart from it
         moved += weights.model.parameters()

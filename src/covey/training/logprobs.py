@@ -94,9 +94,13 @@ class LogprobModel:
                     raise
             # Under FSDP the other ranks are in the middle of an exchange with this one.
             if self.sharding is not None or self.micro_batch_tokens == 1:
-                remedy = "Lower micro_batch_tokens, or set" if self.sharding else "Lower sampling.max_tokens, or set"
-                raise InputError(f"The update ran out of memory. {remedy} gradient_checkpointing: true, and run again.")
+                remedy = "Lower micro_batch_tokens" if self.sharding else "Lower sampling.max_tokens"
+                if self.sharding or not self.forward.checkpointing:
+                    remedy += ", or set gradient_checkpointing: true"
+                raise InputError(f"The update ran out of memory. {remedy}, and run again.")
             self.micro_batch_tokens //= 2
+            if checkpointing := self.forward.checkpointing:  # for a sequence that is longer than that
+                checkpointing.max_tokens = min(checkpointing.max_tokens, self.micro_batch_tokens)
             gc.collect()  # frees the failed pass's graph
 
     def split(self, trajectories: Sequence[Trajectory], units: list[list[int]]) -> MicroBatches:

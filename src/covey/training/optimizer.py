@@ -10,8 +10,10 @@ from typing import Annotated, Any, ClassVar, Literal
 import torch
 from annotated_types import Ge, Lt
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from covey.errors import InputError
+from covey.kernels.compact_adamw import AdamWStep, apply_step
 from covey.model.loading import require_bitsandbytes
 from covey.model.precision import MasterWeights
 from covey.parallel.ranks import Ranks
@@ -42,7 +44,7 @@ class Optimizer(ABC):
     rows_power: float = 0.0  # the rate is multiplied by the update's number of completions to this power
     follow_reward_std: bool = False  # the rate follows the trend of the rewards' spread within groups
 
-    state_bytes: ClassVar[int] = 0  # per parameter
+    state_bytes: ClassVar[int] = 0  # per parameter, unless the master weights are compact
     aliases: ClassVar = {"learning_rate": "lr", "warmup_steps": "warmup", "warmup_ratio": "warmup"}
 
     def __post_init__(self) -> None:
@@ -62,25 +64,69 @@ class Optimizer(ABC):
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * decay)
 
     @abstractmethod
-    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
-        """Builds the torch optimiser for these parameter groups."""
+    def build(self, groups: list[dict[str, object]], masters: MasterWeights) -> torch.optim.Optimizer:
+        """Builds the torch optimiser for these groups of the masters' tensors."""
 
 
 @dataclass(frozen=True)
-class AdamW(Optimizer):
-    """torch's fused AdamW."""
+class _Adam(Optimizer):
+    """The keys of both kinds of AdamW."""
 
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
 
+
+@dataclass(frozen=True)
+class AdamW(_Adam):
+    """torch's fused AdamW, or for compact master weights covey's."""
+
+    precision: Literal["auto", "float32"] = "auto"  # of gradients and moments; auto: 16 bits for a whole bfloat16 model
+
     state_bytes: ClassVar[int] = 8
 
-    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, object]], masters: MasterWeights) -> torch.optim.Optimizer:
+        if masters.residuals:
+            return CompactAdamW(groups, masters.residuals, self)
         return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=True)
 
 
+class CompactAdamW(torch.optim.AdamW):
+    """AdamW with bfloat16 moments for the parameters that have a residual, and torch's own for the rest."""
+
+    def __init__(self, groups: list[dict[str, object]], residuals: dict[Tensor, Tensor], settings: AdamW) -> None:
+        super().__init__(groups, betas=settings.betas, eps=settings.eps, fused=True)
+        self._residuals = residuals
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in (each for each in group["params"] if each in self._residuals):
+                self._step_compact(parameter, group)
+                parameter.grad = None  # so that torch's step passes over it
+        super().step()
+
+    def _step_compact(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        state, rate, (beta1, beta2) = self.state[parameter], group["lr"], group["betas"]
+        if not state:
+            state |= {"step": 0, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+        number = int(state["step"]) + 1
+        state["step"] = torch.tensor(float(number))  # as torch stores it
+        step = AdamWStep(
+            number=number,
+            decay=1.0 - rate * group["weight_decay"],
+            mean_rate=1.0 - beta1,
+            square_rate=1.0 - beta2,
+            step_size=rate / (1 - beta1**number),
+            square_scale=1 / (1 - beta2**number),
+            eps=float(group["eps"]),
+        )
+        assert parameter.grad is not None
+        residual, grad = self._residuals[parameter], parameter.grad.contiguous()
+        apply_step(parameter.data, residual, grad, state["exp_avg"], state["exp_avg_sq"], step)
+
+
 @dataclass(frozen=True)
-class AdamW8bit(AdamW):
+class AdamW8bit(_Adam):
     """bitsandbytes' AdamW, whose state has 8 bits."""
 
     state_bytes: ClassVar[int] = 2
@@ -89,7 +135,7 @@ class AdamW8bit(AdamW):
         super().__post_init__()
         require_bitsandbytes("adamw_8bit")
 
-    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, object]], masters: MasterWeights) -> torch.optim.Optimizer:
         from bitsandbytes.optim import adamw
 
         return adamw.AdamW8bit(groups, betas=self.betas, eps=self.eps)  # type: ignore[no-untyped-call]
@@ -99,7 +145,7 @@ class AdamW8bit(AdamW):
 class SGD(Optimizer):
     """Plain gradient descent."""
 
-    def build(self, groups: list[dict[str, object]]) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, object]], masters: MasterWeights) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups)
 
 
@@ -118,7 +164,7 @@ class ScheduledOptimizer:
             {"params": [each for each in masters.tensors if each.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [each for each in masters.tensors if each.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._optimizer = settings.build([group for group in groups if group["params"]])
+        self._optimizer = settings.build([group for group in groups if group["params"]], masters)
 
     @property
     def schedule_state(self) -> dict[str, Any]:
@@ -173,7 +219,8 @@ class ScheduledOptimizer:
         self.allocate_grads()  # momentum and weight decay must act even where the gradient is zero
         grads = [local_shard(tensor.grad) for tensor in tensors if tensor.grad is not None]
         # Row by row: on a CPU one float32 sum over a whole embedding matrix is wrong in the fourth digit.
-        row_norms = torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads])
+        dtypes = (torch.promote_types(grad.dtype, torch.float32) for grad in grads)
+        row_norms = torch.cat([vector_norm(g, dim=-1, dtype=t).flatten() for g, t in zip(grads, dtypes, strict=True)])
         norm = row_norms.cpu().double().norm().item()
         if local_shard(tensors[0]) is not tensors[0]:
             norm = math.hypot(*self._ranks.all_gather(norm))

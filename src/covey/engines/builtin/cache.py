@@ -1,12 +1,12 @@
-"""The KV cache: its storage, and which slot holds which token's keys and values."""
+"""Which slot of the KV cache holds which token's keys and values."""
 
 from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
 
+from covey.kernels.kv_cache import KVCache
 from covey.kernels.spans import Indices
-from covey.model.attention import KVCache
 
 _ROOT = -1
 _NO_EDGE = (-2, 0)  # of a slot that is not in the trie
@@ -21,8 +21,8 @@ class RadixCache:
     latest `max_transient` of those released as `transient` stay.
     """
 
-    def __init__(self, max_capacity: int) -> None:
-        self.kv, self.capacity, self.max_capacity, self.max_transient = KVCache(0), 0, max_capacity, 0
+    def __init__(self, kv: KVCache, max_capacity: int) -> None:
+        self.kv, self.capacity, self.max_capacity, self.max_transient = kv, 0, max_capacity, 0
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
         self._edges: list[tuple[int, int]] = []  # slot -> (parent's slot, token)
         self._refs = np.zeros(0, np.int64)
@@ -33,21 +33,21 @@ class RadixCache:
         """Enlarges the cache to `capacity` slots, if it has fewer."""
         if capacity > self.capacity:
             used = int(np.flatnonzero(self._refs).max(initial=-1)) + 1
-            self.kv.grow(capacity + 1, used=used)  # one more, which the padding of CUDA graphs writes to
+            self.kv.resize(capacity + 1, used)  # one more, which padding rows write to
             self.free[:0] = reversed(range(self.capacity, capacity))
             self._refs = np.pad(self._refs, (0, capacity - self.capacity))
-            self._edges += [(_ROOT, 0)] * (capacity - self.capacity)
+            self._edges += [_NO_EDGE] * (capacity - self.capacity)
             self.capacity = capacity
 
-    def match_prefix(self, tokens: Sequence[int]) -> list[int]:
+    def match_prefix(self, tokens: Sequence[int]) -> Indices:
         """References and returns the slots of the longest cached prefix of `tokens`."""
         slots, slot = [], _ROOT
         for token in tokens:
             if (slot := self._children.get((slot, token), _ROOT)) == _ROOT:
                 break
             slots.append(slot)
-        self._refs[slots] += 1
-        return slots
+        self.reference(found := np.array(slots, np.int64))
+        return found
 
     def extend(self, parent: int, token: int, spare: list[int] | None = None) -> int:
         """References and returns the slot of `token` after `parent`. A new one comes from `spare`, if that has any."""
@@ -63,13 +63,9 @@ class RadixCache:
         taken, self.free[len(self.free) - count :] = self.free[len(self.free) - count :], []
         return taken
 
-    def allocate_private(self, count: int) -> list[int]:
-        """Takes and references slots outside the trie, for tokens that are not known yet."""
-        slots = self.allocate(count)
-        self._refs[slots] = 1
-        for slot in slots:
-            self._edges[slot] = _NO_EDGE
-        return slots
+    def reference(self, slots: Indices, change: int = 1) -> None:
+        """Changes the reference count of slots. Those outside the trie are *private*, for tokens not known yet."""
+        self._refs[slots] += change
 
     def insert_private(self, table: Indices, tokens: Sequence[int]) -> None:
         """Puts a sequence's private slots in the trie, as far as `tokens` go. `table` moves to slots already there."""
@@ -95,6 +91,7 @@ class RadixCache:
                 self._refs[slots] -= 1
                 for slot in reversed(slots[self._refs[slots] == 0].tolist()):
                     self._children.pop(self._edges[slot], None)
+                    self._edges[slot] = _NO_EDGE
                     self.free.append(slot)
         return len(self.free) >= needed
 
@@ -102,38 +99,40 @@ class RadixCache:
 class SlotTable:
     """The slots of one running sequence, by position: a block table whose blocks hold one token."""
 
-    def __init__(self, cache: RadixCache, tokens: Sequence[int], prefix: list[int], max_length: int) -> None:
+    def __init__(self, cache: RadixCache, tokens: Sequence[int], prefix: Indices, max_length: int) -> None:
         """Gives slots to `tokens`, of which the first are cached in the slots `prefix`."""
-        slots = list(prefix)
-        for token in tokens[len(prefix) :]:
-            slots.append(cache.extend(slots[-1] if slots else _ROOT, token))
-        self._cache, self.length, self.num_to_prefill = cache, len(slots), len(slots) - len(prefix)
+        self._cache, self.length, self.num_to_prefill = cache, len(prefix), len(tokens) - len(prefix)
         self._slots = np.empty(max_length, np.int64)
-        self._slots[: self.length] = slots
+        self._slots[: self.length] = prefix
         self.spare: list[int] = []  # allocated, and not used yet
+        for token in tokens[len(prefix) :]:
+            self.append(token)
 
     @property
     def slots(self) -> Indices:
         return self._slots[: self.length]
 
-    @property
-    def remaining(self) -> int:
-        """How many more slots the sequence may allocate."""
-        return max(len(self._slots) - self.length - len(self.spare), 0)
+    def count_missing(self, tokens: int) -> int:
+        """Returns how many slots to allocate before the sequence grows by up to that many tokens."""
+        room = len(self._slots) - self.length
+        return 0 if len(self.spare) >= min(tokens, room) else min(max(tokens, _SLOTS_AT_A_TIME), room) - len(self.spare)
 
     def append(self, token: int) -> int:
         """Gives the next token a slot and returns it. Sequences that are equal so far get the same one."""
-        self.spare = self.spare or self._cache.allocate(min(_SLOTS_AT_A_TIME, self.remaining))
         slot = self._cache.extend(int(self._slots[self.length - 1]) if self.length else _ROOT, token, self.spare)
         self._slots[self.length] = slot
         self.length += 1
         return slot
 
     def reserve(self, limit: int) -> int:
-        """Appends private slots for up to `limit` tokens that are not known yet. Returns the position of the first."""
-        self._cache.free += self.spare
-        self.spare = []
-        start, count = self.length, min(limit, self.remaining)
-        self._slots[start : start + count] = self._cache.allocate_private(count)
-        self.length += count
+        """Appends spare slots, as private ones, for up to `limit` tokens. Returns the position of the first."""
+        start, self.length = self.length, min(self.length + limit, len(self._slots))
+        self._slots[start : self.length] = [self.spare.pop() for _ in range(start, self.length)]
+        self._cache.reference(self._slots[start : self.length])
         return start
+
+    def truncate(self, length: int) -> None:
+        """Makes the private slots from position `length` on spare again."""
+        self._cache.reference(unused := self._slots[length : self.length], -1)
+        self.spare += reversed(unused.tolist())
+        self.length = length

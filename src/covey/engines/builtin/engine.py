@@ -1,11 +1,12 @@
 """The built-in engine's loop. Each decode step schedules, runs the model and records the sampled tokens."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from annotated_types import Ge, Le
 
 from covey.engines.base import Engine, EngineCapabilities, PendingRequest, Progress, RequestQueue
 from covey.engines.builtin.cache import RadixCache
@@ -19,9 +20,10 @@ from covey.model.hardware import free_memory
 from covey.model.runner import ModelRunner
 from covey.model.weights import Weights
 from covey.parts import Count
+from covey.records import Metrics
 
 _DEFAULT_WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
-_SHARE_OF_FREE_MEMORY = 0.6  # for the KV cache
+_SHARE_OF_FREE_MEMORY = 0.6  # for the KV cache, without a memory plan
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Builtin(EngineSettings):
     """The settings of the built-in engine."""
 
     width: Count | None = None  # most sequences decoded at once; None suits the device
+    draft_tokens: Annotated[int, Ge(0), Le(16)] = 4  # most that are checked at once, for each of the last few sequences
 
     shares_model: ClassVar[bool] = True
 
     def start(self, context: EngineContext, weights: Weights, runner: ModelRunner) -> "BuiltinEngine":
-        return BuiltinEngine(runner, context.vocabulary, context.width or self.width)
+        width = context.width or self.width
+        return BuiltinEngine(runner, context.vocabulary, width, context.cache_tokens, self.draft_tokens)
 
     def choose_width(self, device: torch.device, fitting: int, earlier: int) -> int:
         return self.width or earlier or max(1, min(_DEFAULT_WIDTH[device.type], fitting))
@@ -49,62 +53,91 @@ class _Core:
     scheduler: Scheduler | FallbackScheduler
     executor: Executor | FallbackExecutor
 
+    def add(self, sequences: list[SequenceState]) -> None:
+        """Queues sequences for the next step."""
+        self.scheduler.add(sequences)
+        self.executor.add(sequences)
+
     def step(self, added: list[SequenceState]) -> None:
-        """Makes one decode step: schedule, run, record."""
-        self.scheduler.add(added)
-        admitted = self.scheduler.admit()
+        """Admits and prefills new sequences, decodes all that are running, and removes those that have ended."""
+        self.add(added)
+        self.executor.prefill(self.scheduler.admit())
 
-        self.executor.prefill(admitted)
-        samples = self.executor.decode(self.scheduler.running)
-
-        for sequence, token, logprob, entropy, top_logprobs in samples:
-            sequence.add(token, logprob, entropy, top_logprobs)
+        self.scheduler.allocate(self.executor.max_tokens_per_step)
+        self.executor.decode(self.scheduler.running)
         self.scheduler.remove_finished()
 
 
 class BuiltinEngine(Engine):
     """Samples from the trainer's own model, so no weights are copied.
 
-    The KV cache lasts for one `run`: it cannot outlive its weights, and the update gets its memory.
+    The KV cache's memory goes back to the trainer after each `run`. The graphs stay, and use the next run's cache.
     """
 
-    def __init__(self, runner: ModelRunner, vocabulary: Vocabulary, width: int | None = None) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        vocabulary: Vocabulary,
+        width: int | None = None,
+        cache_tokens: int | None = None,
+        draft_tokens: int = Builtin.draft_tokens,
+    ) -> None:
         super().__init__(EngineCapabilities())
         self._runner, self._vocabulary, self.width = runner, vocabulary, width or _DEFAULT_WIDTH[runner.device.type]
+        self._cache_tokens, self._counts = cache_tokens, Counter[str]()
+        self._executor = Executor(runner, vocabulary, draft_tokens, self._counts) if runner.forward.packed else None
         self._bytes_per_token = runner.cache_bytes_per_token() if runner.forward.packed else 0
 
     def update_weights(self, version: int) -> None:
         self.version = version
 
     def describe(self) -> str:
-        return f"built in, {self.width} sequences at a time"
+        cache = f", with a cache of up to {self._cache_tokens:,} tokens" if self._cache_tokens else ""
+        return f"built in, {self.width} sequences at a time{cache}"
+
+    def take_metrics(self) -> Metrics:
+        counts = self._counts.copy()
+        self._counts.subtract(counts)  # under `lag`, another thread may be counting
+        if not (counts["steps"] and counts["tokens"]):
+            return {}
+        return {
+            "engine/graph_share": counts["replayed"] / counts["steps"],
+            "engine/draft_share": counts["drafted"] / counts["tokens"],
+            "engine/preemptions": counts["preemptions"],
+        }
+
+    def close(self) -> None:
+        if self._executor:
+            self._executor.drop_graphs()
 
     def process(self, queue: RequestQueue, progress: Progress) -> None:
-        seen, batch = 0, self._build_core(queue.is_open)
+        seen, core = 0, self._build_core(queue.is_open)
         try:
             while not queue.is_drained:
                 with torch.no_grad(), self._runner.forward.activate():  # left while idle, so other models can run
-                    while (taken := queue.take()) or batch.scheduler:
+                    while (taken := queue.take()) or core.scheduler:
                         seen += sum(not pending.is_continuation for pending in taken)
-                        batch = self._step_or_recover(batch, self._start(taken))
-                        under_way = sum(len(each.tokens) / each.sampling.max_tokens for each in batch.scheduler.running)
-                        progress((seen - len(batch.scheduler) + under_way) / seen)
+                        core = self._step_or_recover(core, self._start(taken))
+                        under_way = sum(len(each.tokens) / each.sampling.max_tokens for each in core.scheduler.running)
+                        progress((seen - len(core.scheduler) + under_way) / seen)
                 if queue.is_open:
                     queue.wait()
                     progress(1)
         finally:
-            batch.executor.close()
+            core.executor.close()
 
     def _build_core(self, is_open: bool) -> _Core:
-        runner, forward = self._runner, self._runner.forward.packed
-        if forward is None:
+        runner, device = self._runner, self._runner.device
+        if self._executor is None:
             executor = FallbackExecutor(runner.forward, self._vocabulary, use_cache=runner.why_not_cached is None)
             return _Core(FallbackScheduler(self.width), executor)
-        free = free_memory(forward.device) + (reusable_bytes() if forward.device.type == "cpu" else 0)
-        cache = RadixCache(max_capacity=int(free * _SHARE_OF_FREE_MEMORY) // self._bytes_per_token)
-        scheduler = Scheduler(cache, self.width, is_open=is_open, cuda_graphs=runner.cuda_graphs)
-        graph_length = scheduler.max_length if runner.cuda_graphs else None
-        return _Core(scheduler, Executor(forward, cache.kv, self._vocabulary, graph_length))
+        if (tokens := self._cache_tokens) is None:
+            free = free_memory(device) + (reusable_bytes() if device.type == "cpu" else 0)
+            tokens = int(free * _SHARE_OF_FREE_MEMORY) // self._bytes_per_token
+        self._executor.begin()
+        return _Core(
+            Scheduler(RadixCache(self._executor.kv, tokens), self.width, is_open, self._counts), self._executor
+        )
 
     def _start(self, requests: list[PendingRequest]) -> list[SequenceState]:
         sequences = []
@@ -115,21 +148,21 @@ class BuiltinEngine(Engine):
                 pending.fail(error)
         return sequences
 
-    def _step_or_recover(self, batch: _Core, added: list[SequenceState]) -> _Core:
-        """Makes one step. Returns the batch, or after an error a new one without the requests that caused it."""
+    def _step_or_recover(self, core: _Core, added: list[SequenceState]) -> _Core:
+        """Makes one step. Returns the core, or after an error a new one without the requests that caused it."""
         try:
-            batch.step(added)
-            return batch
+            core.step(added)
+            return core
         except Exception as error:
-            sequences = [each for each in dict.fromkeys([*batch.scheduler, *added]) if not each.is_finished]
+            sequences = [each for each in dict.fromkeys([*core.scheduler, *added]) if not each.is_finished]
             if not sequences or not all(each.pending.can_fail_alone(error) for each in sequences):
                 raise
-            batch.executor.close()  # its cache may be half written
+            core.executor.close()  # its cache may be half written
             if not self._fail_faulty_callers(sequences):
                 raise
-        batch = self._build_core(is_open=True)
-        batch.scheduler.add([each for each in sequences if not each.is_finished])
-        return batch
+        core = self._build_core(is_open=True)
+        core.add([each for each in sequences if not each.is_finished])
+        return core
 
     def _fail_faulty_callers(self, sequences: list[SequenceState]) -> bool:
         """Makes one step for each caller alone, and fails those for which it raises. Returns whether there were any."""

@@ -1,29 +1,49 @@
-"""Running the model, for prefill and for decode steps."""
+"""Running the model for prefill and for decode steps, and recording the tokens that are sampled."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from covey.engines.builtin.cuda_graphs import CudaGraphRunner
-from covey.engines.builtin.sampler import Sample, sample_next
+from covey.engines.base import Sampling
+from covey.engines.builtin.drafts import Drafter
+from covey.engines.builtin.sampler import Sample, draw, needs_host, sample_next
 from covey.engines.builtin.sequence import SequenceState
 from covey.engines.vocabulary import Vocabulary
-from covey.kernels.spans import Span
-from covey.model.attention import KVCache
-from covey.model.forward import Continuation, Forward, PackedForward
+from covey.kernels.kv_cache import KVCache
+from covey.kernels.spans import Indices, Span
+from covey.model.decode import DecodeRunner
+from covey.model.forward import Continuation, Forward
+from covey.model.runner import ModelRunner
 
+_MULTI_STEPS = 16  # decode steps before the host reads the tokens; a sequence that ends sooner idles for the rest
 _PREFILL_TOKENS = {"cuda": 8192, "mps": 1024, "cpu": 1024}  # in one forward pass
+_FREE_ROWS = {"cuda": 32, "mps": 8, "cpu": 8}  # up to here, a decode step takes as long as reading the weights
 
 
 class Executor:
-    """Runs the packed forward on the KV cache. Given `graph_length`, the tokens to plan for, it uses CUDA graphs."""
+    """Runs the packed forward on the KV cache. It lasts as long as the engine, and so do its graphs."""
 
-    def __init__(
-        self, forward: PackedForward, kv: KVCache, vocabulary: Vocabulary, graph_length: Callable[[], int] | None
-    ) -> None:
-        self._forward, self._kv, self._vocabulary, self._graph_length = forward, kv, vocabulary, graph_length
-        self._graphs: CudaGraphRunner | None = None
+    def __init__(self, runner: ModelRunner, vocabulary: Vocabulary, draft_tokens: int, counts: Counter[str]) -> None:
+        assert runner.forward.packed
+        self._forward, self._vocabulary, self._counts = runner.forward.packed, vocabulary, counts
+        self._multi_step, self._draft_tokens = runner.multi_step, draft_tokens
+        self.kv, self._drafter = KVCache(), Drafter()
+        self.max_tokens_per_step = max(_MULTI_STEPS if runner.multi_step else 1, 1 + draft_tokens)  # of one sequence
+        self._paged = None if runner.why_not_paged else DecodeRunner(self._forward, self.kv, not runner.why_not_graphs)
+
+    def begin(self) -> None:
+        """Prepares for a batch, under weights that may have changed. Drafts depend on no earlier one."""
+        self._drafter = Drafter()
+        if self._paged:
+            self._paged.check_model()
+
+    def add(self, sequences: list[SequenceState]) -> None:
+        """Takes note of new sequences, as sources of drafts."""
+        self._drafter.add(sequences)
 
     def prefill(self, sequences: list[SequenceState]) -> None:
         """Computes the keys and values of the tokens that were not cached. A last token is left to `decode`."""
@@ -33,54 +53,130 @@ class Executor:
         for sequence in (each for each in sequences if each.table.num_to_prefill):
             for piece in Span(sequence.table.slots, sequence.table.num_to_prefill).split(limit):
                 if len(tokens) + piece.count > limit:
-                    self._forward.run_spans(tokens, spans, self._kv)
+                    self._forward.run_spans(tokens, spans, self.kv)
                     tokens, spans = [], []
                 tokens += sequence.all_tokens[len(piece.slots) - piece.count : len(piece.slots)]
                 spans.append(piece)
         if spans:
-            self._forward.run_spans(tokens, spans, self._kv)
+            self._forward.run_spans(tokens, spans, self.kv)
 
-    def decode(self, sequences: list[SequenceState]) -> Iterable[Sample]:
-        """Samples the next token of each sequence, or the next several through CUDA graphs."""
+    def decode(self, sequences: list[SequenceState]) -> None:
+        """Samples and records at least one token for each sequence."""
         if not sequences:
-            return ()
-        if self._graph_length and (graphs := self._graphs_for(sequences, self._graph_length)):
-            return graphs.run(sequences)
-        # Sequences that are identical so far get the same slot, and are computed once.
+            return
+        # Once few sequences are left, the rows that cost nothing can check drafts.
+        room = min(self._draft_tokens, _FREE_ROWS[self._forward.device.type] // len(sequences) - 1)
+        drafts = {each: self._drafter.propose(each, room) for each in sequences} if room > 0 else {}
+        lengths = [len(each.tokens) for each in sequences]
+
+        if self._drafter.is_worthwhile and any(drafts.values()):
+            self._decode_drafts(drafts)
+        elif self._paged and self._multi_step and not any(map(needs_host, sequences)):
+            self._decode_steps(sequences, self._paged)
+        else:
+            self._decode_step(sequences)
+
+        for sequence, length in zip(sequences, lengths, strict=True):
+            self._counts["tokens"] += len(sequence.tokens) - length
+            if drafts and len(sequence.tokens) > length:
+                self._drafter.record(drafts[sequence], sequence.tokens[length])
+
+    def close(self) -> None:
+        """Frees the cache's tensors, even if a traceback still refers to this object."""
+        self.kv.resize(0, used=0)
+
+    def drop_graphs(self) -> None:
+        """Frees the graphs and their memory."""
+        if self._paged:
+            self._paged.drop_graphs()
+
+    def _decode_step(self, sequences: list[SequenceState]) -> None:
+        """Makes one step. Sequences that are identical so far get the same slot, and are computed once."""
         identical: dict[object, list[SequenceState]] = defaultdict(list)
         for each in sequences:
             identical[each.table.append(each.last_token), each.params, len(each.tokens)].append(each)
         rows = list(identical.values())
-        spans = [Span(row[0].table.slots, 1) for row in rows]
-        hidden = self._forward.run_spans([row[0].last_token for row in rows], spans, self._kv)
-        return sample_next(rows, self._forward.head.logits(hidden), self._vocabulary)
+        logits = self._compute_logits([row[0].last_token for row in rows], [row[0].table.slots for row in rows])
+        _record(sample_next(rows, logits, self._vocabulary))
 
-    def close(self) -> None:
-        """Frees the cache's tensors, even if a traceback still refers to this object."""
-        if self._graphs:
-            self._graphs.close()
-        self._kv.layers.clear()
+    def _decode_drafts(self, drafts: dict[SequenceState, list[int]]) -> None:
+        """Makes one step with a row for each draft token too. A row's logits count if the draft was right up to it."""
+        tokens, tables, ranges = list[int](), list[Indices](), {}
+        for sequence, draft in drafts.items():
+            ends = range(sequence.table.reserve(1 + len(draft)) + 1, sequence.table.length + 1)
+            ranges[sequence] = range(len(tokens), len(tokens) + len(ends))
+            tokens += [sequence.last_token, *draft][: len(ends)]
+            tables += [sequence.table.slots[:end] for end in ends]
+        logits = self._compute_logits(tokens, tables)
+        while ranges:
+            own_logits = logits[[rows[0] for rows in ranges.values()]]
+            _record(sample_next([[each] for each in ranges], own_logits, self._vocabulary))
+            ranges = {
+                sequence: rows[1:]
+                for sequence, rows in ranges.items()
+                if len(rows) > 1 and not sequence.is_finished and sequence.last_token == tokens[rows[1]]
+            }
+            self._counts["drafted"] += len(ranges)
+        for sequence in drafts:
+            if not sequence.is_finished:
+                sequence.table.truncate(len(sequence.request.prompt) + len(sequence.tokens) - 1)
 
-    def _graphs_for(self, sequences: list[SequenceState], length: Callable[[], int]) -> CudaGraphRunner | None:
-        """Returns graphs for the sequences, unless their settings differ or need the host between two tokens."""
-        params, *others = {each.params for each in sequences}
-        needs_host = params.is_guided or params.repetition_penalty != 1
-        if others or needs_host or any(each.request.top_logprobs for each in sequences):
-            return None
-        if not (self._graphs and self._graphs.can_run(params, max(each.max_slots for each in sequences))):
-            if self._graphs:
-                self._graphs.close()
-            self._graphs = CudaGraphRunner(self._forward, self._kv, self._vocabulary, params, length())
-        return self._graphs
+    def _decode_steps(self, sequences: list[SequenceState], paged: DecodeRunner) -> None:
+        """Makes several steps, each on the tokens of the one before, without waiting for the device."""
+        by_params: dict[Sampling, list[SequenceState]] = defaultdict(list)
+        for sequence in sequences:
+            by_params[sequence.params].append(sequence)
+        sequences, device = [each for same in by_params.values() for each in same], self._forward.device
+        bounds = [0, *accumulate(map(len, by_params.values()))]
+
+        positions = [each.table.reserve(_MULTI_STEPS) for each in sequences]
+        steps = max(each.table.length - at for each, at in zip(sequences, positions, strict=True))
+        paged.load([each.table.slots for each in sequences], positions, steps)
+        uniforms = torch.from_numpy(np.stack([each.uniforms(steps) for each in sequences], 1, dtype=np.float32))
+        tokens = torch.tensor([each.last_token for each in sequences], device=device)
+        rows, drawn = torch.arange(len(sequences), device=device), []
+        for step_uniforms in uniforms.to(device):
+            logits = self._forward.head.logits(paged.run(tokens))
+            parts = [
+                draw(logits[start:end], rows[: end - start], step_uniforms[start:end], params, self._vocabulary)
+                for params, start, end in zip(by_params, bounds, bounds[1:], strict=False)
+            ]
+            drawn.append(parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True))))
+            tokens = drawn[-1][0]
+        self._count_steps(steps)
+
+        columns = (torch.stack(column, 1).tolist() for column in zip(*drawn, strict=True))
+        for sequence, *samples in zip(sequences, *columns, strict=True):
+            sequence.extend(*samples)
+
+    def _compute_logits(self, tokens: list[int], tables: list[Indices]) -> Tensor:
+        """Runs one token for each row, which takes the last slot of its table. Returns [rows, vocab]."""
+        if self._paged:
+            self._paged.load(tables, [len(table) - 1 for table in tables])
+            hidden = self._paged.run(torch.tensor(tokens))
+        else:
+            hidden = self._forward.run_spans(tokens, [Span(table, 1) for table in tables], self.kv)
+        self._count_steps(1)
+        return self._forward.head.logits(hidden)
+
+    def _count_steps(self, steps: int) -> None:
+        self._counts["steps"] += steps
+        if self._paged and self._paged.replays:
+            self._counts["replayed"] += steps
 
 
 class FallbackExecutor:
     """Without the fast path: runs a prompt through the stock model once, and its completions on copies of its cache."""
 
+    max_tokens_per_step = 1
+
     def __init__(self, forward: Forward, vocabulary: Vocabulary, use_cache: bool) -> None:
         self._forward, self._vocabulary, self._use_cache = forward, vocabulary, use_cache
         self._continuation: Continuation | None = None
         self._rows: dict[SequenceState, int] = {}  # in the model's cache; empty after a prefill
+
+    def add(self, sequences: list[SequenceState]) -> None:
+        """Does nothing, since it makes no drafts."""
 
     def prefill(self, sequences: list[SequenceState]) -> None:
         """Runs the prompt that the sequences share."""
@@ -89,17 +185,22 @@ class FallbackExecutor:
             first = sequences[0]
             self._continuation = Continuation(self._forward, first.all_tokens, first.request.media, self._use_cache)
 
-    def decode(self, sequences: list[SequenceState]) -> Iterable[Sample]:
-        """Samples the next token of each sequence."""
+    def decode(self, sequences: list[SequenceState]) -> None:
+        """Samples and records the next token of each sequence."""
         if not sequences or self._continuation is None:
-            return ()
+            return
         if self._rows:
             last = torch.tensor([each.tokens[-1:] for each in sequences], device=self._forward.device)
             self._continuation.extend([self._rows[each] for each in sequences], last)
         self._rows = {each: row if self._rows else 0 for row, each in enumerate(sequences)}
         logits = self._forward.head.logits(self._continuation.hidden[:, -1]).expand(len(sequences), -1)
-        return sample_next([[each] for each in sequences], logits, self._vocabulary)
+        _record(sample_next([[each] for each in sequences], logits, self._vocabulary))
 
     def close(self) -> None:
         """Frees the model's cache."""
         self._continuation, self._rows = None, {}
+
+
+def _record(samples: Iterable[Sample]) -> None:
+    for sequence, token, logprob, entropy, top_logprobs in samples:
+        sequence.add(token, logprob, entropy, top_logprobs)

@@ -1,7 +1,8 @@
 """Sampling the next tokens from logits: penalties, grammars, filters and the keyed draw."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from covey.engines.base import Sampling
 from covey.engines.builtin.sequence import SequenceState
 from covey.engines.vocabulary import Vocabulary
 from covey.errors import InputError
+from covey.kernels.cuda import checks
 from covey.kernels.softmax import Softmax
 
 _BLOCK = 128  # most vocabularies are padded to a multiple of this
@@ -44,18 +46,24 @@ def _check_grammar(row: list[SequenceState]) -> bool:
     return True
 
 
+def needs_host(sequence: SequenceState) -> bool:
+    """Tells whether the host must see each token of the sequence before the next is drawn."""
+    return bool(sequence.matcher or sequence.params.repetition_penalty != 1 or sequence.request.top_logprobs)
+
+
 def _sample(rows: list[list[SequenceState]], logits: Tensor, params: Sampling, vocabulary: Vocabulary) -> list[Sample]:
     sequences = [sequence for row in rows for sequence in row]
     indices = [index for index, row in enumerate(rows) for _ in row]
     processed = logits
     if params.repetition_penalty != 1:
         processed = _penalise(logits, [list(row[0].all_tokens) for row in rows], params.repetition_penalty)
-    processed = mask_banned(processed, vocabulary)
     if matchers := [row[0].matcher for row in rows if row[0].matcher]:
+        processed = processed[:, : vocabulary.size]
         forbidden = torch.from_numpy(np.stack([matcher.forbidden()[: processed.shape[1]] for matcher in matchers]))
         processed = processed.masked_fill(forbidden.to(processed.device), -torch.inf)
     uniforms = logits.new_tensor([sequence.uniforms(1)[0] for sequence in sequences])
-    tokens, logprobs, entropies = draw(logits, processed, torch.tensor(indices, device=logits.device), uniforms, params)
+    index = torch.tensor(indices, device=logits.device)
+    tokens, logprobs, entropies = draw(logits, index, uniforms, params, vocabulary, processed)
     tops = [
         _top_logprobs(logits[index], each.request.top_logprobs, params) if each.request.top_logprobs else None
         for each, index in zip(sequences, indices, strict=True)
@@ -68,21 +76,34 @@ def _top_logprobs(logits: Tensor, count: int, params: Sampling) -> dict[int, flo
     return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
-def mask_banned(logits: Tensor, vocabulary: Vocabulary) -> Tensor:
-    """Returns `logits` [rows, vocab] without the vocabulary's padding, and with its banned tokens at -inf."""
-    if vocabulary.size >= logits.shape[1] and not vocabulary.banned:
-        return logits
-    masked = logits[:, : vocabulary.size].clone()
-    for token in vocabulary.banned:
-        masked[:, token].fill_(-torch.inf)
-    return masked
-
-
-def draw(logits: Tensor, processed: Tensor, rows: Tensor, uniforms: Tensor, params: Sampling) -> tuple[Tensor, ...]:
+def draw(
+    logits: Tensor,
+    rows: Tensor,
+    uniforms: Tensor,
+    params: Sampling,
+    vocabulary: Vocabulary,
+    processed: Tensor | None = None,
+) -> tuple[Tensor, ...]:
     """Returns tokens, their log-probs and entropies, each [n], for `rows` [n] of the logits and `uniforms` [n].
 
-    Tokens are drawn from `processed` [rows, vocab]. The log-probs and entropies are those of `logits` [rows, vocab].
+    Tokens are drawn from `processed` [rows, vocab], if given. The log-probs and entropies are those of `logits` [rows,
+    vocab]. It does not wait for the device.
     """
+    processed = logits if processed is None else processed
+    is_plain = processed is logits and params.temperature and not (params.top_k or params.top_p < 1 or params.min_p)
+    if is_plain and checks.is_cuda(logits) and logits.is_contiguous():
+        signature = logits.device, logits.dtype, logits.shape[1]
+        if checks.passes("sampling", _compare, *signature):
+            from covey.kernels.cuda import sampling
+
+            allowed = _find_allowed(vocabulary.size, vocabulary.banned, logits.shape[1], logits.device)
+            return sampling.draw(logits, allowed, rows, uniforms, 1 / params.temperature)
+    return _draw_in_torch(logits, _mask_banned(processed, vocabulary.size, vocabulary.banned), rows, uniforms, params)
+
+
+def _draw_in_torch(
+    logits: Tensor, processed: Tensor, rows: Tensor, uniforms: Tensor, params: Sampling
+) -> tuple[Tensor, ...]:
     softmax = Softmax.from_logits(logits, params.temperature, entropy=True)
     assert softmax.entropy is not None
     if params.temperature == 0:
@@ -91,6 +112,40 @@ def draw(logits: Tensor, processed: Tensor, rows: Tensor, uniforms: Tensor, para
         source = softmax if processed is logits else Softmax.from_logits(processed, params.temperature, overwrite=True)
         tokens = _invert_cdf(_filter(source.exp_logits, params), rows, uniforms)
     return tokens, softmax.logprobs(rows, logits[rows, tokens]), softmax.entropy[rows]
+
+
+def _mask_banned(logits: Tensor, size: int, banned: tuple[int, ...]) -> Tensor:
+    """Returns `logits` [rows, vocab] without the padding from `size` on, and with the banned tokens at -inf."""
+    if size >= logits.shape[1] and not banned:
+        return logits
+    masked = logits[:, :size].clone()
+    for token in banned:
+        masked[:, token].fill_(-torch.inf)
+    return masked
+
+
+@cache
+def _find_allowed(size: int, banned: tuple[int, ...], width: int, device: torch.device) -> Tensor:
+    """Returns the mask [width] of the tokens that may be sampled."""
+    allowed = torch.arange(width) < size
+    allowed[list(banned)] = False
+    return allowed.to(device)
+
+
+def _compare(device: torch.device, dtype: torch.dtype, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the Triton kernel's draws beside the plain ones. A few tokens dominate, so rounding changes none."""
+    from covey.kernels.cuda import sampling
+
+    logits, rows, uniforms = (
+        checks.noise(dtype, 3, width),
+        torch.tensor([0, 1, 2, 2]),
+        torch.tensor([0.1, 0.9, 0.3, 0.6]),
+    )
+    logits[:, 1 :: max(width // 5, 1)] += 30
+    size, banned = width - 1, (1,)
+    want = _draw_in_torch(logits, _mask_banned(logits, size, banned), rows, uniforms, Sampling(temperature=0.8))
+    inputs = logits.to(device), _find_allowed(size, banned, width, device), rows.to(device), uniforms.to(device)
+    return zip(sampling.draw(*inputs, 1 / 0.8), want, strict=True)
 
 
 def _penalise(logits: Tensor, seen: list[list[int]], penalty: float) -> Tensor:

@@ -4,24 +4,24 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from itertools import chain, count
 
-import numpy as np
-
 from covey.engines.builtin.cache import RadixCache, SlotTable
 from covey.engines.builtin.sequence import SequenceState
 from covey.errors import InputError
 
 _MIN_CHATS_KEPT = 16  # finished chat requests that stay cached, for a client that continues its conversation
+_FIRST_TOKENS = 1024  # of each completion, that the cache is sized for at first
+_HEADROOM = 64  # tokens that every running sequence can still grow by, when another is admitted
 
 
 class Scheduler:
-    """Keeps the waiting and the running sequences, and gives the running ones slots in the cache.
+    """Keeps the waiting and the running sequences, and gives the running ones slots in the cache as they grow.
 
     While more requests may come (`is_open`), the cache grows to its limit before it evicts an episode's turn, so that
     the next turn finds its prefix. Of other chat requests only the latest stay, so a server's memory follows its load.
     """
 
-    def __init__(self, cache: RadixCache, width: int, is_open: bool, cuda_graphs: bool) -> None:
-        self._cache, self._width, self._is_open, self._cuda_graphs = cache, width, is_open, cuda_graphs
+    def __init__(self, cache: RadixCache, width: int, is_open: bool, counts: Counter[str]) -> None:
+        self._cache, self._width, self._is_open, self._counts = cache, width, is_open, counts
         self._waiting: dict[int, deque[SequenceState]] = {}  # by caller; the one that has waited longest is first
         self.running: list[SequenceState] = []
 
@@ -43,23 +43,23 @@ class Scheduler:
         callers = len({each.pending.caller for each in self.running} | self._waiting.keys())
         cache.max_transient = max(cache.max_transient, 2 * callers, _MIN_CHATS_KEPT)
         longest = max(each.max_slots + each.later_tokens for each in sequences)
+        cache.max_capacity = max(cache.max_capacity, longest)
         if not cache.capacity:
             prompts = sum(map(len, {each.request.prompt for each in sequences}))
-            completions = sum(each.sampling.max_tokens + each.later_tokens for each in sequences)
+            completions = sum(min(each.sampling.max_tokens + each.later_tokens, _FIRST_TOKENS) for each in sequences)
             cache.grow(min(prompts + completions, self._width * longest, cache.max_capacity))
-        cache.grow(longest)
 
     def admit(self) -> list[SequenceState]:
         """Moves waiting sequences to `running` while the batch and the cache have room, and returns them.
 
-        A sequence is admitted only if the cache can hold it at its longest. The caller with the fewest running goes
+        A sequence needs room for its tokens so far, not for its `max_tokens`. The caller with the fewest running goes
         first, and if there is no room, one with at least two more is preempted. A single caller is admitted in order.
         """
         admitted: list[SequenceState] = []
         if not self._waiting:
             return admitted
         counts = Counter(sequence.pending.caller for sequence in self.running)
-        reserved = sum(sequence.table.remaining for sequence in self.running)
+        headroom = sum(sequence.table.count_missing(_HEADROOM) for sequence in self.running)
         while self._waiting:
             caller = next((each for each in self._waiting if not counts[each]), None)  # saves searching a long queue
             if caller is None:
@@ -67,20 +67,28 @@ class Scheduler:
             sequence = self._waiting[caller][0]
             if sequence.is_finished:
                 self._dequeue(caller)
-            elif self._try_allocate(sequence, reserved):
+            elif self._try_allocate(sequence, headroom):
                 self._dequeue(caller)
                 self.running.append(sequence)
                 admitted.append(sequence)
                 counts[caller] += 1
-                reserved += sequence.table.remaining
+                headroom += sequence.table.count_missing(_HEADROOM)
             elif max(counts.values(), default=0) >= counts[caller] + 2:
                 # This never preempts one of `admitted`, which is not prefilled yet: its caller then had the fewest.
-                largest = max(counts, key=counts.__getitem__)
-                reserved -= self._preempt(largest).table.remaining
-                counts[largest] -= 1
+                preempted = self._preempt()
+                headroom -= preempted.table.count_missing(_HEADROOM)
+                counts[preempted.pending.caller] -= 1
             else:
                 break
         return admitted
+
+    def allocate(self, tokens: int) -> None:
+        """Gives every running sequence slots for that many more tokens, and preempts some if the cache is full."""
+        missing = {sequence: sequence.table.count_missing(tokens) for sequence in self.running}
+        while not self._make_room(sum(missing.values())):
+            del missing[self._preempt()]
+        for sequence in filter(missing.get, missing):
+            sequence.table.spare[:0] = self._cache.allocate(missing[sequence])
 
     def remove_finished(self) -> None:
         """Takes finished and aborted sequences out of `running`, and releases their slots."""
@@ -91,26 +99,28 @@ class Scheduler:
             else:
                 self.running.append(sequence)
 
-    def max_length(self) -> int:
-        """Returns the slots per sequence to plan for: the most that any needs, doubled if longer ones may come."""
-        return max(each.max_slots + each.later_tokens for each in self) * (2 if self._is_open else 1)
-
-    def _try_allocate(self, sequence: SequenceState, reserved: int) -> bool:
-        """Gives the sequence slots for all but its last token, if it fits beside `reserved` slots for the others."""
+    def _try_allocate(self, sequence: SequenceState, headroom: int) -> bool:
+        """Gives the sequence slots for all but its last token, if that leaves it and the others their headroom."""
         if len(self.running) >= self._width:
             return False
         cache, tokens = self._cache, sequence.all_tokens[:-1]
-        prefix = cache.match_prefix(tokens)
-        needed = reserved + sequence.max_slots - len(prefix)
-        if self._is_open:
-            cache.evict(0)  # drops what is too old to grow for
-            if len(cache.free) < needed:
-                cache.grow(min(2 * cache.capacity + needed, cache.max_capacity))
-        if not cache.evict(needed):
-            cache.release(np.array(prefix, np.int64), transient=self._is_chat(sequence))
+        if self.running and not sequence.tokens and self.running[-1].request.prompt == sequence.request.prompt:
+            cache.reference(prefix := self.running[-1].table.slots[: len(tokens)].copy())  # saves walking the trie
+        else:
+            prefix = cache.match_prefix(tokens)
+        if not self._make_room(min(len(tokens) + _HEADROOM, sequence.max_slots) - len(prefix) + headroom):
+            cache.release(prefix, transient=self._is_chat(sequence))
             return False
         sequence.table = SlotTable(cache, tokens, prefix, sequence.max_slots)
         return True
+
+    def _make_room(self, needed: int) -> bool:
+        """Evicts finished sequences or enlarges the cache, until `needed` slots are free. Returns whether they are."""
+        cache = self._cache
+        cache.evict(0 if self._is_open else needed)
+        if len(cache.free) < needed:
+            cache.grow(min(2 * cache.capacity + needed, cache.max_capacity))
+        return cache.evict(needed)
 
     def _dequeue(self, caller: int) -> None:
         """Removes the caller's first waiting sequence. The rest go behind the other callers'."""
@@ -119,19 +129,21 @@ class Scheduler:
         if queue:
             self._waiting[caller] = queue
 
-    def _preempt(self, caller: int) -> SequenceState:
-        """Sends the caller's shortest running sequence back to the head of its queue, and returns it."""
-        own = (each for each in self.running if each.pending.caller == caller)
+    def _preempt(self) -> SequenceState:
+        """Sends the shortest sequence of the caller with the most back to the head of its queue, and returns it."""
+        ((caller, _),) = Counter(sequence.pending.caller for sequence in self.running).most_common(1)
+        own = (each for each in reversed(self.running) if each.pending.caller == caller)
         sequence = min(own, key=lambda each: each.table.length)
         self.running.remove(sequence)
         self._waiting.setdefault(caller, deque()).appendleft(sequence)
         self._release(sequence)
+        self._counts["preemptions"] += 1
         return sequence
 
     def _release(self, sequence: SequenceState) -> None:
-        table, may_be_continued = sequence.table, self._is_open or sequence.request.later_tokens is not None
-        if may_be_continued and self._cuda_graphs:  # a graph may have overwritten a full table's last slot
-            self._cache.insert_private(table.slots, sequence.all_tokens[:-1][: sequence.max_slots - 1])
+        table = sequence.table
+        if self._is_open or sequence.request.later_tokens is not None or not sequence.is_finished:  # it may continue
+            self._cache.insert_private(table.slots, sequence.all_tokens[:-1])
         self._cache.free += table.spare
         self._cache.release(table.slots, transient=self._is_chat(sequence))
 
@@ -184,6 +196,9 @@ class FallbackScheduler:
         if rest:
             self._waiting[prompt] = rest
         return self.running
+
+    def allocate(self, tokens: int) -> None:
+        """Does nothing, since the model's own cache grows by itself."""
 
     def remove_finished(self) -> None:
         """Takes finished and aborted sequences out of `running`."""

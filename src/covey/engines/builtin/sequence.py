@@ -15,7 +15,7 @@ _NOT_FINITE = "The model's logits are not finite. If this follows an update, low
 
 
 class SequenceState:
-    """A request and the tokens sampled for it so far. Only `add` advances it, so it can resume in another batch."""
+    """A request and the tokens sampled for it so far. It can be preempted, and resume in another batch."""
 
     table: SlotTable  # set by the scheduler at each admission
 
@@ -77,6 +77,19 @@ class SequenceState:
                 self._finish("length")
         except Exception as error:
             self.pending.fail(error)
+
+    def extend(self, tokens: list[int], logprobs: list[float], entropies: list[float]) -> None:
+        """Records the tokens of several decode steps, up to any that ends the completion."""
+        is_watched = self.matcher or self.pending.on_token or self._tail
+        may_end = len(self.tokens) + len(tokens) >= self.sampling.max_tokens or not self._stop_tokens.isdisjoint(tokens)
+        if not (is_watched or may_end or math.isnan(sum(logprobs))):
+            self.tokens += tokens
+            self._logprobs += logprobs
+            self._entropy += sum(entropies)
+            return
+        for sample in zip(tokens, logprobs, entropies, strict=True):
+            if not self.is_finished:
+                self.add(*sample)
 
     def _has_stop_string(self) -> bool:
         tail = self._vocabulary.decode(self.tokens[-self._tail :], special=True)

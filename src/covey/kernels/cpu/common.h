@@ -17,9 +17,15 @@ constexpr float INF = __builtin_inff();
 
 using Index = int64_t;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#if defined(__clang__)
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+#endif
 
 struct BFloat16 {
     uint16_t bits;
@@ -61,13 +67,43 @@ INLINE Vector load(const BFloat16* address) {
     return (Vector)(__builtin_convertvector(*(const Narrow*)address, Wide) << 16);
 }
 
-INLINE float reduce_add(Vector vector) {
-    typedef float Quad __attribute__((vector_size(16)));
-    Quad parts[LANES / 4];
-    memcpy(parts, &vector, sizeof vector);
-    UNROLLED for (int part = 1; part < LANES / 4; part++) parts[0] += parts[part];
-    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+// to[c * stride + r] = rows[r][c], for four rows and four columns.
+INLINE void transpose4(Quad a, Quad b, Quad c, Quad d, float* to, Index stride) {
+    const Quad ab = SHUFFLE(a, b, 0, 4, 1, 5), ab_high = SHUFFLE(a, b, 2, 6, 3, 7);
+    const Quad cd = SHUFFLE(c, d, 0, 4, 1, 5), cd_high = SHUFFLE(c, d, 2, 6, 3, 7);
+    *(Quad*)to = SHUFFLE(ab, cd, 0, 1, 4, 5);
+    *(Quad*)(to + stride) = SHUFFLE(ab, cd, 2, 3, 6, 7);
+    *(Quad*)(to + 2 * stride) = SHUFFLE(ab_high, cd_high, 0, 1, 4, 5);
+    *(Quad*)(to + 3 * stride) = SHUFFLE(ab_high, cd_high, 2, 3, 6, 7);
 }
+
+// to[k * stride + r] = rows[r][k], for four rows and `count` columns.
+INLINE void transpose(const float* const (&rows)[4], Index count, float* to, Index stride) {
+    Index k = 0;
+    for (; k + 4 <= count; k += 4) {
+        auto quad = [&](int r) { return *(const Quad*)(rows[r] + k); };
+        transpose4(quad(0), quad(1), quad(2), quad(3), to + k * stride, stride);
+    }
+    for (; k < count; k++) UNROLLED for (int r = 0; r < 4; r++) to[k * stride + r] = rows[r][k];
+}
+
+// Hands out the items of a loop. Each thread goes through a range of its own, and then helps with the others'.
+struct WorkQueue {
+    struct alignas(64) Range { Index next, end; };
+    Scratch<Range> ranges;
+    Index threads;
+    WorkQueue(Index count, Index threads) : ranges(threads), threads(threads) {
+        for (Index t = 0; t < threads; t++) ranges[t] = {count * t / threads, count * (t + 1) / threads};
+    }
+    template <class Work>
+    inline __attribute__((always_inline)) void run(Work work) {
+        for (Index turn = 0; turn < threads; turn++) {
+            Range& range = ranges[(omp_get_thread_num() + turn) % threads];
+            while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) < range.end)
+                if (Index item = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED); item < range.end) work(item);
+        }
+    }
+};
 
 // exp(x) within two units in the last place, and zero below -87. It has no branches, so loops over it vectorise.
 INLINE float fast_exp(float x) {

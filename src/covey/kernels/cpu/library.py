@@ -6,9 +6,12 @@ import os
 import shlex
 import subprocess
 import tempfile
-from contextlib import suppress
-from functools import cache
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,7 +28,8 @@ _SIGNATURES = {
     "matmul": "pppiiiiiiiii",
     "attend": "pppppp",
     "attend_backward": "ppppppppppi",
-    "attend_decode": "pipppp",
+    "paged_attention": "ippppppppppiiiiiiddi",
+    "adamw": "pppppiiddddddi",
     "rms_norm": "ipppiiddi",
     "rms_norm_backward": "ipppppiiddi",
     "silu_mul": "ippppppiii",
@@ -34,9 +38,41 @@ _SIGNATURES = {
 }
 
 
+class _Recording(threading.local):
+    """The stand-in for the library, on a thread that is capturing a graph."""
+
+    library: Any = None
+
+
+_recording = _Recording()
+
+
 def kernels() -> Any:
     """Returns the loaded library, or None if it is unavailable."""
-    return _load()[0]
+    return _recording.library or _load()[0]
+
+
+def is_recording() -> bool:
+    """Tells whether this thread is within `recording`."""
+    return _recording.library is not None
+
+
+@contextmanager
+def recording(calls: list[Callable[[], object]]) -> Iterator[None]:
+    """Also adds each kernel that this thread calls, with its arguments, to `calls`."""
+
+    def call(function: Any, *arguments: Any) -> None:
+        converted = [kind(value) for kind, value in zip(function.argtypes, arguments, strict=True)]
+        calls.append(partial(function, *converted))
+        function(*converted)
+
+    library = _load()[0]
+    functions = {name: partial(call, getattr(library, name)) for name in _SIGNATURES}
+    _recording.library = SimpleNamespace(**functions, panel=library.panel, beats_blas=library.beats_blas)
+    try:
+        yield
+    finally:
+        _recording.library = None
 
 
 def why_unavailable() -> str | None:

@@ -44,44 +44,51 @@ extern "C" void thin_linear(const float* input, const float* weight, const float
                             double scale, Index threads) {
     const Index panels = (count + PANEL - 1) / PANEL, padded = panels * PANEL, padded_rank = round_up(rank, ROWS);
     const int lines = (ROWS + panels - 1) / panels;
-    Scratch<float> packed(padded * inputs), low_rank(padded * padded_rank);
+    WorkQueue strips(round_up(outputs, STRIP) / STRIP, threads);
 #pragma omp parallel num_threads(threads)
     {
-#pragma omp for schedule(static)
-        for (Index start = 0; start < inputs; start += 64)
-            for (Index row = 0; row < padded; row++) {
-                float* lane = packed + row / PANEL * PANEL * inputs + row % PANEL;
-                const float* source = input + min_index(row, count - 1) * inputs;
-                for (Index k = start; k < min_index(start + 64, inputs); k++) lane[k * PANEL] = source[k];
+        // Each thread packs the whole input for itself, which takes less time than waiting for the others.
+        Scratch<float> packed(padded * inputs), low_rank(padded * padded_rank), strip(STRIP * padded);
+        for (Index start = 0; start < inputs; start += 128)
+            for (Index row = 0; row < round_up(count, LANES); row += 4) {
+                const float* rows[4];
+                UNROLLED for (int r = 0; r < 4; r++) rows[r] = input + min_index(row + r, count - 1) * inputs + start;
+                float* lanes = packed + (row / PANEL * inputs + start) * PANEL + row % PANEL;
+                transpose(rows, min_index(128, inputs - start), lanes, PANEL);
             }
+        auto tile_of = [&](Index panel) { return count - panel * PANEL > LANES ? tile<2> : tile<1>; };
         const float* prefetch = nullptr;
-        if (rank) {
-#pragma omp for collapse(2) schedule(static)
-            for (Index panel = 0; panel < panels; panel++)
-                for (Index first = 0; first < rank; first += ROWS) {
-                    float* to = low_rank + (panel * padded_rank + first) * PANEL;
-                    tile<2>({lora_a, rank, inputs}, {}, first, packed + panel * PANEL * inputs, nullptr, prefetch, 0,
-                            to, PANEL);
-                    for (Index i = 0; i < ROWS * PANEL; i++) to[i] *= float(scale);
-                }
-        }
-        Scratch<float> strip(STRIP * padded);
-#pragma omp for schedule(static) nowait
-        for (Index start = 0; start < outputs; start += STRIP) {
-            const Index height = min_index(STRIP, outputs - start);
+        for (Index panel = 0; panel < panels; panel++)
+            for (Index first = 0; first < rank; first += ROWS) {
+                float* to = low_rank + (panel * padded_rank + first) * PANEL;
+                memset(to, 0, 4 * ROWS * PANEL);
+                tile_of(panel)({lora_a, rank, inputs}, {}, first, packed + panel * PANEL * inputs, nullptr, prefetch, 0,
+                               to, PANEL);
+                for (Index i = 0; i < ROWS * PANEL; i++) to[i] *= float(scale);
+            }
+        strips.run([&](Index index) {
+            const Index start = index * STRIP, height = min_index(STRIP, outputs - start);
             for (Index first = start; first < start + height; first += ROWS) {
+                for (Index row = (first - start) / ROWS; row < count; row += STRIP / ROWS)
+                    for (Index n = 0; n < height; n += 16) __builtin_prefetch(output + row * outputs + start + n, 1, 2);
                 prefetch = weight + (first + ROWS) * inputs;
                 for (Index panel = 0; panel < panels; panel++)
-                    (count - panel * PANEL > LANES ? tile<2> : tile<1>)(
-                        {weight, outputs, inputs}, {lora_b, outputs, rank}, first, packed + panel * PANEL * inputs,
-                        low_rank + panel * PANEL * padded_rank, prefetch, lines,
-                            strip + (first - start) * padded + panel * PANEL, padded);
+                    tile_of(panel)({weight, outputs, inputs}, {lora_b, outputs, rank}, first,
+                                   packed + panel * PANEL * inputs, low_rank + panel * PANEL * padded_rank, prefetch,
+                                   lines, strip + (first - start) * padded + panel * PANEL, padded);
             }
-            for (Index row = 0; row < count; row++) {
-                float* to = output + row * outputs + start;
-                for (Index n = 0; n < height; n++) to[n] = strip[n * padded + row];
-                if (bias) for (Index n = 0; n < height; n++) to[n] += bias[start + n];
-            }
-        }
+            float* to = output + start;
+            const Index whole_rows = count / 4 * 4, whole = height / 4 * 4;
+            for (Index row = 0; row < whole_rows; row += 4)
+                for (Index n = 0; n < whole; n += 4) {
+                    const float* from = strip + n * padded + row;
+                    transpose({from, from + padded, from + 2 * padded, from + 3 * padded}, 4, to + row * outputs + n,
+                              outputs);
+                }
+            for (Index row = 0; row < count; row++)
+                for (Index n = row < whole_rows ? whole : 0; n < height; n++) to[row * outputs + n] = strip[n * padded + row];
+            for (Index row = 0; bias && row < count; row++)
+                for (Index n = 0; n < height; n++) to[row * outputs + n] += bias[start + n];
+        });
     }
 }

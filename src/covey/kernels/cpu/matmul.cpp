@@ -3,8 +3,16 @@
 
 namespace {
 
-constexpr Index BLOCK_K = 320, BLOCK_N = 192;  // a packed block of the right matrix stays in the second-level cache
+// A packed block of the right matrix stays in the second-level cache. A transposed left matrix is packed again for each
+// block, so then blocks are wide. Otherwise they are deep, so that the output is revisited less often.
+constexpr Index DEEP_K = 576, DEEP_N = 96, WIDE_K = 288, WIDE_N = 288;
 constexpr Index BLOCK_M = 8 * ROWS;  // rows of the left matrix that are packed together, if it is transposed
+
+// The size of the fewest equal parts, of at most `limit`, that cover `count`.
+INLINE Index even_part(Index count, Index limit) {
+    const Index parts = round_up(count, limit) / limit;
+    return round_up(count, parts) / parts;
+}
 
 struct Operand {
     const float* data;
@@ -29,9 +37,10 @@ void pack_right(Operand b, Index k0, Index depth, Index first, Index block_n, fl
         UNROLLED for (int c = 0; c < 4; c++)
             columns[c] = b.data + (first + min_index(j + c, block_n - 1)) * b.col_stride + k0;
         float* lanes = to + j / PANEL * PANEL * depth + j % PANEL;
-        for (Index k = 0; k < depth; k++) {
-            if (k % 16 == 0) UNROLLED for (int c = 0; c < 4; c++) __builtin_prefetch(columns[c] + 8 * b.col_stride + k);
-            UNROLLED for (int c = 0; c < 4; c++) lanes[k * PANEL + c] = columns[c][k];
+        for (Index k = 0; k < depth; k += 16) {
+            UNROLLED for (int c = 0; c < 4; c++) __builtin_prefetch(columns[c] + 8 * b.col_stride + k);
+            transpose({columns[0] + k, columns[1] + k, columns[2] + k, columns[3] + k}, min_index(16, depth - k),
+                      lanes + k * PANEL, PANEL);
         }
     }
 }
@@ -88,12 +97,12 @@ extern "C" void matmul(const float* left, const float* right, float* out, Index 
                        Index left_row_stride, Index left_col_stride, Index right_row_stride, Index right_col_stride,
                        Index add, Index threads) {
     const Operand a = {left, left_row_stride, left_col_stride}, b = {right, right_row_stride, right_col_stride};
-    const Index depth = round_up(inner, round_up(inner, BLOCK_K) / BLOCK_K) / (round_up(inner, BLOCK_K) / BLOCK_K);
+    const bool is_deep = a.col_stride == 1;
+    const Index depth = even_part(inner, is_deep ? DEEP_K : WIDE_K);
+    const Index block_n = round_up(even_part(width, is_deep ? DEEP_N : WIDE_N), PANEL);
     // Several pieces for each thread, so that a slow thread takes fewer.
     // A piece covers all of `inner`, so the result does not depend on the number of threads.
     const Index wanted = 3 * threads;
-    const Index block_n =
-        width >= wanted * BLOCK_N || (a.col_stride != 1 && height >= 2 * BLOCK_N) ? BLOCK_N : BLOCK_N / 2;
     const Index blocks = round_up(width, block_n) / block_n;
     const Index slabs = max_index(1, min_index(round_up(wanted, blocks) / blocks, height / 192));
     const Index slab = round_up(round_up(height, slabs) / slabs, BLOCK_M);

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, get_num_threads
 
-from covey.kernels.cpu.library import kernels, supports
+from covey.kernels.cpu.library import is_recording, kernels, supports
+from covey.kernels.kv_cache import LayerKV, PagedBatch
 from covey.kernels.spans import AttentionParams, Span
 
 THIN_ROWS = 96  # with more rows, torch's matrix product is as fast as `thin_linear`
@@ -98,6 +99,30 @@ def softmax_stats(logits: Tensor, exps: Tensor, scale: float) -> Tensor:
     return stats
 
 
+def adamw(
+    weight: Tensor, residual: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: tuple[float, ...]
+) -> None:
+    """Computes `compact_adamw.step_in_torch`, in one pass. All tensors have one shape."""
+    kernels().adamw(
+        *map(Tensor.data_ptr, (weight, residual, grad, mean, square)), weight.numel(), *step, get_num_threads()
+    )
+
+
+def paged_attention(
+    query: Tensor, key: Tensor, value: Tensor, cache: LayerKV, batch: PagedBatch, params: AttentionParams
+) -> Tensor:
+    """Computes `kernels.attention.paged_attention`, with the same shapes."""
+    out, sinks = query.new_empty(*query.shape[:2], value.shape[2]), params.sinks
+    sinks = None if sinks is None else sinks.float().contiguous()
+    tensors = query, key, value, out, cache.addresses, batch.slots, batch.starts, batch.positions, batch.targets
+    pointers = *map(Tensor.data_ptr, tensors), None if sinks is None else sinks.data_ptr()
+    sizes = *query.shape, *value.shape[1:], params.window or 2**62
+    kernels().paged_attention(
+        query.dtype == torch.bfloat16, *pointers, *sizes, params.scale, params.cap or 0, get_num_threads()
+    )
+    return out
+
+
 class _Spans(ctypes.Structure):
     """Mirrors `Spans` in attention.cpp."""
 
@@ -116,7 +141,7 @@ class CpuAttention:
         starts = sizes.cumsum(0) - sizes
         self._slots = np.concatenate([span.slots for span in spans], dtype=np.int64)
         self._table = np.stack([starts[:, 0], sizes[:, 0], starts[:, 1], sizes[:, 1]], 1)
-        self._longest, self._is_decode = int(sizes[:, 0].max()), int(sizes[:, 1].max()) == 1
+        self._longest = int(sizes[:, 0].max())
         self._header = self._slots.ctypes.data, self._table.ctypes.data, len(spans), self._longest
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor | None:
@@ -126,12 +151,8 @@ class CpuAttention:
             return None
         dims, window = (key.shape[2], value.shape[2]), params.window or self._longest
         spans = _Spans(*self._header, query.shape[1], key.shape[1], *dims, window, get_num_threads(), params.scale)
-        bf16, panel = query.dtype == torch.bfloat16, kernels().panel()
-        if self._is_decode and not torch.is_grad_enabled() and dims[0] % panel == dims[1] % panel == 0:
-            out = query.new_empty(*query.shape[:2], dims[1])
-            kernels().attend_decode(ctypes.byref(spans), bf16, *map(Tensor.data_ptr, (query, key, value, out)))
-            return out
-        if bf16 or min(dims) < _MIN_HEAD_DIM:  # on a CPU with bfloat16 instructions, torch's products are faster
+        # On a CPU with bfloat16 instructions, torch's products are faster.
+        if query.dtype == torch.bfloat16 or min(dims) < _MIN_HEAD_DIM:
             return None
         return _Attend.apply(query, key, value, spans, self)  # type: ignore[no-any-return]
 
@@ -162,7 +183,7 @@ class _Attend(torch.autograd.Function):
 def _empty(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Allocates a tensor of `shape`, aligned by hand. glibc cannot fit an aligned block in an equal one's hole."""
     count = math.prod(shape)
-    if count < 65536:
+    if count < 65536 or is_recording():  # a graph must see the allocation
         return like.new_empty(shape)
     block = np.empty(count * like.element_size() + 64, np.uint8)
     return torch.frombuffer(block, dtype=like.dtype, count=count, offset=-block.ctypes.data % 64).resize_(shape)

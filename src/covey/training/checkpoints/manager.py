@@ -15,6 +15,7 @@ from torch import Tensor
 from covey.errors import InputError
 from covey.model.references import ReferenceSnapshot
 from covey.model.weights import Weights
+from covey.parallel.ranks import Ranks
 from covey.records import Metrics
 from covey.rollout.buffer import RolloutBuffer
 from covey.training.checkpoints.storage import Checkpoint, CheckpointStore
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _SECONDS_BETWEEN = 900  # when `save_every` is not set
 # An error between a step's updates leaves the weights of no whole step. So a small state is copied after each step.
 _MOST_COPIED_BYTES = 1 << 29
+_READ_AT_ONCE = 32  # compact weights, which pass through host memory
 
 
 class _Contents(NamedTuple):
@@ -47,7 +49,7 @@ class CheckpointManager:
     every: int | None  # in steps. None: by the clock
     ranked_by: str  # the metric whose best checkpoint is kept besides the newest
     description: Mapping[str, Any]  # entries of state.json that describe the run
-    engine_width: int
+    sizes: Mapping[str, int]  # the memory plan's choices, which a resumed run keeps
     flush_logs: Callable[[], None]
 
     def __post_init__(self) -> None:
@@ -63,21 +65,22 @@ class CheckpointManager:
         optimizer, state, shapes = self.learner.optimizer, checkpoint.state, checkpoint.shapes()
         check_fit(self.weights, checkpoint)
         # A KL term that is new since the checkpoint keeps the reference that it was given at the start.
-        tensors = named_weights(self.weights) | {key: t for key, t in self._named_reference().items() if key in shapes}
+        tensors = {key: tensor for key, tensor in self._named_reference().items() if key in shapes}
         masters = dict(zip(self.weights.trained_names, self.weights.masters.tensors, strict=True))
         for key, stored in shapes.items():
             if key.startswith("optimizer/"):
                 master, dtype = masters[key.split("/")[1]], stored.properties.dtype
+                dtype = master.dtype if dtype == torch.bfloat16 else dtype  # the run may now have float32 masters
                 if stored.size == master.shape:  # it is then sharded as the parameter is
                     tensors[key] = torch.empty_like(master, dtype=dtype)
                 else:
                     tensors[key] = torch.empty(stored.size, dtype=dtype, device=master.device)
         checkpoint.read_into(tensors, self.store.ranks)
+        read_weights(self.weights, checkpoint, self.store.ranks)
         for key, value in (tensors | state["optimizer"]).items():
             kind, name, *slot = key.split("/")
             if kind == "optimizer":
                 optimizer.param_state(masters[name])[slot[0]] = value
-        self.weights.masters.copy_to_model()
         optimizer.schedule_state = state["schedule"]
         if self.store.ranks.rank < len(state["generators"]):
             _set_rng_state(state["generators"][self.store.ranks.rank])
@@ -112,14 +115,18 @@ class CheckpointManager:
         if is_last or is_best or (step % self.every == 0 if self.every else ranks.all_gather(is_overdue)[0]):
             self._write(self._collect(step, metrics, ahead=self.buffer.state_dict()))
         elif self.learner.updates_per_step * self.learner.passes > 1:
+            if 4 * sum(tensor.numel() for tensor in self.weights.trained) > _MOST_COPIED_BYTES:
+                return
             tensors, state, _ = self._collect(step, metrics, ahead=[])
-            if sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_COPIED_BYTES:
+            if all(ranks.all_gather(sum(tensor.nbytes for tensor in tensors.values()) <= _MOST_COPIED_BYTES)):
                 self._copy = _Contents({name: tensor.clone() for name, tensor in tensors.items()}, deepcopy(state), [])
 
     def _collect(self, step: int, metrics: Metrics, ahead: list[Any]) -> _Contents:
         optimizer, ranks = self.learner.optimizer, self.store.ranks
-        tensors, scalars = named_weights(self.weights) | self._named_reference(), dict[str, Any]()
-        for name, master in zip(self.weights.trained_names, self.weights.masters.tensors, strict=True):
+        tensors, scalars, masters = self._named_reference(), dict[str, Any](), self.weights.masters
+        for name, master in zip(self.weights.trained_names, masters.tensors, strict=True):
+            if ranks.is_rank0 or master not in masters.residuals:  # one copy on the host is enough
+                tensors[f"weights/{name}"] = masters.in_float32(master)
             for slot, value in optimizer.param_state(master).items():
                 (tensors if isinstance(value, Tensor) else scalars)[f"optimizer/{name}/{slot}"] = value
         rng_state = _get_rng_state() if ahead else self._rng_state  # the rewards of those batches have drawn too
@@ -132,10 +139,7 @@ class CheckpointManager:
             "place": self.buffer.loader_state,
             "score": metrics.get(self.ranked_by),
             "best": self._best,
-            "sizes": {
-                "tokens": min(ranks.all_gather(self.learner.policy.micro_batch_tokens)),
-                "width": self.engine_width,
-            },
+            "sizes": {**self.sizes, "tokens": min(ranks.all_gather(self.learner.policy.micro_batch_tokens))},
             **self.description,
         }
         return _Contents(tensors, state, ahead)
@@ -160,15 +164,27 @@ class CheckpointManager:
         return {f"reference/{name}": value for name, value in pairs}
 
 
-def named_weights(weights: Weights) -> dict[str, Tensor]:
+def _named_weights(weights: Weights) -> dict[str, Tensor]:
     """The trained master weights, under their names in a checkpoint."""
-    pairs = zip(weights.trained_names, weights.masters.tensors, strict=True)
-    return {f"weights/{name}": tensor.detach() for name, tensor in pairs}
+    return {f"weights/{name}": each for name, each in zip(weights.trained_names, weights.masters.tensors, strict=True)}
+
+
+def read_weights(weights: Weights, checkpoint: Checkpoint, ranks: Ranks) -> None:
+    """Loads the checkpoint's float32 weights into the master weights, and from those into the model."""
+    masters, named = weights.masters, _named_weights(weights)
+    compact = {key: tensor for key, tensor in named.items() if tensor in masters.residuals}
+    checkpoint.read_into({key: tensor.detach() for key, tensor in named.items() if key not in compact}, ranks)
+    for start in range(0, len(compact), _READ_AT_ONCE):
+        values = {key: torch.empty(compact[key].shape) for key in list(compact)[start : start + _READ_AT_ONCE]}
+        checkpoint.read_into(values, ranks)
+        for key, value in values.items():
+            masters.assign(compact[key], value)
+    masters.copy_to_model()
 
 
 def check_fit(weights: Weights, checkpoint: Checkpoint, with_frozen: bool = True) -> None:
     """Refuses a checkpoint whose trained tensors have other names or shapes, or that had other frozen weights."""
-    ours = {key: tuple(tensor.shape) for key, tensor in named_weights(weights).items()}
+    ours = {key: tuple(tensor.shape) for key, tensor in _named_weights(weights).items()}
     stored = {key: tuple(entry.size) for key, entry in checkpoint.shapes().items() if key.startswith("weights/")}
     if differing := sorted(ours.items() ^ stored.items()):
         name = differing[0][0].removeprefix("weights/")

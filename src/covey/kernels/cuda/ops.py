@@ -1,4 +1,4 @@
-"""The Triton kernels, and the functions that launch them. Each computes in float32, and rounds once."""
+"""The row-wise Triton kernels, and the functions that launch them. Each computes in float32, and rounds once."""
 
 # mypy: disable-error-code="untyped-decorator, no-untyped-def"
 
@@ -6,8 +6,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from covey.kernels.spans import AttentionParams
 
 _BLOCK = 4096
 
@@ -56,23 +54,13 @@ def scaled_exp(logits: Tensor, out: Tensor, row_max: Tensor, factor: Tensor | No
         _scaled_exp[grid](logits, out, row_max, row_max.stride(0), factor, width, scale, _BLOCK, num_warps=8)
 
 
-def paged_attention(
-    query: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, params: AttentionParams
-) -> Tensor:
-    """Computes `attention.paged_attention`, with the same shapes. It reads keys in place, up to each row's length."""
-    query, (rows, heads, dim) = query.contiguous(), query.shape
-    kv_heads, value_dim = values.shape[1:]
-    out = query.new_empty(rows, heads, value_dim)
-    group, sinks = heads // kv_heads, query if params.sinks is None else params.sinks
-    padded = [max(16, triton.next_power_of_2(size)) for size in (group, dim, value_dim)]  # as `tl.dot` needs
-    block = max(16, min(64, 2**14 // (max(padded) * query.element_size())))
-    with torch.cuda.device_of(query):
-        _paged_attention[rows, kv_heads](
-            *(query, keys, values, table, positions, sinks, out),
-            *(table.stride(0), params.window or 2**30, params.scale, params.cap or 1.0),
-            *(kv_heads, group, dim, value_dim, *padded, block, params.cap is not None, params.sinks is not None),
-        )
-    return out
+def adamw(
+    weight: Tensor, residual: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: tuple[float, ...]
+) -> None:
+    """Computes `compact_adamw.step_in_torch`, in one pass. All tensors have one shape."""
+    bits = (x.view(torch.int16) for x in (weight, residual, grad, mean, square))
+    with torch.cuda.device_of(weight):
+        _adamw[(triton.cdiv(weight.numel(), 1024),)](*bits, weight.numel(), *step, 1024)
 
 
 @triton.jit
@@ -110,17 +98,19 @@ def _rope(
 @triton.jit
 def _softmax_stats(logits, stats, width, scale, BLOCK: tl.constexpr):
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    maxes = tl.full([BLOCK], float("-inf"), tl.float32)
-    for start in range(0, width, BLOCK):
-        x = tl.load(logits + row * width + start + lanes, start + lanes < width, float("-inf"))
-        maxes = tl.maximum(maxes, x.to(tl.float32))
-    row_max, sums, moments = tl.max(maxes, 0), tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for start in range(0, width, BLOCK):
-        x = tl.load(logits + row * width + start + lanes, start + lanes < width, float("-inf"))
-        shifted = (x.to(tl.float32) - row_max) * scale
-        exps = tl.exp(shifted)
-        sums += exps
-        moments += exps * tl.maximum(shifted, -200.0)  # zero times minus infinity would be NaN
+    row_max, sums, moments = (
+        tl.full([], -1e30, tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+    )
+    for start in range(0, width, BLOCK):  # one pass, which rescales the sums whenever the max rises
+        x = tl.load(logits + row * width + start + lanes, start + lanes < width, float("-inf")).to(tl.float32)
+        new_max = tl.maximum(row_max, tl.max(x, 0))
+        # Zero times minus infinity would be NaN.
+        shift, shifted = tl.maximum((row_max - new_max) * scale, -200.0), (x - new_max) * scale
+        exps, rescale = tl.exp(shifted), tl.exp(shift)
+        moments = (moments + sums * shift) * rescale + exps * tl.maximum(shifted, -200.0)
+        sums, row_max = sums * rescale + exps, new_max
     row_sum = tl.sum(sums, 0)
     tl.store(stats + 3 * row, row_max)
     tl.store(stats + 3 * row + 1, row_sum)
@@ -138,35 +128,25 @@ def _scaled_exp(logits, out, row_max, max_stride, factor, width, scale, BLOCK: t
 
 
 @triton.jit
-def _paged_attention(
-    query, keys, values, table, positions, sinks, out, table_stride, window, scale, cap,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    GROUP_PADDED: tl.constexpr, DIM_PADDED: tl.constexpr, VALUE_PADDED: tl.constexpr, BLOCK: tl.constexpr,
-    CAPPED: tl.constexpr, SINKS: tl.constexpr,
+def _widen(address, mask):
+    return (tl.load(address, mask).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["number"])
+def _adamw(
+    weight, residual, grad, mean, square, count, number, decay, mean_rate, square_rate, step_size, square_scale, eps,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, head = tl.program_id(0), tl.program_id(1)
-    g, d, e = tl.arange(0, GROUP_PADDED), tl.arange(0, DIM_PADDED), tl.arange(0, VALUE_PADDED)
-    queries = (row * KV_HEADS + head) * GROUP + g
-    q = tl.load(query + queries[:, None] * DIM + d[None, :], (g[:, None] < GROUP) & (d[None, :] < DIM), 0.0)
-    end = tl.load(positions + row).to(tl.int32) + 1
-    row_max, row_sum = tl.full([GROUP_PADDED], float("-inf"), tl.float32), tl.zeros([GROUP_PADDED], tl.float32)
-    if SINKS:
-        row_max, row_sum = tl.load(sinks + head * GROUP + g, g < GROUP, 0.0).to(tl.float32), row_sum + 1
-    acc = tl.zeros([GROUP_PADDED, VALUE_PADDED], tl.float32)
-    for start in range(tl.maximum(end - window, 0), end, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        mask = at < end
-        slots = tl.load(table + row.to(tl.int64) * table_stride + at, mask, 0) * KV_HEADS + head
-        k = tl.load(keys + slots[:, None] * DIM + d[None, :], mask[:, None] & (d[None, :] < DIM), 0.0)
-        v = tl.load(values + slots[:, None] * VALUE_DIM + e[None, :], mask[:, None] & (e[None, :] < VALUE_DIM), 0.0)
-        logits = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        if CAPPED:
-            logits = (2 * tl.sigmoid(2 * logits / cap) - 1) * cap
-        logits = tl.where(mask[None, :], logits, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(logits, 1))
-        exps, rescale = tl.exp(logits - new_max[:, None]), tl.exp(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(exps, 1)
-        acc = acc * rescale[:, None] + tl.dot(exps.to(v.dtype), v, input_precision="ieee")
-        row_max = new_max
-    result = (acc / row_sum[:, None]).to(q.dtype)
-    tl.store(out + queries[:, None] * VALUE_DIM + e[None, :], result, (g[:, None] < GROUP) & (e[None, :] < VALUE_DIM))
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = at < count
+    g, m, v = _widen(grad + at, mask), _widen(mean + at, mask), _widen(square + at, mask)
+    m, v = m + (g - m) * mean_rate, v + (g * g - v) * square_rate
+    bits = (tl.load(weight + at, mask).to(tl.int32) << 16) + tl.load(residual + at, mask).to(tl.int32)
+    master = bits.to(tl.float32, bitcast=True) * decay - step_size * m / (tl.sqrt(v * square_scale) + eps)
+    bits = master.to(tl.int32, bitcast=True)
+    high = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    tl.store(weight + at, high.to(tl.int16), mask)
+    tl.store(residual + at, tl.minimum(bits - (high << 16), 0x7FFF).to(tl.int16), mask)
+    dither = (((at + number) * 40503) & 0xFFFF).to(tl.int32)
+    tl.store(mean + at, ((m.to(tl.int32, bitcast=True) + dither) >> 16).to(tl.int16), mask)
+    tl.store(square + at, ((v.to(tl.int32, bitcast=True) + dither) >> 16).to(tl.int16), mask)

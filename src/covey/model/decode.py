@@ -1,0 +1,141 @@
+"""Decode steps in fixed shapes, which are captured once and then replayed as graphs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from covey.errors import first_line
+from covey.kernels.cpu.graphs import CpuGraphs
+from covey.kernels.cuda.graphs import CudaGraphs
+from covey.kernels.host_sync import synchronises
+from covey.kernels.kv_cache import KVCache, PagedBatch, find_shared_prefixes
+from covey.kernels.spans import Indices
+from covey.model.attention import PagedLayout
+from covey.model.forward import PackedForward
+
+logger = logging.getLogger(__name__)
+
+_MIN_SLOTS = 1 << 16  # in the tensor of all rows' slot tables
+
+
+class _Bucket:
+    """The tensors that a decode step reads, for one padded batch size, and its graph once that is captured."""
+
+    def __init__(self, size: int, slots: Tensor, shares_prefixes: bool) -> None:
+        # Rows of an even length, so that each starts at a multiple of 16 bytes, as Triton compiled its kernels for.
+        self.tokens, self.columns = slots.new_zeros(size), slots.new_zeros(5, size + size % 2)[:, :size]
+        self.batch = PagedBatch(slots, *self.columns, shares_prefixes)  # type: ignore[call-arg, arg-type]
+        self.graph: tuple[Callable[[], None], Tensor] | None = None
+
+
+class DecodeRunner:
+    """Runs the model on one token for each row, over a KV cache whose last slot is for padding.
+
+    Its graphs last from step to step: they read the weights in place, and find the cache wherever that now is.
+    Call its methods under `forward.activate`.
+    """
+
+    def __init__(self, forward: PackedForward, kv: KVCache, use_graphs: bool) -> None:
+        self._forward, self._kv, self._uses_graphs = forward, kv, use_graphs
+        self.capture_error: str | None = None
+        self._slots = torch.zeros(_MIN_SLOTS, dtype=torch.long, device=forward.device)
+        self._addresses: list[int] = []  # of the weights that the graphs read
+        self._has_hooks = False
+        self.drop_graphs()
+
+    @property
+    def replays(self) -> bool:
+        """Whether steps are replayed as graphs."""
+        return self._uses_graphs and not (self._has_hooks or self.capture_error)
+
+    def drop_graphs(self) -> None:
+        """Frees the graphs. They are captured again as they are needed."""
+        self._buckets: dict[tuple[int, bool], _Bucket] = {}
+        self._graphs: CpuGraphs | CudaGraphs | None = None
+
+    def check_model(self) -> None:
+        """Drops the graphs if a weight has moved, as under FSDP. Call it whenever the model may have changed."""
+        model = self._forward.model
+        addresses = [tensor.data_ptr() for tensor in chain(model.parameters(), model.buffers())]
+        if addresses != self._addresses:
+            self.drop_graphs()
+        self._addresses, self._has_hooks = addresses, has_user_hooks(model)
+
+    def load(self, tables: Sequence[Indices], positions: Sequence[int], steps: int = 1) -> None:
+        """Prepares `steps` calls of `run`, for rows with these slot tables whose first new tokens are at `positions`.
+
+        A row that reaches the end of its table stays there, and its later results mean nothing.
+        """
+        rows, pad_slot = len(tables), self._kv.capacity - 1
+        unit = max(8, (1 << (rows - 1).bit_length()) // 8) if self.replays else 1  # four sizes for each doubling
+        size, slots = -(-rows // unit) * unit, np.concatenate([*tables, [pad_slot]])
+        if len(slots) > len(self._slots):
+            self.drop_graphs()
+            self._slots = self._slots.new_zeros(4 * len(slots))
+
+        lengths = np.array([len(table) for table in tables])
+        starts, wanted = lengths.cumsum() - lengths, np.array(positions) + np.arange(steps)[:, None]
+        reached = np.minimum(wanted, lengths - 1)
+        shared = find_shared_prefixes([table[: at + 1] for table, at in zip(tables, positions, strict=True)])
+        columns = np.zeros((steps, 5, size), np.int64)  # as in `PagedBatch`
+        columns[:, 0], columns[:, 2] = len(slots) - 1, pad_slot
+        columns[:, 0, :rows], columns[:, 1, :rows], columns[:, 3:, :rows] = starts, reached, shared
+        columns[:, 2, :rows] = np.where(wanted == reached, slots[starts + reached], pad_slot)
+
+        if (key := (size, bool(shared.any()))) not in self._buckets:
+            self._buckets[key] = _Bucket(size, self._slots, shares_prefixes=key[1])
+        self._slots[: len(slots)].copy_(torch.from_numpy(slots))
+        self._key, self._steps, self._done = key, torch.from_numpy(columns).to(self._forward.device), 0
+
+    def run(self, tokens: Tensor) -> Tensor:
+        """Makes the next step on `tokens` [rows]. Returns [rows, hidden], which the next call overwrites."""
+        bucket = self._buckets[self._key]
+        bucket.columns.copy_(self._steps[self._done])
+        self._done += 1
+        bucket.tokens[: len(tokens)].copy_(tokens)
+        if self.replays and bucket.graph is None:
+            self._capture(bucket)
+        if not self.replays or bucket.graph is None:
+            return self._step(bucket)[: len(tokens)]
+        replay, hidden = bucket.graph
+        replay()
+        return hidden[: len(tokens)]
+
+    def synchronises(self) -> bool:
+        """Tells whether the model waits for the host in the step that is loaded, as some MoE routers do."""
+        bucket = self._buckets[self._key]
+        bucket.columns.copy_(self._steps[self._done])
+        self._step(bucket)  # the first use of a kernel checks it, which does wait
+        return synchronises(partial(self._step, bucket), self._forward.device)
+
+    def _step(self, bucket: _Bucket) -> Tensor:
+        return self._forward.run_layout(bucket.tokens, PagedLayout(bucket.batch, self._kv))
+
+    def _capture(self, bucket: _Bucket) -> None:
+        device = self._forward.device
+        if not self._kv.layers:
+            self._step(bucket)  # allocates the cache, which no graph may own
+        self._graphs = self._graphs or (CudaGraphs(device) if device.type == "cuda" else CpuGraphs())
+        try:
+            bucket.graph = self._graphs.capture(partial(self._step, bucket))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self.capture_error = f"capturing one raised {type(error).__name__}: {first_line(error)}"
+            logger.warning("Decoding continues without graphs, and more slowly, because %s.", self.capture_error)
+
+
+def has_user_hooks(model: nn.Module) -> bool:
+    """Tells whether a layer has a forward hook, other than transformers' own, that a graph would not call."""
+    hooks = (
+        hook
+        for layer in model.modules()
+        for each in (layer._forward_pre_hooks, layer._forward_hooks)
+        for hook in each.values()
+    )
+    return any(not (getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks)

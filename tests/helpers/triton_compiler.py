@@ -1,0 +1,48 @@
+"""Compiles the Triton kernels for a GPU architecture, without a GPU, and prints the shared memory of each.
+
+Run it as `python -m tests.helpers.triton_compiler 90`. The kernels are launched as in their checks, but never run.
+"""
+
+import sys
+from unittest.mock import Mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from covey.engines.builtin import sampler
+from covey.kernels import attention, compact_adamw, output_layer, rowwise
+from covey.kernels.cuda import checks
+from covey.kernels.spans import AttentionParams
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+# The heads of Qwen2.5-1.5B, gpt-oss and Gemma 2.
+HEADS = [
+    ((12, 128), (2, 128), AttentionParams(0.1, None, None, None), False),
+    ((64, 64), (8, 64), AttentionParams(0.1, 70, None, None), True),
+    ((8, 256), (4, 256), AttentionParams(0.1, 70, 50.0, None), False),
+]
+
+
+def compile_kernels(architecture):
+    """Returns the compiled kernels."""
+    driver, compiled, run = Mock(), [], triton.JITFunction.run
+    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    driver.get_current_device.return_value = 0
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
+    checks.is_cuda = lambda _: True
+    list(rowwise._compare(CPU, BF16))
+    list(output_layer._compare(CPU, BF16, 4096))
+    list(compact_adamw._compare(CPU, BF16))
+    checks.is_cuda = lambda _: False
+    list(sampler._compare(CPU, torch.float32, 151936))
+    for heads in HEADS:
+        list(attention._compare_tree(CPU, BF16, *heads))
+        list(attention._compare_paged(CPU, BF16, *heads))
+    return compiled
+
+
+if __name__ == "__main__":
+    for kernel in compile_kernels(int(sys.argv[1])):
+        print(kernel.name, kernel.metadata.shared)
