@@ -4,7 +4,7 @@ VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test test-slow test-vllm bench format pins
+.PHONY: install demo test test-slow test-vllm bench bench-gpu format pins
 
 install: $(VENV)/.covey
 
@@ -27,6 +27,9 @@ test-vllm: $(VLLM_VENV)/.covey
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .

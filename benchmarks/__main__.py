@@ -1,29 +1,28 @@
-"""Times a training step under covey and under its peers, one after the other."""
+"""Times a training step on the CPU under covey and under its peers, one after the other."""
 
 import argparse
 import os
-import time
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from benchmarks.measure import measure, processor, wait
+from benchmarks.measure import best_seconds, measure, processor
 from benchmarks.workloads import GSM8K, WORKLOADS
 from covey.kernels.linear import matmul
-from covey.model.hardware import choose_device, choose_dtype
+from covey.model.hardware import choose_dtype
 
-ON_CPU = ["math", "fewshot", "ragged", "lora"]
 AGAINST_VLLM = ["math", "fewshot"]
 
 
-def parse_arguments(on_gpu: bool) -> argparse.Namespace:
-    """Parses the command line, whose defaults depend on the hardware and on what is installed."""
-    samplers = ["generate", "continuous", *(["vllm"] if on_gpu and find_spec("vllm") else [])]
+def parse_arguments() -> argparse.Namespace:
+    """Parses the command line, whose defaults depend on what is installed."""
+    samplers = ["generate", "continuous"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["gpu"] if on_gpu else ON_CPU)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
         "--steps", type=int, choices=range(2, 100), default=2, metavar="N", help="the first is not timed"
     )
@@ -40,23 +39,15 @@ def parse_arguments(on_gpu: bool) -> argparse.Namespace:
     return parser.parse_args()
 
 
-def matrix_rate(device: torch.device, dtype: str) -> float:
+def matrix_rate(dtype: str) -> float:
     """Measures operations a second in large products, under the faster of torch's routine and covey's."""
-    size, best = 8192 if device.type == "cuda" else 1536, float("inf")
-    left, right = torch.randn(2, size, size, device=device).to(getattr(torch, dtype))
-    for multiply in [torch.mm, matmul] * 12:
-        started = time.perf_counter()
-        multiply(left, right)
-        wait()
-        best = min(best, time.perf_counter() - started)
-    return 2 * size**3 / best
+    left, right = torch.randn(2, 1536, 1536).to(getattr(torch, dtype))
+    return 2 * len(left) ** 3 / min(best_seconds(partial(multiply, left, right)) for multiply in (torch.mm, matmul))
 
 
 def measure_peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[tuple[str, dict[str, float]]]:
     """Yields each peer's name and figures for a workload, dtype and number of steps. TRL's are its best."""
-    if WORKLOADS[given[0]].random_qwen:
-        yield "generate, padded update", measure("with_generate", *given)
-    elif not samplers:
+    if not samplers:
         yield "none", dict.fromkeys(["step", "memory", "length"], float("nan"))
     if tried := {f"TRL, {sampler}": measure("with_trl", *given, sampler) for sampler in samplers}:
         fastest = min(tried, key=lambda sampler: tried[sampler]["step"])
@@ -64,21 +55,18 @@ def measure_peers(given: tuple[str, str, int], samplers: list[str]) -> Iterator[
 
 
 def main() -> None:
-    device = choose_device("auto")
-    options = parse_arguments(device.type == "cuda")
-    dtype = str(choose_dtype(options.dtype, device)).removeprefix("torch.")
+    options = parse_arguments()
+    dtype = str(choose_dtype(options.dtype, torch.device("cpu"))).removeprefix("torch.")
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    if os.environ.get("HF_HUB_OFFLINE"):  # on CUDA, transformers would fail to fetch its kernels
-        os.environ.setdefault("USE_HUB_KERNELS", "0")
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else processor()
-    print(f"{hardware}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {dtype}")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    print(f"{processor()}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {dtype}")
     print(", ".join(f"{name} {version(name)}" for name in ("covey", "trl", "torch", "transformers") if find_spec(name)))
     print("GSM8K prompts" if GSM8K.exists() else "generated prompts", end="\n\n")
     print("| Workload | Peer | Its time | covey (sample + update) | Speed | Of limit | Its memory | covey | Lengths |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     compared = {}
     for name in options.workloads:
-        given, rate = (name, dtype, options.steps), matrix_rate(device, dtype)
+        given, rate = (name, dtype, options.steps), matrix_rate(dtype)
         ours = measure("with_covey", *given)
         limit = f"{ours['operations'] / rate / ours['step']:.0%} at {rate / 1e9:,.0f} GFLOP/s"
         if options.vllm and name in AGAINST_VLLM:
@@ -105,7 +93,7 @@ def main() -> None:
     if options.picture:
         from benchmarks.chart import draw
 
-        draw(compared, "TRL" if options.trl else "generate", options.picture)
+        draw(compared, "TRL", options.picture)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +18,7 @@ import torch
 
 
 def measure(module: str, *arguments: object, python: str = sys.executable) -> dict[str, float]:
-    """Runs a module of this package, and returns the mean of each figure over the steps after the first.
+    """Runs a module of this package, and returns the mean of each figure over the steps after the first, if any.
 
     `memory` is the peak in GB: of the process and its children, or on a GPU of the device.
     """
@@ -33,25 +34,37 @@ def measure(module: str, *arguments: object, python: str = sys.executable) -> di
         lines = output.read().splitlines()
     _, status, usage = ended
     if status:
-        sys.exit("\n".join([*lines[-30:], f"{' '.join(command)} failed"]))
+        raise ChildProcessError("\n".join([*lines[-30:], f"{' '.join(command)} failed"]))
     # Polling misses short peaks; the kernel's own high-water mark misses children.
     peak = max(peak, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
     figures = json.loads(next(line for line in reversed(lines) if line.startswith('{"')))
     memory = figures.pop("gpu_memory") or peak
     found = re.search(r"^memory +about ([\d.]+) GB", "\n".join(lines), re.MULTILINE)
     planned = {"estimate": float(found[1])} if found else {}
-    return {name: fmean(values[1:]) for name, values in figures.items()} | {"memory": memory / 1e9} | planned
+    return {name: fmean(values[1:] or values) for name, values in figures.items()} | {"memory": memory / 1e9} | planned
 
 
-def report(figures: dict[str, list[float]]) -> None:
+def report(figures: dict[str, list[float]], gpu_memory: int = 0) -> None:
     """Ends a contender's output with its figures, a value for each step."""
-    print(json.dumps(figures | {"gpu_memory": torch.cuda.is_available() and torch.cuda.max_memory_reserved()}))
+    print(json.dumps(figures | {"gpu_memory": gpu_memory}), flush=True)
 
 
 def wait() -> None:
     """Waits for the GPU, if there is one."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    """Returns the shortest of a dozen timings."""
+    timings = []
+    for _ in range(12):
+        wait()
+        started = time.perf_counter()
+        work()
+        wait()
+        timings.append(time.perf_counter() - started)
+    return min(timings)
 
 
 def processor() -> str:

@@ -2,19 +2,22 @@
 
 import sys
 import tempfile
+from pathlib import Path
 
 import covey
+from benchmarks.gpu.workloads import SHAPES, Workload, save_random_model
 from benchmarks.measure import measure, report
-from benchmarks.workloads import TOY, Workload, hashed
+from benchmarks.workloads import hashed
 
 
 def run(prompts: int, group_size: int, tokens: int, vocabulary: int, steps: int) -> None:
     """Trains a toy model at these sizes, and reports each step's seconds."""
-    workload = Workload(tokens, ignore_eos=True, prompts_per_step=prompts, random_qwen=TOY | {"vocab_size": vocabulary})
     with tempfile.TemporaryDirectory() as folder:
+        save_random_model(SHAPES["toy"] | {"vocab_size": vocabulary}, Path(folder, "model"))
         result = covey.train(
-            model=workload.model(folder),
-            data=workload.rows(steps),
+            model=f"{folder}/model",
+            tokenizer=f"{folder}/model/tokenizer",
+            data=Workload("toy", prompts, 70, tokens).rows(steps),
             rewards=[hashed],
             keep_checkpoints=0,
             steps=steps,

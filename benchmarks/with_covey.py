@@ -6,7 +6,7 @@ import tempfile
 
 import covey
 from benchmarks.measure import report
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, hashed
 from covey.kernels.spans import count_tree_tokens
 
 
@@ -14,7 +14,7 @@ def main(name: str, dtype: str, steps: str) -> None:
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as out:
         result = covey.train(
-            model=workload.model(out),
+            model=MODEL,
             data=workload.rows(int(steps)),
             rewards=[hashed],
             steps=int(steps),

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.measure import report, wait
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, WORKLOADS, hashed
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS, hashed
 
 
 class Stopwatch(TrainerCallback):
@@ -37,7 +37,6 @@ def main(name: str, dtype: str, steps: str, sampler: str) -> None:
     never_stop = {
         "generate": {"min_new_tokens": workload.max_tokens},
         "continuous": {"eos_token_id": -1},
-        "vllm": {"ignore_eos": True},
     }[sampler]
     lora = workload.lora_rank and LoraConfig(
         r=workload.lora_rank, lora_alpha=2 * workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -56,7 +55,6 @@ def main(name: str, dtype: str, steps: str, sampler: str) -> None:
             use_transformers_continuous_batching=continuous,
             # Its default cache takes half of all memory, which would count against it.
             transformers_continuous_batching_config={"max_memory_percent": 0.06} if continuous else None,
-            use_vllm=sampler == "vllm",
             beta=workload.kl,
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
@@ -68,7 +66,7 @@ def main(name: str, dtype: str, steps: str, sampler: str) -> None:
             disable_tqdm=True,
         )
         trainer = GRPOTrainer(
-            workload.model(out),
+            MODEL,
             peft_config=lora,
             reward_funcs=reward,
             args=config,

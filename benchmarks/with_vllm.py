@@ -5,21 +5,11 @@ import sys
 import time
 
 from benchmarks.measure import report
-from benchmarks.workloads import GROUP_SIZE, MODEL, WORKLOADS
-
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_CPU_KVCACHE_SPACE": "2",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
+from benchmarks.workloads import GROUP_SIZE, MODEL, VLLM_ENVIRONMENT, WORKLOADS
 
 
 def main(name: str, dtype: str, steps: str, mode: str) -> None:
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(VLLM_ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
     workload, seconds = WORKLOADS[name], []

@@ -1,4 +1,4 @@
-"""The work that covey and its peers are timed on."""
+"""The work that covey and its peers are timed on, on a CPU."""
 
 import json
 import os
@@ -12,11 +12,21 @@ GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 SYSTEM = "Solve the problem step by step, then give the final number after ####."
 GSM8K = Path(os.environ.get("COVEY_GSM8K", Path(__file__).parents[2] / "shared/data/gsm8k")) / "train.jsonl"
+VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """The model, prompts and lengths of one timed run."""
+    """The prompts and lengths of one timed run."""
 
     max_tokens: int
     ignore_eos: bool
@@ -24,16 +34,7 @@ class Workload:
     lora_rank: int | None = None
     kl: float = 0.0
     prompts_per_step: int = 4
-    random_qwen: dict | None = None  # the shape of a model with random weights, in place of MODEL
     trl_micro_batch: int = 4
-
-    def model(self, folder: str) -> str:
-        """Returns the model's name, after saving it under `folder` if it is a random one."""
-        if self.random_qwen is None:
-            return MODEL
-        from benchmarks import random_model  # here, so that its imports cost the other workloads no memory
-
-        return random_model.save(self.random_qwen, WORKLOADS["gpu"].rows(4), f"{folder}/random")
 
     def rows(self, steps: int) -> list[dict]:
         """Builds the prompts for that many steps."""
@@ -47,24 +48,11 @@ class Workload:
         ]
 
 
-QWEN_1_5B = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "tie_word_embeddings": True,
-}
-TOY = QWEN_1_5B | {"vocab_size": 512, "hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": 2}
-
 WORKLOADS = {
     "math": Workload(max_tokens=128, ignore_eos=True),
     "fewshot": Workload(max_tokens=48, ignore_eos=True, worked_examples=4),
     "ragged": Workload(max_tokens=256, ignore_eos=False),
     "lora": Workload(max_tokens=128, ignore_eos=True, lora_rank=16, kl=0.04),
-    "gpu": Workload(max_tokens=512, ignore_eos=True, prompts_per_step=32, random_qwen=QWEN_1_5B, trl_micro_batch=16),
-    "toy": Workload(max_tokens=8, ignore_eos=True, random_qwen=TOY),  # tries the benchmark itself in seconds
 }
 
 

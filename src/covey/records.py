@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count
+from itertools import chain, compress, count
 from typing import Any, Literal
 
 from covey.errors import InputError, short_repr
@@ -96,7 +96,7 @@ class Transcript:
     @property
     def sampled(self) -> list[int]:
         """The positions of the sampled tokens."""
-        return [position for position, sampled in enumerate(self.mask) if sampled]
+        return list(compress(range(len(self.mask)), self.mask))
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Trajectory:
     @property
     def tokens(self) -> list[int]:
         """The sampled ids, of all turns."""
-        return [transcript.tokens[at] for transcript in self.transcripts for at in transcript.sampled]
+        return list(chain.from_iterable(compress(each.tokens, each.mask) for each in self.transcripts))
 
     @property
     def length(self) -> int:

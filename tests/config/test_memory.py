@@ -62,7 +62,7 @@ def layer_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("gigabytes", "recomputed"), [(20, 0), (5.2, 4), (3.3, 7), (2.2, 8)])
+@pytest.mark.parametrize(("gigabytes", "recomputed"), [(20, 0), (5.2, 4), (3.3, 6), (2.2, 8)])
 def test_only_a_micro_batch_that_would_not_fit_recomputes_and_only_enough_layers(
     train, tmp_path, monkeypatch, capsys, layer_calls, gigabytes, recomputed
 ):

@@ -36,6 +36,6 @@ def test_a_key_that_is_left_out_has_its_listed_default_unless_its_section_names_
             assert shown in listed or any(f"`{other}`" in section for other in keys), key
 
 
-def test_keys_that_two_sections_share_are_listed_once():
-    assert "`sampling`" in DEFAULTS["eval_sampling"]
-    assert [key for key in DEFAULTS if key.startswith(("eval_sampling.", "eval_data.", "demonstrations.data."))] == []
+def test_keys_that_two_sections_share_have_their_defaults_listed_once():
+    assert DEFAULTS["eval_sampling.top_p"] == "that of `sampling.top_p`"
+    assert [key for key in DEFAULTS if key.startswith(("eval_data.", "demonstrations.data."))] == []

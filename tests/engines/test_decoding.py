@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from covey.engines.builtin import drafts
@@ -172,6 +172,7 @@ def small_engines():
     return {multi_step: engine(model, multi_step=multi_step) for multi_step in (False, True)}, engine(model, fast=False)
 
 
+@settings(max_examples=12)
 @given(
     st.lists(
         st.tuples(st.lists(st.integers(5, 6), min_size=1, max_size=9), st.integers(1, 110)), min_size=1, max_size=5

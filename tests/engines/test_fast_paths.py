@@ -1,5 +1,6 @@
 """The fast paths, against the plain ones."""
 
+import re
 import subprocess
 import sys
 
@@ -86,6 +87,6 @@ def test_a_prompt_is_computed_once_however_its_group_is_cut(train, llama, budget
 
 @pytest.mark.slow
 def test_the_benchmark_runs_on_random_weights():
-    command = [sys.executable, "-m", "benchmarks", "--workloads", "toy", "--trl"]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--workloads", "toy", "--peers"]
     table = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert "| `toy` | generate, padded update |" in table
+    assert re.search(r"\| `toy` \| [\d.]+ s \(.*\| 100% \|", table), table

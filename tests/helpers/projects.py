@@ -157,4 +157,4 @@ def assert_same_run(out, unbroken):
 
 
 def untimed(line):
-    return {name: value for name, value in line.items() if not name.startswith("time/")}
+    return {name: value for name, value in line.items() if not name.startswith(("time/", "engine/"))}

@@ -66,7 +66,9 @@ def test_the_bytes_that_a_trained_parameter_takes(train, tmp_path, monkeypatch, 
     monkeypatch.setattr(ScheduledOptimizer, "step", lambda *a, **k: held.append(held_bytes()) or step(*a, **k))
     before, sizes = held_bytes(), {"steps": 2, "prompts_per_step": 1, "group_size": 2, "sampling": {"max_tokens": 2}}
     result = train(model=start, optimizer={"precision": precision}, **KEYS | sizes)
-    assert (held[1] - before) / result.model.num_parameters() == pytest.approx(expected, abs=0.1)
+    assert (held[1] - before) / result.model.num_parameters() == pytest.approx(
+        expected, abs=0.3
+    )  # the engine holds 0.7 MB
 
 
 def test_a_step_is_that_of_float32_state(train, llama):

@@ -1,7 +1,8 @@
 """The batch that the learner trains on: sampled tokens laid end to end, with named columns of one value per token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -119,19 +120,20 @@ class Batch:
 def build_batch(groups: Sequence[Group]) -> Batch:
     """Builds the batch of these groups' completions, with advantages of 0."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    sampled = [list(_sampled_tokens(trajectory)) for trajectory in trajectories]
-    logprobs = floats([logprob for tokens in sampled for _, logprob in tokens])
+    positions = list(map(_sampled_positions, trajectories))
+    transcripts = (transcript for trajectory in trajectories for transcript in trajectory.transcripts)
+    logprobs = floats(list(chain.from_iterable(compress(each.logprobs, each.mask) for each in transcripts)))
     columns = {name: Column.empty(len(logprobs)) for name in _COLUMNS}
     columns["sampler"] = Column(logprobs, ~logprobs.isnan())  # a transcript has NaN where the engine gave none
     return Batch(
         groups=groups,
         trajectories=trajectories,
-        lengths=torch.tensor([len(tokens) for tokens in sampled], dtype=torch.long),
+        lengths=torch.tensor(list(map(len, positions)), dtype=torch.long),
         group=torch.tensor([index for index, group in enumerate(groups) for _ in group.trajectories], dtype=torch.long),
         advantage=torch.zeros(len(trajectories), dtype=torch.float64),
         update=torch.zeros(len(trajectories), dtype=torch.long),
         teacher_outputs=[()] * len(trajectories),
-        position=torch.tensor([position for tokens in sampled for position, _ in tokens], dtype=torch.long),
+        position=torch.from_numpy(np.concatenate([np.empty(0, np.int64), *positions])),
         **columns,
     )
 
@@ -141,9 +143,6 @@ def floats(values: Sequence[object]) -> Tensor:
     return torch.from_numpy(np.array(values, np.float64))
 
 
-def _sampled_tokens(trajectory: Trajectory) -> Iterator[tuple[int, float]]:
-    """Yields the position and the sampler's log-prob of each sampled token."""
-    start = 0
-    for transcript in trajectory.transcripts:
-        yield from ((start + position, transcript.logprobs[position]) for position in transcript.sampled)
-        start += len(transcript.tokens)
+def _sampled_positions(trajectory: Trajectory) -> np.ndarray:
+    """Returns the positions of the sampled tokens, counted through all of the trajectory's transcripts."""
+    return np.flatnonzero(np.fromiter(chain.from_iterable(each.mask for each in trajectory.transcripts), bool))
