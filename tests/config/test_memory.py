@@ -86,8 +86,10 @@ def test_only_a_micro_batch_that_would_not_fit_recomputes_and_only_enough_layers
     )
     counts = Counter(layer_calls)
     assert_step_matches(result, start)
-    assert [layer for layer in range(8) if counts[layer, 91] == 2] == list(range(recomputed))
-    assert all(counts[layer, 91] for layer in range(8))  # the prompt is shared all the same
+    if recomputed:  # each of the two long sequences runs whole
+        assert [counts[layer, 95] for layer in range(8)] == [4] * recomputed + [2] * (8 - recomputed)
+    else:  # their prompt runs once
+        assert [counts[layer, 91] for layer in range(8)] == [1] * 8
     short = [count for (_, tokens), count in counts.items() if 4 < tokens < 16]
     assert short == [1] * 8
     said = " ".join(capsys.readouterr().out.split())

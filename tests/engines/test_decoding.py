@@ -221,3 +221,12 @@ def test_a_sequence_drafts_from_another_of_its_group_that_has_finished():
     first, second = fast.generate([request, request])  # one after the other, with the same draws
     assert first.tokens == second.tokens
     assert fast.take_metrics()["engine/draft_share"] > 0.3
+
+
+def test_the_cache_stays_within_the_memory_that_is_really_free(monkeypatch):
+    model = tiny.model()
+    fast = engine(model, cache_tokens=10**6)
+    monkeypatch.setattr("covey.engines.builtin.engine.free_memory", lambda _: 300 * fast._bytes_per_token)
+    monkeypatch.setattr("covey.engines.builtin.engine.reusable_bytes", lambda: 0)
+    requests = tiny.requests(PROMPTS[:2], 2, max_tokens=150, ignore_eos=True)
+    assert assert_same_completions(fast, engine(model, fast=False), requests)["engine/preemptions"]

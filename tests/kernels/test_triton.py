@@ -73,11 +73,12 @@ def test_the_rowwise_kernels(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("keep_logits", [False, True])
-def test_the_fused_output_layer(dtype, keep_logits):
+@pytest.mark.parametrize("kept", [0, 1, 2])
+def test_the_fused_output_layer(dtype, kept):
     rows, targets = torch.tensor([[0, 0, 2], [1, 4500, 1]])
+    picks = list(zip((rows % 2).to(DEVICE).split(2), targets.to(DEVICE).split(2), strict=True))
     assert_same_with_gradients(
-        lambda w, x: output_layer.fused_logprobs(w, x, rows.to(DEVICE), targets.to(DEVICE), 0.7, keep_logits)[0],
+        lambda w, x: output_layer.fused_logprobs(w, x, 2, picks, 0.7, kept)[0],
         lambda w, x: (x @ w.T * 0.7).log_softmax(-1)[rows, targets],
         noise(dtype, 4501, 8),
         noise(dtype, 3, 8),

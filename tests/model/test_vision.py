@@ -6,8 +6,10 @@ import socket
 import pytest
 import torch
 import transformers
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from covey import InputError
+from covey.model.checkpointing import Checkpointing
 from covey.model.loading import ModelSpec
 from covey.model.vision import load_processor
 from tests.helpers import stock, tiny
@@ -161,3 +163,13 @@ def test_a_server_is_refused_for_a_prompt_with_images_that_spells_a_token(train,
     rows = [{"question": question, "image": picture(0)} for question in ("what", "what is <end>")]
     with socket.create_server(("127.0.0.1", 0)) as idle, pytest.raises(InputError, match=r"row 2.*spells a special"):
         train(model=start, data=rows, engine={"use": "server", "url": f"http://127.0.0.1:{idle.getsockname()[1]}"})
+
+
+def test_the_layers_that_are_recomputed_first_are_the_text_decoder_s():
+    vision = {"depth": 3, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 16}
+    text = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    with torch.device("meta"):
+        config = AutoConfig.for_model("qwen2_5_vl", vision_config=vision, text_config=text)
+        model = AutoModelForImageTextToText.from_config(config)
+    found = Checkpointing.from_model(model)
+    assert (found.layers, len(found.tower_layers)) == (list(model.model.language_model.layers), 3)

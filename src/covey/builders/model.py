@@ -61,9 +61,7 @@ def build_model(plan: Plan, stack: ExitStack, trainable: bool, sizes: Mapping[st
         weights.masters.copy_to_model()
 
     with _runnable(plan, weights):
-        runner = _build_runner(
-            plan, weights, fork_cache=run.splits_sequences and run.gradient_checkpointing is not True
-        )
+        runner = _build_runner(plan, weights, fork_cache=run.splits_sequences)
         if not trainable:
             return LoadedModel(plan, weights, runner, None)
         fitted = MemoryPlan.estimate(plan, runner, available, sizes)

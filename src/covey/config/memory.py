@@ -83,7 +83,8 @@ class MemoryPlan:
     @property
     def sizes(self) -> dict[str, int]:
         """What a checkpoint keeps, besides the micro-batch's size, since other choices would round differently."""
-        return {"width": self.width, "cache": self.cache_tokens, "compact": int(self.is_compact)}
+        sizes = {"width": self.width, "cache": self.cache_tokens, "compact": int(self.is_compact)}
+        return sizes | ({"activations": int(self.activation_tokens)} if self.recomputed_layers else {})
 
     def describe(self) -> str:
         """Returns its line of the run's summary."""
@@ -133,7 +134,11 @@ def _plan_update(
     largest = longest(tokens)
     if not checkpointing.layers or (not is_forced and peak(largest, 1) <= 0.9 * available):
         return tokens, math.inf, 0, peak(largest, 1)
-    fitting = 0 if is_forced else max(0.9 * available - peak(largest, 0), 0) // per_token
+    room = 0 if is_forced else max(available - peak(largest, 0), 0)
+    if not 0 < (fitting := chosen.get("activations", 0)) <= room / per_token:
+        fitting = _round_down(max(room - 0.1 * available, 0) / per_token)
+    if run.micro_batch_tokens == "auto" and fitting >= _LEAST_TOKENS[kind] // 2:
+        tokens = min(tokens, fitting)
     recomputed = replace(checkpointing, max_tokens=fitting).count_recomputed(largest)
     return tokens, fitting, recomputed, peak(largest, max(fitting / largest, checkpointing.least_share))
 
@@ -158,10 +163,14 @@ def _plan_sampling(
         return width, 0, resident
     cached = runner.cache_bytes_per_token()
     if not 0 < (tokens := chosen.get("cache", 0)) <= (available - resident) // cached:
-        tokens = max(int(_CACHE_SHARE[plan.device.type] * (available - resident)) // cached, 0)
-        tokens -= tokens % 2 ** max(tokens.bit_length() - 3, 0)  # so that a little more free memory changes nothing
+        tokens = _round_down(_CACHE_SHARE[plan.device.type] * max(available - resident, 0) / cached)
     tokens = max(tokens, plan.longest)
     return width, tokens, resident + cached * min(tokens, running * plan.longest)
+
+
+def _round_down(tokens: float) -> int:
+    """Keeps four significant bits, so that a little more free memory seldom changes a run."""
+    return int(tokens) - int(tokens) % (1 << max(int(tokens).bit_length() - 4, 0))
 
 
 def _sequences_per_step(plan: Plan) -> int:

@@ -216,7 +216,7 @@ class Run:
     @property
     def splits_sequences(self) -> bool:
         """Whether a prompt and its completion can go through the model in separate passes."""
-        return not (self.objective.router_loss or self.parallel == "fsdp")
+        return not (self.gradient_checkpointing is True or self.objective.router_loss or self.parallel == "fsdp")
 
 
 def load(file: Path | None, overrides: Mapping[str, Any]) -> Run:

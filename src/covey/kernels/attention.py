@@ -105,12 +105,13 @@ def _compare_paged(
     tables = [np.r_[prefix, suffixes[0]], np.r_[prefix, suffixes[1]], suffixes[2]]
     plain = _make_inputs(dtype, len(tables), len(order), query, value, has_sinks)
     plain_params = replace(params, sinks=plain[3] if has_sinks else None)
-    want = TorchAttention([Span(table, 1) for table in tables], torch.device("cpu")).attend(*plain[:3], plain_params)
+    attention = TorchAttention([Span(table, 1) for table in tables], torch.device("cpu"))
+    want = attention.attend(plain[0], plain[1], plain[2], plain_params)
 
     queries, keys, values, *sinks = (x.to(device, dtype) for x in plain)
     lengths, targets = np.array([len(table) for table in tables]), np.array([table[-1] for table in tables])
     columns = np.concatenate(tables), lengths.cumsum() - lengths, lengths - 1, targets, *find_shared_prefixes(tables)
-    batch = PagedBatch(*(torch.from_numpy(column).to(device) for column in columns), shares_prefixes=True)  # type: ignore[misc, call-arg, arg-type]
+    batch = PagedBatch._make([*(torch.from_numpy(column).to(device) for column in columns), True])
     cache = LayerKV(keys, values, len(order))
     for stored, x in ((cache.keys, keys), (cache.values, values)):
         stored.copy_(x).index_fill_(0, batch.targets, torch.nan)

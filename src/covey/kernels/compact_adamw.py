@@ -1,7 +1,7 @@
 """AdamW's step on 16-bit tensors: a bfloat16 weight, gradient and moments, and the low half of the float32 weight."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,11 +40,15 @@ def join_master(weight: Tensor, residual: Tensor) -> Tensor:
 
 def apply_step(weight: Tensor, residual: Tensor, grad: Tensor, mean: Tensor, square: Tensor, step: AdamWStep) -> None:
     """Updates all but `grad` in place. They are contiguous, and have one shape."""
+    apply: Any = rowwise.backend(weight).adamw if has_kernel(weight) else step_in_torch
+    apply(weight, residual, grad, mean, square, step)
+
+
+def has_kernel(weight: Tensor) -> bool:
+    """Tells whether a kernel can update `weight`, of any shape. On CUDA, the first call checks that kernel."""
     if checks.is_cuda(weight):
-        has_kernel = checks.passes("AdamW", _compare, weight.device, weight.dtype)
-    else:
-        has_kernel = library.supports(weight, grad, mean, square)
-    (rowwise.backend(weight).adamw if has_kernel else step_in_torch)(weight, residual, grad, mean, square, step)
+        return checks.passes("AdamW", _compare, weight.device, weight.dtype)
+    return library.supports(weight)
 
 
 def step_in_torch(

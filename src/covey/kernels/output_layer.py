@@ -8,10 +8,12 @@ from torch import Tensor
 
 from covey.kernels import rowwise
 from covey.kernels.cuda import checks
-from covey.kernels.linear import can_accumulate_grad, matmul
+from covey.kernels.linear import matmul
 from covey.kernels.softmax import Softmax
 
 _VOCAB_BLOCK = 2048  # rows of the weight that are multiplied at a time, so that temporaries stay in the CPU's cache
+
+Picks = list[tuple[Tensor, Tensor]]  # for each chunk, the `rows` and `targets` of `softmax.pick`
 
 
 def bfloat16_is_fast(device: torch.device) -> bool:
@@ -63,53 +65,48 @@ def can_fuse(hidden: Tensor, weight: Tensor) -> bool:
     return is_plain and checks.passes("the output layer", _compare, hidden.device, hidden.dtype, len(weight))
 
 
-def fused_logprobs(
-    weight: Tensor, hidden: Tensor, rows: Tensor, targets: Tensor, scale: float, keep_logits: bool
-) -> Any:
-    """Computes `softmax.pick` on the logits of `hidden` [chunk, hidden] under `weight` [vocab, hidden], times `scale`.
+def fused_logprobs(weight: Tensor, hidden: Tensor, size: int, picks: Picks, scale: float, kept: int) -> Any:
+    """Computes log-probs and entropies [n] under softmax(`hidden` [rows, hidden] x `weight` [vocab, hidden] x `scale`).
 
-    Unless `keep_logits`, the backward pass repeats the product. It reads the logits once in each pass.
+    It works in chunks of `size` rows, and reads each chunk's logits once in each pass. The backward pass repeats the
+    product for all but the last `kept` chunks.
     """
-    return _FusedLogprobs.apply(weight, hidden, rows, targets, scale, keep_logits, can_accumulate_grad(weight))
+    return _FusedLogprobs.apply(weight, hidden, size, picks, scale, kept if torch.is_grad_enabled() else 0)
 
 
 class _FusedLogprobs(torch.autograd.Function):
-    """`fused_logprobs`, with a backward pass that can add to `weight.grad` in place."""
+    """`fused_logprobs`, with a backward pass that sums the chunks' gradients in place."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        weight: Tensor,
-        hidden: Tensor,
-        rows: Tensor,
-        targets: Tensor,
-        scale: float,
-        keep: bool,
-        in_place: bool,
-    ) -> Any:
-        logits = _compute_logits(hidden, weight)
-        maxes, sums, entropies = rowwise.backend(hidden).softmax_stats(logits, None, scale).unbind(1)
-        logprobs = Softmax(logits, maxes, sums, entropies, scale).logprobs(rows, logits[rows, targets])
-        ctx.save_for_backward(weight, hidden, logits if keep else None, maxes, sums, rows, targets, logprobs.exp())
-        ctx.scale, ctx.parameter = scale, weight if in_place else None
-        ctx.mark_non_differentiable(entropies := entropies[rows])
+    def forward(ctx: Any, weight: Tensor, hidden: Tensor, size: int, picks: Picks, scale: float, kept: int) -> Any:
+        ctx.save_for_backward(weight, hidden)
+        ctx.size, ctx.picks, ctx.scale, ctx.chunks, results = size, picks, scale, [], []
+        for index, (chunk, (rows, targets)) in enumerate(zip(hidden.split(size), picks, strict=True)):
+            logits = _compute_logits(chunk, weight)
+            maxes, sums, entropies = rowwise.backend(hidden).softmax_stats(logits, None, scale).unbind(1)
+            logprobs = Softmax(logits, maxes, sums, entropies, scale).logprobs(rows, logits[rows, targets])
+            ctx.chunks.append((logits if index >= len(picks) - kept else None, maxes, sums, logprobs.exp()))
+            results.append((logprobs, entropies[rows]))
+        logprobs, entropies = map(torch.cat, zip(*results, strict=True))
+        ctx.mark_non_differentiable(entropies)
         return logprobs, entropies
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Any) -> Any:
-        (weight, hidden, logits, maxes, sums, rows, targets, probs), grad = ctx.saved_tensors, grad * ctx.scale
-        logits = _compute_logits(hidden, weight) if logits is None else logits
-        row_grad = torch.zeros_like(sums).index_put_((rows,), grad, accumulate=True)
-        d_logits = torch.empty_like(logits, dtype=weight.dtype)
-        rowwise.backend(hidden).scaled_exp(logits, d_logits, maxes, -row_grad / sums, ctx.scale)
-        target_grad = grad - probs * row_grad[rows]  # they may nearly cancel, so only the difference is rounded
-        d_logits.index_put_((rows, targets), target_grad.to(weight.dtype))
-        d_weight = None
-        if ctx.parameter is not None:
-            ctx.parameter.grad = matmul(d_logits.T, hidden, ctx.parameter.grad)
-        elif ctx.needs_input_grad[0]:
-            d_weight = d_logits.T @ hidden
-        return d_weight, d_logits @ weight if ctx.needs_input_grad[1] else None, None, None, None, None, None
+    def backward(ctx: Any, grads: Tensor, _: Any) -> Any:
+        (weight, hidden), d_weight, d_hidden = ctx.saved_tensors, None, []
+        grads = (grads * ctx.scale).split([len(rows) for rows, _ in ctx.picks])
+        for chunk, (rows, targets), grad in reversed(list(zip(hidden.split(ctx.size), ctx.picks, grads, strict=True))):
+            logits, maxes, sums, probs = ctx.chunks.pop()
+            logits = _compute_logits(chunk, weight) if logits is None else logits
+            row_grad = torch.zeros_like(sums).index_put_((rows,), grad, accumulate=True)
+            d_logits = torch.empty_like(logits, dtype=weight.dtype)
+            rowwise.backend(hidden).scaled_exp(logits, d_logits, maxes, -row_grad / sums, ctx.scale)
+            target_grad = grad - probs * row_grad[rows]  # they may nearly cancel, so only the difference is rounded
+            d_logits.index_put_((rows, targets), target_grad.to(weight.dtype))
+            d_hidden.append(d_logits @ weight)
+            if ctx.needs_input_grad[0]:
+                d_weight = matmul(d_logits.T, chunk, d_weight)
+        return d_weight, torch.cat(d_hidden[::-1]), None, None, None, None
 
 
 def _compare(device: torch.device, dtype: torch.dtype, vocab: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -117,9 +114,10 @@ def _compare(device: torch.device, dtype: torch.dtype, vocab: int) -> Iterator[t
     plain = [checks.noise(dtype, *shape).requires_grad_() for shape in ((vocab, 16), (3, 16))]
     rows, targets, grad = torch.tensor([0, 0, 2]), torch.tensor([vocab - 1, 1, 0]), torch.tensor([1.0, -2.0, 3.0])
     want = (plain[1] @ plain[0].T / 4).log_softmax(-1)
-    inputs = [x.detach().to(device, dtype).requires_grad_() for x in plain]
-    logprobs, entropies = fused_logprobs(*inputs, rows.to(device), targets.to(device), 1 / 4, False)  # type: ignore[call-arg, arg-type]
+    weight, hidden = (x.detach().to(device, dtype).requires_grad_() for x in plain)
+    picks = list(zip((rows % 2).to(device).split(2), targets.to(device).split(2), strict=True))
+    logprobs, entropies = fused_logprobs(weight, hidden, 2, picks, scale=1 / 4, kept=1)
     yield logprobs, want[rows, targets]
     yield entropies, -(want.exp() * want).sum(-1)[rows]
-    got_grads = torch.autograd.grad(logprobs, inputs, grad.to(device))
+    got_grads = torch.autograd.grad(logprobs, (weight, hidden), grad.to(device))
     yield from zip(got_grads, torch.autograd.grad(want[rows, targets], plain, grad), strict=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -24,13 +24,16 @@ class Checkpointing:
     transformers' own checkpointing needs training mode, which turns dropout on.
     """
 
-    layers: list[nn.Module]
+    layers: list[nn.Module]  # of the text decoder
+    tower_layers: list[nn.Module] = field(default_factory=list)  # all recomputed if any of `layers` is
     max_tokens: float = math.inf  # 0: every layer is always recomputed
 
     @classmethod
-    def from_model(cls, model: nn.Module) -> "Checkpointing":
+    def from_model(cls, model: Any) -> "Checkpointing":
         """Finds the layers that can be recomputed. None is, until `max_tokens` is lowered."""
-        return cls([module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)])
+        found = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        in_decoder = set(model.get_decoder().modules())
+        return cls([each for each in found if each in in_decoder], [each for each in found if each not in in_decoder])
 
     @property
     def least_share(self) -> float:
@@ -46,17 +49,12 @@ class Checkpointing:
 
     def applied(self, tokens: int) -> AbstractContextManager[None]:
         """Checkpoints a forward pass of that many tokens. The last layers are kept, since they are freed first."""
-        layers = self.layers[: self.count_recomputed(tokens)] if torch.is_grad_enabled() else []
+        count = self.count_recomputed(tokens)
+        layers = [*self.tower_layers, *self.layers[:count]] if count else []
         return patch_forwards({layer: partial(_run_checkpointed, layer.forward) for layer in layers})
 
 
 def _run_checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    layout = kwargs.get("layout")
-    index = layout.calls if layout else 0
-
-    def run(*args: Any) -> Any:
-        if layout:  # so that a recomputed layer finds its own keys and values again
-            layout.calls = index
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-
-    return checkpoint(run, *args, use_reentrant=False)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -29,7 +29,7 @@ class _Bucket:
     def __init__(self, size: int, slots: Tensor, shares_prefixes: bool) -> None:
         # Rows of an even length, so that each starts at a multiple of 16 bytes, as Triton compiled its kernels for.
         self.tokens, self.columns = slots.new_zeros(size), slots.new_zeros(5, size + size % 2)[:, :size]
-        self.batch = PagedBatch(slots, *self.columns, shares_prefixes)  # type: ignore[call-arg, arg-type]
+        self.batch = PagedBatch._make([slots, *self.columns, shares_prefixes])
         self.graph: tuple[Callable[[], None], Tensor] | None = None
 
 
@@ -46,7 +46,8 @@ class DecodeRunner:
         self._slots = torch.zeros(_MIN_SLOTS, dtype=torch.long, device=forward.device)
         self._addresses: list[int] = []  # of the weights that the graphs read
         self._has_hooks = False
-        self.drop_graphs()
+        self._buckets: dict[tuple[int, bool], _Bucket] = {}  # by size, and whether rows share prefixes
+        self._graphs = CudaGraphs(forward.device) if forward.device.type == "cuda" else CpuGraphs()
 
     @property
     def replays(self) -> bool:
@@ -55,8 +56,8 @@ class DecodeRunner:
 
     def drop_graphs(self) -> None:
         """Frees the graphs. They are captured again as they are needed."""
-        self._buckets: dict[tuple[int, bool], _Bucket] = {}
-        self._graphs: CpuGraphs | CudaGraphs | None = None
+        self._buckets = {}
+        self._graphs.clear()
 
     def check_model(self) -> None:
         """Drops the graphs if a weight has moved, as under FSDP. Call it whenever the model may have changed."""
@@ -117,13 +118,12 @@ class DecodeRunner:
         return self._forward.run_layout(bucket.tokens, PagedLayout(bucket.batch, self._kv))
 
     def _capture(self, bucket: _Bucket) -> None:
-        device = self._forward.device
         if not self._kv.layers:
             self._step(bucket)  # allocates the cache, which no graph may own
-        self._graphs = self._graphs or (CudaGraphs(device) if device.type == "cuda" else CpuGraphs())
         try:
             bucket.graph = self._graphs.capture(partial(self._step, bucket))
         except torch.OutOfMemoryError:
+            self.drop_graphs()
             raise
         except RuntimeError as error:
             self.capture_error = f"capturing one raised {type(error).__name__}: {first_line(error)}"

@@ -71,7 +71,7 @@ class Forward(ABC):
         against: TeacherTargets | None = None,
     ) -> LogprobOutput:
         """Computes the log-probs [sampled tokens] of all transcripts in order. Each option fills one more field."""
-        with self._checkpointed(transcripts):
+        with self.checkpointing.applied(self.count_tokens(transcripts)) if self.checkpointing else nullcontext():
             hidden, indices, router_logits = self.run(transcripts, routing)
         sampled = [np.array(transcript.sampled, np.int64) for transcript in transcripts]
         sources = np.concatenate([index[at - 1] for index, at in zip(indices, sampled, strict=True)])
@@ -102,10 +102,6 @@ class Forward(ABC):
     def image_inputs(self, media: Media | None, length: int) -> AbstractContextManager[dict[str, Any]]:
         """Yields the model's keyword arguments for the images that open one sequence of `length` tokens."""
         return nullcontext({}) if self.vision_cache is None else self.vision_cache.inputs(media, length)
-
-    def _checkpointed(self, transcripts: Sequence[Transcript]) -> AbstractContextManager[None]:
-        """Recomputes enough layers for the activations of these transcripts to fit."""
-        return self.checkpointing.applied(self.count_tokens(transcripts)) if self.checkpointing else nullcontext()
 
     def _run_model(self, routing: bool, **inputs: Any) -> tuple[Tensor, Tensor | None]:
         """Returns hidden states [tokens, hidden] and, with `routing`, router logits [tokens, layers, experts]."""
@@ -152,10 +148,8 @@ class PackedForward(Forward):
     def share_prefixes(self, transcripts: Sequence[Transcript]) -> Iterator["SuffixForward"]:
         """Runs the prompts once, and yields a forward that reuses them. Their backward pass runs on leaving."""
         prefixes = SharedPrefixKV(transcripts)
-        suffix_forward = SuffixForward(**vars(self), prefixes=prefixes)
-        with suffix_forward._checkpointed([max(transcripts, key=lambda each: len(each.tokens) - len(each.prompt))]):
-            self.run_layout(*self._prepare(prefixes.tree.tokens, prefixes.tree.spans, prefixes.record))
-        yield suffix_forward
+        self.run_layout(*self._prepare(prefixes.tree.tokens, prefixes.tree.spans, prefixes.record))
+        yield SuffixForward(self.model, self.head, self.device, prefixes, fusion=self.fusion)
         prefixes.backward()
 
     def _prepare(self, tokens: Sequence[int], spans: Sequence[Span], kv_hook: KVHook | None) -> tuple[Tensor, Layout]:
@@ -188,12 +182,6 @@ class SuffixForward(PackedForward):
 
     def count_tokens(self, transcripts: Sequence[Transcript]) -> int:
         return super().count_tokens(transcripts) - count_tree_tokens(map(shared_prefix, transcripts))
-
-    def _checkpointed(self, transcripts: Sequence[Transcript]) -> AbstractContextManager[None]:
-        held = len(self.prefixes.tree.tokens)
-        return (
-            self.checkpointing.applied(held + self.count_tokens(transcripts)) if self.checkpointing else nullcontext()
-        )
 
 
 class PaddedForward(Forward):

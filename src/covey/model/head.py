@@ -15,7 +15,7 @@ from covey.kernels.softmax import pick
 from covey.kernels.spans import Indices
 
 _LOGITS_PER_CHUNK = {"cuda": 2**27, "mps": 2**24, "cpu": 2**24}
-KEPT_CHUNKS = 4  # later chunks are computed again in the backward pass, so that memory stops growing
+KEPT_CHUNKS = 4  # other chunks are computed again in the backward pass, so that memory stops growing
 
 
 class LogprobOutput(NamedTuple):
@@ -91,15 +91,19 @@ class LMHead:
         # Copied before any work is queued, since a copy to the device waits for all that went before.
         columns = rows, pair_to_row % size, pairs % self.vocab_size, target_to_pair
         used, chunk_rows, ids, order = (torch.from_numpy(column).to(hidden.device) for column in columns)
-        chunks = zip(hidden.index_select(0, used).split(size), chunk_rows.split(counts), ids.split(counts), strict=True)
-        weight, parts = self._fusable_weight(hidden), []
-        for index, chunk in enumerate(chunks):
-            if weight is not None:
-                parts.append(fused_logprobs(weight, *chunk, self.scale / (temperature or 1), keep_logits=index < kept))
-            elif index < kept or not torch.is_grad_enabled():
-                parts.append(self._compute_chunk(*chunk, temperature, entropy))
-            else:
-                parts.append(checkpoint(self._compute_chunk, *chunk, temperature, entropy, use_reentrant=False))
+        hidden, picks = (
+            hidden.index_select(0, used),
+            list(zip(chunk_rows.split(counts), ids.split(counts), strict=True)),
+        )
+        if (weight := self._fusable_weight(hidden)) is not None:
+            parts = [fused_logprobs(weight, hidden, size, picks, self.scale / (temperature or 1), kept)]
+        else:
+            parts = [
+                self._compute_chunk(chunk, *picks[index], temperature, entropy)
+                if index < kept or not torch.is_grad_enabled()
+                else checkpoint(self._compute_chunk, chunk, *picks[index], temperature, entropy, use_reentrant=False)
+                for index, chunk in enumerate(hidden.split(size))
+            ]
         return _concatenate(parts, order, entropy)
 
     def compute_mixed_logprobs(
@@ -122,6 +126,11 @@ class LMHead:
         unchunked = 2 * logits if self.layer is None else 0
         bf16_grad = min(logits, _LOGITS_PER_CHUNK[device.type])  # of one chunk
         return 4 * (chunked + unchunked) + 2 * bf16_grad
+
+    def check_kernel(self) -> None:
+        """Checks the fused kernel now, if this layer would use it, so that the plan can tell if it is dropped."""
+        if isinstance(self.layer, nn.Linear):
+            self._fusable_weight(self.layer.weight)
 
     def _fusable_weight(self, hidden: Tensor) -> Tensor | None:
         """Returns the weight [vocab, hidden], if one kernel can take `hidden` [rows, hidden] through to log-probs."""

@@ -101,7 +101,7 @@ class ParityCheck:
         """Checks that decoding in fixed shapes gives the stock logits; with `graphs`, also once the cache has moved."""
         ids = torch.tensor([transcript.inputs for transcript in self.transcripts[:2]])
         tables, cache = list(np.arange(ids.numel()).reshape(ids.shape)), KVCache(ids.numel() + 1)
-        runner, start, steps = DecodeRunner(forward, cache, graphs), ids.shape[1] - 2, []
+        runner, start, steps = DecodeRunner(forward, cache, graphs), ids.shape[1] - 2, list[Tensor]()
         with forward.activate():
             forward.run_spans(ids[:, :start].flatten().tolist(), [Span(each[:start], start) for each in tables], cache)
             for position in (start, start + 1):

@@ -72,6 +72,7 @@ class ModelRunner:
         else:
             candidates.insert(0, PackedForward(model, head, device, vision_cache=vision_cache))
 
+        head.check_kernel()
         fusion = Fusion.from_model(model) if options.fast_path else None
         for unfused in candidates:
             if fault := parity.check_forward(unfused):

@@ -34,13 +34,11 @@ class SharedPrefixKV:
         self.tree = PrefixTree.build(prefixes)
         self._slots = dict(zip(prefixes, self.tree.indices, strict=True))
         self._leaves: list[tuple[Tensor, Tensor]] = []  # each layer's keys, then its values: as computed, and as leaf
-        self._is_in_backward = False
 
     def record(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The `KVHook` of the prompts' pass. It keeps `key` and `value` [tokens, kv_heads, head_dim]."""
         # The leaves are float32, so that the number of micro-batches adds no rounding.
-        if not self._is_in_backward:  # in which a checkpointed layer runs again
-            self._leaves += [(x, x.detach().float().requires_grad_(x.requires_grad)) for x in (key, value)]
+        self._leaves += [(x, x.detach().float().requires_grad_(x.requires_grad)) for x in (key, value)]
         return key, value
 
     def prepend(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,6 +62,6 @@ class SharedPrefixKV:
     def backward(self) -> None:
         """Backpropagates the leaves' gradients through the prompts, and frees the keys and values."""
         pairs = [(x, leaf.grad.to(x.dtype)) for x, leaf in self._leaves if leaf.grad is not None]
-        self._leaves, self._is_in_backward = [], True
+        self._leaves = []
         if pairs:
             torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])

@@ -149,11 +149,15 @@ def split_micro_batches(
 
     for section in _longest_runs(ordered, excess, 0, key=lambda unit: shared_prefix(unit.transcripts[0])):
         transcripts = _transcripts(section)
-        if len(section) == 1 or forward.count_tokens(transcripts) <= budget or not _prefix_tokens(transcripts):
+        held = _prefix_tokens(transcripts)
+        # A held prompt's memory cannot be won back by recomputing, so only passes that need none may hold one.
+        largest = max(budget, held + max(sum(len(t.tokens) - len(t.prompt) for t in u.transcripts) for u in section))
+        recomputes = forward.checkpointing and forward.checkpointing.count_recomputed(largest)
+        if len(section) == 1 or forward.count_tokens(transcripts) <= budget or not held or recomputes:
             yield from _pack(section, forward, budget)
         else:
             with forward.share_prefixes(transcripts) as suffix_forward:
-                yield from _pack(section, suffix_forward, budget - _prefix_tokens(transcripts))
+                yield from _pack(section, suffix_forward, budget - held)
 
 
 def _pack(units: list[_Unit], forward: Forward, budget: int) -> Iterator[tuple[list[int], Forward]]:

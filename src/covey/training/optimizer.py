@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from covey.errors import InputError
-from covey.kernels.compact_adamw import AdamWStep, apply_step
+from covey.kernels.compact_adamw import AdamWStep, apply_step, has_kernel
 from covey.model.loading import require_bitsandbytes
 from covey.model.precision import MasterWeights
 from covey.parallel.ranks import Ranks
@@ -96,6 +96,7 @@ class CompactAdamW(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, object]], residuals: dict[Tensor, Tensor], settings: AdamW) -> None:
         super().__init__(groups, betas=settings.betas, eps=settings.eps, fused=True)
         self._residuals = residuals
+        has_kernel(next(iter(residuals)))  # so that the plan can tell
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]

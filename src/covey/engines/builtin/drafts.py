@@ -1,7 +1,7 @@
 """Speculative decoding's drafts, which are looked up in the prompt and in the other completions of the group.
 
 A draft token only says which position to compute early. Each token is still drawn with its own random number, so the
-completions are those that would be sampled without drafts.
+completions are those that would be sampled without drafts, but for the rounding that any change of batch brings.
 """
 
 from collections import defaultdict
@@ -12,7 +12,7 @@ from covey.engines.builtin.sequence import SequenceState
 
 _MATCH_LENGTHS = (4, 2)  # last tokens that are looked up, in this order
 _MIN_HIT_RATE = 0.2  # below this, checking drafts costs more than it saves
-_MEMORY = 0.95  # of the running hit rate
+_HIT_RATE_DECAY = 0.95
 
 
 class _Text:
@@ -58,4 +58,4 @@ class Drafter:
 
     def record(self, draft: list[int], token: int) -> None:
         """Notes the token that was sampled where the draft began."""
-        self._hit_rate += (1 - _MEMORY) * ((draft[:1] == [token]) - self._hit_rate)
+        self._hit_rate += (1 - _HIT_RATE_DECAY) * ((draft[:1] == [token]) - self._hit_rate)

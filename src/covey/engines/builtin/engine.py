@@ -11,6 +11,7 @@ from annotated_types import Ge, Le
 from covey.engines.base import Engine, EngineCapabilities, PendingRequest, Progress, RequestQueue
 from covey.engines.builtin.cache import RadixCache
 from covey.engines.builtin.executor import Executor, FallbackExecutor
+from covey.engines.builtin.sampler import has_kernel
 from covey.engines.builtin.scheduler import FallbackScheduler, Scheduler
 from covey.engines.builtin.sequence import SequenceState
 from covey.engines.settings import EngineContext, EngineSettings
@@ -23,7 +24,7 @@ from covey.parts import Count
 from covey.records import Metrics
 
 _DEFAULT_WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
-_SHARE_OF_FREE_MEMORY = 0.6  # for the KV cache, without a memory plan
+_USUAL_SHARE, _LARGEST_SHARE = 0.6, 0.9  # of the free memory, for the KV cache
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class BuiltinEngine(Engine):
         self._runner, self._vocabulary, self.width = runner, vocabulary, width or _DEFAULT_WIDTH[runner.device.type]
         self._cache_tokens, self._counts = cache_tokens, Counter[str]()
         self._executor = Executor(runner, vocabulary, draft_tokens, self._counts) if runner.forward.packed else None
+        has_kernel(torch.empty(0, runner.forward.head.vocab_size, device=runner.device))  # so that the plan can tell
         self._bytes_per_token = runner.cache_bytes_per_token() if runner.forward.packed else 0
 
     def update_weights(self, version: int) -> None:
@@ -131,9 +133,9 @@ class BuiltinEngine(Engine):
         if self._executor is None:
             executor = FallbackExecutor(runner.forward, self._vocabulary, use_cache=runner.why_not_cached is None)
             return _Core(FallbackScheduler(self.width), executor)
-        if (tokens := self._cache_tokens) is None:
-            free = free_memory(device) + (reusable_bytes() if device.type == "cpu" else 0)
-            tokens = int(free * _SHARE_OF_FREE_MEMORY) // self._bytes_per_token
+        free = (free_memory(device) + (reusable_bytes() if device.type == "cpu" else 0)) / self._bytes_per_token
+        # The plan's limit makes runs repeat, but it knows nothing of other models on the device, such as a judge.
+        tokens = int(min(self._cache_tokens or _USUAL_SHARE * free, _LARGEST_SHARE * free))
         self._executor.begin()
         return _Core(
             Scheduler(RadixCache(self._executor.kv, tokens), self.width, is_open, self._counts), self._executor

@@ -91,14 +91,17 @@ def draw(
     """
     processed = logits if processed is None else processed
     is_plain = processed is logits and params.temperature and not (params.top_k or params.top_p < 1 or params.min_p)
-    if is_plain and checks.is_cuda(logits) and logits.is_contiguous():
-        signature = logits.device, logits.dtype, logits.shape[1]
-        if checks.passes("sampling", _compare, *signature):
-            from covey.kernels.cuda import sampling
+    if is_plain and has_kernel(logits):
+        from covey.kernels.cuda import sampling
 
-            allowed = _find_allowed(vocabulary.size, vocabulary.banned, logits.shape[1], logits.device)
-            return sampling.draw(logits, allowed, rows, uniforms, 1 / params.temperature)
+        allowed = _find_allowed(vocabulary.size, vocabulary.banned, logits.shape[1], logits.device)
+        return sampling.draw(logits.contiguous(), allowed, rows, uniforms, 1 / params.temperature)
     return _draw_in_torch(logits, _mask_banned(processed, vocabulary.size, vocabulary.banned), rows, uniforms, params)
+
+
+def has_kernel(logits: Tensor) -> bool:
+    """Tells whether a Triton kernel can draw from `logits` [rows, vocab]. The first call checks that kernel."""
+    return checks.is_cuda(logits) and checks.passes("sampling", _compare, logits.device, logits.dtype, logits.shape[1])
 
 
 def _draw_in_torch(
@@ -136,14 +139,10 @@ def _compare(device: torch.device, dtype: torch.dtype, width: int) -> Iterator[t
     """Yields the Triton kernel's draws beside the plain ones. A few tokens dominate, so rounding changes none."""
     from covey.kernels.cuda import sampling
 
-    logits, rows, uniforms = (
-        checks.noise(dtype, 3, width),
-        torch.tensor([0, 1, 2, 2]),
-        torch.tensor([0.1, 0.9, 0.3, 0.6]),
-    )
+    logits, size, banned = checks.noise(dtype, 3, width), width - 1, (1,)
     logits[:, 1 :: max(width // 5, 1)] += 30
-    size, banned = width - 1, (1,)
-    want = _draw_in_torch(logits, _mask_banned(logits, size, banned), rows, uniforms, Sampling(temperature=0.8))
+    rows, uniforms, exact = torch.tensor([0, 1, 2, 2]), torch.tensor([0.1, 0.9, 0.3, 0.6]), logits.double()
+    want = _draw_in_torch(exact, _mask_banned(exact, size, banned), rows, uniforms, Sampling(temperature=0.8))
     inputs = logits.to(device), _find_allowed(size, banned, width, device), rows.to(device), uniforms.to(device)
     return zip(sampling.draw(*inputs, 1 / 0.8), want, strict=True)
 

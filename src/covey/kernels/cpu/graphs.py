@@ -35,6 +35,10 @@ class CpuGraphs:
             out = step()
         return partial(_replay, calls), out
 
+    def clear(self) -> None:
+        """Frees the graphs' memory. None of them may be replayed again."""
+        self._pool = _Pool()
+
 
 def _replay(calls: Calls) -> None:
     for call in calls:
