@@ -112,3 +112,13 @@ def test_the_saved_model_is_the_masters_rounded(train):
     result = train(**KEYS, optimizer={"lr": 1e-3})
     saved = load_file(result.out / "model/model.safetensors")
     assert all(torch.equal(saved[key.removeprefix("weights/")], x.bfloat16()) for key, x in masters(result).items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lora", [None, 4])
+def test_on_a_gpu_a_resumed_run_has_the_same_weights_bit_for_bit(train, tmp_path, lora):
+    keys = KEYS | {"device": "cuda", "lora": lora, "optimizer": {"lr": 1e-3}, "sampling": {"max_tokens": 150}}
+    train(**keys, steps=2, out=tmp_path / "out")
+    resumed, unbroken = train(**keys, steps=4, out=tmp_path / "out"), train(**keys, steps=4)
+    torch.testing.assert_close(masters(resumed), masters(unbroken), rtol=0, atol=0)
+    assert [line["engine/graph_share"] for line in resumed.metrics] == [1] * 4

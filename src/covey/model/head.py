@@ -166,7 +166,10 @@ class LMHead:
 def _concatenate(parts: list[Any], order: Tensor, entropy: bool) -> LogprobOutput:
     """Joins the parts' log-probs and entropies, and selects `order` [n] from them."""
     logprobs, entropies, *_ = zip(*parts, strict=True)
-    return LogprobOutput(torch.cat(logprobs).index_select(0, order), torch.cat(entropies)[order] if entropy else None)
+    joined = torch.cat(logprobs)
+    # Each device has one of these two whose backward pass sums repeated indices in a fixed order.
+    selected = joined[order] if joined.is_cuda else joined.index_select(0, order)
+    return LogprobOutput(selected, torch.cat(entropies)[order] if entropy else None)
 
 
 def _float32_linear(layer: nn.Linear, hidden: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from covey.engines.builtin.sequence import SequenceState
 
-_MATCH_LENGTHS = (4, 2)  # last tokens that are looked up, in this order
+_MATCH_LENGTHS = (4, 2, 1)  # last tokens that are looked up, in this order
 _MIN_HIT_RATE = 0.2  # below this, checking drafts costs more than it saves
 _HIT_RATE_DECAY = 0.95
 
