@@ -230,3 +230,13 @@ def test_the_cache_stays_within_the_memory_that_is_really_free(monkeypatch):
     monkeypatch.setattr("covey.engines.builtin.engine.reusable_bytes", lambda: 0)
     requests = tiny.requests(PROMPTS[:2], 2, max_tokens=150, ignore_eos=True)
     assert assert_same_completions(fast, engine(model, fast=False), requests)["engine/preemptions"]
+
+
+def test_the_plan_and_the_metrics_say_how_a_run_decodes(train, capsys):
+    def said():
+        return " ".join(capsys.readouterr().out.split())
+
+    (metrics,) = train().metrics
+    assert ("no padding, replayed decode steps;" in said()) == (metrics["engine/graph_share"] == 1)
+    assert "engine/graph_share" not in train(fast_path=False, engine={"draft_tokens": 2}).metrics[0]
+    assert "engine.draft_tokens has no effect" in said()

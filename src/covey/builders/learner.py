@@ -61,7 +61,8 @@ def _load_teacher(checked: TeacherSpec, plan: Plan, student: LogprobModel, stack
     config = WeightsConfig(plan.device, plan.dtype, lora, teacher.quantize, sharded=sharded, copy_lm_head=copy_lm_head)
     weights = Weights(checked.spec, config, trainable=False)
     stack.callback(weights.release)
-    options = RunnerOptions(run.fast_path, not sharded, plan.prompts.first_with_images(), run.prompts_per_step)
+    images = plan.prompts.first_with_images()
+    options = RunnerOptions(run.fast_path, not sharded, images, run.prompts_per_step, decodes=False)
     with weights.gathered_by_layer():
         forward = ModelRunner.build(weights.model, checked.spec.tokenizer, plan.device, plan.dtype, options).forward
     head = forward.head

@@ -99,6 +99,7 @@ def _build_runner(plan: Plan, weights: Weights, fork_cache: bool) -> ModelRunner
         fork_cache=fork_cache,
         image_prompt=next(filter(None, (prompts.first_with_images() for prompts in sources if prompts)), None),
         vision_cache_size=run.prompts_per_step,
+        decodes=run.engine.shares_model,
     )
     runner = ModelRunner.build(weights.model, plan.spec.tokenizer, plan.device, plan.dtype, options)
     if run.objective.router_loss:

@@ -32,7 +32,7 @@ class Checkpointing:
     def from_model(cls, model: Any) -> "Checkpointing":
         """Finds the layers that can be recomputed. None is, until `max_tokens` is lowered."""
         found = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        in_decoder = set(model.get_decoder().modules())
+        in_decoder = set(model.get_decoder().modules()) & set(found) or set(found)  # some call their head `decoder`
         return cls([each for each in found if each in in_decoder], [each for each in found if each not in in_decoder])
 
     @property

@@ -27,6 +27,7 @@ class RunnerOptions:
     fork_cache: bool = True  # false if the update cannot go through the model's cache
     image_prompt: Prompt | None = None  # a prompt with images, if there are any
     vision_cache_size: int = 1
+    decodes: bool = True  # false if the built-in engine will not sample from it
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class ModelRunner:
     why_not_fused: str | None = None
     why_not_paged: str | None = None  # decoding in fixed shapes, which graphs need
     why_not_graphs: str | None = None
+    graphs: bool = False  # whether decode steps are replayed
     multi_step: bool = False  # whether to make several decode steps before the host reads their tokens
 
     @classmethod
@@ -83,10 +85,14 @@ class ModelRunner:
             forward = unfused if why_not_fused else fused
             if not forward.packed:
                 return cls(forward, why_not_packed, parity.check_cache(forward), why_not_fused)
+            if not options.decodes:
+                return cls(forward, why_not_fused=why_not_fused)
             why_not_graphs = "it has forward hooks" if has_user_hooks(model) else None
             why_not_graphs = why_not_graphs or parity.check_decode(forward.packed, graphs=True)
             why_not_paged = why_not_graphs and parity.check_decode(forward.packed, graphs=False)
-            return cls(forward, None, None, why_not_fused, why_not_paged, why_not_graphs, device.type == "cuda")
+            decoding = {"why_not_paged": why_not_paged, "why_not_graphs": why_not_graphs}
+            multi_step, graphs = device.type == "cuda", why_not_graphs is None
+            return cls(forward, why_not_fused=why_not_fused, **decoding, graphs=graphs, multi_step=multi_step)
         raise InputError(f"model: {type(model).__name__} is not causal: when later tokens are added, {fault}.")
 
     @property
@@ -100,7 +106,7 @@ class ModelRunner:
     def describe(self) -> str:
         """Says in one line which forward is used, and why any faster option is not."""
         graphs = "CUDA graphs" if self.device.type == "cuda" else "replayed decode steps"
-        features = "shared prefixes, no padding" + ("" if self.why_not_graphs else f", {graphs}")
+        features = "shared prefixes, no padding" + (f", {graphs}" if self.graphs else "")
         text = f"fast: {features}; matches the stock forward pass"
         if self.why_not_packed:
             shared = " with each prompt once" if isinstance(self.forward, ForkedForward) else ""

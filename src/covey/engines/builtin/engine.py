@@ -1,5 +1,6 @@
 """The built-in engine's loop. Each decode step schedules, runs the model and records the sampled tokens."""
 
+import logging
 from collections import Counter, defaultdict
 from contextlib import closing
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from covey.model.weights import Weights
 from covey.parts import Count
 from covey.records import Metrics
 
+logger = logging.getLogger(__name__)
+
 _DEFAULT_WIDTH = {"cuda": 512, "mps": 64, "cpu": 64}
 _USUAL_SHARE, _LARGEST_SHARE = 0.6, 0.9  # of the free memory, for the KV cache
 
@@ -37,6 +40,8 @@ class Builtin(EngineSettings):
     shares_model: ClassVar[bool] = True
 
     def start(self, context: EngineContext, weights: Weights, runner: ModelRunner) -> "BuiltinEngine":
+        if not runner.forward.packed and self.draft_tokens not in (0, Builtin.draft_tokens):
+            logger.warning("engine.draft_tokens has no effect on the stock forward pass.")
         width = context.width or self.width
         return BuiltinEngine(runner, context.vocabulary, width, context.cache_tokens, self.draft_tokens)
 
@@ -137,9 +142,8 @@ class BuiltinEngine(Engine):
         # The plan's limit makes runs repeat, but it knows nothing of other models on the device, such as a judge.
         tokens = int(min(self._cache_tokens or _USUAL_SHARE * free, _LARGEST_SHARE * free))
         self._executor.begin()
-        return _Core(
-            Scheduler(RadixCache(self._executor.kv, tokens), self.width, is_open, self._counts), self._executor
-        )
+        scheduler = Scheduler(RadixCache(self._executor.kv, tokens), self.width, is_open, self._counts)
+        return _Core(scheduler, self._executor)
 
     def _start(self, requests: list[PendingRequest]) -> list[SequenceState]:
         sequences = []

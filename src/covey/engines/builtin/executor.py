@@ -33,7 +33,7 @@ class Executor:
         self._multi_step, self._draft_tokens = runner.multi_step, draft_tokens
         self.kv, self._drafter = KVCache(), Drafter()
         self.max_tokens_per_step = max(_MULTI_STEPS if runner.multi_step else 1, 1 + draft_tokens)  # of one sequence
-        self._paged = None if runner.why_not_paged else DecodeRunner(self._forward, self.kv, not runner.why_not_graphs)
+        self._paged = None if runner.why_not_paged else DecodeRunner(self._forward, self.kv, runner.graphs)
 
     def begin(self) -> None:
         """Prepares for a batch, under weights that may have changed. Drafts depend on no earlier one."""
