@@ -176,7 +176,7 @@ def test_a_prompt_on_which_the_model_raises_fails_alone(client, start, tmp_path,
 
 def test_a_request_whose_cache_would_not_fit_in_memory_is_refused(client, start, tmp_path, monkeypatch):
     with covey.Trainer(model=start, out=tmp_path / "out", **KEYS) as trainer:
-        monkeypatch.setattr(builtin, "free_memory", lambda _: 100_000)
+        monkeypatch.setattr(builtin, "free_memory", lambda _: 65_000)
         monkeypatch.setattr(builtin, "reusable_bytes", lambda: 0)
         refused = post(client, trainer, max_tokens=300)
         assert (refused.status_code, "Lower max_tokens" in refused.text) == (400, True)
