@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from covey import InputError
+from covey.kernels.quantized import stored_bytes
 from covey.model.references import ReferenceSnapshot
 from tests.helpers import stock, tiny
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches
@@ -56,6 +57,23 @@ def test_a_lora_step_is_the_peft_step_on_each_architecture(train, tmp_path, caps
 def test_adapters_of_other_shapes_can_be_trained_further(train, llama, tmp_path, config):
     start = adapter(llama, tmp_path / "start", **config)
     assert_step_matches(train(model=start, optimizer=PLAIN_SGD), start)
+
+
+@pytest.mark.parametrize(("bias", "layers"), [("all", {"q_proj", "k_proj", "v_proj"}), ("lora_only", {"v_proj"})])
+def test_the_base_s_biases_can_be_trained_with_the_adapter(train, tmp_path, bias, layers):
+    base = tiny.save(tmp_path / "base", "qwen2")
+    lora = {"rank": 2, "targets": ["v_proj"], "bias": bias}
+    result = train(model=base, lora=lora, optimizer=PLAIN_SGD, objective={"kl": 0.1})
+    model = stock.load(base)
+    stock.backward(model, tiny.lines(result.out / "rollouts.jsonl"))  # the adapter starts as the identity
+    saved = load_file(result.out / "model/adapter_model.safetensors")
+    biases = {name.replace(".base_layer", ""): value for name, value in saved.items() if name.endswith(".bias")}
+    assert {name.split(".")[-2] for name in biases} == layers
+    before = [model.get_parameter(name.removeprefix("base_model.model.")) for name in biases]
+    step = stock.flat(before) - stock.flat(biases.values())
+    assert stock.relative_error(step, stock.flat(each.grad for each in before)) < 1e-4
+    with pytest.raises(InputError, match=r"lora\.reference must be start"):
+        train(model=base, lora=lora | {"reference": "base"})
 
 
 def test_the_settings_shape_the_adapter(train):
@@ -152,7 +170,8 @@ def test_eval_uses_a_runs_adapter(covey):
 def test_an_adapter_learns_on_a_quantised_base_and_exports(train, covey, tmp_path, architecture):
     base = tiny.save(tmp_path / "base", architecture, hidden_size=64, intermediate_size=128, initializer_range=0.08)
     result = train(model=base, quantize="nf4", lora=4, steps=15, optimizer={"lr": 1e-2})
-    assert torch.uint8 in {parameter.dtype for parameter in result.model.parameters()}
+    codes = [parameter for parameter in result.model.parameters() if parameter.dtype == torch.uint8]
+    assert sum(map(stored_bytes, codes)) == sum(2 * each.numel() for each in codes) * (1 / 2 + 4 / 64) > 0
     assert result.metrics[-1]["reward"] > result.metrics[0]["reward"] + 0.2
     assert max(line["sampler_gap"] for line in result.metrics) < 1e-4
     assert covey("export", shutil.copytree(result.out / "model", tmp_path / "copy"), "--out", "merged")[0] == 0

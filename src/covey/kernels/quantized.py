@@ -66,5 +66,8 @@ def dequantized(x: Tensor) -> Tensor:
 
 
 def stored_bytes(x: Tensor) -> int:
-    """Returns the memory that a tensor of any shape takes."""
-    return int(x.codes.nbytes + x.state.absmax.nbytes) if isinstance(x, QuantizedStack) else x.nbytes
+    """Returns the memory that a tensor of any shape takes, with the scales of one in 4 bits."""
+    if isinstance(x, QuantizedStack):
+        return int(x.codes.nbytes + x.state.absmax.nbytes)
+    state = getattr(x, "quant_state", None)  # of a linear layer's weight in bitsandbytes
+    return int(x.nbytes + (0 if state is None else state.absmax.nbytes))
