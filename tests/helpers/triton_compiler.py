@@ -15,7 +15,7 @@ from covey.kernels import attention, compact_adamw, grouped, output_layer, recur
 from covey.kernels.cuda import checks
 from covey.kernels.spans import AttentionParams
 
-CPU, BF16 = torch.device("cpu"), torch.bfloat16
+CPU = torch.device("cpu")
 # The heads of Qwen2.5-1.5B, gpt-oss and Gemma 2.
 HEADS = [
     ((12, 128), (2, 128), AttentionParams(0.1, None, None, None), False),
@@ -26,24 +26,26 @@ HEADS = [
 
 def compile_kernels(architecture):
     """Returns the compiled kernels."""
+    dtype = torch.bfloat16 if architecture >= 80 else torch.float16
     driver, compiled, run = Mock(), [], triton.JITFunction.run
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     driver.get_current_device.return_value = 0
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.run = lambda *args, **options: compiled.append(run(*args, **options | {"warmup": True}))
     checks.is_cuda = lambda _: True
-    list(rowwise._compare(CPU, BF16))
-    list(output_layer._compare(CPU, BF16, 4096))
-    list(compact_adamw._compare(CPU, BF16))
-    list(grouped._compare(CPU, BF16))
-    list(recurrent_step._compare_convolution(CPU, BF16, (6144, 4), False, 1, True))
-    list(recurrent_step._compare_scan(CPU, BF16, (16, 128), (32, 128), True, 0.1, True))  # Qwen3.5
-    list(recurrent_step._compare_scan(CPU, BF16, (8, 128), (64, 64), False, 1.0, False))  # Nemotron-H
+    list(rowwise._compare(CPU, dtype))
+    list(output_layer._compare(CPU, dtype, 4096))
+    list(compact_adamw._compare(CPU, dtype))
+    list(grouped._compare(CPU, dtype))
+    list(recurrent_step._compare_convolution(CPU, dtype, (6144, 4), False, 1, True))
+    list(recurrent_step._compare_scan(CPU, dtype, (16, 128), (32, 128), True, 0.1, True))  # Qwen3.5
+    list(recurrent_step._compare_scan(CPU, dtype, (8, 128), (64, 64), False, 1.0, False))  # Nemotron-H
     checks.is_cuda = lambda _: False
     list(sampler._compare(CPU, torch.float32, 151936))
     for heads in HEADS:
-        list(attention._compare_tree(CPU, BF16, *heads))
-        list(attention._compare_paged(CPU, BF16, *heads))
+        if architecture >= 80:  # older GPUs use torch's attention
+            list(attention._compare_tree(CPU, dtype, *heads))
+        list(attention._compare_paged(CPU, dtype, *heads))
     return compiled
 
 

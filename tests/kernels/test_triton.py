@@ -217,9 +217,21 @@ def test_a_faulty_kernel_is_dropped_with_a_message_and_the_result_is_right(monke
     assert "without the Triton kernel for attention" in ModelRunner(Mock()).describe()
 
 
+@pytest.mark.parametrize(("capability", "is_tried"), [((7, 5), False), ((8, 0), True)])
+def test_the_attention_kernel_is_tried_only_from_ampere_on(monkeypatch, capability, is_tried):
+    predates_ampere, tried = checks.predates_ampere, []
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(checks, "predates_ampere", lambda _: predates_ampere(torch.device("cuda")))
+    monkeypatch.setattr(checks, "passes", lambda name, *_: tried.append(name))
+    assert_tree_attention(PrefixTree.build([(1, 2, 3), (1, 2, 4)]).spans, PARAMS[0], torch.float32, slots=4)
+    assert ("attention" in tried) == is_tried
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "shared_memory"), [(80, 163), (89, 99), (90, 227)])
-def test_the_kernels_compile_for_gpus_and_fit_their_shared_memory(tmp_path, architecture, shared_memory):
+@pytest.mark.parametrize(
+    ("architecture", "shared_memory", "count"), [(75, 64, 14), (80, 163, 17), (89, 99, 17), (90, 227, 17)]
+)
+def test_the_kernels_compile_for_gpus_and_fit_their_shared_memory(tmp_path, architecture, shared_memory, count):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, "-m", "tests.helpers.triton_compiler", str(architecture)]
     done = subprocess.run(
@@ -227,5 +239,5 @@ def test_the_kernels_compile_for_gpus_and_fit_their_shared_memory(tmp_path, arch
     )
     assert done.returncode == 0, done.stderr
     kernels = [line.split() for line in done.stdout.splitlines()]
-    assert len({name for name, _ in kernels}) == 17
+    assert len({name for name, _ in kernels}) == count
     assert max(int(size) for _, size in kernels) <= shared_memory * 1024

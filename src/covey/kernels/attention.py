@@ -28,7 +28,9 @@ class SpanAttention:
         """Attends `query` [tokens, heads, head_dim] to `key` and `value` [slots, kv_heads, head_dim]."""
         out = None
         if self._use_kernels and checks.is_cuda(query):
-            if checks.passes("attention", _compare_tree, *_signature(query, value, params)):
+            # On a T4 the kernel takes minutes to compile, and its backward pass exceeds the shared memory.
+            is_suited = not checks.predates_ampere(query.device)
+            if is_suited and checks.passes("attention", _compare_tree, *_signature(query, value, params)):
                 out = self._triton.attend(query, key, value, params)
         elif self._use_kernels and query.is_cpu:
             out = self._cpu.attend(query, key, value, params)

@@ -25,6 +25,11 @@ def is_cuda(x: Tensor) -> bool:
     return x.is_cuda and type(x) in (Tensor, torch.nn.Parameter) and x.dtype in _TOLERANCE
 
 
+def predates_ampere(device: torch.device) -> bool:
+    """Tells whether the device is a GPU such as a T4 or a V100, whose tensor cores Triton does not use."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+
+
 @cache
 def passes(name: str, compare: Comparison, device: torch.device, dtype: torch.dtype, *sizes: object) -> bool:
     """Tells whether a kernel gives the plain results on this device, in this dtype and for these sizes."""
