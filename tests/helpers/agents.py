@@ -25,6 +25,20 @@ def openai_client(base_url, api_key="none"):
     return openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0, http_client=connection)
 
 
+def async_openai_client(policy):
+    import openai
+
+    connection = openai.DefaultAsyncHttpxClient(verify=_NO_CERTIFICATES)
+    return openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key, http_client=connection)
+
+
+def anthropic_client(base_url, api_key="none"):
+    import anthropic
+
+    connection = anthropic.DefaultHttpxClient(verify=_NO_CERTIFICATES)
+    return anthropic.Anthropic(base_url=base_url, api_key=api_key, max_retries=0, http_client=connection)
+
+
 async def thrice(row, policy):
     messages = [*row["prompt"]]
     for _ in range(3):
@@ -33,10 +47,8 @@ async def thrice(row, policy):
 
 
 async def thrice_over_http(row, policy):
-    import openai
-
-    messages, connection = [*row["prompt"]], openai.DefaultAsyncHttpxClient(verify=_NO_CERTIFICATES)
-    async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key, http_client=connection) as client:
+    messages = [*row["prompt"]]
+    async with async_openai_client(policy) as client:
         for _ in range(3):
             reply = await client.chat.completions.create(model=policy.model, messages=messages)
             messages += [reply.choices[0].message, AGAIN]

@@ -123,7 +123,7 @@ class ReplyParser:
         text = self._decode((), ids, stop)
         plain = unescape(text).rstrip("\ufffd")
         pending = [*stop, form.opening_tag, form.closing_tag, *([calls.marker] if calls else [])]
-        parts = self._split(cut_at(text, _start_of_unfinished(plain, pending)), self.prompt_state(prompt), tools)
+        parts = self._split(cut_at(text, start_of_unfinished(plain, pending)), self.prompt_state(prompt), tools)
         answer = parts.answer
         if calls and not (form.has_channels and calls.is_native):
             start = unescape(answer).find(calls.marker)
@@ -206,10 +206,10 @@ class ReplyParser:
         return min(bisect_left(list(accumulate(map(len, pieces))), ends[-1] if ends else len(plain)) + 1, len(ids))
 
 
-def _start_of_unfinished(text: str, strings: Sequence[str]) -> int:
+def start_of_unfinished(text: str, strings: Sequence[str]) -> int:
     """Returns where the text's end may begin one of the strings, or else the text's length."""
     whole = max((text.rfind(each) + len(each) for each in strings if each and each in text), default=0)
-    first = max(whole, len(text) - max(map(len, strings)))
+    first = max(whole, len(text) - max(map(len, strings), default=0))
     places = (at for at in range(first, len(text)) if any(each.startswith(text[at:]) for each in strings))
     return next(places, len(text))
 

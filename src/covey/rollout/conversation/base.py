@@ -3,7 +3,7 @@
 import copy
 import secrets
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +19,7 @@ from covey.errors import InputError, LimitReached
 from covey.records import ImageInput, Message, Row
 from covey.rollout.conversation.history import EncodedPrompt, Encoding, TokenHistory
 from covey.rollout.conversation.images import image_parts, message_images, read_images
+from covey.rollout.conversation.raw_history import RawHistory
 from covey.rollout.conversation.request import ChatRequest, Turn
 from covey.rollout.parsing import parse_sampled
 
@@ -64,6 +65,7 @@ class Conversation:
     def __init__(self, chat_context: ChatContext) -> None:
         self.chat_context = chat_context
         self._history = TokenHistory(chat_context.template, chat_context.vocabulary, chat_context.append_only)
+        self._raw_history = RawHistory(chat_context.template, chat_context.vocabulary, chat_context.append_only)
 
     @property
     def template_args(self) -> dict[str, Any]:
@@ -87,7 +89,10 @@ class Conversation:
         def build_turns() -> list[Turn]:
             turns = [self._build_turn(request, prompt, completions[index]) for index in range(request.n)]
             for turn in turns:
-                self._history.remember(prompt, (*tokens, *turn.completion.tokens), turn.message)
+                if request.raw_prompt is None:
+                    self._history.remember(prompt, (*tokens, *turn.completion.tokens), turn.message)
+                else:
+                    self._raw_history.remember(turn)
             self._record(turns)
             return turns
 
@@ -121,11 +126,16 @@ class Conversation:
 
     def encode(self, request: ChatRequest) -> EncodedPrompt:
         """Renders and tokenises the request's messages, reusing the sampled ids of earlier replies."""
+        if request.raw_prompt is not None:
+            self._check_length(request.raw_prompt)
+            return EncodedPrompt(self._raw_history.encode(request.raw_prompt))
         row = self._history.restore_reasoning(self.with_images_read(request).row)
-        text = self._history.render(row)
-        if len(text) > MAX_CHARS_PER_TOKEN * self.chat_context.max_model_len:
-            raise self._too_long()
+        self._check_length(text := self._history.render(row))
         return self._history.encode(row, text, self._known_encoding(row, text))
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """Returns the length of the prompt that `submit` would give the model."""
+        return len(self.encode(self._with_defaults(request)).tokens)
 
     def with_images_read(self, request: ChatRequest) -> ChatRequest:
         """Returns the request with an `ImageInput` in each image part. Refuses images that the run cannot take."""
@@ -167,6 +177,10 @@ class Conversation:
         sampling = replace(request.sampling, max_tokens=min(request.sampling.max_tokens, room))
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         return [Request(tokens, sampling, (seed, at), top_logprobs=request.top_logprobs) for at in range(request.n)]
+
+    def _check_length(self, prompt: Sized) -> None:
+        if len(prompt) > MAX_CHARS_PER_TOKEN * self.chat_context.max_model_len:
+            raise self._too_long()
 
     def _too_long(self) -> LimitReached:
         return LimitReached(f"The messages do not fit in the context of {self.chat_context.max_model_len} tokens.")

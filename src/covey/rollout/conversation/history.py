@@ -33,10 +33,10 @@ class EncodedPrompt:
     """A request's token ids, with what identifies it when its reply comes back in a later request."""
 
     tokens: tuple[int, ...]
-    media: Media | None
-    key: bytes  # a hash of its messages, with their reasoning
-    text_length: int
-    text_hash: bytes
+    media: Media | None = None
+    key: bytes = b""  # a hash of its messages, with their reasoning
+    text_length: int = 0
+    text_hash: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)

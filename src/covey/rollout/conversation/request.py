@@ -29,6 +29,7 @@ class ChatRequest:
     seed: int | None = None
     reply_prefix: tuple[int, ...] = ()  # the ids of the reply so far, which the model continues
     separates_reasoning: bool = True  # if false, the reply's message has the reasoning within its content
+    raw_prompt: str | tuple[int, ...] | None = None  # text or ids that the model reads in place of the messages
 
     @property
     def row(self) -> Row:

@@ -1,1 +1,1 @@
-"""The policy behind OpenAI's chat API."""
+"""The policy behind OpenAI's and Anthropic's HTTP APIs."""

@@ -1,13 +1,14 @@
-"""The HTTP server that answers OpenAI's chat API."""
+"""The HTTP server that answers OpenAI's and Anthropic's APIs."""
 
 import asyncio
 import json
 import secrets
 import socket
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -21,12 +22,25 @@ from covey.errors import InputError, LimitReached, SamplerError, first_line, sho
 from covey.rollout.conversation.base import Conversation
 from covey.rollout.conversation.request import Turn
 from covey.rollout.endpoint.address import Address, api_key, is_loopback
-from covey.rollout.endpoint.protocol import Json, ResponseWriter, parse_request
+from covey.rollout.endpoint.api_call import ApiCall, ApiContext, ApiError
+from covey.rollout.endpoint.chat_body import Json, parse_json
+from covey.rollout.endpoint.chat_completions import ChatCompletionsCall
+from covey.rollout.endpoint.completions import CompletionsCall
+from covey.rollout.endpoint.messages import MessagesCall
+from covey.rollout.endpoint.response_store import ResponseStore
+from covey.rollout.endpoint.responses import ResponsesCall
 
 MAX_BODY_BYTES = 16 << 20
 _CHUNK_SECONDS = 0.03
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 3600  # a connection closed under a client would make it send its request twice
+_APIS: dict[str, type[ApiCall]] = {
+    "chat/completions": ChatCompletionsCall,
+    "completions": CompletionsCall,
+    "responses": ResponsesCall,
+    "messages": MessagesCall,
+    "v1/messages": MessagesCall,  # Anthropic's client adds /v1 to a base URL that already has it
+}
 
 
 class Endpoint:
@@ -38,10 +52,11 @@ class Endpoint:
     def __init__(self, address: Address) -> None:
         self.address, self.key = address, api_key()
         self.shared: Conversation | None = None
-        self.defaults: Json = {}  # for keys that a request leaves out
+        self.defaults: Json = {}  # for keys that a chat completion request leaves out
         self.is_alias: Callable[[str], bool] = lambda _: False  # whether the shared model also has this name
         self._episodes = WeakValueDictionary[str, Conversation]()
         self._episode_keys = WeakKeyDictionary[Conversation, str]()
+        self._stores = WeakKeyDictionary[Conversation, ResponseStore]()
         self._lock, self._root = threading.Lock(), ""
         self._running: tuple[Any, threading.Thread] | None = None  # uvicorn's server, and its thread
 
@@ -92,7 +107,11 @@ class Endpoint:
         routes = []
         for root in ("/v1", "/episodes/{key}/v1"):
             routes.append(Route(f"{root}/models", self._list_models, methods=["GET"]))
-            routes.append(Route(f"{root}/chat/completions", self._chat, methods=["POST"]))
+            routes.append(Route(f"{root}/responses/{{id}}", self._get_response, methods=["GET"]))
+            for path, api in _APIS.items():
+                routes.append(Route(f"{root}/{path}", partial(self._generate, api), methods=["POST"]))
+                if api is MessagesCall:
+                    routes.append(Route(f"{root}/{path}/count_tokens", self._count_tokens, methods=["POST"]))
         # Starlette raises again whatever only the handler of `Exception` catches, so expected errors are listed.
         handled = (HTTPException, InputError, LimitReached, ClientDisconnect, FloatingPointError, Exception)
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error_response))
@@ -101,25 +120,38 @@ class Endpoint:
         name = self._authorize(http).chat_context.model_name
         return _json({"object": "list", "data": [{"id": name, "object": "model", "created": 0, "owned_by": "covey"}]})
 
-    async def _chat(self, http: Request) -> Response:
-        conversation = self._authorize(http)
-        chat_context, name = conversation.chat_context, conversation.chat_context.model_name
+    async def _get_response(self, http: Request) -> Response:
+        store = self._stores.setdefault(self._authorize(http), ResponseStore())
+        return _json(store.get(http.path_params["id"]).response)
+
+    async def _count_tokens(self, http: Request) -> Response:
+        conversation, call = await self._parse(MessagesCall, http)
+        return _json({"input_tokens": await asyncio.to_thread(conversation.count_tokens, call.request)})
+
+    async def _parse(self, api: type[ApiCall], http: Request) -> tuple[Conversation, ApiCall]:
+        conversation, raw = self._authorize(http), await _read_body(http)
+        store = self._stores.setdefault(conversation, ResponseStore())
+        context = ApiContext(conversation.chat_context, self.defaults, store)
         # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
-        body, request = await asyncio.to_thread(parse_request, await _read_body(http), chat_context, self.defaults)
+        call = await asyncio.to_thread(lambda: api(parse_json(raw), context))
         # An episode's address identifies its model, so there an agent may send any name.
-        if conversation is self.shared and body.model not in (None, name) and not self.is_alias(body.model or ""):
-            raise HTTPException(404, f"There is no model {short_repr(body.model)}. Ask for '{name}'.")
-        writer = ResponseWriter(chat_context, body, request)
-        future = await asyncio.to_thread(conversation.submit, request, writer if body.stream else None)
-        if body.stream:
-            return StreamingResponse(_stream(writer, future), media_type="text/event-stream")
+        name = conversation.chat_context.model_name
+        if conversation is self.shared and call.model != name and not self.is_alias(call.model):
+            raise HTTPException(404, f"There is no model {short_repr(call.model)}. Ask for '{name}'.")
+        return conversation, call
+
+    async def _generate(self, api: type[ApiCall], http: Request) -> Response:
+        conversation, call = await self._parse(api, http)
+        future = await asyncio.to_thread(conversation.submit, call.request, call if call.body.stream else None)
+        if call.body.stream:
+            return StreamingResponse(_stream(call, future), media_type="text/event-stream")
         result = asyncio.wrap_future(future)
         disconnect: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
         await asyncio.wait([result, disconnect], return_when=asyncio.FIRST_COMPLETED)
         disconnect.cancel()
         result.cancel()  # a reply that no client will read must not be trained on
         turns = _get_turns(result)
-        return await asyncio.to_thread(lambda: _json(writer.response(turns)))
+        return await asyncio.to_thread(lambda: _json(call.response(turns)))
 
     def _authorize(self, http: Request) -> Conversation:
         """Returns the conversation at the request's address, if the caller may use it."""
@@ -128,8 +160,9 @@ class Endpoint:
         if conversation is None:
             raise HTTPException(404, "No episode is running at this address. Use its own policy.base_url.")
         if not is_loopback(self.address.host) or (episode_key is None and self.key):
-            expected = f"Bearer {episode_key or self.key}"
-            if not secrets.compare_digest(http.headers.get("authorization", "").encode(), expected.encode()):
+            expected = f"Bearer {episode_key or self.key}".encode()
+            given = (http.headers.get("authorization", ""), f"Bearer {http.headers.get('x-api-key', '')}")
+            if not any(secrets.compare_digest(each.encode(), expected) for each in given):
                 raise HTTPException(401, "The API key is missing or wrong.")
         elif "origin" in http.headers or not is_loopback(http.url.hostname or ""):  # any web page can reach loopback
             raise HTTPException(403, "Without a key, only programs on this machine are answered, not web pages.")
@@ -151,38 +184,33 @@ def _get_turns(result: asyncio.Future[list[Turn]]) -> list[Turn]:
     return result.result()
 
 
-async def _stream(writer: ResponseWriter, future: Future[list[Turn]]) -> AsyncIterator[str]:
+async def _stream(call: ApiCall, future: Future[list[Turn]]) -> AsyncIterator[str]:
     result = asyncio.wrap_future(future)
     try:
-        yield _format_events(writer.first_chunks())
+        yield call.format_events(call.first_events())
         while (await asyncio.wait([result], timeout=_CHUNK_SECONDS))[1]:
-            yield await asyncio.to_thread(_format_events, writer.new_chunks())
-        yield await asyncio.to_thread(_format_events, writer.last_chunks(_get_turns(result)))
+            yield await asyncio.to_thread(call.format_events, call.new_events())
+        yield await asyncio.to_thread(call.format_events, call.last_events(_get_turns(result)))
     except Exception as error:  # the status has been sent, so the error becomes an event
-        yield _format_events([_describe_error(error)[0]])
+        yield call.format_events([call.error_event(_describe_error(error))])
     finally:
         future.cancel()
-    yield "data: [DONE]\n\n"
+    yield call.end_of_stream
 
 
-def _format_events(chunks: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-
-
-def _describe_error(error: Exception) -> tuple[Json, int]:
-    """The error as OpenAI's API reports one, and its HTTP status."""
+def _describe_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:
         is_client_error = isinstance(error, InputError | LimitReached) and not isinstance(error, SamplerError)
         status, message = 400 if is_client_error else 500, first_line(error)
-    kind = "server_error" if status >= 500 else "invalid_request_error"
     code = "context_length_exceeded" if isinstance(error, LimitReached) else {401: "invalid_api_key"}.get(status)
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}, status
+    return ApiError(status, message, code)
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    return _json(*_describe_error(error))
+async def _error_response(http: Request, error: Exception) -> Response:
+    api, described = MessagesCall if "/v1/messages" in http.url.path else ApiCall, _describe_error(error)
+    return _json(api.error_body(described), described.status)
 
 
 def _json(content: Json, status: int = 200) -> Response:

@@ -25,7 +25,7 @@ class ToolResult:
     """What a tool returns to reward the turn that called it. The tool's return annotation must name this class."""
 
     content: Any  # for the model, as any tool's result
-    reward: float | None = None
+    reward: float | None = None  # added to the episode's reward `tools`
 
 
 class ToolLoop(EpisodeFn):
