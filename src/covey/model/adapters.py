@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ class Lora:
     targets: tuple[str, ...] = ()  # none: every linear layer but the output layer
     modules_to_save: tuple[str, ...] = ()
     rslora: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"  # which of the base's biases are trained too, as in peft
     start: Annotated[str | None, PathField()] = None  # an adapter to continue training
     reference: Annotated[str, PathField(words=("start", "base"))] = "start"  # or another adapter
 
@@ -41,6 +42,10 @@ class Lora:
         if self.reference not in ("start", "base"):
             read_adapter_config(self.reference, "lora.reference")
         shape = [key for key in ("rank", "alpha", "targets", "modules_to_save", "rslora") if getattr(self, key)]
+        if self.bias != "none":
+            shape.append("bias")
+            if self.reference != "start":
+                raise InputError("lora.bias trains the base's biases, so lora.reference must be start.")
         if shape and (self.start or spec.has_adapter):
             raise InputError(
                 f"lora.{shape[0]} is fixed by the adapter that training starts from. Leave it out, or merge that "
@@ -111,6 +116,7 @@ class Lora:
             target_parameters=experts or None,
             modules_to_save=list(self.modules_to_save) or None,
             use_rslora=self.rslora,
+            bias=self.bias,
             ensure_weight_tying=tied and bool(saved & embedding_layers(model).keys()),
         )
 

@@ -99,6 +99,8 @@ class Weights:
         """Builds another reference for a LoRA run. `source` is `base`, or the folder of an adapter like the run's."""
         if self.peft_model is None:
             raise InputError("Another reference needs `lora`.")
+        if source == "base" and self._lora and self._lora.bias != "none":
+            raise InputError("lora.bias trains the base's biases, so the base cannot be the reference.")
         if source == "base":
             return ReferenceAdapter(self.peft_model, self.trained, bare=True)
         with explain_load_errors("reference", source):
