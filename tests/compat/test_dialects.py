@@ -40,11 +40,11 @@ def test_every_option_is_listed_with_its_default():
     assert [(row["dialect"], row["option"]) for row in wanted if (row["dialect"], row["option"]) not in listed] == []
     core = [listed[row["dialect"], row["option"]] for row in wanted if row["tier"] == "core"]
     honoured = [(row["dialect"], row["option"]) for row in core if row["status"] == "honoured"]
-    assert (len(core), len(honoured) >= 171) == (180, True)
+    assert (len(core), len(honoured) >= 176) == (180, True)
     assert all(row["maps_to"] if row["status"] == "honoured" else row["note"] for row in listed.values())
-    # ART's are in test_art_training.py, and the other is in test_configs.py.
+    # ART's are in test_art_training.py, and these in test_configs.py and test_mappings.py.
     untested = [name for dialect, name in honoured if dialect != "art" and name not in core_options.CASES[dialect]]
-    assert untested == ["vllm_server_pass_dataset"]
+    assert sorted(untested) == ["move_model_batches", "vllm_server_pass_dataset"]
     differing = []
     for row in (row for row in wanted if row["dialect"] != "art" and not row["default"].startswith("=")):
         option, default = DIALECTS[row["dialect"]].options[row["option"]], json.loads(row["default"])
@@ -132,7 +132,7 @@ def test_batch_options_size_a_step_and_the_run(dialect, options, want):
         ("trl", {"eval_strategy": "steps", "per_device_eval_batch_size": 6}, "evaluation batch's 6 .* 8, 16, 24"),
         ("trl", {"sync_ref_model": True}, "no reference model"),
         ("trl", {"learning_rat": 1}, "learning_rat: covey does not know it. Did you mean 'learning_rate'"),
-        ("trl", {"entropy_coef": 0.1, "use_dora": True}, "(?s)entropy_coef: .*use_dora: "),
+        ("trl", {"load_in_8bit": True, "use_dora": True}, "(?s)load_in_8bit: .*use_dora: "),
         ("trl", {"reward_weights": [1, 2]}, "2 values, for 1 rewards"),
         ("trl", {"max_steps": "many"}, "max_steps: cannot be 'many'"),
         ("swift", {"rlhf_type": "dpo"}, "rlhf_type: covey has no 'dpo'"),
@@ -149,10 +149,8 @@ def test_what_cannot_be_translated_is_named(dialect, options, words):
 
 
 def test_an_option_that_nothing_uses_is_reported():
-    found = translated(
-        "swift", {"tau_pos": 2, "use_dora": "false", "sequence_parallel_size": 2, "sync_ref_model": True}
-    )
-    assert (found.problems, found.no_effect.keys()) == ({}, {"tau_pos", "sequence_parallel_size", "sync_ref_model"})
+    found = translated("swift", {"tau_pos": 2, "use_dora": "false", "padding_free": True, "sync_ref_model": True})
+    assert (found.problems, found.no_effect.keys()) == ({}, {"tau_pos", "padding_free", "sync_ref_model"})
     on_a_laptop = translated("trl", {"use_vllm": True, "vllm_tensor_parallel_size": 8}, engine="builtin")
     assert (on_a_laptop.no_effect.keys(), on_a_laptop.to_run().objective.correction) == (
         {"use_vllm", "vllm_tensor_parallel_size"},
@@ -269,7 +267,6 @@ def test_a_local_file_leaves_the_hub_s_settings_behind(tmp_path):
     ("dialect", "options"),
     [
         ("trl", {"dataset_mixture": {"datasets": 3}}),
-        ("trl", {"dataset_mixture": {"datasets": [], "shuffle": True}}),
         ("trl", {"deepspeed": "absent.json"}),
         ("axolotl", {"datasets": [{"path": "json", "data_files": 3}]}),
         ("easydel", {"mixture": {"informs": 3}}),
@@ -329,6 +326,16 @@ def test_an_option_that_leaves_the_run_as_it_was_is_not_called_translated(dialec
         ("trl", "accelerator_config", {"split_batches": False}, {"split_batches": True}),
         ("trl", "lora_task_type", "CAUSAL_LM", "SEQ_CLS"),
         ("swift", "accelerator_config", '{"dispatch_batches": false}', '{"split_batches": true}'),
+        ("trl", "parallelism_config", {"dp_shard_size": 8, "tp_size": 1}, {"tp_size": 2}),
+        ("swift", "use_chat_template", "True", "false"),
+        ("swift", "init_weights", "true", "pissa"),
+        ("swift", "optimizer", "adam", "muon"),
+        ("swift", "num_beams", "1", 4),
+        ("swift", "mtp_num_layers", 0, 1),
+        ("axolotl", "trl.reroll_start_fraction", 1, 0.0),
+        ("axolotl", "peft_init_lora_weights", True, False),
+        ("easydel", "truncation_mode", "keep_end", "keep_start"),
+        ("easydel", "presence_penalty", 0.0, 0.5),
         ("swift", "template", "qwen2_5", "default"),
         ("swift", "agent_template", "hermes", "react_en"),
         ("swift", "task_type", "causal_lm", "seq_cls"),

@@ -92,3 +92,9 @@ def test_remove_unused_columns_leaves_rewards_the_prompt(make):
 
     make({"remove_unused_columns": True}, reward_funcs=columns).train()
     assert seen == {"prompt"}
+
+
+def test_gspo_s_config_has_its_own_defaults(llama):
+    trainer = ed.GSPOTrainer(ed.GSPOConfig(**SMALL, epsilon=0.1, use_wandb=False), llama, vowels, tiny.ROWS)
+    loss = trainer._build_run(evaluates=False).objective
+    assert (loss.ratio, loss.reduction, loss.kl, loss.term.bounds) == ("sequence", "row_mean", 0, (0.9, 1 + 4e-4))

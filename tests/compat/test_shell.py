@@ -239,6 +239,45 @@ def test_the_command_is_found_among_programs_that_are_not_run(text):
     assert options_of(text) == {"seed": "1"}
 
 
+@pytest.mark.parametrize(
+    ("code", "rest"),
+    [
+        ("import swift.cli.rlhf; print(swift.cli.rlhf.__file__)", ""),
+        ("import swift.cli.rlhf as entry; print(entry.__file__)", ""),
+        ("from swift.cli import rlhf; import inspect; print(inspect.getfile(rlhf))", ""),
+        ("import importlib.util; print(importlib.util.find_spec('swift.cli.rlhf').origin)", ""),
+        ("import os, swift; print(os.path.join(os.path.dirname(swift.__file__), 'cli', 'rlhf.py'))", ""),
+        ("import swift; from pathlib import Path; print(Path(swift.__file__).parent / 'cli' / 'rlhf.py')", ""),
+        ("import swift; print(swift.__path__[0] + '/cli/main.py')", " rlhf"),
+        ("import os, swift; print(os.path.dirname(swift.__file__))", "/cli/rlhf.py"),
+    ],
+)
+def test_an_entry_point_that_python_locates_is_recognised(code, rest):
+    text = f'ENTRY=$(python3 -c "{code}")\ntorchrun --nproc_per_node=4 --master_port 29500 $ENTRY{rest} --seed 1'
+    assert options_of(text) == {"seed": "1", "NPROC_PER_NODE": "4", "ENV": {"NPROC_PER_NODE": "4"}}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import swift.cli.sft; print(swift.cli.sft.__file__)",
+        "import swift.cli.rlhf; open('made', 'w'); print(swift.cli.rlhf.__file__)",
+        "import swift.cli.rlhf; print(swift.cli.rlhf.__file__.upper())",
+        "print(",
+        "",
+    ],
+)
+def test_other_python_is_neither_run_nor_taken_for_the_entry_point(code):
+    with pytest.raises(InputError, match="runs no `swift rlhf` command"):
+        options_of(f'torchrun $(python -c "{code}") --seed 1')
+    assert not Path("made").exists()
+
+
+def test_a_located_path_is_still_unknown_as_a_value():
+    with pytest.raises(InputError, match=r"output_dir: only a shell .*line 1: the output of `python`"):
+        accepted('swift rlhf --output_dir $(python -c "import swift; print(swift.__file__)")')
+
+
 def test_a_script_that_takes_too_long_to_follow_is_refused(monkeypatch):
     monkeypatch.setattr("covey.compat.shell.interpreter._MAX_STEPS", 500)
     with pytest.raises(InputError, match=r"line 1: .* more than 500 steps"):

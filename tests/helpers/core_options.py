@@ -72,6 +72,7 @@ SWIFT |= {
     "vllm_server_port": ("9", "engine.url", ("http://a:9",), SERVER),
     "vllm_server_timeout": (5, "engine.start_timeout", 5, SERVER),
     "vllm_server_group_port": (51000, "engine.sync_ports", (51000,), SERVER),
+    "vllm_disable_cascade_attn": (False, "engine.options.get('disable_cascade_attn')", False, HERE),
     "enable_flattened_weight_sync": (False, "engine.bucket_mb", 1, SERVER),
     "SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE": ("64", "engine.bucket_mb", 64, SERVER),
     "async_generate": (True, "lag", 1, SERVER),

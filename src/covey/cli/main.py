@@ -54,6 +54,8 @@ def train(context: typer.Context) -> None:
     \b
       covey train run.yaml --optimizer.lr 2e-5 --prompts-per-step 8
       covey train --model ID --data train.jsonl --rewards rewards.py:exact
+
+    --leave-out NAME ... drops those options from another tool's config, here and in check, convert, serve and swift.
     """
     from covey.api.train import run_training
 
@@ -181,7 +183,7 @@ swift.command("rlhf", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, help
 swift.command("rollout", context_settings=_OPEN_FLAGS, options_metavar=_USAGE, help="Start a vLLM server.")(serve)
 
 
-@app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--OPTION VALUE ...]")
+@app.command(context_settings=_OPEN_FLAGS, options_metavar="FILE [--OPTION VALUE ...] [--leave-out NAME ...]")
 def convert(context: typer.Context) -> None:
     """Print another tool's config as a run file. No model, data or plugin is loaded."""
     from covey.compat import commands

@@ -31,14 +31,20 @@ def translate_args(
     for flag in [flag for flag in given if flag[0] == "config" and file is None and len(flag[1]) == 1]:
         file = Path(flag[1][0])
         given.remove(flag)
+    naming = [flag for flag in given if flag[0].replace("_", "-") == "leave-out"]
+    if not all(texts for _, texts in naming):
+        raise InputError("--leave-out needs the names of the options to leave out.")
+    leave_out = list(dict.fromkeys(name for _, texts in naming for text in texts for name in text.split(",") if name))
     if is_swift:
         dialect, options = DIALECTS["swift"], read_swift(file, verb)
     elif file and not file.is_dir() and (config := read(file, verb)):
         dialect, options = config
+    elif naming:
+        raise InputError("--leave-out is for other tools' configs. To unset a key of a run file, give it as null.")
     else:
         return None
     overrides, keys = list[flags.Flag](), {each.name for each in fields(schema)}
-    for name, texts in given:
+    for name, texts in (flag for flag in given if flag not in naming):
         spelt = name.replace("-", "_").removeprefix("trainer.")
         if not texts and not find(dialect.options, spelt) and spelt.startswith("no_"):
             spelt, texts = spelt.removeprefix("no_"), ["false"]  # as transformers turns a switch off
@@ -47,7 +53,8 @@ def translate_args(
             overrides.append((name, texts))
         else:
             options[spelt] = parse_value(texts)
-    return dialect.translate(options, flags.to_settings(overrides, schema), is_live, serves=verb == "rollout")
+    settings = flags.to_settings(overrides, schema)
+    return dialect.translate(options, settings, is_live, serves=verb == "rollout", leave_out=leave_out)
 
 
 def load_run(translation: Translation) -> "Run":
@@ -109,7 +116,8 @@ def options_markdown() -> str:
         "# Other tools' options",
         "",
         "Written by `covey options --markdown`. [Migrating](migrating.md) says how to run a config, and where covey's",
-        "result differs on purpose. A refused option is accepted while it is off. `*` stands for any ending.",
+        "result differs on purpose. A refused option is accepted while it is off, or at the value that changes",
+        "nothing. `*` stands for any ending.",
     ]
     outcome = itemgetter("status", "maps_to", "note")
     records = sorted(option_records(), key=outcome)

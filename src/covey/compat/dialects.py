@@ -39,11 +39,12 @@ def read(file: Path, verb: str = "rlhf") -> Config | None:
     if "rlhf_type" in keys:
         return Config(SWIFT, command.flatten(keys))
     if "base_model" in keys:
-        return Config(AXOLOTL, _lift_sections(keys, trl="trl.", vllm="vllm.") | process_count)
+        return Config(AXOLOTL, _lift_sections(_lift_sections(keys, "trl", "vllm"), "trl.vllm") | process_count)
     if "model_name_or_path" in keys or ("model" not in keys and keys.keys() & {"dataset_name", "num_generations"}):
         return Config(TRL, keys | process_count)
     if "trainer.trainer_type" in flat or "model.name_or_path" in flat:
-        return Config(EASYDEL, _lift_sections(keys, trainer="", model="model."))
+        lifted = _lift_sections(keys, "trainer", "model")
+        return Config(EASYDEL, {name.removeprefix("trainer."): value for name, value in lifted.items()})
     if any(name.startswith(fast_llm.SECTIONS) or f"{name}." in fast_llm.SECTIONS for name in flat):
         named = {re.sub(r"^(model\.base_model\.)?grpo\.", "", name): value for name, value in flat.items()}
         return Config(fast_llm.FAST_LLM, {k: v for k, v in named.items() if f"{k}." not in fast_llm.SECTIONS})
@@ -71,12 +72,12 @@ def _is_script(file: Path) -> bool:
     return suffix in (".sh", ".bash") or bool(_SCRIPT.search(read_text(file)))
 
 
-def _lift_sections(keys: Mapping[str, Any], **prefixes: str) -> dict[str, Any]:
-    """Moves the keys of the named sections to the top level, each with its section's prefix."""
-    lifted = {name: value for name, value in keys.items() if not (name in prefixes and isinstance(value, dict | None))}
-    for section, prefix in prefixes.items():
+def _lift_sections(keys: Mapping[str, Any], *sections: str) -> dict[str, Any]:
+    """Moves the keys of the named sections to the top level, as `section.key`."""
+    lifted = {name: value for name, value in keys.items() if not (name in sections and isinstance(value, dict | None))}
+    for section in sections:
         if isinstance(keys.get(section), dict):
-            lifted |= {f"{prefix}{name}": value for name, value in keys[section].items()}
+            lifted |= {f"{section}.{name}": value for name, value in keys[section].items()}
     return lifted
 
 

@@ -3,6 +3,7 @@
 from covey.compat.options import Alias, honoured, ignored, refused, table
 from covey.compat.reader import Keys, OptionReader, present
 from covey.compat.shared import training
+from covey.compat.shared.options import MODEL_FILES
 from covey.compat.translation import Dialect
 
 SECTIONS = ("model.base_model.grpo.", "grpo.")
@@ -18,9 +19,12 @@ OPTIONS = table(
     honoured("optimizer.learning_rate.", warmup_iterations=Alias("warmup_steps")),
     honoured("optimizer.", weight_decay=Alias("weight_decay", 0.01), beta_1=Alias("adam_beta1", 0.9)),
     honoured("optimizer.", beta_2=Alias("adam_beta2", 0.999), gradient_norm_clipping=Alias("max_grad_norm", 1.0)),
+    honoured("optimizer.", epsilon=Alias("adam_epsilon")),
+    honoured("optimizer.learning_rate.", decay_iterations=Alias("decay_end")),
+    refused("covey reads the loss from the `grpo` section", "model.base_model.head.losses.*"),
     refused("covey has no z-loss", "model.base_model.logit_z_loss model.base_model.head.logit_z_loss"),
     refused(
-        "change the model's own files instead",
+        MODEL_FILES,
         "model.base_model.logits_scale_factor model.base_model.head.logits_scale_factor",
         accepted=1.0,
     ),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from covey.parts import Count, CountOrZero
+from covey.parts import Count, CountOrZero, NonNegative, Share
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def ignored(note: str, names: str, check: Callable[[Any], str | None] | None = N
 
 
 def refused(note: str, names: str, accepted: Any = None) -> Iterator[Option]:
-    """Lists options that are an error, unless they are off or have the `accepted` value."""
+    """Lists options that are an error, unless they have the `accepted` value, or without one, are off."""
     return (Option(name, "refused", accepted, note=note) for name in names.split())
 
 
@@ -79,6 +79,8 @@ _PASSED_TO_VLLM = "It is tested as reaching vLLM's own arguments."
 _BATCH = "prompts_per_step, updates_per_step"
 _IF_AVAILABLE = "A tracker that is not installed, or has no login, is reported and left out."
 _SCRIPT_WINS = "Variables that are set already stay, unless a shell script sets them."
+_FLOAT16 = "Where there is no CUDA device, float16 means `auto`."
+_SPLIT = "On a number of processes that it does not divide, sequences stay whole."
 _IN_UPDATES = "Counted in updates, and rounded to whole steps."
 
 _ROLES = {  # roles that are described alike share an entry
@@ -86,13 +88,18 @@ _ROLES = {  # roles that are described alike share an entry
     "model": Role(Any, "model"),
     "tokenizer": Role(str, "tokenizer"),
     "trust_remote_code": Role(bool, "trust_remote_code"),
-    "torch_dtype": Role(str, "dtype", "16 bits mean `auto`: bfloat16 where the device is fast at it."),
+    "torch_dtype": Role(str, "dtype", f"bfloat16 means `auto`: that, where the device is fast at it. {_FLOAT16}"),
     "bf16": Role(bool | str, "dtype", "True means `auto`: bfloat16 where the device is fast at it."),
-    "fp16": Role(bool, "dtype", "It means `auto`: bfloat16 or float32. For float16, pass covey's own `dtype`."),
+    "fp16": Role(bool, "dtype", _FLOAT16),
+    "float32": Role(bool, "dtype"),
     "cast_lm_head_to_fp32": Role(bool, "dtype", "The output layer always gives float32, even if this is false."),
     "freeze_aligner": Role(bool, "vision.train", "Only with the same value as freeze_vit."),
     "special_tokens": Role(dict, "tokenizer", "Only the tokenizer's own start and end tokens. covey pads nothing."),
-    "context_parallel_size": Role(Count, _BATCH, "Processes that would share a sequence count as one."),
+    "context_parallel_size": Role(
+        Count, f"context_parallel, {_BATCH}", f"In the batch, processes that share a sequence count as one. {_SPLIT}"
+    ),
+    "sequence_parallel_size": Role(Count, "context_parallel", _SPLIT),
+    "router_replay_mode": Role(str, "router_replay, engine", "R2 and R3 both replay the built-in engine's routes."),
     "use_cpu": Role(bool, "device"),
     "model_init_kwargs": Role(dict, "dtype, trust_remote_code"),
     "tuner_type": Role(str, "lora", "LoRA, or all weights."),
@@ -106,6 +113,8 @@ _ROLES = {  # roles that are described alike share an entry
     "target_linear": Role(bool, "lora.targets"),
     "modules_to_save": Role(Texts, "lora.modules_to_save"),
     "use_rslora": Role(bool, "lora.rslora"),
+    "lora_bias": Role(str, "lora.bias"),
+    "bnb_config_kwargs": Role(dict, "quantize", "Its bnb_4bit_quant_type."),
     "load_in_4bit": Role(bool, "quantize"),
     "quant_method": Role(str, "quantize", "Only bnb."),
     "quant_bits": Role(str, "quantize", "Only 4."),
@@ -113,6 +122,9 @@ _ROLES = {  # roles that are described alike share an entry
     "freeze_vit": Role(bool, "vision.train"),
     "max_pixels": Role(int, "vision.processor.max_pixels"),
     "min_pixels": Role(int, "vision.processor.min_pixels"),
+    "max_image_tokens": Role(Count, "vision.processor.max_pixels"),
+    "min_image_tokens": Role(Count, "vision.processor.min_pixels"),
+    "model_kwargs": Role(dict, "vision.processor", "Its limits on an image's pixels and tokens."),
     "gradient_checkpointing": Role(bool | str, "gradient_checkpointing", "Where it is only the default, `auto`."),
     # Data
     "dataset": Role(Texts, "data.path"),
@@ -130,19 +142,21 @@ _ROLES = {  # roles that are described alike share an entry
     "streaming": Role(bool, "data.stream"),
     "columns": Role(dict, "data.columns"),
     "system": Role(str, "data.system"),
-    "shuffle": Role(bool, "shuffle"),
+    "shuffle curriculum_sampling": Role(bool, "shuffle"),
     "remove_unused_columns": Role(bool, "data.transform", "Rewards then see only the prompt."),
     "chat_template chat_template_jinja": Role(str, "data.chat_template"),
     "skip_apply_chat_template": Role(bool, "data.chat_template", "Messages are then joined as they are."),
     "chat_template_kwargs": Role(dict, "data.template_args"),
     "response_prefix": Role(str, "data.response_prefix", "Single turns only."),
-    "enable_thinking": Role(bool, "data.template_args"),
+    "enable_thinking preserve_thinking": Role(bool, "data.template_args"),
     "tools": Role(list, "data.tools"),
     "max_prompt_length": Role(int, "data.max_prompt_tokens", "Longer prompts keep their end."),
     "truncation_strategy": Role(str, "data.overlong"),
     # Batches
     "num_processes": Role(Count, _BATCH, "How many the config was written for."),
     "num_machines gradient_accumulation_steps generation_batch_size steps_per_generation": Role(Count, _BATCH),
+    "batch_size ray_num_workers": Role(Count, _BATCH),
+    "use_ray": Role(bool, _BATCH, "ray_num_workers then counts the processes."),
     "per_device_train_batch_size": Role(Count, _BATCH, "In completions. Micro-batches are sized by covey."),
     "per_device_eval_batch_size": Role(Count, "eval_group_size", "Only checked, as the peer checks it."),
     "global_batch_size": Role(Count, _BATCH, "steps_per_generation then counts updates."),
@@ -163,9 +177,9 @@ _ROLES = {  # roles that are described alike share an entry
     "repetition_penalty": Role(float, "sampling.repetition_penalty"),
     "stop_words": Role(Texts, "sampling.stop"),
     "regex": Role(str, "sampling.regex", "Under every engine."),
-    "generation_kwargs": Role(dict, "sampling"),
+    "generation_kwargs": Role(dict, "sampling", "With vLLM's thinking_token_budget and structured_outputs."),
     # The objective
-    "rlhf_type": Role(str, "objective", "GRPO and its relatives, or in ms-swift GKD."),
+    "rlhf_type": Role(str, "objective", "GRPO; GKD in ms-swift, GDPO in Axolotl, GSPO in EasyDeL."),
     "loss_type": Role(str, "objective.term, objective.reduction"),
     "beta": Role(float, "objective.kl"),
     "kl_in_reward": Role(bool, "objective.kl_in"),
@@ -187,6 +201,7 @@ _ROLES = {  # roles that are described alike share an entry
     "mask_truncated_completions": Role(bool, "objective.mask_truncated"),
     "top_entropy_quantile": Role(float, "objective.top_entropy"),
     "off_policy_mask_threshold": Role(float, "objective.off_policy_mask"),
+    "entropy_coef": Role(NonNegative, "objective.entropy_bonus", "Not with dr_grpo, luspo or top_entropy_quantile."),
     "ratio_threshold": Role(float, "objective.ratio_stop"),
     "correction": Role(bool, "objective.correction"),
     "correction_mode": Role(str, "objective.correction.mode"),
@@ -246,6 +261,9 @@ _ROLES = {  # roles that are described alike share an entry
     "lr_scheduler_type": Role(str, "optimizer.schedule"),
     "lr_scheduler_kwargs": Role(dict, "optimizer.min_lr_ratio, optimizer.hold, optimizer.decay"),
     "min_lr min_lr_ratio": Role(float, "optimizer.min_lr_ratio"),
+    "decay_end": Role(Count, "optimizer.decay"),
+    "decay_end_ratio": Role(Share, "optimizer.decay", "It needs max_steps."),
+    "optimizer_dtype": Role(str, "optimizer.precision", "If any is 32 bits, gradients and both moments are."),
     "warmup_steps warmup_ratio": Role(float, "optimizer.warmup"),
     "weight_decay": Role(float, "optimizer.weight_decay"),
     "adam_beta1 adam_beta2": Role(float, "optimizer.betas"),
@@ -264,6 +282,9 @@ _ROLES = {  # roles that are described alike share an entry
     "port": Role(int, "covey serve --port"),
     "vllm_enable_lora": Role(bool, "engine.sync", "Unset, the adapter is sent alone wherever it can be."),
     "bucket_mb": Role(Count, "engine.bucket_mb"),
+    "move_model_batches": Role(
+        Count, "engine.bucket_mb", "For a server: a bucket holds at most that part of the model."
+    ),
     "enable_flattened_weight_sync": Role(bool, "engine.bucket_mb", "False makes buckets of 1 MiB."),
     "sleep_level": Role(int, "engine.sleep", _ON_A_GPU),
     "vllm_enable_sleep_mode": Role(bool, "engine.sleep", _ON_A_GPU),
@@ -284,6 +305,10 @@ _ROLES = {  # roles that are described alike share an entry
     "save_steps": Role(float, "save_every", _IN_UPDATES),
     "saves_per_epoch": Role(CountOrZero, "save_every"),
     "save_total_limit": Role(int, "keep_checkpoints"),
+    "metric_for_best_model": Role(str, "keep_best.metric", "A metric of rewards, lengths or entropy."),
+    "greater_is_better": Role(bool, "keep_best.mode"),
+    "early_stopping_patience": Role(CountOrZero, "keep_best.patience"),
+    "early_stop_interval": Role(CountOrZero, "keep_best.patience", "Counted in saves, and rounded up to evaluations."),
     "output_dir model_name": Role(str, "out"),
     "add_version": Role(bool, "out"),
     "resume_from_checkpoint": Role(bool | str, "out", "A checkpoint of covey's. A folder that holds a run resumes."),

@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from covey import parts
 from covey.compat.options import NULLABLE, ROLES, Option, find
-from covey.compat.shell.state import require_known
+from covey.compat.shell.state import require_known, why_unknown
 from covey.errors import InputError, short_repr, suggest
 from covey.text_files import read_text
 
@@ -17,6 +17,8 @@ Keys = dict[str, Any]  # part of a run file
 
 _NO, _YES = ("false", "no", "f", "n", "0"), ("true", "yes", "t", "y", "1")  # as transformers reads a switch
 _OFF: tuple[Any, ...] = (None, False, 0, "", "0.0", "none", [], {}, *_NO)
+# Without one of these a config describes another run, or none, so leaving it out is no remedy.
+_ESSENTIAL = ("rlhf_type", "model", "dataset", "datasets", "dataset_name", "mixture", "reward_funcs", "num_generations")
 _SECRET = re.compile("(token|key|secret|password)$")
 
 
@@ -35,33 +37,41 @@ class OptionReader:
     """A config's typed options, looked up by role. `reader[role]` marks an option as translated; `peek` does not."""
 
     def __init__(
-        self, options: Mapping[str, Option], given: Mapping[str, Any], overrides: Mapping[str, Any], is_live: bool
+        self,
+        options: Mapping[str, Option],
+        given: Mapping[str, Any],
+        overrides: Mapping[str, Any],
+        is_live: bool,
+        leave_out: Collection[str] = (),
     ) -> None:
         self.overrides = overrides  # run-file keys, which will be laid over the translation
         self.is_live = is_live  # whether models, data and servers may be looked at
         self.no_effect: dict[str, str] = {}  # option: why it has no effect
         self.problems: dict[str, str] = {}  # option: why it cannot be translated
         self.remarks: list[str] = []
-        self._options, self._given = options, given
-        self._values, self._read = dict[str, Any](), set[str]()
+        self._options, self._leave_out, self._unmatched = options, leave_out, set(leave_out)
+        self._given = {name: value for name, value in given.items() if not self._is_left_out(name)}
+        self._values, self._defaults, self._read = dict[str, Any](), dict[str, Any](), set[str]()
         self._by_role: dict[str, list[Option]] = {}
         for option in options.values():
             self._by_role.setdefault(option.role, []).append(option)
-        for name, value in given.items():
+        for name, value in self._given.items():
             self.give(name, value)
+        for name in sorted(self._unmatched):
+            near = suggest(name, given)
+            self.problems[f"--leave-out {name}"] = "the config has no such option." + _if_close(near)
 
     def give(self, name: str, value: Any) -> None:
         """Sets an option, as if the config had given it."""
         option = find(self._options, name)
         if option is None:
             if value is not None:
-                near = suggest(name, self._options)
-                self.problems[name] = "covey does not know it." + (f" {near}" if near.startswith("Did") else "")
+                self.problems[name] = "covey does not know it." + _if_close(suggest(name, self._options))
         elif value is None and option.role not in NULLABLE:
             self._values.pop(name, None)
         elif option.status == "honoured":
             try:
-                self._values[name] = None if value is None else _parse(ROLES[option.role].kind, value, name)
+                self._store(option, value)
             except InputError as error:
                 self.problems[name] = str(error).removeprefix(name).lstrip(": ")
         elif option.check and (why := option.check(value)):
@@ -70,6 +80,10 @@ class OptionReader:
             self.no_effect[name] = option.note
         elif not _is_accepted(value, option):
             self.problems[name] = f"{option.note}."
+
+    def set_defaults(self, **defaults: Any) -> None:
+        """Replaces the defaults of these roles, where they depend on other options."""
+        self._defaults |= defaults
 
     def __contains__(self, role: str) -> bool:
         return bool(self._given_names(role))
@@ -81,7 +95,9 @@ class OptionReader:
     def peek(self, role: str) -> Any:
         """Returns the value, or else the default. None if the dialect has no such option."""
         assert role in ROLES, role
-        return self._values.get(self.name(role), self._by_role[role][0].default) if role in self._by_role else None
+        if role not in self._by_role:
+            return None
+        return self._values.get(self.name(role), self._defaults.get(role, self._by_role[role][0].default))
 
     def given(self, role: str) -> Any:
         """Returns the value if the config gives one, and never the default."""
@@ -112,6 +128,10 @@ class OptionReader:
         """Records why an option cannot be translated. Translation continues, so that all problems are reported."""
         self.problems.setdefault(self.name(role), why)
 
+    def refuse_key(self, role: str, key: str, why: str) -> None:
+        """Refuses one key within an option, under the name `option.key`, by which it can be left out."""
+        self.problems.setdefault(f"{self.name(role)}.{key}", why)
+
     def mark_translated(self, role: str) -> None:
         """Reports an option as translated, if it is given."""
         self._read.update(self._given_names(role)[:1])
@@ -126,7 +146,7 @@ class OptionReader:
             if key in no_effect:
                 self.no_effect[f"{self.name(role)}.{key}"] = no_effect[key]
             else:
-                self.refuse(role, f"covey does not know its `{key}`.")
+                self.refuse_key(role, key, "covey does not know it.")
 
     @property
     def model(self) -> Any:
@@ -147,12 +167,36 @@ class OptionReader:
             values[name] = value[0] if isinstance(value, tuple) and not isinstance(written, list) else value
         return {name: value for name, value in values.items() if value is not None and not _SECRET.search(name)}
 
+    @property
+    def removable(self) -> list[str]:
+        """The refused options, and keys within options, without which the rest of the config can run."""
+        essential = {each.name for role in _ESSENTIAL for each in self._by_role.get(role, ())}
+        written = (name for name in self.problems if any(_is_under(name, each) for each in self._given))
+        return [name for name in written if name not in essential]
+
     def report(self) -> tuple[dict[str, str], dict[str, str]]:
         """Returns the translated options, each with its keys, and those without effect, each with the reason."""
         valid = [name for name in self._values if name not in self.problems]
         translated = {name: self._options[name].maps_to for name in valid if name in self._read}
         reasons = {name: self._why_unread(name) for name in valid} | self.no_effect
         return translated, {name: why for name, why in reasons.items() if name not in translated}
+
+    def _is_left_out(self, name: str) -> bool:
+        matches = {each for each in self._leave_out if _is_under(name, each)}
+        self._unmatched -= matches
+        return bool(matches)
+
+    def _store(self, option: Option, value: Any) -> None:
+        name = option.name
+        value = None if value is None else _parse(ROLES[option.role].kind, value, name)
+        for each in self._leave_out:
+            if each.startswith(f"{name}.") and (rest := _without(value, each.removeprefix(f"{name}."))) != value:
+                value = rest
+                self._unmatched.discard(each)
+        self._values[name] = value
+        for variable, text in value.items() if isinstance(value, Exports) else ():
+            if why := why_unknown(text or ""):
+                self.refuse_key(option.role, variable, f"only a shell could work out {variable} ({why}). Write it out.")
 
     def _why_unread(self, name: str) -> str:
         winner = self.name(self._options[name].role)
@@ -168,15 +212,37 @@ def present(**keys: Any) -> Keys:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in kept.items()}
 
 
+def _if_close(suggestion: str) -> str:
+    return f" {suggestion}" if suggestion.startswith("Did") else ""
+
+
+def _is_under(name: str, section: str) -> bool:
+    return name == section or name.startswith(f"{section}.")
+
+
+def _without(value: Any, key: str) -> Any:
+    """Returns a mapping, or a list of them, without `key`. Its dots lead into inner mappings and lists."""
+    if isinstance(value, list):
+        return [_without(each, key) for each in value]
+    if not isinstance(value, dict):
+        return value
+    outer, _, inner = key.partition(".")
+    kept = {name: _without(item, inner) if name == outer else item for name, item in value.items() if name != key}
+    return type(value)(kept)
+
+
 def _is_accepted(value: Any, option: Option) -> bool:
-    is_off = (value.lower() if isinstance(value, str) else value) in _OFF
-    return is_off or (option.default is not None and str(value).lower() == str(option.default).lower())
+    """Whether a refused option has the value at which it does nothing: its default, or if it has none, any "off"."""
+    value, default = value.lower() if isinstance(value, str) else value, option.default
+    if default is None:
+        return value in _OFF
+    if default is True:
+        return value in (True, *_YES)
+    return value in ("", "none", default) or str(value) in (str(default).lower(), str(default).removesuffix(".0"))
 
 
 def _parse(kind: Any, value: Any, name: str) -> Any:
     if isinstance(value, Exports):
-        for variable, text in value.items():
-            require_known(variable, text or "", remedy=" Write its value out.")
         return value
     value = _plain(value)
     texts = map(str, value if isinstance(value, list) else [value])

@@ -1,8 +1,9 @@
 """A dialect, and the result of translating one of its configs into run-file keys."""
 
 import os
+import shlex
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,16 +28,35 @@ class Dialect:
     serving: Callable[[OptionReader], Keys] | None = None  # returns those of `covey serve`
 
     def translate(
-        self, options: Mapping[str, Any], overrides: Mapping[str, Any], is_live: bool = True, serves: bool = False
+        self,
+        options: Mapping[str, Any],
+        overrides: Mapping[str, Any],
+        is_live: bool = True,
+        serves: bool = False,
+        leave_out: Sequence[str] | None = None,
     ) -> "Translation":
-        """Translates a config. `overrides` are run-file keys. Unless `is_live`, no model, data or server is read."""
-        opts = OptionReader(self.options, options, overrides, is_live)
+        """Translates a config. `overrides` are run-file keys. Unless `is_live`, no model, data or server is read.
+
+        `leave_out` is the flag `--leave-out`. It is None for a Python script, which has no such flag.
+        """
+        opts = OptionReader(self.options, options, overrides, is_live, leave_out or ())
         keys = (self.serving if serves and self.serving else self.training)(opts)
         if serves and not self.serving:
             keys.pop("engine", None)  # it describes the trainer's engine, not a server
         environment = changed_variables(opts["environment"] or {})
         translated, no_effect = opts.report()
-        return Translation(self.title, keys, overrides, translated, no_effect, opts.problems, opts.remarks, environment)
+        return Translation(
+            title=self.title,
+            keys=keys,
+            overrides=overrides,
+            translated=translated,
+            no_effect=no_effect,
+            problems=opts.problems,
+            left_out=[name for name in leave_out or () if f"--leave-out {name}" not in opts.problems],
+            removable=[] if leave_out is None else opts.removable,
+            remarks=opts.remarks,
+            environment=environment,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +69,8 @@ class Translation:
     translated: Mapping[str, str]  # option: the keys that it decides
     no_effect: Mapping[str, str]  # option: why it has no effect
     problems: Mapping[str, str]  # option: why it cannot be translated
+    left_out: Sequence[str]  # at the user's wish
+    removable: Sequence[str]  # the problems that `--leave-out` would remove
     remarks: list[str]
     environment: Mapping[str, str | None]  # None unsets a variable
 
@@ -56,7 +78,8 @@ class Translation:
         """Raises if an option could not be translated. Otherwise sets the environment variables of the config."""
         if self.problems:
             listed = "".join(f"\n  {name}: {why}" for name, why in self.problems.items())
-            raise InputError(f"Some of {self.title}'s options cannot be used as they are.{listed}")
+            advice = "".join(f"\n{line}" for line in self._leave_out_advice())
+            raise InputError(f"Some of {self.title}'s options cannot be used as they are.{listed}{advice}")
         for name, value in self.environment.items():
             if not name or "=" in name or "\0" in f"{name}{value}":
                 raise InputError(f"{name!r} cannot be set in the environment.")
@@ -87,6 +110,7 @@ class Translation:
         if variables := [name for name, value in self.environment.items() if value is not None]:
             notes.append(f"Set in the environment: {', '.join(variables)}.")
         notes += [f"NOT CONVERTED: {name}: {why}" for name, why in self.problems.items()]
+        notes += self._leave_out_advice()
         needed = {"model": ["model"], "data": ["data"], "rewards": ["rewards", "teacher", "episode"]}
         notes += [f"STILL NEEDED: {key}" for key, any_of in needed.items() if not any(map(keys.get, any_of))]
         comments = (f"# {line}\n" for note in notes for line in printable(note).splitlines())
@@ -97,7 +121,15 @@ class Translation:
         keys = {name: key.partition(",")[0].partition(".")[0] for name, key in self.translated.items()}
         yield from _section("Translated:", keys, "{value} <- {names}")
         yield from _section("No effect here:", self.no_effect, "{names}: {value}")
+        if self.left_out:
+            yield f"Left out, as asked: {', '.join(self.left_out)}."
         yield from self.remarks
+
+    def _leave_out_advice(self) -> Iterator[str]:
+        if self.removable:
+            which = "these" if len(self.removable) == len(self.problems) else "the ones that a run can lack"
+            yield f"To go on without {which}, which may change the result, add:"
+            yield f"  --leave-out {shlex.join([*self.left_out, *self.removable])}"
 
 
 def _section(heading: str, options: Mapping[str, str], form: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ from typing import Any
 InternalModelConfig = dict[str, Any]
 InitArgs = dict[str, Any]
 PeftArgs = dict[str, Any]
+LoRAConfig = dict[str, Any]
 EngineArgs = dict[str, Any]
 TrainerArgs = dict[str, Any]
 OpenAIServerConfig = dict[str, Any]

@@ -36,7 +36,7 @@ class LocalBackend:
         if isinstance(model, TrainableModel):
             from covey.compat.art.served import ServedModel  # imports torch
 
-            config, folder = InternalConfig.parse(model._internal_config), model._folder
+            config, folder = InternalConfig.parse(model._internal_config, model.lora_config), model._folder
             names = {model.name, model.inference_model_name or model.name}
             if previous := self._served.pop(folder.path, None):  # as when a notebook's cell is run again
                 await asyncio.to_thread(previous.close)

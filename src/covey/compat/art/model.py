@@ -228,6 +228,7 @@ class TrainableModel(Model[C]):
 
     base_model: str
     _internal_config: dict[str, Any] | None = None
+    lora_config: dict[str, Any] | None = None
 
     def get_inference_name(self, step: int | None = None) -> str:
         newest = self._folder.newest

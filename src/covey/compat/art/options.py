@@ -10,6 +10,9 @@ from typing import Annotated, Any, Literal, Self
 from annotated_types import Ge, Le
 
 from covey import parts
+from covey.compat.art_options import OPTIONS
+from covey.compat.options import find
+from covey.compat.reader import OptionReader
 from covey.compat.shared.training import OPTIMIZERS
 from covey.errors import InputError, suggest
 from covey.notices import warn_once
@@ -17,6 +20,7 @@ from covey.parts import Count, CountOrZero, NonNegative, Positive, Share
 
 _TERM_KEYS = ("epsilon", "epsilon_high", "mask_prob_ratio")
 _RESERVED_KEYS = ("model", "out", "objective", "recipe", "updates_per_step", "save_every", "keep_checkpoints")
+_SECTIONS = ("init_args", "peft_args", "lora_config", "trainer_args")
 _MAX_REPLY_TOKENS = 4096  # for a request that sets no limit
 
 
@@ -58,7 +62,7 @@ class TrainOptions:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Checks the options, and warns of those that cannot act. None stands for the default."""
-        keys = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items() if v is not None}
+        keys = _honoured(given)
         options: Self = parts.build(cls, keys)
         references = [key for key in ("kl_ref_adapter_path", "kl_penalty_reference_step") if key in keys]
         if references and not options.kl_penalty_coef:
@@ -107,6 +111,7 @@ class _InitArgs:
     load_in_4bit: bool = False
     trust_remote_code: bool = False
     gpu_memory_utilization: Positive | None = None
+    enable_prefix_caching: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,9 @@ class _PeftArgs:
     r: Count | None = None
     lora_alpha: Positive | None = None
     target_modules: tuple[str, ...] = ()
+    modules_to_save: tuple[str, ...] = ()
     use_rslora: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
     random_state: CountOrZero = 0
     use_gradient_checkpointing: bool | Literal["unsloth"] = False
 
@@ -155,17 +162,19 @@ class InternalConfig:
     trainer_args: _TrainerArgs = field(default_factory=_TrainerArgs)
     engine_args: dict[str, Any] = field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    chat_template_path: str | None = None
     covey: dict[str, Any] = field(default_factory=dict)  # keys of a run file, which win over the rest
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None) -> Self:
-        """Checks the config, and refuses keys that covey cannot honour."""
-        keys = {key: value for key, value in (given or {}).items() if value is not None}
-        if key := min(keys.keys() & {"trainer_gpu_ids", "inference_gpu_ids"}, default=None):
-            raise InputError(
-                f"_internal_config.{key}: choose the trainer's GPU with CUDA_VISIBLE_DEVICES. To sample on others, "
-                "start a vLLM server there and pass _internal_config={'covey': {'engine': URL}}."
-            )
+    def parse(cls, given: Mapping[str, Any] | None, lora_config: Mapping[str, Any] | None = None) -> Self:
+        """Checks the config and the model's `lora_config`, and refuses keys that covey cannot honour."""
+        keys = _honoured({**(given or {}), **({"lora_config": lora_config} if lora_config else {})})
+        if "lora_config" in keys and "peft_args" in keys:
+            raise InputError("lora_config replaces _internal_config.peft_args. Give one of them.")
+        if "lora_config" in keys:
+            older = {"rank": "r", "alpha": "lora_alpha"}
+            keys["peft_args"] = {older.get(key, key): value for key, value in keys.pop("lora_config").items()}
         config: Self = parts.build(cls, keys, "_internal_config")
         if key := min(config.covey.keys() & _RESERVED_KEYS, default=None):
             raise InputError(f"_internal_config.covey.{key} is decided by the model and its train calls. Leave it out.")
@@ -184,16 +193,20 @@ class InternalConfig:
         spec = ModelSpec.resolve(base_model, self.covey.get("tokenizer"), init.trust_remote_code)
         max_tokens = min(self.max_model_len or _MAX_REPLY_TOKENS, (spec.max_model_len or 2**31) - 1)
         rank, alpha = (None, None) if spec.has_adapter else (8, 16)  # an adapter has its own
-        lora = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha}
+        lora = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha, "bias": peft.bias}
+        lora |= {"targets": list(peft.target_modules), "modules_to_save": list(peft.modules_to_save)}
         keys = {
             "model": base_model,
             "out": str(out),
             "trust_remote_code": init.trust_remote_code,
             "quantize": "nf4" if init.load_in_4bit else None,
-            "lora": lora | {"targets": list(peft.target_modules), "rslora": peft.use_rslora},
+            "lora": lora | {"rslora": peft.use_rslora},
             "seed": peft.random_state,
             "gradient_checkpointing": bool(peft.use_gradient_checkpointing),
-            "data": {"template_args": self.chat_template_kwargs},
+            "data": {
+                "template_args": self.chat_template_kwargs,
+                "chat_template": self.chat_template or self.chat_template_path,
+            },
             "sampling": {"max_tokens": min(max_tokens, _MAX_REPLY_TOKENS)},
             "limits": {"tokens": max_tokens},  # what memory is planned for
             "objective": objective_keys({}),
@@ -206,6 +219,10 @@ class InternalConfig:
     def _engine_keys(self) -> dict[str, Any]:
         utilization = self.init_args.gpu_memory_utilization
         options = ({"gpu_memory_utilization": utilization} if utilization else {}) | self.engine_args
+        if options and self.init_args.enable_prefix_caching is not None:
+            options.setdefault("enable_prefix_caching", self.init_args.enable_prefix_caching)
+        elif self.init_args.enable_prefix_caching is not None:
+            warn_no_effect("init_args.enable_prefix_caching", "covey's own engine always shares prefixes")
         options.pop("max_model_len", None)  # covey applies it, whichever the engine
         if options and ("engine" in self.covey or not find_spec("vllm")):
             reason = "covey.engine chooses the engine" if "engine" in self.covey else "vLLM is not installed"
@@ -213,6 +230,32 @@ class InternalConfig:
         elif options:
             return {"engine": {"use": "vllm", "sleep": int(options.pop("enable_sleep_mode", True)), **options}}
         return {}
+
+
+def _honoured(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options that are set and can act. It warns of those without effect, and raises for all the rest."""
+    others: dict[str, Any] = {}
+
+    def keep(options: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        kept = {}
+        for key, value in ((key, value) for key, value in options.items() if value is not None):
+            option = find(OPTIONS, f"{prefix}{key}")
+            if not prefix and key in _SECTIONS and isinstance(value, Mapping):
+                kept[key] = keep(value, f"{key}.")
+            elif (option and option.status == "honoured") or (not prefix and key in (*_SECTIONS, "covey")):
+                kept[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+            else:
+                others[f"{prefix}{key}"] = value
+        return kept
+
+    honoured = keep(given, "")
+    reader = OptionReader(OPTIONS, others, overrides={}, is_live=False)
+    if reader.problems:
+        listed = "".join(f"\n  {name}: {why}" for name, why in reader.problems.items())
+        raise InputError(f"Some of ART's options cannot be used as they are.{listed}")
+    for name, why in reader.no_effect.items():
+        warn_no_effect(name, why)
+    return honoured
 
 
 def warn_no_effect(option: str, reason: str) -> None:

@@ -1,11 +1,10 @@
 """Translates Axolotl's options into run-file keys."""
 
-from typing import Any
-
-from covey import parts
+from covey.compat.axolotl.datasets import dataset_keys
 from covey.compat.axolotl.options import OPTIONS
 from covey.compat.reader import Keys, OptionReader, present
 from covey.compat.shared import batches, inputs, outputs, rewards, sampling, training
+from covey.compat.shared.options import KERNELS
 from covey.compat.translation import Dialect
 from covey.compat.trl.translate import trainer_keys
 
@@ -15,13 +14,14 @@ _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
-_TRANSFORM = "covey.compat.axolotl.transform.Transform"
+_UNUSED_BY_4_BITS = ("bnb_4bit_compute_dtype", "bnb_4bit_use_double_quant", "bnb_4bit_quant_storage")
 _WARMUP_SHARE, _MAX_WARMUP = 0.03, 100
 
 
 def _training(opts: OptionReader) -> Keys:
     if "rlhf_type" not in opts:
         opts.refuse("rlhf_type", "covey runs Axolotl's `rl: grpo` and `rl: gdpo`.")
+    _derive_defaults(opts)
     keys = inputs.model_keys(opts) | _adapter(opts) | {"data": _data(opts)}
     if not rewards.are_replaced(opts):
         listed = list(map(rewards.parse_reward, opts["reward_funcs"] or ()))
@@ -34,8 +34,21 @@ def _training(opts: OptionReader) -> Keys:
     warmup = min(int(_WARMUP_SHARE * updates), _MAX_WARMUP) if updates else _WARMUP_SHARE
     keys |= {"optimizer": training.optimizer_keys(opts, warmup=warmup)} | _evaluation(opts, keys, batch)
     keys |= outputs.save_keys(opts, batch, default="steps" if opts.peek("save_steps") else "epoch")
-    keys |= outputs.track_keys(opts, project_enables=True)
+    keys |= outputs.best_keys(opts, keys) | outputs.track_keys(opts, project_enables=True)
     return keys | (outputs.resume_keys(opts) or {"out": opts["output_dir"]})
+
+
+def _derive_defaults(opts: OptionReader) -> None:
+    """Sets the defaults that Axolotl works out from other options."""
+    if "num_processes" not in opts and opts["use_ray"]:
+        opts.set_defaults(num_processes=opts["ray_num_workers"])
+    if "gradient_accumulation_steps" not in opts and (size := opts["batch_size"]):
+        opts.set_defaults(gradient_accumulation_steps=max(size // opts.peek("per_device_train_batch_size"), 1))
+    if "shuffle" not in opts and opts["curriculum_sampling"]:
+        opts.set_defaults(shuffle=False)
+    for role in ("host", "port"):  # of the nested section, where the trainer looks next for its server
+        if opts.peek("use_vllm") and f"vllm_server_{role}" not in opts and opts.name(role).startswith("trl."):
+            opts.set_defaults(**{f"vllm_server_{role}": (opts[role],)})
 
 
 def _serving(opts: OptionReader) -> Keys:
@@ -46,6 +59,10 @@ def _serving(opts: OptionReader) -> Keys:
 
 def _adapter(opts: OptionReader) -> Keys:
     if opts.choice("tuner_type", _ADAPTERS, False):
+        if opts.peek("load_in_4bit") and (given := opts["bnb_config_kwargs"]):
+            unused = dict.fromkeys(_UNUSED_BY_4_BITS, KERNELS)
+            opts.check_keys("bnb_config_kwargs", given, ["bnb_4bit_quant_type"], **unused)
+            return inputs.lora_keys(opts, ("usual",)) | present(quantize=given.get("bnb_4bit_quant_type"))
         return inputs.lora_keys(opts, ("usual",))
     if opts["load_in_4bit"]:
         opts.refuse("load_in_4bit", "quantised weights cannot be trained. Add `adapter: qlora`.")
@@ -60,8 +77,8 @@ def _data(opts: OptionReader) -> Keys:
         opts.mark_translated("chat_template")
     template = opts["chat_template_jinja"] or (_CHATML if name == "chatml" else None)
     _check_special_tokens(opts, template)
-    keys = _datasets(opts, "datasets")
-    return keys | present(chat=False, chat_template=template, template_args=opts["chat_template_kwargs"])
+    keys = dataset_keys(opts, "datasets")
+    return {"chat": False} | keys | present(chat_template=template, template_args=opts["chat_template_kwargs"])
 
 
 def _check_special_tokens(opts: OptionReader, template: str | None) -> None:
@@ -84,40 +101,13 @@ def _check_special_tokens(opts: OptionReader, template: str | None) -> None:
             opts.refuse("special_tokens", f"the tokenizer has another {name}. Change it in the tokenizer's own files.")
 
 
-def _datasets(opts: OptionReader, role: str) -> Keys:
-    """Translates a list of datasets. A single one's transform goes beside the list, so that --data keeps it."""
-    entries = opts[role] or []
-    listed = [
-        source | _transform(opts, entry.get("type"), index)
-        for index, entry in enumerate(entries)
-        for source in inputs.to_sources(opts, role, entry, ("type", "ds_type", "trust_remote_code"))
-    ]
-    if len(entries) == 1 and listed:
-        without_transform = [present(**each | {"transform": None}) for each in listed]
-        return present(path=without_transform, transform=listed[0].get("transform"))
-    return present(path=listed or None)
-
-
-def _transform(opts: OptionReader, factory: Any, index: int) -> Keys:
-    if factory is None:
-        return {}
-    if not isinstance(factory, str) or "." not in factory:
-        opts.refuse("datasets", "a dataset's `type` must be the dotted path of a transform of your own.")
-    config: dict[str, Any] = {}
-    for name, value in parts.dump(opts.given_values).items():
-        section, _, key = name.rpartition(".")
-        (config.setdefault(section, {}) if section else config)[key] = value
-    config["base_model"] = "${model}"
-    return {"transform": {"use": _TRANSFORM, "factory": factory, "index": index, "config": config}}
-
-
 def _evaluation(opts: OptionReader, keys: Keys, batch: batches.Batches) -> Keys:
     if not (opts.peek("holdout") or opts.peek("test_datasets") or "eval_data" in opts.overrides):
         return {}
     if (when := outputs.strategy(opts, "eval_strategy", "steps" if opts.peek("eval_steps") else "epoch")) == "no":
         return {}
     found = outputs.eval_keys(opts, batch, when)
-    if listed := _datasets(opts, "test_datasets"):
+    if listed := dataset_keys(opts, "test_datasets"):
         return found | {"eval_data": listed}
     if "eval_data" not in opts.overrides:
         found["data"] = keys["data"] | {"holdout": inputs.holdout(opts["holdout"])}

@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from covey.compat.easydel.trainer import GRPOConfig, GRPOTrainer
+    from covey.compat.easydel.trainer import GRPOConfig, GRPOTrainer, GSPOConfig, GSPOTrainer
 
-__all__ = ["GRPOConfig", "GRPOTrainer"]
+__all__ = ["GRPOConfig", "GRPOTrainer", "GSPOConfig", "GSPOTrainer"]
 
 
 def __getattr__(name: str) -> Any:

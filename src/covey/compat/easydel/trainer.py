@@ -9,6 +9,7 @@ from typing import Any
 from covey.chat.template import Template
 from covey.compat import script_rewards, trainers
 from covey.compat.easydel.adapters import Tokenized, as_reward
+from covey.compat.easydel.options import GSPO_DEFAULTS
 from covey.compat.easydel.translate import EASYDEL
 from covey.compat.translation import Translation
 from covey.config.settings import Run
@@ -18,10 +19,17 @@ from covey.records import Metrics
 
 
 class GRPOConfig(trainers.ConfigBase):
-    """EasyDeL's options, by keyword. They are checked when a trainer is runs, and read again when it trains."""
+    """EasyDeL's options, by keyword. They are checked when a trainer is made, and read again when it trains."""
 
     _dialect = EASYDEL
     resume_if_possible = True
+
+
+class GSPOConfig(GRPOConfig):
+    """`GRPOConfig` with GSPO's defaults: a ratio for the whole sequence, narrow clipping and no KL."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**GSPO_DEFAULTS | options)
 
 
 @dataclass(frozen=True)
@@ -107,3 +115,7 @@ class GRPOTrainer:
 
         held_out = run.eval_data and tokenized(run.eval_data.with_row_settings(run.data))
         return replace(run, data=tokenized(run.data), eval_data=held_out)
+
+
+class GSPOTrainer(GRPOTrainer):
+    """The trainer for a `GSPOConfig`. As in EasyDeL, only the config's defaults differ."""

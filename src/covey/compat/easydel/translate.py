@@ -4,17 +4,27 @@ import os
 from typing import Any
 
 from covey.chat.template import PREFORMATTED
-from covey.compat.easydel.options import OPTIONS
+from covey.compat.easydel.options import GSPO_DEFAULTS, OPTIONS
 from covey.compat.reader import Keys, OptionReader, present
 from covey.compat.shared import batches, inputs, outputs, rewards, sampling, training
+from covey.compat.shared.options import OF_REFUSED, PLACEMENT
 from covey.compat.translation import Dialect
 
 _OWN_LOADER = "covey reads all rows first, and draws them by the trainer's settings"
+_METHODS = {"grpo": {}, "gspo": GSPO_DEFAULTS, "gfpo": {}}  # without its filter, which is refused, GFPO is GRPO
+_LOADER_KEYS = """batch_size streaming cache_dir seed shuffle_buffer_size dask_storage_options prefetch_workers
+prefetch_buffer_size cloud_max_retries cloud_retry_delay cache_remote_files cache_expiry_seconds block_mixture
+mixture_block_size use_sharded_source use_fast_loader num_workers prefetch_size enable_caching save""".split()
+_PACKING_KEYS = "tokens_field_name pack_seq_length pack_eos_token_id pack_shuffle pack_shuffle_buffer_factor".split()
+_RESHAPING_KEYS = """pack_tokens pack_on_the_fly tokenize_callback tokenization mixture_weights stop_strategy
+format_callback preprocessing_fn pixel_field image_size""".split()
+_BY_SHAPE = "the prompt is found by the row's shape, and rewards see every column"
+_RESHAPES = "covey trains on each row once in an epoch, as it is. Use --data.transform, or a source's `weight`."
 _JAX_KEYS = ("param_dtype", "precision", "verbose", "device", "from_torch")
 
 
 def _training(opts: OptionReader) -> Keys:
-    opts.choice("rlhf_type", {"grpo": None})
+    opts.set_defaults(**opts.choice("rlhf_type", _METHODS, {}))
     prompts = opts["total_batch_size"] * opts["gradient_accumulation_steps"]
     batch = batches.Batches(prompts, opts["num_generations"])  # EasyDeL's steps count batches, not updates
     keys = inputs.model_keys(opts) | _loading(opts) | {"data": _data(opts)} | _rewards(opts) | batch.keys(opts)
@@ -29,7 +39,7 @@ def _training(opts: OptionReader) -> Keys:
 
 def _loading(opts: OptionReader) -> Keys:
     loader = opts["model_init_kwargs"]
-    unused = dict.fromkeys(_JAX_KEYS, "covey decides how the model is placed and run")
+    unused = dict.fromkeys(_JAX_KEYS, PLACEMENT)
     opts.check_keys("model_init_kwargs", loader, ("dtype", "trust_remote_code"), **unused)
     is_float32 = loader.get("dtype") in ("fp32", "float32")
     return present(dtype="float32" if is_float32 else None, trust_remote_code=loader.get("trust_remote_code") or None)
@@ -46,14 +56,20 @@ def _max_tokens(opts: OptionReader) -> int | None:
 
 def _data(opts: OptionReader) -> Keys:
     listed, mixture = [], opts["mixture"]
-    unused = dict.fromkeys(("batch_size", "streaming", "cache_dir", "seed", "shuffle_buffer_size"), _OWN_LOADER)
-    opts.check_keys("mixture", mixture, ["informs"], **unused)
+    unused = dict.fromkeys(_LOADER_KEYS, _OWN_LOADER) | dict.fromkeys(_PACKING_KEYS, OF_REFUSED)
+    unused |= dict.fromkeys(("text_target_field", "image_target_field"), _BY_SHAPE)
+    opts.check_keys("mixture", mixture, ["informs", *_RESHAPING_KEYS], **unused)
+    for key in filter(mixture.get, _RESHAPING_KEYS):
+        opts.refuse_key("mixture", key, _RESHAPES)
     for entry in inputs.dataset_entries(opts, "mixture", mixture.get("informs")):
-        if entry.get("content_field"):
-            opts.no_effect["mixture.informs.content_field"] = "the prompt is found by the row's shape"
+        for key in filter(entry.get, ("content_field", "additional_fields")):
+            opts.no_effect[f"mixture.informs.{key}"] = _BY_SHAPE
+        for key in filter(entry.get, _RESHAPING_KEYS):
+            opts.refuse_key("mixture", f"informs.{key}", _RESHAPES)
         entry |= {"path": entry.pop("type", None), "name": entry.pop("dataset_split_name", entry.get("name"))}
-        rows = present(rows=entry.get("num_rows"))
-        listed += [each | rows for each in inputs.to_sources(opts, "mixture", entry, ("num_rows", "content_field"))]
+        own = present(rows=entry.get("num_rows"), columns=entry.get("format_fields"))
+        read = ("num_rows", "format_fields", "content_field", "additional_fields", *_RESHAPING_KEYS)
+        listed += [each | own for each in inputs.to_sources(opts, "mixture", entry, read)]
     return present(
         path=listed or None,
         chat=False,

@@ -116,7 +116,7 @@ def _accelerate_settings(opts: OptionReader) -> Keys:
 
 
 def parallel_keys(opts: OptionReader) -> Keys:
-    """Chooses FSDP if the DeepSpeed, FSDP, Megatron or accelerate settings shard the model."""
+    """Translates `context_parallel`, and chooses FSDP if DeepSpeed, FSDP, Megatron or accelerate shard the model."""
     launcher = _accelerate_settings(opts)
     nested = launcher.get("deepspeed_config") or {}
     if isinstance(named := opts["deepspeed"], str) and _zero_stage(named) is None:
@@ -128,7 +128,28 @@ def parallel_keys(opts: OptionReader) -> Keys:
         opts["fsdp"] and str(opts["fsdp"]).lower() != "false" and "no_shard" not in str(opts["fsdp"]),
         max(opts.every("model_parallel_size"), default=1) > 1,
     ]
-    return {"parallel": "fsdp"} if any(signs_of_sharding) else {}
+    if any(signs_of_sharding) and "parallel" not in opts.overrides:
+        _refuse_whole_tensors(opts)
+    return present(parallel="fsdp" if any(signs_of_sharding) else None, context_parallel=_context_parallel(opts))
+
+
+def _refuse_whole_tensors(opts: OptionReader) -> None:
+    """Refuses what cannot be sharded, here so that it comes in one message with the other refusals."""
+    why = "it needs whole tensors, and this config shards them. --parallel ddp keeps them whole."
+    if "quantize" not in opts.overrides and (opts.peek("use_peft") or opts.peek("tuner_type") not in (None, "full")):
+        for role in filter(opts.peek, ("load_in_4bit", "quant_method", "quant_bits")):
+            opts.refuse(role, why)
+    if "optimizer" not in opts.overrides and str(opts.peek("optim")).endswith("8bit"):
+        opts.refuse("optim", why)
+
+
+def _context_parallel(opts: OptionReader) -> int | None:
+    """Returns how many processes share a sequence. A config for many processes may run on fewer."""
+    size = max([opts["context_parallel_size"] or 1, *opts.every("sequence_parallel_size")])
+    if opts.is_live and (running := int(os.environ.get("WORLD_SIZE", 1))) % size:
+        opts.remarks.append(f"{running} process(es) cannot share sequences in groups of {size}, so these stay whole.")
+        return None
+    return size if size > 1 else None
 
 
 def _zero_stage(deepspeed: Any) -> int | None:

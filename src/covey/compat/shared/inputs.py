@@ -6,25 +6,48 @@ from typing import Any
 
 from covey.compat.reader import Keys, OptionReader, present
 
-_FLOAT32 = {"float32": True, "fp32": True, "float": True}
-_DTYPES = _FLOAT32 | dict.fromkeys(("auto", "bfloat16", "bf16", "float16", "fp16", "half"), False)
-_LORA_SHAPE = ("lora_rank", "lora_alpha", "target_modules")
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("auto", "bfloat16", "bf16"), "auto"),
+}
+_BIASES = {"none": None, "false": None, "all": "all", "lora_only": "lora_only"}
+_LORA_SHAPE = ("lora_rank", "lora_alpha", "target_modules", "lora_bias")
 _BUILDERS = ("json", "jsonl", "csv", "parquet", "text", "arrow")
 
 
 def model_keys(opts: OptionReader) -> Keys:
     """Translates the model, the tokenizer, the device, the precision and gradient checkpointing."""
-    is_mixed = any([opts["bf16"], opts["fp16"]])
-    is_float32 = opts.choice("torch_dtype", _DTYPES, opts.peek("bf16") is False)
     checkpointing = opts["gradient_checkpointing"]
     return present(
         model=opts["model"],
         tokenizer=opts["tokenizer"],
         trust_remote_code=opts["trust_remote_code"] or None,
         device="cpu" if opts["use_cpu"] else None,
-        dtype="float32" if is_float32 and not is_mixed else None,
+        dtype=_dtype(opts),
         gradient_checkpointing=("gradient_checkpointing" in opts or "auto") if checkpointing else None,
     )
+
+
+def _dtype(opts: OptionReader) -> str | None:
+    """Returns the dtype to compute in, or None for `auto`. Mixed precision wins over the dtype of the weights."""
+    bf16, fp16 = opts["bf16"], opts["fp16"]
+    stored = opts.choice("torch_dtype", _DTYPES, "float32" if bf16 is False else "auto")
+    if opts["float32"] and not (fp16 or bf16 is True):
+        return "float32"
+    if opts.given("bf16") is not True and (fp16 or (stored == "float16" and not bf16)):
+        if not opts.is_live or _has_cuda(opts):
+            return "float16"
+        opts.remarks.append("float16 is for GPUs, so the dtype is `auto`. --dtype float16 insists on it.")
+        return None
+    return "float32" if stored == "float32" and not (bf16 or fp16) else None
+
+
+def _has_cuda(opts: OptionReader) -> bool:
+    import torch  # converting needs no torch
+
+    wanted = opts.overrides.get("device") or ("cpu" if opts.peek("use_cpu") else "auto")
+    return wanted in ("auto", "cuda") and torch.cuda.is_available()
 
 
 def lora_keys(opts: OptionReader, default_targets: tuple[str, ...] = ()) -> Keys:
@@ -41,6 +64,7 @@ def lora_keys(opts: OptionReader, default_targets: tuple[str, ...] = ()) -> Keys
         targets=targets or default_targets,
         modules_to_save=opts["modules_to_save"],
         rslora=opts["use_rslora"] or None,
+        bias=opts.choice("lora_bias", _BIASES),
     )
     return keys | {"lora": lora}
 
@@ -67,8 +91,8 @@ def to_sources(opts: OptionReader, role: str, entry: Any, others: tuple[str, ...
     if "path" not in entry:
         opts.refuse(role, "each dataset needs a path.")
         return []
-    for key in entry.keys() - {"path", "name", "split", "data_files", "data_dir", *others}:
-        opts.refuse(role, f"covey does not know a dataset's `{key}`.")
+    for key in sorted(entry.keys() - {"path", "name", "split", "data_files", "data_dir", *others}):
+        opts.refuse_key(role, _entry_key(role, key), "covey does not know this key of a dataset.")
     path, files, split = str(entry["path"]), entry.get("data_files"), entry.get("split")
     if not files:
         return [present(path=path, subset=entry.get("name") or entry.get("data_dir"), split=split)]
@@ -84,6 +108,11 @@ def to_sources(opts: OptionReader, role: str, entry: Any, others: tuple[str, ...
         opts.refuse(role, f"data_files must be on this machine. Download those of {path}, and name their folder.")
     patterns = [os.path.join(folder, entry.get("data_dir", ""), each) for each in files]
     return [present(path=file, split=split) for each in patterns for file in sorted(glob.glob(each)) or [each]]
+
+
+def _entry_key(role: str, key: str) -> str:
+    """Returns the path from an option to a key of its datasets, whose list may be one level down."""
+    return {"dataset_mixture": "datasets.", "mixture": "informs."}.get(role, "") + key
 
 
 def holdout(amount: float | None) -> float | None:

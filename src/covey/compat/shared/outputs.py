@@ -1,6 +1,8 @@
 """Translates what a run puts out: checkpoints, evaluations, printed completions and trackers."""
 
+import math
 import os
+import re
 from pathlib import Path
 
 from covey.compat.reader import Keys, OptionReader, changed_variables, present
@@ -9,6 +11,7 @@ from covey.relocation import MARKER
 
 _KEEP_ALL = 1_000_000
 _STRATEGIES = {"no": "no", "false": "no", "steps": "steps", "true": "steps", "epoch": "epoch", "best": "best"}
+_HELD_OUT_METRIC = re.compile(r"reward(_std)?|rewards/.+/(mean|std)|entropy|completions/(m\w+_length|clipped_ratio)")
 _TRACKERS = ("tensorboard", "wandb")
 _WANDB_ROLES = ("run_name", "wandb_project", "wandb_entity", "wandb_run_group", "wandb_kwargs", "log_unique_prompts")
 _WANDB_KWARGS = ("project", "entity", "name", "group", "tags", "mode")
@@ -34,6 +37,39 @@ def eval_keys(opts: OptionReader, batches: Batches, when: str, default_steps: fl
     if opts.peek("per_device_train_batch_size"):  # EasyDeL has no such batches
         check_eval_batch(opts, group_size)
     return present(eval_every=every, eval_group_size=group_size)
+
+
+def best_keys(opts: OptionReader, keys: Keys) -> Keys:
+    """Translates `keep_best`. `keys` are those so far, with the intervals of evaluating and saving."""
+    roles = ("metric_for_best_model", "greater_is_better", "early_stopping_patience", "early_stop_interval")
+    planned = {**keys, **opts.overrides}
+    if not planned.get("eval_every") or planned.get("keep_checkpoints") == 0:
+        opts.mark_no_effect("this run does not both evaluate at intervals and save", *roles)
+        return {}
+    best = present(patience=opts["early_stopping_patience"] or _saves_as_evaluations(opts, planned) or None)
+    metric = (opts.peek("metric_for_best_model") or "reward").removeprefix("eval_")
+    if _HELD_OUT_METRIC.fullmatch(metric):
+        opts.mark_translated("metric_for_best_model")
+        best |= present(metric=None if metric == "reward" else f"eval_{metric}")
+        best |= present(mode="min" if opts["greater_is_better"] is False else None)
+    elif best:
+        opts.refuse("metric_for_best_model", f"an evaluation has no {metric} to stop by. It has `reward`.")
+    else:
+        opts.mark_no_effect(f"an evaluation has no {metric}, so the best reward's checkpoint is kept", *roles[:2])
+    return present(keep_best=best)
+
+
+def _saves_as_evaluations(opts: OptionReader, keys: Keys) -> int | None:
+    """Converts ms-swift's `early_stop_interval`, which counts saves."""
+    if not (saves := opts["early_stop_interval"]):
+        return None
+    saving, evaluating = keys.get("save_every"), keys["eval_every"]
+    if saving == evaluating:
+        return int(saves)
+    if isinstance(saving, int | float) and isinstance(evaluating, int | float) and (saving < 1) == (evaluating < 1):
+        return math.ceil(round(saves * saving / evaluating, 6))
+    opts.refuse("early_stop_interval", "saves and evaluations must both be counted in steps, or both in epochs.")
+    return None
 
 
 def _interval(

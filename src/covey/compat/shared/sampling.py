@@ -1,17 +1,24 @@
 """Translates the sampling parameters and the engine."""
 
+import math
+from contextlib import suppress
+
 from covey import parts
 from covey.compat.options import VLLM_OPTIONS
 from covey.compat.reader import Keys, OptionReader, present
+from covey.errors import InputError
 
 _OFF = {"top_k": (-1, 0), "top_p": (1,), "min_p": (0,), "repetition_penalty": (1,)}
 _GENERATION_KEYS = {
     **{name: name for name in (*_OFF, "temperature", "max_tokens", "stop", "ignore_eos")},
     "max_new_tokens": "max_tokens",
     "stop_strings": "stop",
+    "thinking_token_budget": "thinking_budget",
 }
+_GRAMMAR_KEYS = {"regex": "regex", "json": "json_schema"}
 _HARMLESS = {"do_sample": True, "use_cache": True, "num_beams": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _MODES = {"server": True, "colocate": False}
+_REPLAY_MODES = {"disabled": False, "r2": True, "r3": True}
 _COLOCATED_SHARE = 0.3  # of a GPU's memory
 
 
@@ -25,14 +32,25 @@ def sampling_keys(opts: OptionReader, max_tokens: int | None = None) -> Keys:
         keys["ignore_eos"] = True
     elif min_tokens:
         more["min_new_tokens"] = min_tokens
-    if unknown := [name for name, value in more.items() if name != "pad_token_id" and _HARMLESS.get(name) != value]:
-        opts.refuse("generation_kwargs", f"covey has no {unknown[0]}. It takes {', '.join(_GENERATION_KEYS)}.")
+    grammar = more.get("structured_outputs")
+    if isinstance(grammar, dict) and (grammar := present(**grammar)).keys() <= _GRAMMAR_KEYS.keys():
+        del more["structured_outputs"]
+        if not keys["regex"]:  # the option wins, as in TRL
+            keys |= {_GRAMMAR_KEYS[name]: value for name, value in grammar.items()}
+    for name, value in more.items():
+        if name != "pad_token_id" and value not in (None, _HARMLESS.get(name)):
+            known = f"{', '.join(_GENERATION_KEYS)}, and a regex or json in structured_outputs"
+            opts.refuse_key("generation_kwargs", name, f"covey has no {name} of this kind. It takes {known}.")
     return present(**{name: value for name, value in keys.items() if value not in _OFF.get(name, ())})
 
 
 def engine_keys(opts: OptionReader, default_mode: str = "colocate", is_sharded: bool = False) -> Keys:
-    """Translates `engine`, `lag` and `offload`."""
+    """Translates `engine`, `lag`, `offload` and `router_replay`."""
     lag = present(lag=(opts["prefetch_depth"] or 1) if opts["async_generate"] else None)
+    if opts.choice("router_replay_mode", _REPLAY_MODES):
+        opts.mark_no_effect("covey replays only the routes of its built-in engine", "use_vllm", "vllm_mode")
+        opts.remarks.append("Routes are replayed, so the built-in engine samples, and not vLLM.")
+        return lag | {"router_replay": True}
     chosen = parts.as_mapping(opts.overrides.get("engine"), "use")
     if "url" in chosen or chosen.get("use", "vllm") != "vllm":
         opts.mark_no_effect("--engine names another engine", "use_vllm", "vllm_mode")
@@ -44,6 +62,7 @@ def engine_keys(opts: OptionReader, default_mode: str = "colocate", is_sharded: 
     if is_server and "use" not in chosen:
         opts.mark_no_effect("the server's own flags decide", *(f"vllm_{name}" for name in VLLM_OPTIONS))
         return lag | {"engine": _remote_engine(opts)}
+    opts.mark_no_effect("in the trainer's process, vLLM is given a layer at a time", "move_model_batches")
     sleep = opts["sleep_level"] or (2 if opts["vllm_enable_sleep_mode"] else None)
     sync = {True: "adapter", False: "whole", None: None}[_sends_adapter(opts)]
     keys = lag | {"engine": present(use="vllm", sleep=sleep, sync=sync) | _vllm_options(opts)}
@@ -94,8 +113,24 @@ def _remote_engine(opts: OptionReader) -> Keys:
         start_timeout=opts["vllm_server_timeout"] or None,
         sync="adapter" if opts.peek("vllm_enable_lora") and _sends_adapter(opts) else None,
         sync_ports=opts.given("vllm_server_group_port"),
-        bucket_mb=1 if opts["enable_flattened_weight_sync"] is False else opts["bucket_mb"],
+        bucket_mb=_bucket_mb(opts),
     )
+
+
+def _bucket_mb(opts: OptionReader) -> int | None:
+    """Returns the size of weight sync's buckets. `move_model_batches` bounds it by a part of the model, in 16 bits."""
+    if opts["enable_flattened_weight_sync"] is False:
+        return 1
+    size: int | None = opts["bucket_mb"]
+    opts.mark_no_effect(f"the model's size is not known, so buckets hold {size} MiB", "move_model_batches")
+    if size and opts.is_live and "move_model_batches" in opts:
+        from covey.model.loading import ModelSpec
+
+        with suppress(InputError):  # the plan tells what is wrong with a model
+            spec = ModelSpec.resolve(opts.model, remote_code=bool(opts.peek("trust_remote_code")))
+            if parameters := spec.count_parameters():
+                return min(size, math.ceil(2 * parameters / 2**20 / opts["move_model_batches"]))
+    return size
 
 
 def _sends_adapter(opts: OptionReader) -> bool | None:

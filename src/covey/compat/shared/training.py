@@ -1,5 +1,7 @@
 """Translates the objective and the optimiser."""
 
+import math
+
 from covey import parts
 from covey.compat.reader import Keys, OptionReader, present
 
@@ -44,6 +46,8 @@ _SCHEDULE_KWARGS = {
     "num_decay_steps": "decay",
     "decay_type": "schedule",
 }
+_RATIOS = {name: name for name in ("token", "sequence", "sequence_token", "average", "geometric_average")}
+_CORRECTIONS = {f"{unit}_{how}": f"{unit}_{how}" for unit in ("token", "sequence") for how in ("truncate", "mask")}
 _WHOLE_RUN = 0.999999999  # as a share; 1 would be one update
 
 
@@ -58,12 +62,13 @@ def objective_keys(opts: OptionReader, gdpo: bool = False) -> Keys:
     return present(
         advantage=advantage,
         term=_term(opts, use),
-        ratio=None if use == "real" else opts.given("importance_sampling_level"),
+        ratio=None if use == "real" else _ratio(opts),
         reduction=reduction,
         kl=kl,
         kl_in="reward" if in_reward else None,
         kl_times_ratio=(kl and not in_reward and opts["use_bias_correction_kl"]) or None,
         mask_truncated=opts["mask_truncated_completions"] or None,
+        entropy_bonus=_entropy_bonus(opts, use, reduction),
         top_entropy=opts.given("top_entropy_quantile"),
         off_policy_mask=opts["off_policy_mask_threshold"],
         resample={"rounds": resamples} if resamples else None,
@@ -88,7 +93,7 @@ def reference_sync_keys(opts: OptionReader, has_lora: bool, strict: bool) -> Key
 
 def correction_keys(opts: OptionReader) -> Keys:
     """Translates `objective.correction`, the importance weights for the sampler's logprobs."""
-    mode = opts["correction_mode"]
+    mode = opts.choice("correction_mode", _CORRECTIONS)
     return {"correction": {"mode": mode, "threshold": opts["correction_threshold"]}} if mode else {}
 
 
@@ -102,6 +107,25 @@ def vllm_correction_keys(opts: OptionReader, keys: Keys) -> Keys:
         opts.remarks.append("vLLM gives no plain log-probs under this sampling, so there is no correction for them.")
         return {}
     return correction_keys(opts)
+
+
+def _ratio(opts: OptionReader) -> str | None:
+    level: str = opts.choice("importance_sampling_level", _RATIOS, "token")
+    return level if level != "token" or "importance_sampling_level" in opts else None
+
+
+def _entropy_bonus(opts: OptionReader, term: str, reduction: str) -> float | None:
+    """Translates `entropy_coef`. TRL takes the mean over tokens, and covey reduces the bonus as it does the loss."""
+    if not (weight := opts["entropy_coef"]):
+        return None
+    advice = "Give its weight as --objective.entropy-bonus instead."
+    if reduction in ("constant", "row_sum") or term == "real":
+        opts.refuse("entropy_coef", f"covey would scale the bonus as this loss_type scales the loss. {advice}")
+    elif (opts.peek("top_entropy_quantile") or 1) < 1:
+        opts.refuse("entropy_coef", f"covey's bonus is on all tokens, whatever top_entropy_quantile is. {advice}")
+    elif reduction == "row_mean":
+        opts.remarks.append("The entropy bonus weighs every completion the same, as this loss does.")
+    return float(weight)
 
 
 def _advantage(opts: OptionReader, term: str, gdpo: bool) -> Keys:
@@ -139,6 +163,9 @@ def optimizer_keys(opts: OptionReader, lr: float | None = None, warmup: float | 
         keys |= present(warmup=asked or (None if "warmup_steps" in opts or "warmup_ratio" in opts else warmup))
     if keys["schedule"] != "constant":
         keys |= _schedule(opts, lr)
+        keys |= _early_decay(opts, keys.get("warmup", 0))
+    if name == "adamw":
+        keys |= _precision(opts)
     keys |= present(weight_decay=opts["weight_decay"]) | {"max_grad_norm": opts["max_grad_norm"] or None}
     betas = [opts["adam_beta1"], opts["adam_beta2"]] if name != "sgd" else []
     return keys | (present(betas=betas, eps=opts["adam_epsilon"]) if any(betas) else {})
@@ -155,5 +182,26 @@ def _schedule(opts: OptionReader, lr: float | None) -> Keys:
             keys[_SCHEDULE_KWARGS[name]] = value
         elif defaults.get(name) != value:
             known = ", ".join(_SCHEDULE_KWARGS)
-            opts.refuse("lr_scheduler_kwargs", f"covey has no {name} of {value}. It takes {known}, min_lr.")
+            opts.refuse_key("lr_scheduler_kwargs", name, f"covey has no {name} of {value}. It takes {known}, min_lr.")
     return keys
+
+
+def _early_decay(opts: OptionReader, warmup: float) -> Keys:
+    """Translates a decay that ends before the run does: at a number of updates, or at a share of `max_steps`."""
+    total = opts.peek("max_steps")
+    if end := opts["decay_end"]:
+        warmup = int(warmup * end) if warmup < 1 else warmup  # Megatron's share is of the decay
+    elif not (opts.peek("min_lr_ratio") and opts.peek("lr_scheduler_type") == "cosine" and opts["decay_end_ratio"]):
+        return {}
+    elif total:
+        end, warmup = int(total * opts["decay_end_ratio"]), math.ceil(warmup * total) if warmup < 1 else warmup
+    else:
+        opts.refuse("decay_end_ratio", "it needs max_steps.")
+        return {}
+    return {"warmup": warmup, "hold": 0, "decay": max(int(end - warmup), 1)}
+
+
+def _precision(opts: OptionReader) -> Keys:
+    """Translates the dtypes of gradients and moments, which covey holds all in 32 bits or all in 16."""
+    is_full = any(each in ("fp32", "float32") for each in opts.every("optimizer_dtype"))
+    return {"precision": "float32"} if is_full else {}

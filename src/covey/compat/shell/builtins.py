@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from covey.compat.shell import module_paths
 from covey.compat.shell.arithmetic import evaluate, is_true
 from covey.compat.shell.parser import NAME
 from covey.compat.shell.state import ARGUMENTS, FOLDER, UNKNOWN, State, Variable, require_known, to_marker, why_unknown
@@ -148,6 +149,8 @@ def printed(name: str, arguments: list[str], state: State) -> str | None:
             return " ".join(arguments)
         case ["pwd"]:
             return state.text(FOLDER)
+        case [_, "-c", code] if re.fullmatch(r"python[\d.]*", name.rpartition("/")[2]) and UNKNOWN not in code:
+            return module_paths.printed_path(code, packages=state.unknown(f"the output of `{os.path.basename(name)}`"))
         case _ if not path or path.startswith("-") or UNKNOWN in path:
             return None
         case ["dirname", _]:

@@ -22,7 +22,8 @@ from covey.text_files import read_text
 
 _METHODS = {"grpo": False, "gkd": True}
 _TUNERS = {"lora": True, "full": False}
-_VISION_ROLES = ("freeze_vit", "freeze_aligner", "max_pixels", "min_pixels")
+_IMAGE_LIMITS = ("max_pixels", "min_pixels", "max_image_tokens", "min_image_tokens")
+_VISION_ROLES = ("freeze_vit", "freeze_aligner", *_IMAGE_LIMITS)
 _SOURCE = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<path>.+?)(?::(?P<subsets>[^:\\]+?))?(?:#(?P<rows>\d+))?", re.I)
 # ModelScope's ids, where the same rows have another on the Hugging Face hub.
 _MIRRORS = {
@@ -51,7 +52,7 @@ def _training(opts: OptionReader) -> Keys:
     keys["optimizer"] = training.optimizer_keys(opts, lr=1e-4 if "lora" in keys else 1e-5)
     logged = {True: "text", False: "none", None: None}[opts.given("log_rollouts")]
     keys |= _evaluation(opts, keys, batch) | outputs.save_keys(opts, batch) | present(log_rollouts=logged)
-    keys |= outputs.track_keys(opts, completions="log_rollouts")
+    keys |= outputs.best_keys(opts, keys) | outputs.track_keys(opts, completions="log_rollouts")
     return keys | (outputs.resume_keys(opts) or {"out": _output_folder(opts)})
 
 
@@ -75,6 +76,8 @@ def _adapter(opts: OptionReader) -> Keys:
         return {}
     keys = inputs.lora_keys(opts)
     if opts.peek("beta") and (opts["ref_adapters"] or "start" in keys["lora"]):
+        if "bias" in keys["lora"]:
+            opts.refuse("lora_bias", "the reference that ref_adapters names would share the trained biases.")
         keys["lora"]["reference"] = inputs.one_adapter(opts, "ref_adapters") or "base"
     if opts["quant_method"] or opts["quant_bits"]:
         opts.choice("quant_method", {"bnb": None})
@@ -84,22 +87,40 @@ def _adapter(opts: OptionReader) -> Keys:
 
 
 def _vision(opts: OptionReader) -> Keys:
+    _read_model_kwargs(opts)
     differs = "freeze_aligner" in opts and opts.peek("freeze_aligner") != opts.peek("freeze_vit")
     opts.mark_no_effect("the projector is trained or frozen with the part of the model that holds it", "freeze_aligner")
-    if opts.peek("freeze_vit") and not differs and "max_pixels" not in opts and "min_pixels" not in opts:
+    if opts.peek("freeze_vit") and not differs and not any(role in opts for role in _IMAGE_LIMITS):
         opts.mark_translated("freeze_vit")
         return {}
+    side = 28 if "qwen2" in str(opts.model).lower() else 32  # of the pixels in one token
     if opts.is_live:
         from covey.model.loading import ModelSpec
 
         with suppress(InputError):
-            if not ModelSpec.resolve(opts.model, remote_code=bool(opts.peek("trust_remote_code"))).has_vision:
+            spec = ModelSpec.resolve(opts.model, remote_code=bool(opts.peek("trust_remote_code")))
+            if not spec.has_vision:
                 opts.mark_no_effect("the model reads only text", *_VISION_ROLES)
                 return {}
+            tower = getattr(spec.config, "vision_config", None)
+            side = getattr(tower, "patch_size", 0) * getattr(tower, "spatial_merge_size", 0)
     if differs:
         opts.refuse("freeze_aligner", "covey cannot set the projector apart. Give it the same value as freeze_vit.")
-    processor = present(max_pixels=opts["max_pixels"], min_pixels=opts["min_pixels"])
-    return {"vision": present(train=not opts["freeze_vit"] or None, processor=processor)}
+    opts.mark_no_effect("only Qwen's vision models have it", "max_image_tokens", "min_image_tokens")
+    processor = {
+        f"{end}_pixels": (side and (opts[f"{end}_image_tokens"] or 0) * side**2) or opts[f"{end}_pixels"]
+        for end in ("max", "min")
+    }
+    return {"vision": present(train=not opts["freeze_vit"] or None, processor=present(**processor))}
+
+
+def _read_model_kwargs(opts: OptionReader) -> None:
+    """Reads `model_kwargs`, whose keys ms-swift makes environment variables."""
+    for key, value in (opts["model_kwargs"] or {}).items():
+        if (option := OPTIONS.get(key.upper())) and option.role in _IMAGE_LIMITS:
+            opts.give(option.name, value)
+        else:
+            opts.refuse_key("model_kwargs", key, "covey takes only the limits on an image's pixels and tokens.")
 
 
 def _objective(opts: OptionReader, keys: Keys, has_rewards: bool) -> Keys:
@@ -147,13 +168,13 @@ def _data(opts: OptionReader) -> Keys:
     limit = opts["max_prompt_length"]
     opts.mark_no_effect("only a single dataset is streamed", "streaming")
     is_stream = len(listed) == 1 and opts["streaming"]
-    thinking, prefix = opts["enable_thinking"], opts["response_prefix"]
+    prefix = opts["response_prefix"]
     return present(
         **listed[0] | {"stream": True} if is_stream else {"path": listed or None},
         columns=opts["columns"],
         chat=True,
         system=_system(opts),
-        template_args=None if thinking is None else {"enable_thinking": thinking},
+        template_args=present(enable_thinking=opts["enable_thinking"], preserve_thinking=opts["preserve_thinking"]),
         response_prefix=prefix.replace("\\n", "\n") if prefix else None,
         max_prompt_tokens=limit,
         overlong=opts.choice("truncation_strategy", _STRATEGIES) if limit else None,

@@ -8,7 +8,7 @@ from dataclasses import field, make_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 from covey import parts
-from covey.compat.options import ROLES, Option
+from covey.compat.options import ROLES, VLLM_OPTIONS, Option
 from covey.compat.trainers import ConfigBase
 from covey.compat.trl.translate import TRL
 
@@ -18,8 +18,11 @@ _FIELD_TYPES: dict[str, Any] = {"logging_first_step": bool, "eval_on_start": boo
 _ELSEWHERE = re.compile(
     r"model_(name|rev)|tokenizer_|(torch_)?dtype|attn_|use_(peft|rslora|dora|bnb)|lora_|load_in|bnb_|dataset(?!_num)|"
     r"reward_(funcs|model)|cosine_|repetition_(n|max)|max_completion_len$|soft_|code_|ignore_bias|parallel_code|"
-    r"env$|[A-Z]|.*\*"
+    r"env$|bias$|streaming|test_split|[A-Z]|.*\*"
 )
+# A script that has one of these declares it in a class of its own.
+_TRL_S_OWN = ("gpu_memory_utilization", "tensor_parallel_size", "max_model_len", "enable_prefix_caching", "dtype")
+_OF_FORKS = {f"vllm_{name}" for name in VLLM_OPTIONS if name not in (*_TRL_S_OWN, "model_impl")}
 
 
 def _default(option: Option) -> Any:
@@ -36,7 +39,7 @@ def _field_type(option: Option) -> Any:
     return bare if bare in (bool, int, float) else str
 
 
-_FIELDS = {name: option for name, option in TRL.options.items() if not _ELSEWHERE.match(name)}
+_FIELDS = {name: each for name, each in TRL.options.items() if not (_ELSEWHERE.match(name) or name in _OF_FORKS)}
 if TYPE_CHECKING:
     _Fields = ConfigBase
 else:  # a real dataclass, for HfArgumentParser, `dataclasses.replace` and subclasses that add fields

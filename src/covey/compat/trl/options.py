@@ -1,6 +1,6 @@
-"""The options of TRL 1.20 and open-r1, with their defaults and the names that older recipes use."""
+"""The options of TRL 1.21 and open-r1, with their defaults and the names that older recipes use."""
 
-from covey.compat.options import Alias, honoured, ignored, refused, table
+from covey.compat.options import VLLM_OPTIONS, Alias, honoured, ignored, refused, table
 from covey.compat.shared import options as shared
 
 OPTIONS = table(
@@ -10,14 +10,14 @@ OPTIONS = table(
     honoured(gradient_checkpointing=True, use_peft=False, lora_alpha=32, use_rslora=False, load_in_4bit=False),
     honoured(lora_r=Alias("lora_rank", 16), lora_target_modules=Alias("target_modules")),
     honoured(lora_modules_to_save=Alias("modules_to_save"), lora_target_parameters=Alias("target_parameters")),
-    honoured(bnb_4bit_quant_type="nf4", cast_lm_head_to_fp32=False),
+    honoured(bnb_4bit_quant_type="nf4", cast_lm_head_to_fp32=False, lora_bias=None, bias=Alias("lora_bias")),
     # Data
     honoured(dataset_name=None, dataset_config=None, dataset_train_split="train", dataset_test_split="test"),
     honoured(datasets=[], dataset_mixture=None, dataset_prompt_column="prompt", remove_unused_columns=False),
     honoured(chat_template=None, chat_template_kwargs=None, max_prompt_length=None),
     honoured(dataset_id_or_path=Alias("dataset_name"), dataset_splits=Alias("dataset_train_split")),
     honoured(system_prompt=Alias("system"), dataset_streaming=Alias("streaming", False)),
-    honoured(shuffle_dataset=Alias("shuffle", True)),
+    honoured(shuffle_dataset=Alias("shuffle", True), streaming=False, test_split_size=Alias("holdout")),
     # Batches and sampling
     honoured(num_processes=None, NPROC_PER_NODE=Alias("num_processes")),
     honoured(per_device_train_batch_size=8, per_device_eval_batch_size=8, gradient_accumulation_steps=1),
@@ -32,6 +32,7 @@ OPTIONS = table(
     honoured(importance_sampling_level="token", scale_rewards="group"),
     honoured(multi_objective_aggregation="sum_then_normalize"),
     honoured(mask_truncated_completions=False, top_entropy_quantile=1.0, off_policy_mask_threshold=None),
+    honoured(entropy_coef=0.0),
     honoured(sync_ref_model=False, ref_model_mixup_alpha=0.6, ref_model_sync_steps=512, router_aux_loss_coef=None),
     honoured(vllm_importance_sampling_correction=Alias("correction", True)),
     honoured(vllm_importance_sampling_mode=Alias("correction_mode", "sequence_mask")),
@@ -54,13 +55,13 @@ OPTIONS = table(
     honoured(vllm_server_timeout=240.0, vllm_gpu_memory_utilization=0.3, vllm_tensor_parallel_size=1),
     honoured(vllm_dtype=None, vllm_enable_prefix_caching=None, vllm_max_model_length=Alias("vllm_max_model_len")),
     honoured(vllm_max_model_len=Alias("vllm_max_model_len"), vllm_group_port=Alias("vllm_server_group_port", 51216)),
+    honoured(**{f"vllm_{name}": None for name in VLLM_OPTIONS}),  # forks of TRL pass on more of them
     # Saving
     honoured(output_dir="trainer_output", save_strategy="steps", save_steps=500, save_total_limit=None),
     honoured(eval_strategy="no", eval_steps=None, log_completions=False, num_completions_to_print=None),
-    honoured(evaluation_strategy=Alias("eval_strategy"), logging_steps=10, fsdp=None, fsdp_config=Alias("fsdp")),
+    honoured(logging_steps=10, fsdp=None, fsdp_config=Alias("fsdp")),
     honoured(log_unique_prompts=False, wandb_log_unique_prompts=Alias("log_unique_prompts", False)),
     ignored("open-r1 never read it. dataset_config names a subset", "dataset_configs"),
-    ignored("eval_strategy decides", "do_eval do_predict"),
     refused("covey trains causal language models", "lora_task_type", "CAUSAL_LM"),
     ignored(
         shared.KERNELS,
@@ -70,7 +71,7 @@ OPTIONS = table(
     ignored(shared.UNPADDED, "pad_to_multiple_of"),
     ignored(shared.IN_PROCESS, "vllm_device"),
     ignored(shared.LOADER, "preprocessing_num_workers"),
-    ignored(shared.PROCESSES, "ignore_bias_buffers parallelism_config"),
+    ignored(shared.PROCESSES, "ignore_bias_buffers"),
     ignored("a table of completions holds only text", "log_multimodal"),
     ignored(
         shared.HUB,
@@ -78,7 +79,7 @@ OPTIONS = table(
         "overwrite_hub_revision callbacks benchmarks",
     ),
     ignored(
-        "it sets a method that covey refuses",
+        shared.OF_REFUSED,
         "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg entropy_coef_min entropy_coef_max "
         "entropy_coef_delta entropy_target",
     ),
@@ -87,10 +88,10 @@ OPTIONS = table(
         "code_provider code_eval_test_batch_size code_eval_scoring_mode parallel_code_exec_per_proc ioi_provider "
         "e2b_router_url morph_router_url",
     ),
-    refused("covey has no entropy bonus", "entropy_coef use_adaptive_entropy"),
-    refused("covey's correction has no lower bound", "vllm_importance_sampling_clip_min"),
+    refused(shared.ADAPTIVE_ENTROPY, "use_adaptive_entropy"),
+    refused(shared.NO_LOWER_BOUND, "vllm_importance_sampling_clip_min"),
     refused(shared.LORA_ONLY, "use_dora"),
-    refused("covey quantises to 4 bits only", "load_in_8bit"),
+    refused(shared.FOUR_BITS, "load_in_8bit"),
     refused(shared.REVISION, "model_revision", "main"),
     shared.TRAINER_OPTIONS.values(),
 )

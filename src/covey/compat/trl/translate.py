@@ -6,7 +6,7 @@ from typing import Any
 from covey import parts
 from covey.compat.reader import Keys, OptionReader, present
 from covey.compat.shared import batches, inputs, outputs, rewards, sampling, training
-from covey.compat.shared.options import EVERY_STEP
+from covey.compat.shared.options import EVERY_STEP, PLACEMENT
 from covey.compat.translation import Dialect
 from covey.compat.trl.options import OPTIONS
 
@@ -37,8 +37,10 @@ def _training(opts: OptionReader) -> Keys:
     batch = batches.compute_batches(opts, opts["num_generations"])
     has_lora = "lora" in keys or "lora" in opts.overrides
     keys |= batch.keys(opts) | trainer_keys(opts, batch, has_lora, vllm_mode="colocate", gdpo=False)
+    keys["objective"] |= _kept_set(opts, keys)
     keys["optimizer"] = training.optimizer_keys(opts)
     keys |= _evaluation(opts, keys, batch) | outputs.save_keys(opts, batch)
+    keys |= outputs.best_keys(opts, keys)
     if opts.overrides.keys() & {"tools", "episode", "environment"}:  # the length limit is then the whole episode's
         rounds = opts["max_tool_calling_iterations"]
         turns = None if rounds is None else rounds + 1
@@ -54,14 +56,23 @@ def trainer_keys(opts: OptionReader, batch: batches.Batches, has_lora: bool, vll
     return keys | {"objective": objective | training.vllm_correction_keys(opts, keys)} | outputs.print_keys(opts, batch)
 
 
+def _kept_set(opts: OptionReader, keys: Keys) -> Keys:
+    """TRL's correction also normalises log-probs over what top-k, top-p and min-p kept. So can the built-in engine."""
+    is_builtin = parts.as_mapping(opts.overrides.get("engine"), "use").get("use") == "builtin"
+    is_filtered = keys["sampling"].keys() & {"top_k", "top_p", "min_p"}
+    return (
+        {"kept_set": True} if is_builtin and is_filtered and opts.peek("use_vllm") and opts.given("correction") else {}
+    )
+
+
 def _read_model_init_kwargs(opts: OptionReader) -> None:
     for name, value in (opts["model_init_kwargs"] or {}).items():
         if name in _INIT_OPTIONS:
             opts.give(name, value if isinstance(value, bool | None) else str(value).removeprefix("torch."))
         elif name in _INIT_NO_EFFECT:
-            opts.no_effect[f"model_init_kwargs.{name}"] = "covey decides how the model is placed and run"
+            opts.no_effect[f"model_init_kwargs.{name}"] = PLACEMENT
         elif value not in (None, "main"):
-            opts.refuse("model_init_kwargs", f"covey cannot pass on `{name}`. Load the model yourself, and pass it.")
+            opts.refuse_key("model_init_kwargs", name, "covey cannot pass it on. Load the model yourself, and pass it.")
 
 
 def _data(opts: OptionReader, is_open_r1: bool) -> Keys:
@@ -89,7 +100,11 @@ def _source(opts: OptionReader) -> Keys:
         share = present(weight=entry.get("weight") or entry.get("fraction"))
         listed += [each | share for each in inputs.to_sources(opts, role, entry, ("columns", "weight", "fraction"))]
     if listed and not _is_file(opts):
-        return {"path": listed, "holdout": inputs.holdout(mixture.get("test_split_size"))}
+        held_out = inputs.holdout(mixture.get("test_split_size") or opts["holdout"])
+        opts.mark_no_effect("only a single dataset, with no test split, is streamed", "streaming")
+        if len(listed) == 1 and not (held_out or "weight" in listed[0]) and opts["streaming"]:
+            return listed[0] | {"stream": True}
+        return present(path=listed, holdout=held_out)
     if not opts["dataset_name"]:
         return {}
     named = {"path": opts["dataset_name"]}
