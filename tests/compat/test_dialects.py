@@ -148,6 +148,11 @@ def test_what_cannot_be_translated_is_named(dialect, options, words):
     assert "# NOT CONVERTED: " in translated(dialect, options).to_run_file()
 
 
+@pytest.mark.parametrize(("overrides", "is_needed"), [({}, True), ({"data": "rows.jsonl"}, False)])
+def test_a_converted_file_says_if_it_names_no_rows(overrides, is_needed):
+    assert ("# STILL NEEDED: data" in translated("axolotl", {"datasets": None}, **overrides).to_run_file()) == is_needed
+
+
 def test_an_option_that_nothing_uses_is_reported():
     found = translated("swift", {"tau_pos": 2, "use_dora": "false", "padding_free": True, "sync_ref_model": True})
     assert (found.problems, found.no_effect.keys()) == ({}, {"tau_pos", "padding_free", "sync_ref_model"})

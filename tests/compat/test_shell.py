@@ -141,6 +141,7 @@ COMMANDS = [
     "timeout 10 env lower=1 swift rlhf > log --x a\\\nb",
     "swift rlhf --dataset *.jsonl '*.jsonl' absent* --x '' ~/a",
     "(export X=1; swift rlhf --x $X) & wait",
+    "swift rlhf --x 1 \\",
 ]
 
 

@@ -111,8 +111,12 @@ class Translation:
             notes.append(f"Set in the environment: {', '.join(variables)}.")
         notes += [f"NOT CONVERTED: {name}: {why}" for name, why in self.problems.items()]
         notes += self._leave_out_advice()
-        needed = {"model": ["model"], "data": ["data"], "rewards": ["rewards", "teacher", "episode"]}
-        notes += [f"STILL NEEDED: {key}" for key, any_of in needed.items() if not any(map(keys.get, any_of))]
+        needed = {
+            "model": keys.get("model"),
+            "data": parts.as_mapping(keys.get("data"), "path").get("path"),
+            "rewards": any(map(keys.get, ("rewards", "teacher", "episode"))),
+        }
+        notes += [f"STILL NEEDED: {key}" for key, is_there in needed.items() if not is_there]
         comments = (f"# {line}\n" for note in notes for line in printable(note).splitlines())
         return "".join(comments) + runfile.render(parts.dump(keys))
 

@@ -193,7 +193,7 @@ class InternalConfig:
         spec = ModelSpec.resolve(base_model, self.covey.get("tokenizer"), init.trust_remote_code)
         max_tokens = min(self.max_model_len or _MAX_REPLY_TOKENS, (spec.max_model_len or 2**31) - 1)
         rank, alpha = (None, None) if spec.has_adapter else (8, 16)  # an adapter has its own
-        lora = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha, "bias": peft.bias}
+        lora: dict[str, Any] = {"rank": peft.r or rank, "alpha": peft.lora_alpha or alpha, "bias": peft.bias}
         lora |= {"targets": list(peft.target_modules), "modules_to_save": list(peft.modules_to_save)}
         keys = {
             "model": base_model,

@@ -1,5 +1,6 @@
 """Translates Axolotl's lists of datasets."""
 
+import os
 import re
 from typing import Any
 
@@ -52,7 +53,7 @@ def _row_keys(opts: OptionReader, role: str, entry: Keys, index: int) -> Keys:
     """Translates how a dataset's rows become prompts: by the user's own transform, or by their shape."""
     kind = entry.get("type")
     if kind not in (*_CHAT, *_AS_THEY_ARE):
-        if not isinstance(kind, str) or "." not in kind or _FOR_PREFERENCES.match(kind):
+        if not isinstance(kind, str) or "." not in kind or _is_axolotl_s_own(kind):
             why = "it must be chat_template, or your own transform's dotted path. Without it, rows go by their shape."
             opts.refuse_key(role, "type", why)
             return {}
@@ -66,6 +67,11 @@ def _row_keys(opts: OptionReader, role: str, entry: Keys, index: int) -> Keys:
     # Without a `type` Axolotl reads the column `prompt`, which also wins over `messages` here.
     columns = None if column in ("prompt", "messages") else {column: "prompt" if kind in _CHAT else "messages"}
     return present(columns=columns, chat=kind in _CHAT or None)
+
+
+def _is_axolotl_s_own(kind: str) -> bool:
+    """Whether a `type` is one of Axolotl's formats for preference pairs, and not a module of the user's."""
+    return bool(_FOR_PREFERENCES.match(kind)) and not os.path.exists(f"{kind.partition('.')[0]}.py")
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -67,7 +67,7 @@ def _saves_as_evaluations(opts: OptionReader, keys: Keys) -> int | None:
     if saving == evaluating:
         return int(saves)
     if isinstance(saving, int | float) and isinstance(evaluating, int | float) and (saving < 1) == (evaluating < 1):
-        return math.ceil(round(saves * saving / evaluating, 6))
+        return math.ceil(round(float(saves * saving / evaluating), 6))
     opts.refuse("early_stop_interval", "saves and evaluations must both be counted in steps, or both in epochs.")
     return None
 

@@ -57,6 +57,7 @@ def interpret(text: str, outside: Mapping[str, str], file: Path | None = None) -
     for key, value in {FOLDER: folder, "PWD": folder, "0": name, "IFS": " \t\n", "OPTIND": "1"}.items():
         state.put(key, value)
     interpreter = _Interpreter(inherited, _Context(file=name))
+    text = text if text.endswith("\n") else f"{text}\n"  # as bash ends a script, so a last `\` is no word
     try:
         end = interpreter.run_all(parse(text, "line {}".format), state)
     except RecursionError:

@@ -60,7 +60,7 @@ def _evaluate(node: ast.expr, names: dict[str, str], packages: str) -> str | Non
             function_name = dotted(function)
         case _:
             return None
-    texts = [text for each in arguments if (text := _evaluate(each, names, packages)) is not None]
+    texts = [part for each in arguments if (part := _evaluate(each, names, packages)) is not None]
     if len(texts) < len(arguments):
         return None
     match function_name:

@@ -65,7 +65,7 @@ def _only_command(outcome: Outcome, verb: str) -> tuple[Command, list[str]]:
             )
     found = [(each, rest) for each in commands if (rest := _words_after(verb, each.words)) is not None]
     if not found:
-        reason = f", since it stops at {outcome.stop}" if outcome.stop else ""
+        reason = f", since it stops at {outcome.stop}, as it would under bash on this machine" if outcome.stop else ""
         raise InputError(f"it runs no `swift {verb}` command{reason}.")
     if all(words == found[0][1] for _, words in found):  # the script may have one for each machine
         rank = os.environ.get("NODE_RANK", "0")
