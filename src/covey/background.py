@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -57,6 +58,12 @@ class EventLoop:
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop = None
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine on a loop of its own, and waits for its result."""
+    with closing(EventLoop("covey-once")) as loop:
+        return loop.submit(work).result()
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -44,6 +44,13 @@ def load(reference: str) -> Any:
     return found
 
 
+def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional library, or says how to install it. The extra is named after its package."""
+    if (spec := importlib.util.find_spec(module)) is None or spec.origin is None:  # a plain folder has no origin
+        raise InputError(f"{extra} is not installed. Install covey's `{extra}` extra, or run: pip install {extra}")
+    return importlib.import_module(module)
+
+
 def load_callable(given: Any, key: str) -> Callable[..., Any]:
     """Loads the function that the setting `key` names or holds. In a mapping, keys beside `use` are arguments."""
     if isinstance(given, Mapping):
@@ -124,7 +131,7 @@ def _import_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path.resolve())
         assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        _make_importable(path.resolve().parent)
+        make_importable(path.resolve().parent)
         try:
             with user_code(f"Loading {path}"):
                 exec(compile(source, path.resolve(), "exec", dont_inherit=True), module.__dict__)
@@ -136,7 +143,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_module(name: str) -> ModuleType:
-    _make_importable(Path.cwd())
+    make_importable(Path.cwd())
     with user_code(f"Importing {name}"):
         try:
             return importlib.import_module(name)
@@ -146,7 +153,8 @@ def _import_module(name: str) -> ModuleType:
             raise InputError(f"There is no module '{error.name}'. For a file, write FILE.py:NAME.") from None
 
 
-def _make_importable(folder: Path) -> None:
+def make_importable(folder: Path) -> None:
+    """Lets modules be imported from the folder."""
     # Last, so that a user's `math.py` or `datasets.py` cannot shadow a library.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -188,7 +188,10 @@ def test_bad_tool_and_environment_settings_are_refused(train, no_weights, keys, 
         train(**keys)
 
 
-@pytest.mark.parametrize("name", ["agent", "guess", "tools"])
+LIBRARIES = [pytest.param(name, marks=pytest.mark.slow) for name in ("mcp", "openenv", "verifiers")]
+
+
+@pytest.mark.parametrize("name", ["agent", "guess", "tools", *LIBRARIES])
 def test_the_examples_run(tmp_path, name):
     file = ROOT / "examples" / name / "run.yaml"
     keys = {"steps": 1, "group_size": 2, "data": {"holdout": 2}, "reward_workers": 0, "device": "cpu"}

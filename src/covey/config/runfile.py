@@ -10,6 +10,7 @@ import yaml
 
 from covey import parts
 from covey.config import secret_store
+from covey.config.implied import with_implied_entries
 from covey.config.sources import lift_own_parts
 from covey.errors import InputError, short_repr
 from covey.parts import FileText
@@ -196,6 +197,7 @@ def with_demonstrations_as_data(given: dict[str, Any]) -> dict[str, Any]:
 
 def with_implied_data(given: dict[str, Any]) -> dict[str, Any]:
     """Resolves references and fills in `data`, which needs no prompt if an episode or environment can write one."""
+    given = with_implied_entries(given)
     has_episodes = given.get("episode") or _has_environment_for_all(given.get("environment"))
     given = _resolve_references(lift_own_parts(with_demonstrations_as_data(given)))
     if given.get("data") is None or not has_episodes:

@@ -10,6 +10,7 @@ from annotated_types import Predicate
 
 from covey import parts
 from covey.config import defaults, runfile
+from covey.config.implied import with_implied_entries
 from covey.config.sources import lift_own_parts
 from covey.data.source import Data
 from covey.engines.base import Sampling
@@ -30,6 +31,7 @@ from covey.rollout.conversation.recording import Limits
 from covey.rollout.endpoint.address import Address
 from covey.rollout.episodes.environments import Environment
 from covey.rollout.episodes.episode_fn import Episode
+from covey.rollout.episodes.tools import ToolField
 from covey.rollout.in_flight import PartialRollouts
 from covey.rollout.loader import Select
 from covey.training.best import KeepBest
@@ -67,7 +69,7 @@ class Run:
     reward_timeout: Positive | None = 60.0  # seconds for one call
     reward_workers: CountOrZero | None = None  # None suits the machine; with 0, rewards run in the trainer's process
     episode: Episode | None = None
-    tools: tuple[PathOrName, ...] = ()
+    tools: tuple[Annotated[Any, ToolField()], ...] = ()
     environment: tuple[Environment, ...] = ()
     limits: Limits = field(default_factory=Limits)
     history: Literal["template", "append"] = "template"  # for a chat template that rewrites earlier turns
@@ -265,8 +267,12 @@ class Run:
     @property
     def tools_by_source(self) -> dict[str, list[Any]]:
         """The tools of each named source that has its own."""
-        sources = (each for data in (self.eval_data, self.data) if data for each in data.members)
-        return {each.name: each.own_tools for each in sources if each.name and each.own_tools}
+        return {each.name: each.own_tools for each in self.sources if each.name and each.own_tools}
+
+    @property
+    def sources(self) -> list[Data]:
+        """The single sources of `eval_data` and of `data`."""
+        return [each for data in (self.eval_data, self.data) if data for each in data.members]
 
     @property
     def full_length(self) -> int:
@@ -324,7 +330,7 @@ def for_evaluation(file: Path | None, overrides: Mapping[str, Any]) -> Run:
     # Length rewards are scaled by this limit, as they were in training unless a flag changes it.
     limited = given["eval_sampling"] if "max_tokens" in asked else training
     given["sampling"] = {"max_tokens": limited["max_tokens"]} if "max_tokens" in limited else {}
-    lifted = lift_own_parts(given)
+    lifted = lift_own_parts(with_implied_entries(given))
     has_sources = isinstance(parts.as_mapping(given["data"], "path").get("path"), list)  # which may have tools
     if not (has_sources or any(lifted.get(key) for key in ("rewards", "episode", "environment", "tools"))):
         raise InputError("'rewards' is required to score a model: for example `--rewards exact`.")

@@ -20,7 +20,7 @@ def lift_own_parts(given: dict[str, Any]) -> dict[str, Any]:
             given[section] = data | {"path": [_lift(each, section, lifted) for each in sources]}
     for key, entries in lifted.items():
         if entries:
-            given[key] = [*(entry | {"for_sources": names} for entry, names in entries), *_as_list(given.get(key))]
+            given[key] = [*(entry | {"for_sources": names} for entry, names in entries), *as_list(given.get(key))]
     return given
 
 
@@ -35,7 +35,7 @@ def _lift(source: Any, section: str, lifted: dict[str, list[tuple[dict[str, Any]
     if source.get("name") is None:
         raise InputError(f"{section}: a source with its own `rewards` or `environment` needs a `name`.")
     for key, entries in lifted.items():
-        for entry in (parts.as_mapping(each, "use") for each in _as_list(source.get(key))):
+        for entry in (parts.as_mapping(each, "use") for each in as_list(source.get(key))):
             names = next((names for earlier, names in entries if earlier == entry), None)
             if names is None:
                 entries.append((entry, names := []))
@@ -44,5 +44,6 @@ def _lift(source: Any, section: str, lifted: dict[str, list[tuple[dict[str, Any]
     return implied | {key: value for key, value in source.items() if key not in _OWN_KEYS}
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
+    """Reads a key that takes one entry or a list of them."""
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]

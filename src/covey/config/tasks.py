@@ -8,7 +8,7 @@ from covey.data.rows import Rows
 from covey.errors import InputError, suggest
 from covey.rewards.scorer import Scorer
 from covey.rollout.episodes.by_source import EpisodesBySource
-from covey.rollout.episodes.environments import EnvironmentLoop
+from covey.rollout.episodes.environments import EnvironmentChoice
 from covey.rollout.episodes.episode_fn import EpisodeFn, UserEpisode
 from covey.rollout.episodes.tools import ToolLoop
 
@@ -30,9 +30,9 @@ def build_episode_fn(run: Run) -> tuple[EpisodeFn | None, Run]:
     tools = ToolLoop(run.tools)
     episode_fn: EpisodeFn = tools
     if run.tools_by_source or any(each.for_sources for each in run.environment):
-        episode_fn = EpisodesBySource(run.environment, tools, run.tools_by_source)
+        episode_fn = EpisodesBySource(run.environment, tools, run.tools_by_source, run.sources)
     elif run.environment:
-        episode_fn = EnvironmentLoop(run.environment, tools)
+        episode_fn = EnvironmentChoice(run.environment, tools, run.sources)
     if run.is_rewarded_by_tools and not episode_fn.reward_weights:
         raise InputError("'rewards' is required, since no tool is annotated `-> covey.ToolResult` to give its own.")
     if episode_fn.reward_weights and not run.has_rewards:

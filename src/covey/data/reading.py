@@ -9,6 +9,7 @@ from typing import Any
 
 from covey.data import splits
 from covey.data.columns import PROMPTS, fold_name
+from covey.data.generated import read_generated
 from covey.data.readers import csv_rows, json_rows, objects, workbook_rows
 from covey.data.readers.arrow import ArrowRow, read_parquet
 from covey.data.source import Data
@@ -49,6 +50,9 @@ def read_source(data: Data, defaults: Sequence[str]) -> Iterator[tuple[str, Row,
 
 def _read_split(data: Data, split: str, defaults: Sequence[str]) -> Iterator[tuple[str, Any, Path]]:
     rows, name, folder, subset = data.path, None, Path.cwd(), data.subset
+    if data.kind:
+        yield from ((where, row, folder) for where, row in read_generated(data, split, defaults))
+        return
     if isinstance(rows, str):
         name, path = rows, Path(rows)
         if not (path.is_absolute() or path.exists()):

@@ -20,6 +20,12 @@ _ROW_KEYS = (
 )
 _READING_KEYS = ("split", "subset", "encoding", "stream")
 _MIX_ONLY_KEYS = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
+_GENERATED = re.compile(r"(reasoning-gym|verifiers|seeds):.*", re.DOTALL)
+
+
+def generated_kind(path: Any) -> str | None:
+    """Returns the KIND of a path `KIND:NAME`, whose rows are made and not read. None for any other."""
+    return match[1] if isinstance(path, str) and (match := _GENERATED.fullmatch(path)) else None
 
 
 class Mix(tuple["Data", ...]):
@@ -30,6 +36,11 @@ class _PathOrMix(parts.CustomField):
     """Builds and dumps the field `path`, which is one source or a `Mix`."""
 
     def build(self, value: Any, where: str) -> Any:
+        if generated_kind(value) == "verifiers" and value.endswith(".py"):
+            file = Path(getattr(value, "folder", ""), value.partition(":")[2])
+            return f"verifiers:{os.path.abspath(file)}"
+        if generated_kind(value):
+            return str(value)
         if not (isinstance(value, list | tuple) and value and is_source(value[0])):
             return PathField().resolve(value)
         where = where.removesuffix(".path")
@@ -54,6 +65,7 @@ class Data:
 
     path: Annotated[Any, _PathOrMix()]  # a file, folder or hub id, in Python the rows themselves, or a list of sources
     name: str | None = None  # of one of several sources, in metrics, logs and its rows' column `dataset`
+    arguments: dict[str, Any] | None = None  # of a reasoning-gym task or a verifiers environment
     split: str | None = None
     subset: str | None = None
     encoding: str | None = None  # None: worked out from the file
@@ -101,6 +113,10 @@ class Data:
         if isinstance(self.path, Mix):
             self._check_schedules()
             self._check_names()
+        if self.arguments is not None and not self.kind:
+            raise InputError("`arguments` are for one source such as reasoning-gym:TASK or verifiers:ID.")
+        if any(isinstance(each, Mapping) and each.get("use") == "mcp" for each in self._listed_tools):
+            raise InputError("tools: an MCP server belongs in the run's `tools`, and not in a source's.")
         if self.rewards or self.environment:
             raise InputError("only a named source in a list under `data` or `eval_data` has rewards or an environment.")
         if self.name is None and any(isinstance(each, str) and ".py:" in each for each in self._listed_tools):
@@ -120,6 +136,16 @@ class Data:
         if isinstance(self.path, Mix):
             return " + ".join(data.label for data in self.path)
         return self.path if isinstance(self.path, str) else "the rows given"
+
+    @property
+    def kind(self) -> str | None:
+        """What makes its rows, such as `reasoning-gym`, if they are not read."""
+        return generated_kind(self.path)
+
+    @property
+    def task(self) -> str:
+        """What such a source's path has after its kind."""
+        return str(self.path).partition(":")[2]
 
     @property
     def members(self) -> list["Data"]:

@@ -42,7 +42,7 @@ class Policy:
 
     @property
     def model(self) -> str:
-        """The model's name, for an OpenAI client."""
+        """The model's name, for an HTTP client."""
         return self._recording.chat_context.model_name
 
     @cached_property
@@ -52,7 +52,7 @@ class Policy:
 
     @property
     def base_url(self) -> str:
-        """An OpenAI-compatible address that belongs to this episode alone."""
+        """An address for OpenAI's and Anthropic's clients that belongs to this episode alone."""
         return self._endpoint.url(self.api_key)
 
     @property
@@ -69,6 +69,11 @@ class Policy:
 def get_recording(policy: Policy) -> Recording:
     """The recording behind a policy, which is no part of its public interface."""
     return policy._recording
+
+
+def reuse_key(policy: Policy, key: str) -> None:
+    """Gives a policy the address of an episode that has ended, and that can send no more requests."""
+    vars(policy)["api_key"] = policy._endpoint.register(policy._recording, key)
 
 
 async def sample_turn(recording: Recording, messages: Any, tools: Tools, sampling: Mapping[str, Any]) -> Turn:

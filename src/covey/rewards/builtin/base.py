@@ -26,6 +26,7 @@ _REGISTRY = {
     "cosine": ("rules", "Cosine"),
     "soft_overlong": ("rules", "SoftOverlong"),
     "reward_model": ("reward_model", "RewardModel"),
+    "reasoning_gym": ("reasoning_gym", "ReasoningGym"),
     "judge": ("judge", "Judge"),
 }
 

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -58,6 +59,7 @@ class Recording(Conversation):
         self._turn_rewards: dict[int, dict[str, float]] = {}
         self._submitted, self._opening, self._lock = 0, 0, threading.RLock()
         self._in_flight, self._idle, self._since = 0, 0.0, time.monotonic()
+        self._queued, self._queued_since = 0.0, float("inf")
 
     @property
     def template_args(self) -> dict[str, Any]:
@@ -68,6 +70,20 @@ class Recording(Conversation):
         """The time that the episode has spent with no request in the engine."""
         with self._lock:
             return self._idle + (0 if self._in_flight else time.monotonic() - self._since)
+
+    @property
+    def queued_seconds(self) -> float:
+        """The part of that in which it waited for other episodes, which `limits.seconds` does not count."""
+        return self._queued + max(time.monotonic() - self._queued_since, 0)
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        """Counts the block's time as spent waiting for other episodes."""
+        self._queued_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._queued, self._queued_since = self.queued_seconds, float("inf")
 
     def submit(self, request: ChatRequest, stream: Stream | None = None) -> Future[list[Turn]]:
         if request.template_args.get(CONTINUE):

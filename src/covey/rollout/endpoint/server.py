@@ -60,15 +60,16 @@ class Endpoint:
         self._lock, self._root = threading.Lock(), ""
         self._running: tuple[Any, threading.Thread] | None = None  # uvicorn's server, and its thread
 
-    def register(self, conversation: Conversation) -> str:
+    def register(self, conversation: Conversation, key: str | None = None) -> str:
         """Gives an episode's conversation an address of its own, and returns the secret key in that address."""
-        self._episode_keys[conversation] = key = secrets.token_urlsafe(18)
+        self._episode_keys[conversation] = key = key or secrets.token_urlsafe(18)
         self._episodes[key] = conversation
         return key
 
     def unregister(self, conversation: Conversation) -> None:
         """Stops answering at that conversation's address, if it has one."""
-        self._episodes.pop(self._episode_keys.pop(conversation, ""), None)
+        if self._episodes.get(key := self._episode_keys.pop(conversation, "")) is conversation:
+            del self._episodes[key]
 
     def url(self, key: str | None = None) -> str:
         """The base URL of the episode with that key, or else of the shared conversation."""

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from covey.data.source import Data
 from covey.errors import InputError
 from covey.records import OnError, Row, dataset_of
-from covey.rollout.episodes.environments import Environment, EnvironmentLoop
+from covey.rollout.episodes.environments import Environment, EnvironmentChoice
 from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn
 from covey.rollout.episodes.tools import ToolLoop
 
@@ -14,16 +15,21 @@ class EpisodesBySource(EpisodeFn):
     """Plays each row with its source's environments and tools, or else the run's. With neither, it is one turn."""
 
     def __init__(
-        self, environments: Sequence[Environment], tools: ToolLoop, own_tools: Mapping[str, Sequence[Any]]
+        self,
+        environments: Sequence[Environment],
+        tools: ToolLoop,
+        own_tools: Mapping[str, Sequence[Any]],
+        sources: Sequence[Data],
     ) -> None:
         def build(source: str | None) -> EpisodeFn:
             loop = ToolLoop(own_tools[source]) if source and source in own_tools else tools
             own = [each for each in environments if source in each.for_sources]
             chosen = own or [each for each in environments if not each.for_sources]
-            return EnvironmentLoop(chosen, loop) if chosen else loop
+            return EnvironmentChoice(chosen, loop, sources) if chosen else loop
 
         names = (*(name for each in environments for name in each.for_sources), *own_tools, None)
         self._by_source = {name: build(name) for name in dict.fromkeys(names)}
+        self.children = list(self._by_source.values())
         self.user_code = [code for each in self._by_source.values() for code in each.user_code]
         self.reward_weights = {}
         for name, weight in (pair for each in self._by_source.values() for pair in each.reward_weights.items()):

@@ -2,7 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -25,6 +26,29 @@ class EpisodeContext:
     policy: Policy
     thread: CallThread  # runs the user's blocking functions off the event loop
     rewards: dict[str, float | None]  # by name, for the episode to fill in
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # closed when the episode ends
+
+    def set_reward(self, name: str, result: RewardResult) -> None:
+        """Fills in a reward, with its parts."""
+        self.rewards[name] = result.value
+        if result.parts:
+            self.recording.reward_parts[name] = result.parts
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool's schema, and the function that runs a call of it with the model's arguments."""
+
+    schema: dict[str, Any]
+    call: Callable[[EpisodeContext, dict[str, Any]], Awaitable[Any]]
+
+    @property
+    def name(self) -> str:
+        return str(self.schema["function"]["name"])
+
+
+class EpisodeDone(Exception):
+    """Raised by an environment's tool to end the episode."""
 
 
 class EpisodeFn(ABC):
@@ -32,6 +56,7 @@ class EpisodeFn(ABC):
 
     reward_weights: dict[str, float]  # of the rewards that it gives
     user_code: list[Any]  # the user's functions and classes, whose changes a resumed run reports
+    children: Sequence["EpisodeFn"] = ()  # those that it hands episodes or turns to
 
     @abstractmethod
     async def run(self, context: EpisodeContext) -> None:
@@ -48,8 +73,15 @@ class EpisodeFn(ABC):
     def check(self, row: Row) -> None:  # noqa: B027
         """Raises `InputError` for a row that it could not run on."""
 
-    def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:  # noqa: B027
+    def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:
         """Fills in the rewards that depend on the whole group."""
+        for child in self.children:
+            child.fill_group_rewards(group)
+
+    async def close(self) -> None:
+        """Stops the servers that its episodes have started. It runs on their event loop, perhaps more than once."""
+        for child in self.children:
+            await child.close()
 
 
 @dataclass(frozen=True)
@@ -112,8 +144,7 @@ class UserEpisode(EpisodeFn):
         finally:
             if self.reward_weights:
                 result = RewardResult.parse(context.policy.reward if returned is None else returned)
-                context.rewards[self._name] = result.value
-                context.recording.reward_parts = {self._name: result.parts} if result.parts else {}
+                context.set_reward(self._name, result)
 
     def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:
         """Gives the group's worst reward to episodes that a limit ended without one, so that they are discouraged."""

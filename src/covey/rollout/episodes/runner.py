@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from traceback import format_exception
@@ -158,7 +158,8 @@ class EpisodeRunner:
             is_over.wait(2 * _GRACE_SECONDS)
 
     def close(self) -> None:
-        """Stops the endpoint and the event loop."""
+        """Stops the episodes' servers, the endpoint and the event loop."""
+        wait([self._loop.submit(self.episode_fn.close())], _GRACE_SECONDS)
         self.endpoint.close()
         self._loop.close()
 
@@ -208,7 +209,8 @@ class EpisodeRunner:
     async def _call_episode_fn(self, context: EpisodeContext) -> BaseException | None:
         """Runs the episode, and returns its exception if it raises one."""
         try:
-            await self.episode_fn.run(context)
+            async with context.cleanup:
+                await self.episode_fn.run(context)
         except (Exception, SystemExit) as error:  # which would end the whole event loop
             return error
         except asyncio.CancelledError as error:
@@ -220,7 +222,7 @@ class EpisodeRunner:
     async def _wait_within_limits(self, task: asyncio.Task[BaseException | None], recording: Recording) -> None:
         limit = (self.limits.seconds or float("inf")) - self._stalls.seconds
         while not task.done() and recording.refusals <= _MAX_REFUSALS:
-            if (left := limit + self._stalls.seconds - recording.idle_seconds) <= 0:
+            if (left := limit + self._stalls.seconds + recording.queued_seconds - recording.idle_seconds) <= 0:
                 recording.refuse("time")
                 return
             await asyncio.wait([task], timeout=min(max(left, 0.01), 1))

@@ -1,0 +1,51 @@
+"""Reads the rows of a reasoning-gym task."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import fields
+from functools import cache
+from itertools import count, islice
+from typing import Any
+
+from covey import parts, plugins
+from covey.data.source import Data
+from covey.errors import InputError, first_line, suggest
+from covey.records import Row
+
+COLUMN = "reasoning_gym"  # the task's name and settings, as JSON, from which the reward makes its scorer
+TEST_SEED = 10**9  # a row is drawn from the task's seed plus its index, so the splits' seeds are far apart
+_DEFAULT_ROWS = 500
+
+
+def read(data: Data, is_test: bool) -> Iterator[Row]:
+    """Yields the task's rows: `data.rows` of them, or as a stream, without end."""
+    settings = parts.dump(data.arguments or {})
+    if "size" in settings:
+        raise InputError(f"{data.label}: give the number of rows as `rows`, beside `path`, and not as `size`.")
+    if type(seed := settings.get("seed", 0)) is not int:
+        raise InputError(f"{data.label}: arguments.seed must be a whole number.")
+    key = json.dumps([data.task, settings | {"seed": seed + (TEST_SEED if is_test else 0)}], sort_keys=True)
+    task = load_task(key)
+    system = {"system": import_library().utils.SYSTEM_PROMPTS["default"]} if data.system is None else {}
+    for index in islice(count(), data.rows or (None if data.stream else _DEFAULT_ROWS)):
+        yield task[index] | system | {COLUMN: key}
+
+
+@cache
+def load_task(key: str) -> Any:
+    """Makes the library's dataset, which generates and scores rows, from a cell of `COLUMN`."""
+    (name, settings), library = json.loads(key), import_library()
+    if name not in library.factory.DATASETS:
+        raise InputError(f"reasoning-gym has no task '{name}'. {suggest(name, library.factory.DATASETS)}")
+    known = [field.name for field in fields(library.factory.DATASETS[name][1])]
+    if unknown := [each for each in settings if each not in known]:
+        raise InputError(f"reasoning-gym:{name} has no argument '{unknown[0]}'. {suggest(unknown[0], known)}")
+    try:
+        return library.create_dataset(name, **settings)
+    except (AssertionError, TypeError, ValueError) as error:
+        raise InputError(f"reasoning-gym:{name} refuses its arguments: {first_line(error)}") from None
+
+
+def import_library() -> Any:
+    """Imports reasoning-gym, or says how to install it."""
+    return plugins.import_extra("reasoning_gym", "reasoning-gym")
