@@ -33,9 +33,9 @@ logger = logging.getLogger(__name__)
 class Evaluation:
     """An evaluation's metrics, and its rows with their results, as `metrics.json` and `rows.jsonl` have them."""
 
-    metrics: Metrics
-    rows: list[Row] = field(repr=False)
-    out: Path | None = None
+    metrics: Metrics  # by name, such as `eval_reward` and `eval_pass@1`
+    rows: list[Row] = field(repr=False)  # each with its `pass_rate`, `reward`, `rewards` and `completions`
+    out: Path | None = None  # the folder that they were written to, if any
 
 
 class _RowCollector(Observer):

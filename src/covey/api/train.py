@@ -32,10 +32,10 @@ from covey.training.signals import StopRequest
 class Result:
     """What a finished run leaves: its folder, the lines of its `metrics.jsonl`, and the trained model."""
 
-    out: Path
-    metrics: list[dict[str, float]] = field(repr=False)
-    model: Any = field(repr=False)
-    tokenizer: Any = field(repr=False)
+    out: Path  # the run's folder
+    metrics: list[dict[str, float]] = field(repr=False)  # one for each step, after any evaluation at step 0
+    model: Any = field(repr=False)  # a transformers model; with `lora`, the peft model
+    tokenizer: Any = field(repr=False)  # for a vision-language model, the processor
 
 
 def train(file: str | os.PathLike[str] | None = None, /, **keys: Any) -> Result:

@@ -18,9 +18,9 @@ Scale = Literal["group", "batch", "none"]
 class Rewards:
     """The rewards of one sampled batch."""
 
-    columns: Tensor  # [completions, reward functions]
-    weights: Tensor  # [reward functions]
-    group: Tensor  # [completions]
+    columns: Tensor  # [completions, reward functions]: unweighted, and NaN where missing
+    weights: Tensor  # [reward functions]: the weight of each
+    group: Tensor  # [completions]: the index of each one's group
     penalty: Tensor  # [completions]: the KL that is taken from the reward, or zeros
 
     @property

@@ -22,9 +22,9 @@ class Tokens:
     logprobs: Tensor  # float64, under the current weights; the source of every gradient
     log_ratio: Tensor  # `logprobs` less the old policy's; by default 0 in a step's first update
     ratio: Tensor  # at the objective's level: token, sequence, ...
-    advantage: Tensor
+    advantage: Tensor  # that of the token's completion or turn, with any teacher's part
     kept: Tensor  # false in completions that the off-policy mask drops
-    batch: Batch
+    batch: Batch  # which completion and group each token belongs to
     divergence: Tensor | None = None  # under GKD, from the teacher's whole distribution
 
     def row_mean(self, values: Tensor) -> Tensor:
