@@ -3,19 +3,25 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_DOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-.PHONY: install demo test test-slow test-vllm bench bench-gpu format pins
+.PHONY: install demo docs test test-slow test-vllm bench bench-gpu format pins
 
 install: $(VENV)/.covey
 
 demo: $(VENV)/.covey
 	$(BIN)/covey demo $(ARGS)
 
+docs: $(VENV)/.dev
+	$(BUILD_DOCS)
+	@echo Open site/index.html in a browser.
+
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BUILD_DOCS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-slow: $(VENV)/.dev

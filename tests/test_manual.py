@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import runpy
 
 import jsonschema
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import covey as library
 from covey import parts
 from covey.config import runfile, schema, settings
-from tests.helpers import ROOT, tiny
+from tests.helpers import ROOT, pages, tiny
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
@@ -18,7 +19,8 @@ VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
 
 def snippets(language):
     fence = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    found = ((page.stem, text) for page in PAGES for text in fence.findall(page.read_text(encoding="utf-8")))
+    alone = (page for page in PAGES if page.stem != "tutorial")  # the tutorial's build on each other
+    found = ((page.stem, text) for page in alone for text in fence.findall(page.read_text(encoding="utf-8")))
     return [pytest.param(text, id=page) for page, text in found]
 
 
@@ -27,8 +29,7 @@ def folder(tmp_path, monkeypatch):
     """With the files that snippets say they are."""
     monkeypatch.chdir(tmp_path)
     for (text,) in (each.values for language in ("python", "yaml") for each in snippets(language)):
-        if named := re.match(r"# (\w+\.(?:py|yaml))", text):
-            (tmp_path / named[1]).write_text(text, encoding="utf-8")
+        pages.save_if_named(text, tmp_path)
     return tmp_path
 
 
@@ -55,6 +56,31 @@ def test_the_readme_s_own_task(covey, folder, llama):
     for command in re.findall(r"^covey ((?:check|train) run\.yaml[^#]*)", readme, re.MULTILINE):
         assert covey(*command.split(), "--model", llama, "--steps", 1)[0] == 0
     assert tiny.lines(folder / "runs/first/metrics.jsonl")[0]["rewards/right_and_short/std"] > 0
+
+
+def test_the_tutorial_s_files_make_a_run_whose_model_can_be_used(covey, llama):
+    for _, text in pages.blocks("tutorial.md"):
+        pages.save_if_named(text, covey.folder)
+    runpy.run_path("make_data.py")
+    flags = "--model", llama, "--steps", 1, "--eval-data.rows", 2, "--reward-workers", 0, "--keep-checkpoints", 0
+    assert covey("train", "run.yaml", "--out", "runs/first", *flags)[0] == 0
+    last = tiny.lines(covey.folder / "runs/first/metrics.jsonl")[-1]
+    assert {"rewards/right/mean", "eval_rewards/placed/mean"} <= last.keys()
+    used = runpy.run_path("use_model.py")
+    assert used["output"].shape[1] > used["inputs"]["input_ids"].shape[1]
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_in_a_model_that_has_learnt(tmp_path):
+    *_, compared, reply = pages.follow("tutorial.md", tmp_path, after="## 2. Make the data")  # covey is installed
+    before, after = re.search(r"^pass_rate +(\S+) -> (\S+) .* beyond noise", compared, re.MULTILINE).groups()
+    assert float(before) < 0.3 < 0.7 < float(after)
+    assert reply.strip() == "west, east, south, north"
+
+
+def test_the_python_reference_has_every_public_name():
+    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^::: covey\.(\w+)$", page, re.MULTILINE)) == sorted(library.__all__)
 
 
 @pytest.mark.parametrize(

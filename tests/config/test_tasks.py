@@ -2,10 +2,7 @@
 
 import json
 import re
-import shlex
 import shutil
-import subprocess
-import sys
 from statistics import fmean
 
 import pytest
@@ -13,7 +10,7 @@ import pytest
 import covey as library
 from covey import InputError
 from covey.observe import logs
-from tests.helpers import ROOT, scripted, tiny
+from tests.helpers import ROOT, pages, scripted, tiny
 from tests.helpers.agents import add, call
 from tests.helpers.sgd_step import PLAIN_SGD, assert_step_matches, rollouts
 
@@ -150,13 +147,6 @@ def test_the_manual_s_workbench_goes_the_whole_way(tmp_path):
     folder = shutil.copytree(
         ROOT / "examples/workbench", tmp_path / "workbench", ignore=shutil.ignore_patterns("runs", "evals")
     )
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/workbench.md").read_text(encoding="utf-8"), re.DOTALL)
-    for command in "".join(blocks).replace("\\\n", "").splitlines():
-        program, *words = shlex.split(command, comments=True)
-        words = {"covey": [sys.executable, "-m", "covey", *words], "python": [sys.executable, *words]}.get(
-            program, [program, *words]
-        )
-        said = subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
-        print(command, said)
+    said = pages.follow("workbench.md", folder)[-1]
     for task in ("middle", "reverse"):
         assert re.search(rf"^datasets/{task}/pass_rate .* \+\S+  beyond noise", said, re.MULTILINE), said
