@@ -81,7 +81,7 @@ def test_a_running_server_is_reached_at_its_url_until_it_dies(play, monkeypatch)
     tools = [{"use": "mcp", "url": f"http://127.0.0.1:{port}/mcp"}]
     with pytest.raises(InputError, match="is down"):
         play(tools=tools)
-    with subprocess.Popen([sys.executable, SERVER, str(port)], stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen([sys.executable, SERVER, str(port)], stderr=subprocess.DEVNULL, env={}) as server:
         try:
             while server.poll() is None and socket.socket().connect_ex(("127.0.0.1", port)):
                 time.sleep(0.1)

@@ -13,7 +13,7 @@ from covey.rollout.endpoint.api_call import ApiError
 from covey.rollout.endpoint.blocks import Block, BlocksCall, reply_blocks
 from covey.rollout.endpoint.chat_body import Json, drop_unsupported, split_common_keys, without_nulls
 
-_UNSUPPORTED_UNLESS = {"container": None, "mcp_servers": [], "context_management": {}}
+_UNSUPPORTED_UNLESS: Json = {"container": None, "mcp_servers": [], "context_management": {}}
 _IGNORED_KEYS = ("cache_control", "inference_geo", "speed")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 _DELTAS = {

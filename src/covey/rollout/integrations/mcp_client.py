@@ -45,7 +45,7 @@ class McpServer:
     @property
     def label(self) -> str:
         """What messages call it."""
-        return scrubbed(f"the MCP server `{self.url or shlex.join([self.command or '', *self.args])}`")
+        return str(scrubbed(f"the MCP server `{self.url or shlex.join([self.command or '', *self.args])}`"))
 
 
 class McpConnection:

@@ -105,9 +105,11 @@ class OpenEnvServer:
 
     def error(self, what: str, cause: BaseException | None = None) -> ServerError:
         """Returns the error for a server that did this, with what is known of why."""
-        why = f"it exited with status {self._process.poll()}" if self._process and self._has_exited else None
-        why = why or (cause and describe_cause(cause))
-        return ServerError(f"{self.label} {what}{f' ({why})' if why else ''}.{self._log.tail()}")
+        if self._process and self._has_exited:
+            what += f" (it exited with status {self._process.returncode})"
+        elif cause:
+            what += f" ({describe_cause(cause)})"
+        return ServerError(f"{self.label} {what}.{self._log.tail()}")
 
     @property
     def _has_exited(self) -> bool:

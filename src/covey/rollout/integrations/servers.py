@@ -18,13 +18,13 @@ class ServerLog:
     """A temporary file for a server's output, whose end is quoted if the server dies."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile("a+", encoding="utf-8")  # noqa: SIM115
+        self.file = tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace")  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def tail(self) -> str:
         """Returns a sentence with the last lines of the output, or nothing if there is none."""
-        self.file.buffer.seek(max(os.fstat(self.file.fileno()).st_size - _TAIL_BYTES, 0))
-        lines = self.file.buffer.read().decode(errors="replace").strip().splitlines()[-_TAIL_LINES:]
+        self.file.seek(max(os.fstat(self.file.fileno()).st_size - _TAIL_BYTES, 0))
+        lines = self.file.read().strip().splitlines()[-_TAIL_LINES:]
         return f" Its last output: {' | '.join(line.strip() for line in lines)}" if lines else ""
 
 

@@ -33,8 +33,11 @@ class V0Environment:
 
         environment, policy, self._loop = self._environment, context.policy, asyncio.get_running_loop()
         self._http = self._http or openai.DefaultAsyncHttpxClient(trust_env=False)
-        keys = {"base_url": policy.base_url, "api_key": policy.api_key, "max_retries": 0, "timeout": None}
-        client = OpenAIChatCompletionsClient(openai.AsyncOpenAI(**keys, http_client=self._http))
+        client = OpenAIChatCompletionsClient(
+            openai.AsyncOpenAI(
+                base_url=policy.base_url, api_key=policy.api_key, max_retries=0, timeout=None, http_client=self._http
+            )
+        )
         row = v0_dataset(environment, task["is_test"])[task["at"]]
         state = await environment.rollout(row, client, policy.model, environment.sampling_args)
         try:
