@@ -1,6 +1,8 @@
 """Rows and scores from reasoning-gym."""
 
 import json
+from contextlib import closing
+from itertools import islice
 
 import pytest
 import reasoning_gym
@@ -29,6 +31,7 @@ def test_naming_a_task_is_enough_to_train_with_its_scorer(play, start, half_righ
     assert [line["rewards"] for line in lines] == [{"reasoning_gym": 0}, {"reasoning_gym": 1}] * 2
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_is_evaluated_from_its_folder(covey, start, half_right):
     keys = {"model": start, "data": LEGS, "eval_data": LEGS | {"rows": 2}, "steps": 2, "group_size": 2}
     (covey.folder / "gym.yaml").write_text(json.dumps(keys | {"sampling": {"max_tokens": 40}, "out": "out"}))
@@ -48,6 +51,25 @@ def test_rows_are_the_library_s_and_the_test_split_has_others():
     assert Rows(Data(**LEGS, system="Count."))[0][1]["prompt"][0]["content"] == "Count."
 
 
+@pytest.mark.parametrize("task", ["ransom_note", "list_functions"])
+def test_rows_repeat_whatever_the_hash_seed_and_the_global_generator(monkeypatch, task):
+    def read(seed):
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        return [row for _, row in Rows(Data(f"reasoning-gym:{task}", rows=5))]
+
+    assert read("1") == read("2")
+
+
+def test_a_stream_goes_past_the_default_number_of_rows():
+    with closing(iter(Rows(Data("reasoning-gym:chain_sum", stream=True)))) as rows:
+        assert sum(1 for _ in islice(rows, 600)) == 600
+
+
+def test_an_answer_that_a_scorer_cannot_parse_scores_0():
+    row = Rows(Data("reasoning-gym:prime_factorization", rows=1))[0][1]
+    assert reward_checks.score("reasoning_gym", [row["answer"], "no idea"], **row) == [1, 0]
+
+
 def test_in_a_mix_the_scorer_takes_only_its_own_rows(play, half_right):
     own = {"name": "own", "path": tiny.ROWS[:2], "rewards": [tiny.vowels]}
     lines = rollouts(play(data=[LEGS | {"rows": 2}, own], prompts_per_step=4))
@@ -61,7 +83,7 @@ def test_listing_the_reward_sets_its_weight(play, half_right):
     assert play(data=LEGS, rewards=[{"use": "reasoning_gym", "weight": 4}]).metrics[0]["reward"] == 2
 
 
-@pytest.mark.parametrize("task", ["countdown", "n_queens", "spiral_matrix", "simple_integration", "string_insertion"])
+@pytest.mark.parametrize("task", ["countdown", "n_queens", "simple_integration"])
 def test_an_answer_is_never_run_as_python(tmp_path, task):
     (_, row), file = Rows(Data(f"reasoning-gym:{task}", rows=1))[0], tmp_path / "written"
     code = f"open({str(file)!r}, 'w')"

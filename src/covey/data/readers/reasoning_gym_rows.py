@@ -1,7 +1,13 @@
 """Reads the rows of a reasoning-gym task."""
 
 import json
+import os
+import pickle
+import random
+import subprocess
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from functools import cache
 from itertools import count, islice
@@ -25,10 +31,20 @@ def read(data: Data, is_test: bool) -> Iterator[Row]:
     if type(seed := settings.get("seed", 0)) is not int:
         raise InputError(f"{data.label}: arguments.seed must be a whole number.")
     key = json.dumps([data.task, settings | {"seed": seed + (TEST_SEED if is_test else 0)}], sort_keys=True)
-    task = load_task(key)
+    load_task(key)  # checks the name and the arguments
     system = {"system": import_library().utils.SYSTEM_PROMPTS["default"]} if data.system is None else {}
-    for index in islice(count(), data.rows or (None if data.stream else _DEFAULT_ROWS)):
-        yield task[index] | system | {COLUMN: key}
+    size = data.rows or (0 if data.stream else _DEFAULT_ROWS)
+    # Some tasks iterate over sets, so their rows repeat, on other ranks and on resuming, only under one hash seed.
+    command, environment = [sys.executable, "-P", "-m", __name__, key, str(size)], os.environ | {"PYTHONHASHSEED": "0"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as child:
+        assert child.stdout
+        try:
+            for _ in islice(count(), size or None):
+                yield pickle.load(child.stdout) | system | {COLUMN: key}
+        except EOFError:
+            raise InputError(f"{data.label} failed to make a row, with the error above. Check its arguments.") from None
+        finally:
+            child.kill()
 
 
 @cache
@@ -49,3 +65,17 @@ def load_task(key: str) -> Any:
 def import_library() -> Any:
     """Imports reasoning-gym, or says how to install it."""
     return plugins.import_extra("reasoning_gym", "reasoning-gym")
+
+
+def _write_rows(key: str, size: int) -> None:
+    """Writes that many pickled rows to the standard output, or with 0, rows until nobody reads them."""
+    with open(os.dup(1), "wb", buffering=0) as out, suppress(BrokenPipeError):
+        os.dup2(2, 1)  # for whatever a task prints
+        task = load_task(key)
+        for index in islice(count(), size or None):
+            random.seed(task.seed + index)  # some tasks draw from the global generator
+            out.write(pickle.dumps(task[index]))
+
+
+if __name__ == "__main__":
+    _write_rows(sys.argv[1], int(sys.argv[2]))

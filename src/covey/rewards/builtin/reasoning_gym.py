@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.data.readers.reasoning_gym_rows import COLUMN, import_library, load_task
+from covey.errors import first_line
 from covey.records import OnError, Reply, RewardResult, Row
 from covey.rewards.builtin.base import Builtin
 from covey.rewards.context import RewardContext
@@ -24,7 +25,7 @@ class ReasoningGym(Builtin):
 
     @property
     def default_on_error(self) -> OnError:
-        return "auto"  # some scorers raise on an answer that they cannot parse
+        return "auto"  # an answer such as 9**9**9 can take a scorer past its time
 
     def scorer(self, context: RewardContext) -> Scorer:
         import_library()
@@ -38,7 +39,10 @@ def _score(_reply: Reply, row: Row) -> float | RewardResult | None:
     answer = _reply.text.strip() if tagged is None else tagged
     if _could_run_code(task, answer):
         return RewardResult(0.0, note="Not scored, since this task's scorer would run the answer as Python.")
-    return float(task.score_answer(answer, {key: row[key] for key in ("question", "answer", "metadata")}))
+    try:
+        return float(task.score_answer(answer, {key: row[key] for key in ("question", "answer", "metadata")}))
+    except ValueError as error:  # some scorers raise on an answer that they cannot parse
+        return RewardResult(0.0, note=first_line(error))
 
 
 def _could_run_code(task: Any, answer: str) -> bool:
