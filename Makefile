@@ -3,6 +3,7 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NEWER := $(VENV)/newer
 BUILD_DOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 .PHONY: install demo docs test test-slow test-vllm bench bench-gpu format pins
@@ -24,8 +25,9 @@ test: $(VENV)/.dev
 	$(BUILD_DOCS)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(NEWER)
 	$(BIN)/pytest -q -m slow $(ARGS)
+	PYTHONPATH=$(abspath $(NEWER)) $(BIN)/pytest -q -m '' tests/rollout/integrations/test_verifiers.py tests/rollout/integrations/test_mcp.py
 
 # Other test files import what this environment lacks.
 test-vllm: $(VLLM_VENV)/.covey
@@ -57,6 +59,11 @@ $(VENV)/.covey: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.covey
 	$(INSTALL) --editable '.[$*]'
 	@touch $@
+
+# verifiers 0.4 and version 2 of mcp cannot be installed beside OpenEnv, so they get a folder to put first on the path.
+$(NEWER): | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ verifiers==0.4.0 mcp==2.0.0 mcp-types==2.0.0 openai==2.54.0 \
+		prime-runs==0.1.4 prime-traces==0.0.10
 
 # Without a GPU this installs a community's CPU build of vLLM, which is for tests only. Some of its dependencies arrive
 # as CUDA builds that cannot be imported, and it does not register itself under vLLM's own name.

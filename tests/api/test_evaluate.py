@@ -117,6 +117,7 @@ def test_two_evaluations_are_compared_row_by_row(covey, llama):
 
 
 @pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.slow
 def test_a_checkpoint_stands_for_a_model(train, covey, lora):
     keys = {"lora": lora, "optimizer": {"lr": 0.02}, "data": {"path": tiny.ROWS, "holdout": 2}}
     model, run = train(**keys).out / "model", train(**keys, steps=2, save_every=1, keep_checkpoints=2).out

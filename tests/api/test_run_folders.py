@@ -40,6 +40,7 @@ def as_format_1(run):
 
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize("records_its_step", [True, False])
+@pytest.mark.slow
 def test_export_and_eval_use_the_newest_weights_and_name_the_step(covey, tmp_path, lora, records_its_step):
     file, out = project(tmp_path / "p", lora=lora), tmp_path / "p/out"
     covey("train", file)
@@ -63,6 +64,7 @@ def tree(folder):
 
 @pytest.mark.parametrize("way", ["out", "out/run.yaml", "run.yaml"])
 @pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.slow
 def test_a_moved_or_copied_project_uses_only_its_own_files(covey, tmp_path, carry, way):
     original, there = tmp_path / "p", tmp_path / "deeper/down/q"
     covey("train", project(original, lora=2))

@@ -126,6 +126,7 @@ def test_damaged_weights_are_a_users_mistake(train, tmp_path):
         train(model=folder)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(covey, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "[/bold]\x1b]0;title\x07"}))
     reader, writer = pty.openpty()

@@ -30,6 +30,7 @@ def captures(monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", tiny.FAST)
+@pytest.mark.slow
 def test_each_architecture_replays_graphs(architecture, device):
     model = tiny.model(architecture).to(device)
     engines = engine(model, multi_step=True, width=5), engine(model, fast=False)

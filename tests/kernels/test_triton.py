@@ -98,6 +98,7 @@ def assert_tree_attention(spans, params, dtype, slots, dims=(24, 16)):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("params", PARAMS)
+@pytest.mark.slow
 def test_attention_over_a_tree_whose_prefix_takes_several_programs(monkeypatch, params, dtype):
     monkeypatch.setattr("covey.kernels.cuda.tree_attention._MIN_TASK_BLOCKS", 1)
     tree = PrefixTree.build([(0,) * 75 + (branch,) * 9 * branch for branch in range(1, 5)] + [(7, 7)])

@@ -71,6 +71,7 @@ def test_neither_micro_batches_nor_skipping_completions_changes_the_gradient(nam
 
 
 @pytest.mark.parametrize("recipe", REWARDED)
+@pytest.mark.slow
 def test_micro_batches_change_no_recipes_step_on_a_model(train, llama, recipe):
     start = stock.flat(stock.load(llama).parameters())
     keys = {"recipe": recipe, "updates_per_step": 2, "optimizer": PLAIN_SGD | {"lr": 0.1}}

@@ -211,6 +211,7 @@ def test_a_loop_of_the_user_s_own_that_raises_has_failed(llama, tmp_path):
     assert ending(tmp_path)[1:3] == ("failed", "KeyError: 'mine'")
 
 
+@pytest.mark.slow
 def test_a_run_that_is_going_and_is_then_killed(tmp_path, llama):
     processes = projects.train(projects.project(tmp_path, llama, steps=10**6, reward_workers=0))
     try:

@@ -156,6 +156,7 @@ def test_under_torchrun_a_metric_of_one_rank_is_logged(tmp_path, llama):
     assert stock.load(out / "model").dtype == torch.float32
 
 
+@pytest.mark.slow
 def test_when_one_rank_fails_all_end_and_show_why(tmp_path, llama):
     file = projects.project(tmp_path, llama, rewards=["rewards.py:fails_on_one_rank"])
     assert all(
@@ -178,6 +179,7 @@ def start_long_run(tmp_path, llama):
     return processes
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_makes_all_save_and_exit(tmp_path, llama):
     processes = start_long_run(tmp_path, llama)
     processes[1].terminate()

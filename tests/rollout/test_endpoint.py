@@ -151,6 +151,7 @@ def test_another_address_needs_a_key(covey, llama, no_weights, monkeypatch):
         assert (code, "set COVEY_API_KEY" in output) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_command_serves_a_trained_run(train, monkeypatch):
     result = train(optimizer=LARGE_SGD, lora=2)
     monkeypatch.setenv("COVEY_API_KEY", "secret")
@@ -188,6 +189,7 @@ def test_a_loop_of_one_s_own_makes_the_stock_step(llama, tmp_path, episode):
 
 
 @pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.slow
 def test_a_loop_of_one_s_own_follows_its_weights_and_resumes(llama, tmp_path, remote):
     server = FakeVllm(llama)
 

@@ -73,6 +73,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, keys):
 
 
 @pytest.mark.parametrize("then", [{"lag": 2}, {"lag": 0}, {"lag": 1, "rewards": [tiny.ids]}])
+@pytest.mark.slow
 def test_after_a_signal_no_prompt_is_skipped_or_repeated(train, tmp_path, then):
     sent = []
 

@@ -57,6 +57,7 @@ def held_bytes():
 
 
 @pytest.mark.parametrize(("precision", "expected"), [("auto", 10), ("float32", 18)])
+@pytest.mark.slow
 def test_the_bytes_that_a_trained_parameter_takes(train, tmp_path, monkeypatch, precision, expected):
     start, held, step = (
         tiny.save(tmp_path / "start", hidden_size=256, intermediate_size=2048),

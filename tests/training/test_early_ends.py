@@ -222,6 +222,7 @@ with covey.Trainer(model=sys.argv[1], out=sys.argv[2] + "/in-a-block") as traine
 """
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_trainer_whether_or_not_its_script_closes_it(llama, tmp_path):
     ((code, output),) = projects.ended(projects.start(["-c", OWN_LOOP, llama, tmp_path]))
     assert code == 143, output

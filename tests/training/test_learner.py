@@ -171,6 +171,7 @@ for out in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_the_saved_model_is_the_trained_one_in_either_dtype(train, llama):
     results = [train(steps=25, optimizer={"lr": 1e-2}, dtype=dtype) for dtype in ("float32", "bfloat16")]
     subprocess.run([sys.executable, "-c", LOAD_WITH_STOCK_TRANSFORMERS, *(each.out for each in results)], check=True)

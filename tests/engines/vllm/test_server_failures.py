@@ -43,6 +43,7 @@ def outage(clock, path, skipped, seconds, then=lambda: None):
 @pytest.mark.parametrize(
     ("path", "lora"), [("/v1/completions", None), ("/pause", None), ("/collective_rpc", None), ("/v1/load_lora", 2)]
 )
+@pytest.mark.slow
 def test_a_minute_s_outage_changes_nothing(train, server, clock, path, lora):
     keys = {"steps": 2, "prompts_per_step": 1, "optimizer": LARGE_SGD, "lora": lora, "engine": server.url}
     calm = train(**keys)
