@@ -95,7 +95,7 @@ def _demonstrations(plan: Plan) -> str:
         return ""
     weights = dict.fromkeys(mixing.weight_at(update) for update in (0, mixing.warmup, plan.updates - 1))
     schedule = " to ".join(f"{weight:.2g}" for weight in weights)
-    text = f"{run.demonstrations_per_update} of {prompts.rows.name} in each update, with a weight of {schedule}"
+    text = f"{run.demonstrations_per_update} of {prompts.rows.label} in each update, with a weight of {schedule}"
     return f"{text}; nothing is sampled" if run.is_sft_only else text
 
 

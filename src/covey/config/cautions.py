@@ -25,14 +25,14 @@ def prompt_warnings(plan: Plan) -> Iterator[str]:
         if prompts.first_cut:
             yield f"Prompts of over {prompts.limit} tokens lose their start; the first is {prompts.first_cut}."
         if prompts.rows.copies:
-            yield f"Leaving out {prompts.rows.copies:,} row(s) of {prompts.rows.name} that repeat a held-out row."
+            yield f"Leaving out {prompts.rows.copies:,} row(s) of {prompts.rows.label} that repeat a held-out row."
         if prompts.rows.is_evaluated_on:
             yield (
-                f"Every prompt of {prompts.rows.name} is evaluated on too. Unless its other columns set the task, "
+                f"Every prompt of {prompts.rows.label} is evaluated on too. Unless its other columns set the task, "
                 "those scores are not held-out ones."
             )
         if prompts.rows.lost:
-            yield f"{prompts.rows.lost:,} of the rows that the run held out are no longer in {prompts.rows.name}."
+            yield f"{prompts.rows.lost:,} of the rows that the run held out are no longer in {prompts.rows.label}."
     first = next(iter(plan.prompts)).row
     for name in plan.prompts.template.unused_switches(first):
         yield f"`{name}: false` has no effect: the model's chat template makes no use of it."

@@ -64,7 +64,7 @@ def check_sources_are_scored(
     named = wanted | {each.name for each in (run.eval_data.members if run.eval_data else ()) if each.name}
     for rows in sources if (wanted or run.tools_by_source) and not run.teacher else ():
         for name in rows.datasets:
-            label = name or rows.name
+            label = name or rows.label
             if not any(each.applies_to(name) for each in scorers) and not (episode and episode.rewards_for(name)):
                 raise InputError(f"No reward applies to the rows of {label}. {_NAME_THE_SOURCE}")
             if has_only_tasks and name not in named:  # the run's own rewards alone would pass for the task's

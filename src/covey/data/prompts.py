@@ -36,7 +36,7 @@ class Prompts:
         self._kept = array("q")
         self._check_lengths()
         if not self._kept:
-            raise InputError(f"Every prompt in {rows.name} is over the limit of {self.limit} tokens. {_REMEDY}")
+            raise InputError(f"Every prompt in {rows.label} is over the limit of {self.limit} tokens. {_REMEDY}")
 
     @property
     def skipped(self) -> list[str]:

@@ -33,7 +33,7 @@ class Rows:
     ) -> None:
         if data.name is not None:
             raise InputError("`name` is for one of a list of sources. For a hub dataset's configuration, set `subset`.")
-        self.data, self.name, self.is_stream = data, data.label, data.is_stream
+        self.data, self.label, self.is_stream = data, data.label, data.is_stream
         self.columns: set[str] = set()
         self._columns_by_dataset = defaultdict[str | None, set[str]](set)
         self.has_images = False
@@ -141,7 +141,7 @@ class Rows:
                 has_rows = True
                 yield where, row
         if not has_rows:
-            raise InputError(f"{self.name} gives only rows that are evaluated on. Evaluate on other rows.")
+            raise InputError(f"{self.label} gives only rows that are evaluated on. Evaluate on other rows.")
 
     def _find_recorded(self, record: HoldoutRecord) -> "Rows":
         places: dict[str, list[int]] = {key: [] for _, key in record}
@@ -152,7 +152,7 @@ class Rows:
         found = [at if at in places[key] else places[key][0] for at, key in record if places[key]]
         if not found:
             raise InputError(
-                f"None of the rows that the run held out is in {self.name} now. Put them back, or name other rows "
+                f"None of the rows that the run held out is in {self.label} now. Put them back, or name other rows "
                 "with --data."
             )
         held_out = self._subset(found)
@@ -238,7 +238,7 @@ class Rows:
         for where, row in islice(self._unread, held + LOOKAHEAD):
             self._append(where, row)
         if len(self._store) <= held:
-            raise InputError(f"There are no rows in {self.name}{' beyond those held out' if held else ''}.")
+            raise InputError(f"There are no rows in {self.label}{' beyond those held out' if held else ''}.")
         check_renames(self.data, stored)
         self._order = range(held, len(self._store))
         self.held_out = self._subset(range(held)) if held else None

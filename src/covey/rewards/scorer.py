@@ -79,7 +79,7 @@ class Scorer:
         converted = {n: p for n, p in self.converted.items() if n in inexact or annotated_type(p)}
         scorer = replace(self, converted=converted, shadowed=frozenset(REPLY_NAMES) & (columns | inexact))
         for rows, names in own.items():
-            scorer._check_columns(names, " or ".join(self.sources) or rows.name)
+            scorer._check_columns(names, " or ".join(self.sources) or rows.label)
             for where, row in map(rows.__getitem__, range(len(rows) if scorer.converted else 0)):
                 for name in scorer.converted if self.applies_to(dataset_of(row)) else ():
                     scorer.read_cell(name, row, where)
