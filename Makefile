@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NEWER := $(VENV)/newer
 BUILD_DOCS := NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-.PHONY: install demo docs test test-slow test-vllm bench bench-gpu format pins
+.PHONY: install demo docs test test-slow test-vllm bench bench-gpu check-gpu format pins
 
 install: $(VENV)/.covey
 
@@ -38,6 +38,9 @@ bench: $(VENV)/.bench
 
 bench-gpu: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+check-gpu: $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m benchmarks.gpu.checklist $(ARGS)
 
 format: $(VENV)/.dev
 	$(BIN)/ruff format .
