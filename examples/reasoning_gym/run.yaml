@@ -6,8 +6,9 @@ data:
   rows: 500
   holdout: 64
   system: Answer with only the number.  # the library's own asks for reasoning, which so small a model cannot do
+  transform: shots.py:add_examples
 steps: 12
 eval_every: 4
-sampling: {max_tokens: 16}
+sampling: {max_tokens: 8}
 eval_sampling: {temperature: 0}
-optimizer: {lr: 3e-5}
+optimizer: {lr: 1e-5}
