@@ -1,7 +1,7 @@
 """Keeps the keys, tokens and passwords among a run's settings out of its files and off the terminal."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -37,12 +37,30 @@ _IN_TEXT = re.compile(
 _registered: list[str] = []  # longest first, since one may hold another
 
 
+class _FlagValue(int):
+    """The index of a command's argument that follows a flag, such as `--password`, which then counts as its key."""
+
+    flag: str
+
+
+def _indexed(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    for at, item in enumerate(items):
+        if at and _is_flag(items[at - 1]) and not _is_flag(item):
+            at = _FlagValue(at)
+            at.flag = items[at - 1]
+        yield at, item
+
+
+def _is_flag(item: Any) -> bool:
+    return isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) is not None
+
+
 def redacted(settings: Any, path: KeyPath = ()) -> Any:
     """Copies plain settings without their secrets, which are recognised by their key's name or their own form."""
     if isinstance(settings, Mapping):
         return {key: redacted(item, (*path, key)) for key, item in settings.items()}
     if isinstance(settings, list | tuple):
-        return [redacted(item, (*path, index)) for index, item in enumerate(settings)]
+        return [redacted(item, (*path, index)) for index, item in _indexed(settings)]
     return _redact(path, settings)[0]
 
 
@@ -54,7 +72,7 @@ def redacted_flat(settings: Mapping[str, Any]) -> dict[str, Any]:
 def leaves(settings: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Yields every value in nested settings, with the keys and indices that lead to it."""
     if isinstance(settings, dict | list | tuple):
-        for key, item in settings.items() if isinstance(settings, dict) else enumerate(settings):
+        for key, item in settings.items() if isinstance(settings, dict) else _indexed(settings):
             yield from leaves(item, (*path, key))
     else:
         yield path, settings
@@ -99,7 +117,8 @@ def scrub_causes(error: BaseException | None) -> None:
 
 def _redact(path: KeyPath, value: Any) -> tuple[Any, list[str]]:
     """Returns one value as it may be shown, and the secrets that were taken out of it."""
-    names = [" ".join(_WORD.findall(key)).lower() for key in path if isinstance(key, str)]
+    keys = (key.flag if isinstance(key, _FlagValue) else key for key in path)
+    names = [" ".join(_WORD.findall(key)).lower() for key in keys if isinstance(key, str)]
     if any(name in _PROSE_KEYS for name in names):
         return value, []
     if any(name in _DATA_KEYS for name in names[:-1]):

@@ -188,6 +188,7 @@ def test_each_api_gives_the_model_the_tokens_that_chat_does(trainer, script):
     for policy, agent in zip(others, (through_responses, through_messages), strict=True):
         agent(policy, QUESTION)
         assert contexts(policy) == contexts(chat)
+    assert anthropic_client(trainer.base_url).models.list().data[0].id == chat.model
     client = anthropic_client(trainer.base_url.removesuffix("/v1"))
     counted = client.messages.count_tokens(model=chat.model, system=SYSTEM, messages=[USER], tools=[ANTHROPIC_TOOL])
     assert counted.input_tokens == len(contexts(chat)[0])
@@ -255,7 +256,7 @@ def test_a_response_is_stored_for_its_own_address_until_newer_ones_evict_it(trai
             client.create(**keys, previous_response_id=missing.id)
     for _ in range(6):
         own.create(**keys)
-    with pytest.raises(openai.BadRequestError, match="Send the whole history"):
+    with pytest.raises(openai.NotFoundError, match="Send the whole history"):
         own.retrieve(first.id)
 
 
@@ -266,6 +267,12 @@ def test_why_a_reply_ended(clients, start, script):
     assert (cut.stop_reason, cut.usage.output_tokens, create().stop_reason) == ("max_tokens", 3, "end_turn")
     response = clients[0].responses.create(model=start, input="hi", max_output_tokens=3)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_the_agents_sdk_gets_a_reply_that_was_cut_in_an_episode(trainer, monkeypatch):
+    scripted.speak(monkeypatch, lambda *_: "x" * 200, tokenizer=FAMILY.tokenizer)
+    for policy, stream in zip(trainer.group(2), (False, True), strict=True):
+        assert through_the_agents_sdk(policy, QUESTION, stream) == "x" * 120
 
 
 def last_turn(policy):

@@ -301,6 +301,10 @@ def from_mapping(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
     for one, other in (("steps", "epochs"), ("epochs", "steps")):
         if overrides.get(one) is not None:
             given.pop(other, None)
+    for section in ("data", "eval_data"):  # another source has other arguments
+        old, new = (parts.as_mapping(each.get(section), "path") for each in (given, overrides))
+        if old.get("arguments") and "path" in new and new["path"] != old.get("path"):
+            given[section] = old | {"arguments": None}
     if "recipe" in overrides:
         given["objective"] = _without_recipe_keys(given.get("objective"), given.get("recipe"))
     return _build_run(parts.overlay(given, overrides))

@@ -106,13 +106,15 @@ class Rows:
         def usual_key(row: Row) -> str:
             return row_key(row) if dataset_of(row) in alike else prompt_key(row)
 
+        prompts = set[str]()  # a game may have one for all its rows
         for key in (usual_key, row_key):
             taken = {each for _, row in others for each in (key(row), row_key(row))}
             own = [key(self._store[at][1]) for at in self._order]
             kept = array("q", (at for at, each in zip(self._order, own, strict=True) if each not in taken))
+            prompts = set(own) if key is usual_key else prompts
             may_have_more = self.is_stream and len(set(own)) > LOOKAHEAD // 2 and len(own) == LOOKAHEAD
             if kept or may_have_more:
-                self.is_evaluated_on = key is row_key and self.data.needs_prompt
+                self.is_evaluated_on = key is row_key and (self.data.needs_prompt or len(prompts) > 1)
                 self.with_copies = self.with_copies or copy.copy(self)
                 self.copies += len(self._order) - len(kept)
                 self._key, self._excluded = key, taken

@@ -19,6 +19,7 @@ _ROW_KEYS = (
     *("continue_final_message", "response_prefix"),
 )
 _READING_KEYS = ("split", "subset", "encoding", "stream")
+PROMPT_KEYS = ("system", "columns", "transform", "tools", "response_prefix")  # a verifiers source takes none
 _MIX_ONLY_KEYS = ("holdout", "chat_template", "max_prompt_tokens", "overlong")
 _GENERATED = re.compile(r"(reasoning-gym|verifiers|seeds):.*", re.DOTALL)
 
@@ -207,7 +208,9 @@ class Data:
             own = (each._inherit(self, _ROW_KEYS) for each in self.path)
             members = (each._inherit(twins[each.name], _ROW_KEYS) if each.name in twins else each for each in own)
             data = replace(self, path=Mix(members))
-        return data._inherit(training, (*_ROW_KEYS, "chat_template"))
+        has_other_columns = {each.kind for each in data.members}.isdisjoint(each.kind for each in training.members)
+        keys = tuple(key for key in _ROW_KEYS if not (has_other_columns and key in ("columns", "transform")))
+        return data._inherit(training, (*keys, "chat_template"))
 
     def with_chat_settings(self, training: "Data") -> "Data":
         """Returns a copy that inherits only the chat settings of `training`, for rows that have other columns."""
@@ -229,6 +232,7 @@ class Data:
                 raise InputError(f"two sources are called '{name}'. Rename one.")
 
     def _inherit(self, other: "Data", keys: tuple[str, ...]) -> "Data":
+        keys = tuple(key for key in keys if not (self.kind == "verifiers" and key in PROMPT_KEYS))
         return replace(self, **{key: getattr(other, key) for key in keys if key not in self._given(keys)})
 
     def _given(self, keys: tuple[str, ...]) -> list[str]:

@@ -29,8 +29,9 @@ logger = logging.getLogger(__name__)
 
 _USUAL_SECONDS = 600  # stands in for `limits.seconds` where that is off
 _STALLED = (
-    "partial_rollouts: an episode has waited for half of limits.seconds, so the paused ones now run to their end, and "
-    "the run may not repeat exactly. If episodes share a pool or a lock, set limits.at_once to its size."
+    "partial_rollouts: an episode waits for a full server, or has waited for half of limits.seconds, so the paused "
+    "ones now run to their end, and the run may not repeat exactly. If episodes share a pool or a lock, set "
+    "limits.at_once to its size."
 )
 
 
@@ -177,11 +178,12 @@ class InFlightGroups:
         self._episodes.check(has_ended=len(self._ended) == self._engine.count_tracked())
 
     def _release_if_stalled(self) -> None:
-        """Lets paused episodes run to their end if another is about to time out, as it may be waiting for them."""
+        """Lets paused episodes run to their end if another waits for them, or is about to time out, as it may be."""
         assert self._episodes
         assert self._collector.episode_runner
         limit = self._collector.episode_runner.limits.seconds or _USUAL_SECONDS
-        if self._episodes.longest_idle > limit / 2 and self._engine.count_paused():
+        is_stalled = self._episodes.has_queued or self._episodes.longest_idle > limit / 2
+        if is_stalled and self._engine.count_paused():
             self._engine.begin_slice(sys.maxsize)
             if not self._has_stalled:
                 logger.warning(_STALLED)

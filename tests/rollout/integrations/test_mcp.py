@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from covey import InputError
+from covey.redaction import HIDDEN, redacted
 from tests.helpers import scripted, tiny
 from tests.helpers.agents import call
 from tests.helpers.sgd_step import assert_step_matches, rollouts
@@ -51,7 +52,10 @@ def test_the_reference_time_server_trains(play, start, monkeypatch):
 @pytest.mark.parametrize(("per_episode", "want"), [(False, ["#1", "#2"]), (True, ["#1", "#1"])])
 def test_episodes_share_a_server_or_get_their_own(play, start, monkeypatch, per_episode, want):
     script(monkeypatch, lambda _: calling("count", step=1))
-    result = play(tools=[COUNTER | {"env": {"UNIT": "#"}, "per_episode": per_episode}], prompts_per_step=1)
+    monkeypatch.setenv("SIGN", "#")
+    result = play(
+        tools=[COUNTER | {"type": "stdio", "env": {"UNIT": "${SIGN}"}, "per_episode": per_episode}], prompts_per_step=1
+    )
     assert sorted(results(assert_step_matches(result, start))) == want
 
 
@@ -65,6 +69,22 @@ def test_a_tool_s_error_goes_to_the_model_and_a_dead_server_fails_the_episode_an
         (failure,) = line["failures"].values()
         assert all(words in failure for words in ("counter_mcp.py", "stopped answering", "out of luck"))
     assert sorted(results(lines[4:])) == ["1", "2"]
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_is_replaced(play, monkeypatch):
+    said, by_step = iter([calling("count", step=1), calling("hang"), calling("count", step=1)]), {}
+    script(monkeypatch, lambda key: by_step.get(key[:3]) or by_step.setdefault(key[:3], next(said)))
+    lines = rollouts(play(tools=[COUNTER], prompts_per_step=1, steps=3, limits={"seconds": 20}))
+    assert ([line["finish"] for line in lines[2:4]], sorted(results(lines[4:]))) == (["time"] * 2, ["1", "2"])
+
+
+def test_a_secret_among_a_server_s_arguments_is_hidden(play, no_weights):
+    server = {"use": "mcp", "command": "python", "args": ["-c", "exit(1)", "--password", "Hunter2xyz!", "--port", "80"]}
+    assert redacted(server)["args"] == ["-c", "exit(1)", "--password", HIDDEN, "--port", "80"]
+    with pytest.raises(InputError, match="did not start") as caught:
+        play(tools=[server])
+    assert "Hunter2" not in str(caught.value)
 
 
 @pytest.mark.slow
@@ -100,6 +120,7 @@ def test_a_running_server_is_reached_at_its_url_until_it_dies(play, monkeypatch)
         ({"command": "no-such-program"}, "`no-such-program` did not start"),
         ({"command": "python", "args": ["-c", "exit('bad config')"]}, "did not start.*bad config"),
         (COUNTER | {"only": ["cont"]}, "Did you mean 'count'"),
+        (COUNTER | {"env": {"A": "${NOT_SET}"}}, "variable NOT_SET"),
         ({}, "either a `command`"),
         ({"url": "http://127.0.0.1:1", "args": ["x"]}, "args has no effect"),
         ({"comand": "x"}, "Did you mean 'tools.command'"),

@@ -74,6 +74,22 @@ def test_a_dead_server_fails_its_episode_and_is_started_again(play, monkeypatch)
     (failure,) = lines[3]["failures"].values()
     assert all(words in failure for words in ("openenv_apps.py:grid", "stopped answering", "out of luck"))
     assert [line["rewards"]["openenv"] for line in lines[4:]] == [1, 1]
+    assert ["sleep", "9191"] not in (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_is_started_again(play, monkeypatch):
+    scripted.speak(monkeypatch, lambda text, _: json.dumps({"x": 99 if "seed 1" in text else 1, "y": 1}))
+    keys = {"prompts_per_step": 1, "group_size": 2, "steps": 3, "shuffle": False, "limits": {"seconds": 40}}
+    lines = rollouts(play(data="seeds:3", environment=GRID | {"servers": 2}, **keys))
+    assert [line["finish"] for line in lines] == ["stop", "stop", "time", "time", "stop", "stop"]
+
+
+@pytest.mark.slow
+def test_paused_episodes_give_way_to_those_that_wait_for_their_sessions(play, monkeypatch):
+    scripted.speak(monkeypatch, lambda *_: '{"x": 1, "y": 1}')
+    keys = {"lag": 1, "partial_rollouts": True, "steps": 2, "limits": {"seconds": 10**6}}
+    assert [line["reward"] for line in play(data="seeds:6", environment=GRID, **keys).metrics] == [1, 1]
 
 
 @pytest.mark.slow

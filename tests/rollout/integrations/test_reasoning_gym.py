@@ -8,6 +8,7 @@ import pytest
 import reasoning_gym
 
 from covey import InputError
+from covey.config import settings
 from covey.data.rows import EVAL_SPLITS, Rows
 from covey.data.source import Data
 from tests.helpers import reward_checks, scripted, tiny
@@ -61,13 +62,23 @@ def test_rows_repeat_whatever_the_hash_seed_and_the_global_generator(monkeypatch
 
 
 def test_a_stream_goes_past_the_default_number_of_rows():
-    with closing(iter(Rows(Data("reasoning-gym:chain_sum", stream=True)))) as rows:
+    with closing(iter(Rows(Data("reasoning-gym:gsm_symbolic", stream=True)))) as rows:
         assert sum(1 for _ in islice(rows, 600)) == 600
 
 
-def test_an_answer_that_a_scorer_cannot_parse_scores_0():
-    row = Rows(Data("reasoning-gym:prime_factorization", rows=1))[0][1]
-    assert reward_checks.score("reasoning_gym", [row["answer"], "no idea"], **row) == [1, 0]
+@pytest.mark.parametrize(("task", "junk"), [("prime_factorization", "no idea"), ("game_of_life", "{}")])
+def test_an_answer_that_a_scorer_cannot_parse_scores_0(task, junk):
+    row = Rows(Data(f"reasoning-gym:{task}", rows=1))[0][1]
+    assert reward_checks.score("reasoning_gym", [row["answer"], junk], **row) == [1, 0]
+
+
+def test_another_seed_gives_other_rows():
+    sources = (Data("reasoning-gym:leg_counting", arguments={"seed": seed}, rows=20) for seed in (0, 1))
+    assert len({row["question"] for source in sources for _, row in Rows(source)}) == 40
+
+
+def test_a_flag_that_names_another_source_drops_the_arguments():
+    assert settings.from_mapping({"model": "a/b", "data": LEGS}, {"data": "reasoning-gym:ab"}).data.arguments is None
 
 
 def test_in_a_mix_the_scorer_takes_only_its_own_rows(play, half_right):
@@ -100,6 +111,7 @@ def test_an_answer_is_never_run_as_python(tmp_path, task):
         (LEGS | {"arguments": {"max_animal": 2}}, "Did you mean 'max_animals'"),
         (LEGS | {"arguments": {"min_animals": 0}}, "min_animals must be positive"),
         (LEGS | {"arguments": {"size": 3}}, "as `rows`"),
+        (LEGS | {"columns": {"answer": "solution"}}, "reads `answer`"),
         (LEGS | {"subset": "easy"}, "subset has no effect"),
         ({"path": "rows.jsonl", "arguments": {}}, "`arguments` are for"),
         ({"path": "seeds:many"}, "number of rows"),

@@ -9,6 +9,10 @@ from pathlib import Path
 import pytest
 
 from covey import InputError
+from covey.config import settings
+from covey.config.holdout import split_rows
+from covey.data.rows import Rows
+from covey.data.source import Data
 from covey.errors import UserCodeError
 from tests.helpers import ROOT, scripted, tiny
 from tests.helpers.agents import call
@@ -95,6 +99,17 @@ def test_an_episode_that_a_limit_ends_is_scored(play, monkeypatch, data, tool):
     assert part(lines, "right") == [0] * 4
 
 
+def test_an_episode_whose_harness_fails_at_a_limit_gets_its_group_s_worst(play, monkeypatch):
+    async def play_on(self, task, context):
+        for _ in range(1 + context.policy.member):
+            await context.policy.chat("hi")
+        context.rewards["verifiers"] = -3.0
+
+    monkeypatch.setattr("covey.rollout.integrations.verifiers_v1.V1Environment.play", play_on)
+    lines = rollouts(play(data=V1, limits={"turns": 1}, sampling={"max_tokens": 2}))
+    assert [line["rewards"]["verifiers"] for line in lines] == [-3] * 4
+
+
 def test_v1_episodes_pass_their_addresses_on_and_mix_with_other_rows(play, monkeypatch):
     from verifiers.v1.clients.eval import EvalClient
 
@@ -114,6 +129,7 @@ def test_v1_episodes_pass_their_addresses_on_and_mix_with_other_rows(play, monke
     ("keys", "words"),
     [
         ({"path": "verifiers:no-such-env"}, "no module 'no_such_env'"),
+        ({"arguments": {"taskset": "x"}}, "must hold the keys"),
         ({"system": "Be brief."}, "system has no effect"),
         ({"arguments": {"taskset": {"rnus": True}}}, "taskset.rnus"),
         ({"arguments": {"taskset": {"runs": True}}}, "runs commands.*solver: {runtime"),
@@ -125,6 +141,41 @@ def test_v1_episodes_pass_their_addresses_on_and_mix_with_other_rows(play, monke
 def test_mistakes_and_hosted_defaults_are_refused_before_the_model_loads(play, no_weights, keys, words):
     with pytest.raises(InputError, match=words):
         play(data={"path": V1} | keys)
+
+
+NUMBERS = {"path": f"verifiers:{ROOT}/examples/verifiers/next_number.py", "arguments": {"taskset": {"largest": 4}}}
+MORE_NUMBERS = NUMBERS | {"arguments": {"taskset": {"largest": 5}}}
+UNSPLIT = {"path": V0, "arguments": {"has_test": False}}
+
+
+@pytest.mark.parametrize(
+    ("data", "held_out"), [pytest.param(UNSPLIT, UNSPLIT, marks=needs_v0), (NUMBERS, MORE_NUMBERS)]
+)
+def test_training_rows_do_not_pass_for_held_out_ones(data, held_out):
+    rows, _ = split_rows(settings.from_mapping({"model": "a/b", "data": data, "eval_data": held_out}, {}))
+    assert rows.is_evaluated_on
+    with pytest.raises(InputError, match="has no split 'test'"):
+        Rows(Data(**data, split="test"))
+
+
+@pytest.mark.slow
+def test_a_library_s_rows_and_others_can_be_evaluated_on_each_other(covey, start):
+    sums = {"path": "reasoning-gym:chain_sum", "rows": 2}
+    plain = {"path": "rows.jsonl", "system": "Hi.", "rows": 4}
+    keys = {"model": start, "steps": 1, "group_size": 2, "sampling": {"max_tokens": 4}, "reward_workers": 0}
+    pairs = [(NUMBERS, plain, "length"), (NUMBERS, sums, "reasoning_gym"), (plain, NUMBERS, "verifiers")]
+    for at, (data, held_out, reward) in enumerate(pairs):
+        given = keys | {"data": data, "eval_data": held_out, "rewards": ["rewards.py:length"], "out": f"out{at}"}
+        (covey.folder / "mixed.yaml").write_text(json.dumps(given))
+        for words in (("train", "mixed.yaml"), ("train", f"out{at}", "--steps", 2)):
+            code, output = covey(*words)
+            assert code == 0, output
+        assert tiny.lines(covey.folder / f"out{at}/metrics.jsonl")[0][f"eval_rewards/{reward}/mean"] is not None
+    (covey.folder / "mixed.yaml").write_text(json.dumps(keys | {"data": NUMBERS, "out": "alone"}))
+    assert covey("train", "mixed.yaml")[0] == 0
+    for flags in (["rows.jsonl", "--rewards", "rewards.py:length"], [sums["path"], "--data.rows", 2]):
+        code, output = covey("eval", "alone", "--data", *flags)
+        assert code == 0, output
 
 
 def test_rows_from_elsewhere_cannot_name_an_environment(play, no_weights):

@@ -110,7 +110,7 @@ OPTIONS = table(
         "num_dataset_shards_to_save",
     ),
     ignored("rewards always see every column", "remove_unused_columns"),
-    ignored("shuffle_merged_datasets decides the order", "shuffle_before_merging_datasets"),
+    refused("covey shuffles all rows or none. Use shuffle_merged_datasets", "shuffle_before_merging_datasets"),
     ignored(
         "Axolotl does not apply it to GRPO's rows either",
         "sequence_len train_on_inputs eval_sequence_len min_sample_len max_prompt_len excess_length_strategy streaming "

@@ -19,8 +19,10 @@ from covey.errors import InputError, first_line, suggest
 from covey.records import Row
 
 COLUMN = "reasoning_gym"  # the task's name and settings, as JSON, from which the reward makes its scorer
-TEST_SEED = 10**9  # a row is drawn from the task's seed plus its index, so the splits' seeds are far apart
-_DEFAULT_ROWS = 500
+ENTRY_KEYS = ("question", "answer", "metadata")
+# A row is drawn from the task's seed plus its index, so the seeds of splits and of runs must be far apart.
+TEST_SEED, _SEED_STRIDE = 10**9, 1_000_003
+_DEFAULT_ROWS = 500  # also the library's size of a dataset, past which some tasks have no rows
 
 
 def read(data: Data, is_test: bool) -> Iterator[Row]:
@@ -30,7 +32,10 @@ def read(data: Data, is_test: bool) -> Iterator[Row]:
         raise InputError(f"{data.label}: give the number of rows as `rows`, beside `path`, and not as `size`.")
     if type(seed := settings.get("seed", 0)) is not int:
         raise InputError(f"{data.label}: arguments.seed must be a whole number.")
-    key = json.dumps([data.task, settings | {"seed": seed + (TEST_SEED if is_test else 0)}], sort_keys=True)
+    if renamed := [name for name in ENTRY_KEYS if name in data.columns]:
+        raise InputError(f"columns: the scorer of {data.label} reads `{renamed[0]}`. Copy it with a `transform`.")
+    first = seed * _SEED_STRIDE % TEST_SEED + (TEST_SEED if is_test else 0)
+    key = json.dumps([data.task, settings | {"seed": first}], sort_keys=True)
     load_task(key)  # checks the name and the arguments
     system = {"system": import_library().utils.SYSTEM_PROMPTS["default"]} if data.system is None else {}
     size = data.rows or (0 if data.stream else _DEFAULT_ROWS)
@@ -71,10 +76,12 @@ def _write_rows(key: str, size: int) -> None:
     """Writes that many pickled rows to the standard output, or with 0, rows until nobody reads them."""
     with open(os.dup(1), "wb", buffering=0) as out, suppress(BrokenPipeError):
         os.dup2(2, 1)  # for whatever a task prints
-        task = load_task(key)
+        name, settings = json.loads(key)
         for index in islice(count(), size or None):
-            random.seed(task.seed + index)  # some tasks draw from the global generator
-            out.write(pickle.dumps(task[index]))
+            random.seed(seed := settings["seed"] + index)  # some tasks draw from the global generator
+            if index % _DEFAULT_ROWS == 0:
+                task = import_library().create_dataset(name, **settings | {"seed": seed})
+            out.write(pickle.dumps(task[index % _DEFAULT_ROWS]))
 
 
 if __name__ == "__main__":

@@ -20,12 +20,11 @@ from pydantic import ValidationError
 
 from covey import parts, plugins
 from covey.chat.messages import to_plain
-from covey.data.source import Data
-from covey.errors import InputError, user_code
+from covey.data.source import PROMPT_KEYS, Data
+from covey.errors import InputError, short_repr, user_code
 from covey.records import Row
 
 COLUMN = "verifiers"  # which environment a row is from, and which of its tasks it is
-_PROMPT_KEYS = ("system", "columns", "transform", "tools", "response_prefix")
 _LOADED: dict[str, "LoadedEnvironment"] = {}
 
 
@@ -63,19 +62,21 @@ def load(data: Data) -> LoadedEnvironment:
 
 def read(data: Data, is_test: bool) -> Iterator[Row]:
     """Yields a row for each task, with its prompt, and what other rewards may want as `answer` and `info`."""
-    if key := next((key for key in _PROMPT_KEYS if getattr(data, key)), None):
+    if key := next((key for key in PROMPT_KEYS if getattr(data, key)), None):
         raise InputError(f"{key} has no effect on {data.label}, which writes its own prompts. See its `arguments`.")
     loaded = load(data)
+    if is_test and not (loaded.v0 and loaded.v0.build_eval_dataset()):
+        if "test" in (data.split or ""):
+            raise InputError(f"{data.label} has no split 'test'. Use data.holdout, or its own `arguments` for that.")
+        is_test = False  # so that these rows are known for copies of the training ones
     rows = _read_v0(loaded, is_test) if loaded.v0 else _read_v1(loaded, data)
     for index, row in enumerate(rows):
-        yield row | {
-            COLUMN: {"environment": environment_key(data), "is_test": is_test and bool(loaded.v0), "at": index}
-        }
+        yield row | {COLUMN: {"environment": environment_key(data), "is_test": is_test, "at": index}}
 
 
 def v0_dataset(environment: Any, is_test: bool) -> Any:
-    """Returns the split of a v0 environment. One without a test split gives its training rows."""
-    dataset = (environment.build_eval_dataset() if is_test else None) or environment.build_dataset()
+    """Returns a split of a v0 environment."""
+    dataset = environment.build_eval_dataset() if is_test else environment.build_dataset()
     if dataset is None:
         raise InputError(f"{environment.env_id} has only rows to evaluate on. To train on them, set `split: test`.")
     return dataset
@@ -93,7 +94,9 @@ def resolve_v1_config(label: str, keys: dict[str, Any]) -> Any:
 
 
 def _with_taskset(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    arguments["taskset"] = {**arguments.get("taskset", {}), "id": name}
+    if not isinstance(taskset := arguments.get("taskset", {}), dict):
+        raise InputError(f"arguments.taskset must hold the keys of {name}'s taskset, not {short_repr(taskset)}.")
+    arguments["taskset"] = {**taskset, "id": name}
     return arguments
 
 

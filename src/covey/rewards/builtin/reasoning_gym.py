@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from covey.data.readers.reasoning_gym_rows import COLUMN, import_library, load_task
+from covey.data.readers.reasoning_gym_rows import COLUMN, ENTRY_KEYS, import_library, load_task
 from covey.errors import first_line
 from covey.records import OnError, Reply, RewardResult, Row
 from covey.rewards.builtin.base import Builtin
@@ -39,10 +39,16 @@ def _score(_reply: Reply, row: Row) -> float | RewardResult | None:
     answer = _reply.text.strip() if tagged is None else tagged
     if _could_run_code(task, answer):
         return RewardResult(0.0, note="Not scored, since this task's scorer would run the answer as Python.")
+    entry = {key: row[key] for key in ENTRY_KEYS}
     try:
-        return float(task.score_answer(answer, {key: row[key] for key in ("question", "answer", "metadata")}))
-    except ValueError as error:  # some scorers raise on an answer that they cannot parse
-        return RewardResult(0.0, note=first_line(error))
+        return float(task.score_answer(answer, entry))
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+    ) as error:  # some scorers raise on an answer that they cannot parse
+        return RewardResult(0.0, note=f"{type(error).__name__}: {first_line(error)}")
 
 
 def _could_run_code(task: Any, answer: str) -> bool:

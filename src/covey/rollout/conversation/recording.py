@@ -76,6 +76,10 @@ class Recording(Conversation):
         """The part of that in which it waited for other episodes, which `limits.seconds` does not count."""
         return self._queued + max(time.monotonic() - self._queued_since, 0)
 
+    @property
+    def is_queued(self) -> bool:
+        return self._queued_since < float("inf")
+
     @contextmanager
     def queued(self) -> Iterator[None]:
         """Counts the block's time as spent waiting for other episodes."""

@@ -25,6 +25,7 @@ class ApiContext:
     chat_context: ChatContext
     chat_defaults: Json  # for keys that a chat completion request leaves out
     responses: ResponseStore
+    is_episode: bool
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,13 @@ from covey.rollout.conversation.request import Turn
 from covey.rollout.endpoint.api_call import ApiContext, ChoicesCall
 from covey.rollout.endpoint.chat_body import Json, drop_unsupported, split_common_keys
 
-_UNSUPPORTED_UNLESS = {"echo": False, "best_of": 1, "suffix": ""}
+_UNSUPPORTED_UNLESS = {
+    "echo": False,
+    "best_of": 1,
+    "suffix": "",
+    "add_special_tokens": True,
+    "skip_special_tokens": False,
+}
 
 
 @dataclass(frozen=True)

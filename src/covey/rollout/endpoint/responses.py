@@ -112,7 +112,8 @@ class ResponsesCall(BlocksCall):
         is_cut = turn.completion.finish == "length" and "tool_calls" not in turn.message
         status = "incomplete" if is_cut else "completed"
         response = self._unfinished_response() | {
-            "status": status,
+            # The agents SDK raises on an incomplete response, and an episode's cut reply is still to be scored.
+            "status": "completed" if self._context.is_episode else status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": [self._item(index, block, status) for index, block in enumerate(reply_blocks(turn))],
             "usage": {

@@ -107,7 +107,7 @@ class Endpoint:
     def _build_app(self) -> Starlette:
         routes = []
         for root in ("/v1", "/episodes/{key}/v1"):
-            routes.append(Route(f"{root}/models", self._list_models, methods=["GET"]))
+            routes += [Route(f"{root}/{path}", self._list_models, methods=["GET"]) for path in ("models", "v1/models")]
             routes.append(Route(f"{root}/responses/{{id}}", self._get_response, methods=["GET"]))
             for path, api in _APIS.items():
                 routes.append(Route(f"{root}/{path}", partial(self._generate, api), methods=["POST"]))
@@ -123,7 +123,10 @@ class Endpoint:
 
     async def _get_response(self, http: Request) -> Response:
         store = self._stores.setdefault(self._authorize(http), ResponseStore())
-        return _json(store.get(http.path_params["id"]).response)
+        try:
+            return _json(store.get(http.path_params["id"]).response)
+        except InputError as error:
+            raise HTTPException(404, str(error)) from None
 
     async def _count_tokens(self, http: Request) -> Response:
         conversation, call = await self._parse(MessagesCall, http)
@@ -132,7 +135,9 @@ class Endpoint:
     async def _parse(self, api: type[ApiCall], http: Request) -> tuple[Conversation, ApiCall]:
         conversation, raw = self._authorize(http), await _read_body(http)
         store = self._stores.setdefault(conversation, ResponseStore())
-        context = ApiContext(conversation.chat_context, self.defaults, store)
+        context = ApiContext(
+            conversation.chat_context, self.defaults, store, is_episode=conversation is not self.shared
+        )
         # Parsing, compiling a grammar, tokenising and decoding run on threads: a large request takes seconds at each.
         call = await asyncio.to_thread(lambda: api(parse_json(raw), context))
         # An episode's address identifies its model, so there an agent may send any name.
@@ -205,8 +210,9 @@ def _describe_error(error: Exception) -> ApiError:
     else:
         is_client_error = isinstance(error, InputError | LimitReached) and not isinstance(error, SamplerError)
         status, message = 400 if is_client_error else 500, first_line(error)
-    code = "context_length_exceeded" if isinstance(error, LimitReached) else {401: "invalid_api_key"}.get(status)
-    return ApiError(status, message, code)
+    if isinstance(error, LimitReached):  # some frameworks know only these words for an end that is no failure
+        return ApiError(status, f"{message} The maximum context length is used up.", "context_length_exceeded")
+    return ApiError(status, message, {401: "invalid_api_key"}.get(status))
 
 
 async def _error_response(http: Request, error: Exception) -> Response:

@@ -147,10 +147,13 @@ class UserEpisode(EpisodeFn):
                 context.set_reward(self._name, result)
 
     def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:
-        """Gives the group's worst reward to episodes that a limit ended without one, so that they are discouraged."""
-        if not self.reward_weights:
-            return
-        worst = worst_reward(group, self._name, self.reward_weights[self._name])
-        for trajectory in group:
-            if trajectory.finish in EPISODE_LIMITS and trajectory.rewards[self._name] is None:
-                trajectory.rewards[self._name] = worst
+        if self.reward_weights:
+            fill_unscored_limits(group, self._name, self.reward_weights[self._name])
+
+
+def fill_unscored_limits(group: Sequence[Trajectory], name: str, weight: float) -> None:
+    """Gives the group's worst reward to episodes that a limit ended without one, so that they are discouraged."""
+    worst = worst_reward(group, name, weight)
+    for trajectory in group:
+        if trajectory.finish in EPISODE_LIMITS and trajectory.rewards[name] is None:
+            trajectory.rewards[name] = worst

@@ -70,6 +70,11 @@ class EpisodeStream:
         """The most seconds that a running episode has spent outside the engine."""
         return max((each.idle_seconds for each in list(self.recordings)), default=0)
 
+    @property
+    def has_queued(self) -> bool:
+        """Whether an episode is known to be waiting for others to end."""
+        return any(each.is_queued for each in list(self.recordings))
+
     def check(self, has_ended: bool) -> None:
         """Raises an episode's fatal error. Once a batch `has_ended`, so is the first if no episode has ever worked."""
         if self.running.done():

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import os
+import re
 import shlex
 import sys
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, Literal
 
 from covey import plugins
 from covey.errors import InputError
 from covey.parts import PathField
-from covey.redaction import scrubbed
+from covey.redaction import register_secrets, scrubbed
 from covey.rollout.integrations.servers import START_SECONDS, ServerError, ServerLog, describe_cause
 
 _PING_SECONDS = 30.0
@@ -32,12 +34,13 @@ class McpServer:
     headers: dict[str, str] = field(default_factory=dict)
     only: tuple[str, ...] = ()  # the tools to offer, if not all
     per_episode: bool = False  # each episode gets a server, or at a `url` a session, of its own
-
-    aliases: ClassVar = {"allowed_tools": "only"}
+    type: Literal["stdio", "http", "streamable-http"] | None = None  # which `command` or `url` already tells
 
     def __post_init__(self) -> None:
         if bool(self.command) == bool(self.url):
             raise InputError("an MCP server needs either a `command` that starts it or a `url`.")
+        if self.type and (self.type == "stdio") != bool(self.command):
+            raise InputError(f"an MCP server of the type {self.type} needs a `{'url' if self.command else 'command'}`.")
         for key in ("args", "env", "cwd") if self.url else ("headers",):
             if getattr(self, key):
                 raise InputError(f"{key} has no effect on an MCP server with a `{'url' if self.url else 'command'}`.")
@@ -54,6 +57,7 @@ class McpConnection:
     def __init__(self, server: McpServer) -> None:
         self._server, self._log, self._mcp = server, ServerLog(), plugins.import_extra("mcp", "mcp")
         self._session: Any = None
+        self._env, self._headers = _with_variables(server.env), _with_variables(server.headers)
         self._is_open, self._should_close = asyncio.Event(), asyncio.Event()
         self._holder = asyncio.create_task(self._hold())
 
@@ -101,10 +105,10 @@ class McpConnection:
 
         server = self._server
         if server.url:
-            http = await stack.enter_async_context(create_mcp_http_client(server.headers))
+            http = await stack.enter_async_context(create_mcp_http_client(self._headers))
             return await stack.enter_async_context(streamable_http_client(server.url, http_client=http))
         command = sys.executable if server.command == "python" else server.command
-        start = self._mcp.StdioServerParameters(command=command, args=list(server.args), env=server.env, cwd=server.cwd)
+        start = self._mcp.StdioServerParameters(command=command, args=list(server.args), env=self._env, cwd=server.cwd)
         return await stack.enter_async_context(self._mcp.stdio_client(start, self._log.file))
 
     async def _wait_until_open(self) -> None:
@@ -138,6 +142,19 @@ class McpConnection:
         what = "stopped answering" if self._is_open.is_set() else "did not start" if self._server.command else "is down"
         cause = f" ({describe_cause(error)})" if error else ""
         return ServerError(f"{self._server.label} {what}{cause}.{self._log.tail()}")
+
+
+def _with_variables(values: dict[str, str]) -> dict[str, str]:
+    """Replaces each `${NAME}` by that environment variable, which keeps a key out of the run file."""
+
+    def look_up(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise InputError(f"tools: an MCP server needs the environment variable {match[1]}, which is not set.")
+        return os.environ[match[1]]
+
+    expanded = {name: re.sub(r"\$\{(\w+)\}", look_up, value) for name, value in values.items()}
+    register_secrets(expanded)
+    return expanded
 
 
 def tool_schema(name: str, description: str | None, parameters: Json) -> Json:

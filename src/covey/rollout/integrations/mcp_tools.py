@@ -1,5 +1,7 @@
 """The tools of an MCP server, for the run's `tools`."""
 
+import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,6 +10,7 @@ from covey import parts
 from covey.background import run_to_end
 from covey.chat.images import open_images, read_sent_image
 from covey.errors import InputError, suggest
+from covey.notices import warn_once
 from covey.rollout.conversation.recording import Recording
 from covey.rollout.episodes.episode_fn import EpisodeContext, Tool
 from covey.rollout.integrations.mcp_client import Json, McpConnection, McpServer, result_parts, result_text
@@ -33,6 +36,7 @@ class McpTools:
     def __init__(self, server: McpServer) -> None:
         self._server = server
         self._connections: dict[Recording | None, McpConnection] = {}  # None: the one that episodes share
+        self._calls = Counter[McpConnection]()  # that are under way
         schemas = {each["function"]["name"]: each for each in run_to_end(self._list_tools())}
         if unknown := [name for name in server.only if name not in schemas]:
             raise InputError(f"tools: {server.label} has no tool '{unknown[0]}'. {suggest(unknown[0], schemas)}")
@@ -54,7 +58,19 @@ class McpTools:
             await connection.close()
 
     async def _call(self, name: str, context: EpisodeContext, arguments: Json) -> Any:
-        result = await self._connect(context).call_tool(name, arguments)
+        connection = self._connect(context)
+        self._calls[connection] += 1
+        try:
+            result = await connection.call_tool(name, arguments)
+        except asyncio.CancelledError:
+            if context.recording.limit_reached == "time" and self._connections.get(None) is connection:
+                warn_once(f"{self._server.label} did not answer within limits.seconds, so later calls get a new one.")
+                del self._connections[None]
+            raise
+        finally:
+            self._calls -= Counter([connection])
+            if connection not in self._calls and connection not in self._connections.values():
+                await asyncio.shield(connection.close())
         if result.get("isError"):
             raise RuntimeError(" ".join(result_text(result).split()))
         content = result_parts(result)

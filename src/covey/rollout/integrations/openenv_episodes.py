@@ -41,7 +41,7 @@ class OpenEnvLoop(EpisodeFn):
         self._client_class = plugins.import_extra("openenv", "openenv").GenericEnvClient
         self._servers = [OpenEnvServer(settings) for _ in range(settings.servers)]
         self._queues = {server: asyncio.Lock() for server in self._servers}  # of episodes that found it full
-        self._assigned, self._sessions = Counter[OpenEnvServer](), Counter[OpenEnvServer]()
+        self._assigned = Counter[OpenEnvServer]()
         self._tool_schemas: list[Json] = []
         self._action_schema: Json = {}
         run_to_end(self._inspect(OpenEnvServer(settings)))
@@ -114,12 +114,15 @@ class OpenEnvLoop(EpisodeFn):
         self._assigned[server] += 1
         try:
             client, first = await self._try_reset(server, context) or await self._wait_for_room(server, context)
-            self._sessions[server] += 1
+            server.sessions += 1
             try:
                 yield server, client, first
             finally:
-                self._sessions[server] -= 1
+                server.sessions -= 1
                 await asyncio.shield(client.close())
+        except asyncio.CancelledError:
+            server.may_hang |= context.recording.limit_reached == "time"
+            raise
         finally:
             self._assigned[server] -= 1
 
@@ -148,10 +151,10 @@ class OpenEnvLoop(EpisodeFn):
             await self._queues[server].acquire()
         try:
             while (opened := await self._try_reset(server, context)) is None:
-                sessions = self._sessions[server]
+                sessions = server.sessions
                 with context.recording.queued() if sessions else nullcontext():
                     await asyncio.sleep(_RETRY_SECONDS)
-                    while 0 < sessions <= self._sessions[server]:
+                    while 0 < sessions <= server.sessions:
                         await asyncio.sleep(_RETRY_SECONDS)
             return opened
         finally:

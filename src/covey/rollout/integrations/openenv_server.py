@@ -1,16 +1,18 @@
 """An OpenEnv server: its settings, and starting and stopping one."""
 
 import asyncio
+import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
-import psutil
 import yaml
 
 from covey.errors import InputError, first_line
@@ -55,7 +57,7 @@ class OpenEnv:
 
 
 class OpenEnvServer:
-    """One server. If it is an `app`, the first session starts it on loopback, as does the first after it has died."""
+    """One server. If it is an `app`, the first session starts it on loopback, as does the first after it has failed."""
 
     def __init__(self, settings: OpenEnv) -> None:
         self._settings, self._log, self._starting = settings, ServerLog(), asyncio.Lock()
@@ -63,13 +65,16 @@ class OpenEnvServer:
         self.url = (settings.url or "").rstrip("/")
         self._process: subprocess.Popen[bytes] | None = None
         self._is_up = False
+        self.sessions = 0  # that are open
+        self.may_hang = False  # an episode ran out of time in a request, which may still hold its session
 
     async def start(self) -> None:
         """Makes sure that an app is running, and waits until it listens."""
         async with self._starting:
             if not self._settings.app:
                 return
-            if self._process is None or self._process.poll() is not None:
+            if self._process is None or self._has_exited or (self.may_hang and not self.sessions):
+                await self.stop()
                 self._launch(self._settings.app)
             deadline = time.monotonic() + START_SECONDS
             while not self._is_up:
@@ -91,17 +96,17 @@ class OpenEnvServer:
 
     async def stop(self) -> None:
         """Stops the app, and whatever it has started."""
-        if (process := self._process) is None or process.poll() is not None:
+        if (process := self._process) is None:
             return
-        children = psutil.Process(process.pid).children(recursive=True)
+        self._process = None
         process.terminate()
-        try:
-            await asyncio.to_thread(process.communicate, timeout=_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.communicate()
-        for child in filter(psutil.Process.is_running, children):
-            child.kill()
+        with suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(process.wait, _STOP_SECONDS)
+        if hasattr(os, "killpg"):  # Windows has no process groups
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.communicate()
 
     def error(self, what: str, cause: BaseException | None = None) -> ServerError:
         """Returns the error for a server that did this, with what is known of why."""
@@ -125,7 +130,7 @@ class OpenEnvServer:
             self._process = subprocess.Popen(command, cwd=folder, start_new_session=True, **pipes)
         except OSError as error:
             raise ServerError(f"{self.label} did not start ({describe_cause(error)}).") from None
-        self.url, self._is_up = f"http://127.0.0.1:{port}", False
+        self.url, self._is_up, self.may_hang = f"http://127.0.0.1:{port}", False, False
 
 
 def _find_app(app: str) -> tuple[Path, str]:

@@ -9,9 +9,11 @@ from covey.data.readers.verifiers_rows import COLUMN
 from covey.data.source import Data
 from covey.errors import InputError
 from covey.records import Row, Trajectory
-from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn
+from covey.rollout.episodes.episode_fn import EpisodeContext, EpisodeFn, fill_unscored_limits
 from covey.rollout.integrations.verifiers_v0 import V0Environment
 from covey.rollout.integrations.verifiers_v1 import V1Environment
+
+_PLAYED_BY = "verifiers_reward"  # in a trajectory's notes until its group ends, since a run may have other sources
 
 
 class VerifiersLoop(EpisodeFn):
@@ -29,12 +31,18 @@ class VerifiersLoop(EpisodeFn):
         self._select(row).check(row[COLUMN])
 
     async def run(self, context: EpisodeContext) -> None:
+        context.recording.notes[_PLAYED_BY] = self._name
         await self._select(context.row).play(context.row[COLUMN], context)
 
     def fill_group_rewards(self, group: Sequence[Trajectory]) -> None:
         for each in self._environments.values():
             if isinstance(each, V0Environment):
                 each.score_group(group)
+        own = [each for each in group if each.notes.get(_PLAYED_BY) == self._name]
+        for trajectory in own:
+            del trajectory.notes[_PLAYED_BY]
+        if own:  # a harness may fail on a limit's refusal, and leave its episode unscored
+            fill_unscored_limits(own, self._name, self.reward_weights[self._name])
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._environments.values()))

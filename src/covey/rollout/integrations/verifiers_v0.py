@@ -1,16 +1,19 @@
 """Runs the environments of verifiers' v0 API, whose packages have `load_environment`."""
 
 import asyncio
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 from covey.data.readers.verifiers_rows import LoadedEnvironment, v0_dataset
 from covey.errors import InputError
+from covey.notices import warn_once
 from covey.records import EPISODE_KEY, RewardResult, Trajectory
 from covey.rollout.episodes.episode_fn import EpisodeContext
 from covey.rollout.integrations.servers import describe_cause
 
 _STATE = "verifiers_state"  # in a trajectory's notes, until its group is scored
+_DECODING_KEYS = ("skip_special_tokens", "spaces_between_special_tokens")  # vLLM's, which many environments set
 
 
 class V0Environment:
@@ -20,6 +23,10 @@ class V0Environment:
         self._environment, self._label, self._name = loaded.v0, loaded.label, reward_name
         if self._environment.sampling_args.get("n", 1) != 1:
             raise InputError(f"{self._label} samples several replies at a turn, and covey's groups already do that.")
+        self._sampling = copy.deepcopy(self._environment.sampling_args)
+        for key in _DECODING_KEYS:
+            if self._sampling["extra_body"].pop(key, None) is not None:
+                warn_once(f"{self._label} sets {key}, to no effect: covey parses a reply from its token ids.")
         self._http: Any = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -39,9 +46,9 @@ class V0Environment:
             )
         )
         row = v0_dataset(environment, task["is_test"])[task["at"]]
-        state = await environment.rollout(row, client, policy.model, environment.sampling_args)
+        state = await environment.rollout(row, client, policy.model, self._sampling)
         try:
-            self._raise_unless_the_model_s_fault(state.get("error"), context)
+            self._raise_unless_the_model_s_fault(state.get("error"))
             if environment.requires_group_rollouts:
                 context.recording.notes[_STATE] = self, state
                 return
@@ -79,12 +86,11 @@ class V0Environment:
             for state in states:
                 await self._environment.rubric.cleanup(state)
 
-    def _raise_unless_the_model_s_fault(self, error: Exception | None, context: EpisodeContext) -> None:
-        """Lets the rubric score a rollout that a limit, an empty reply or a bad tool call ended, as verifiers does."""
-        from verifiers import EmptyModelResponseError, ModelError, ToolError
+    def _raise_unless_the_model_s_fault(self, error: Exception | None) -> None:
+        """Lets the rubric score a rollout that an empty reply or a bad tool call ended, as verifiers does."""
+        from verifiers import EmptyModelResponseError, ToolError
 
-        is_limit = isinstance(error, ModelError) and context.recording.limit_reached
-        if error and not (is_limit or isinstance(error, EmptyModelResponseError | ToolError)):
+        if error and not isinstance(error, EmptyModelResponseError | ToolError):
             raise RuntimeError(f"{self._label} failed with {describe_cause(error.__cause__ or error)}") from error
 
 

@@ -23,11 +23,12 @@ class Broken(vf.ToolEnv):
         raise vf.SandboxError("no sandbox today")
 
 
-def load_environment(compares=False, is_broken=False):
+def load_environment(compares=False, is_broken=False, has_test=True):
     rows, held_out = ([{"question": f"{a}+1?", "answer": str(a + 1)} for a in each] for each in ((1, 2), (7,)))
     return (Broken if is_broken else vf.ToolEnv)(
         dataset=Dataset.from_list(rows),
-        eval_dataset=Dataset.from_list(held_out),
+        eval_dataset=Dataset.from_list(held_out) if has_test else None,
+        sampling_args={"extra_body": {"skip_special_tokens": False}},
         system_prompt="Use the tool.",
         tools=[add],
         rubric=vf.Rubric(funcs=[right, *([longest] if compares else [])], weights=[2.0, 0.5][: 1 + compares]),

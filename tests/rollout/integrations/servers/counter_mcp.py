@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import time
 
 from mcp.server.fastmcp import FastMCP, Image
 from PIL import Image as Picture
@@ -21,6 +22,11 @@ def count(step: int) -> str:
 def draw() -> Image:
     Picture.new("RGB", (8, 8), "red").save(file := io.BytesIO(), "PNG")
     return Image(data=file.getvalue(), format="png")
+
+
+@server.tool()
+def hang() -> None:
+    time.sleep(1000)
 
 
 @server.tool()

@@ -1,6 +1,8 @@
 """Two OpenEnv servers: one whose actions have several fields, and one whose actions are tool calls."""
 
 import os
+import subprocess
+import time
 
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State, create_app
@@ -25,8 +27,11 @@ class Grid(Environment):
         return Board(text=f"seed {seed}", size=size, metadata={"secret": "hidden"})
 
     def step(self, action):
+        if action.x == 99:
+            time.sleep(1000)
         if action.x < 0:
             print("out of luck", flush=True)
+            subprocess.Popen(["sleep", "9191"])
             os._exit(3)
         return Board(text="moved", size=self.size, reward=action.x, done=action.y == 1)
 
