@@ -9,10 +9,11 @@ import yaml
 from transformers import TrainingArguments, get_scheduler
 from transformers.hf_argparser import string_to_bool
 
-from covey import InputError
-from covey.compat import commands
+from covey import InputError, parts
+from covey.compat import commands, dialects
 from covey.compat.dialects import DIALECTS, read
 from covey.config import runfile, settings
+from covey.objectives.objective import Objective
 from tests.helpers import core_options, tiny
 from tests.helpers.dialects import LEAST, ROOT, SHARED, translated
 
@@ -207,6 +208,20 @@ def test_ms_swift_s_dataset_strings_become_sources():
         ("openai/gsm8k", "main", None),
         (os.path.abspath("rows.jsonl"), None, 3),
     ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ratio", "reduction"), [("grpo", "token", "token_mean"), ("gspo", "sequence", "row_mean")]
+)
+def test_fast_llm_s_policy_loss_is_read_from_the_head_s_losses(tmp_path, kind, ratio, reduction):
+    losses = {"rl": {"type": kind, "epsilon_low": 0.1, "epsilon_high": 0.3}, "z": {"type": "z_loss"}}
+    (file := tmp_path / "c.yaml").write_text(json.dumps({"model": {"base_model": {"head": {"losses": losses}}}}))
+    dialect, options = dialects.read(file)
+    translation = dialect.translate(options, {})
+    objective = parts.build(Objective, translation.keys["objective"])
+    assert (objective.ratio, objective.reduction, objective.kl) == (ratio, reduction, Objective().kl)
+    assert (objective.term.epsilon, objective.term.epsilon_high) == (0.1, 0.3)
+    assert list(translation.problems) == ["model.base_model.head.losses.z.type"]
 
 
 def test_fast_llm_s_grpo_section_is_read_and_the_rest_has_no_effect(tmp_path):

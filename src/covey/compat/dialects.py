@@ -45,9 +45,8 @@ def read(file: Path, verb: str = "rlhf") -> Config | None:
     if "trainer.trainer_type" in flat or "model.name_or_path" in flat:
         lifted = _lift_sections(keys, "trainer", "model")
         return Config(EASYDEL, {name.removeprefix("trainer."): value for name, value in lifted.items()})
-    if any(name.startswith(fast_llm.SECTIONS) or f"{name}." in fast_llm.SECTIONS for name in flat):
-        named = {re.sub(r"^(model\.base_model\.)?grpo\.", "", name): value for name, value in flat.items()}
-        return Config(fast_llm.FAST_LLM, {k: v for k, v in named.items() if f"{k}." not in fast_llm.SECTIONS})
+    if (options := fast_llm.find_options(flat)) is not None:
+        return Config(fast_llm.FAST_LLM, options)
     return None
 
 
