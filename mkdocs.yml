@@ -75,7 +75,7 @@ nav:
       - Every key: reference.md
       - HTTP APIs: endpoint.md
       - Algorithms: algorithms.md
-      - Findings: diagnosis.md
+      - Is it learning?: diagnosis.md
       - The report: report.md
       - Other tools' options: options.md
       - Tested hardware: hardware.md

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from covey.rollout.episodes.tools import ToolResult
     from covey.rollout.policy import Policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Advantage",
     "Evaluation",

@@ -127,7 +127,7 @@ def score(context: typer.Context) -> None:
 
 @app.command()
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR [DIR ...]", help="The folders of runs.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The folders of runs.")],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default DIR/report.html, or comparison.html for several.")
     ] = None,

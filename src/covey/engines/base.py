@@ -233,7 +233,7 @@ class Engine(ABC):
     `submit` and `abort`; the rest is for one thread at a time. A new engine implements the abstract methods.
     """
 
-    version = 0  # of the weights that it samples from
+    version: int = 0  # of the weights that it samples from
 
     def __init__(self, capabilities: EngineCapabilities, queue: RequestQueue | None = None) -> None:
         self.capabilities, self._queue, self._callers = capabilities, queue or RequestQueue(), count(1)

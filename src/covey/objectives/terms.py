@@ -21,7 +21,7 @@ class Tokens:
 
     logprobs: Tensor  # float64, under the current weights; the source of every gradient
     log_ratio: Tensor  # `logprobs` less the old policy's; by default 0 in a step's first update
-    ratio: Tensor  # at the objective's level: token, sequence, ...
+    ratio: Tensor  # at the objective's level, such as the token or the sequence
     advantage: Tensor  # that of the token's completion or turn, with any teacher's part
     kept: Tensor  # false in completions that the off-policy mask drops
     batch: Batch  # which completion and group each token belongs to
