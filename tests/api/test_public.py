@@ -13,7 +13,7 @@ NAMES = {
     "covey": "Advantage Evaluation InputError LimitReached Policy Result Term ToolResult Trainer UserCodeError "
     "evaluate train",
     "covey.compat.trl": "GRPOConfig GRPOTrainer",
-    "covey.compat.easydel": "GRPOConfig GRPOTrainer",
+    "covey.compat.easydel": "GRPOConfig GRPOTrainer GSPOConfig GSPOTrainer",
     "covey.compat.swift.runtime": "Reward RewardModel Scheduler",
 }
 MEMBERS = {
