@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Text(NamedTuple):
+@dataclass(frozen=True)
+class Text:
     """Literal characters of a word."""
 
     text: str
     quoted: bool
 
 
-class Parameter(NamedTuple):
+@dataclass(frozen=True)
+class Parameter:
     """`$name`, or `${name[subscript]<operator><operand>}`. The operator "length" stands for `${#name}`."""
 
     name: str
@@ -22,7 +24,8 @@ class Parameter(NamedTuple):
     operand: Word | None = None
 
 
-class Substitution(NamedTuple):
+@dataclass(frozen=True)
+class Substitution:
     """`$(body)`, its form with backticks, or with `is_file` `<(body)` and `>(body)`."""
 
     body: Node
@@ -30,7 +33,8 @@ class Substitution(NamedTuple):
     is_file: bool = False
 
 
-class Arithmetic(NamedTuple):
+@dataclass(frozen=True)
+class Arithmetic:
     """`$((expression))` in a word, or `((expression))` as a command."""
 
     expression: Word
@@ -40,7 +44,8 @@ class Arithmetic(NamedTuple):
 Part = Text | Parameter | Substitution | Arithmetic
 
 
-class Word(NamedTuple):
+@dataclass(frozen=True)
+class Word:
     """One word before expansion."""
 
     parts: tuple[Part, ...]
@@ -48,7 +53,8 @@ class Word(NamedTuple):
     where: str
 
 
-class Assignment(NamedTuple):
+@dataclass(frozen=True)
+class Assignment:
     """`name=value`, `name+=value` or `name=(words)`. With `is_indexed`, `name[index]=value`."""
 
     name: str
@@ -57,7 +63,8 @@ class Assignment(NamedTuple):
     is_indexed: bool
 
 
-class Simple(NamedTuple):
+@dataclass(frozen=True)
+class Simple:
     """A command with its arguments. Those of `export` and its like may be assignments."""
 
     assignments: tuple[Assignment, ...]
@@ -65,52 +72,60 @@ class Simple(NamedTuple):
     where: str
 
 
-class Redirected(NamedTuple):
+@dataclass(frozen=True)
+class Redirected:
     """A command with redirections, each an operator such as `2>` and its target."""
 
     body: Node
     redirections: tuple[tuple[str, Word], ...]
 
 
-class Block(NamedTuple):
+@dataclass(frozen=True)
+class Block:
     """Commands that run one after another in the same shell."""
 
     commands: tuple[Node, ...]
 
 
-class Pipeline(NamedTuple):
+@dataclass(frozen=True)
+class Pipeline:
     """Commands that each run in a subshell. `(body)` and `body &` have a single stage."""
 
     stages: tuple[Node, ...]
     in_background: bool = False
 
 
-class AndOr(NamedTuple):
+@dataclass(frozen=True)
+class AndOr:
     """Commands joined by `&&` and `||`. `operators[i]` follows `commands[i]`."""
 
     commands: tuple[Node, ...]
     operators: tuple[str, ...]
 
 
-class Not(NamedTuple):
+@dataclass(frozen=True)
+class Not:
     """A command whose status is inverted: `! body`."""
 
     body: Node
 
 
-class Test(NamedTuple):
+@dataclass(frozen=True)
+class Test:
     """One comparison inside `[[ ]]`."""
 
     words: tuple[Word, ...]
 
 
-class Conditional(NamedTuple):
+@dataclass(frozen=True)
+class Conditional:
     """`[[ body ]]`, whose body joins `Test`s with `AndOr` and `Not`."""
 
     body: Node
 
 
-class If(NamedTuple):
+@dataclass(frozen=True)
+class If:
     """An `if` command. An `elif` is another `If` in `otherwise`."""
 
     condition: Node
@@ -118,7 +133,8 @@ class If(NamedTuple):
     otherwise: Node
 
 
-class While(NamedTuple):
+@dataclass(frozen=True)
+class While:
     """`while` and `until`, and the loop of `for ((start; condition; step))`."""
 
     condition: Node
@@ -126,7 +142,8 @@ class While(NamedTuple):
     step: Node | None = None
 
 
-class For(NamedTuple):
+@dataclass(frozen=True)
+class For:
     """The loop `for name in words`."""
 
     name: str
@@ -134,14 +151,16 @@ class For(NamedTuple):
     body: Node
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     """`case subject in`, with the patterns and the body of each branch."""
 
     subject: Word
     branches: tuple[tuple[tuple[Word, ...], Node], ...]
 
 
-class Function(NamedTuple):
+@dataclass(frozen=True)
+class Function:
     """The definition of a function."""
 
     name: str
