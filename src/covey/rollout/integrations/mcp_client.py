@@ -17,7 +17,7 @@ from covey.parts import PathField
 from covey.redaction import register_secrets, scrubbed
 from covey.rollout.integrations.servers import START_SECONDS, ServerError, ServerLog, describe_cause
 
-_PING_SECONDS = 30.0
+_PING_SECONDS, _WATCH_SECONDS = 30.0, 5.0  # the wait for a ping's answer; between pings during a request
 
 Json = dict[str, Any]
 
@@ -129,14 +129,28 @@ class McpConnection:
             raise
 
     async def _while_alive(self, work: Coroutine[Any, Any, Any]) -> Any:
-        task = asyncio.create_task(work)
+        task, watcher = asyncio.create_task(work), asyncio.create_task(self._ping_until_error())
         try:
-            await asyncio.wait([task, self._holder], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, self._holder, watcher], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            is_unfinished = task.cancel()
+            is_unfinished, is_watching = task.cancel(), watcher.cancel()
+        if is_unfinished and not is_watching:
+            self._should_close.set()
+            raise self._died(watcher.result())
         if is_unfinished:
             raise self._died(None if self._holder.cancelled() else self._holder.result())
         return task.result()
+
+    async def _ping_until_error(self) -> Exception:
+        """Notices a server that dies while it streams a reply over HTTP, for which the library would wait for ever."""
+        await self._is_open.wait()
+        try:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                if self._server.url:
+                    await self._session.send_ping()
+        except Exception as error:
+            return error
 
     def _died(self, error: BaseException | None) -> ServerError:
         what = "stopped answering" if self._is_open.is_set() else "did not start" if self._server.command else "is down"

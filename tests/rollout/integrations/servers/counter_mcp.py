@@ -1,5 +1,6 @@
 """An MCP server with state, an image, an error and a way to die. With a port, it serves HTTP."""
 
+import asyncio
 import io
 import os
 import sys
@@ -30,7 +31,8 @@ def hang() -> None:
 
 
 @server.tool()
-def die() -> str:
+async def die() -> str:
+    await asyncio.sleep(0.5)  # over HTTP, until its reply has begun
     print("out of luck", file=sys.stderr, flush=True)
     os._exit(3)
 
