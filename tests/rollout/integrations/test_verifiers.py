@@ -130,6 +130,8 @@ def test_v1_episodes_pass_their_addresses_on_and_mix_with_other_rows(play, monke
     [
         ({"path": "verifiers:no-such-env"}, "no module 'no_such_env'"),
         ({"arguments": {"taskset": "x"}}, "must hold the keys"),
+        ({"arguments": {"retries": {"max_retries": 1}}}, "plays an episode once"),
+        ({"arguments": {"solver": {"retries": {"max_retries": 1}}}}, r"arguments\.solver\.retries"),
         ({"system": "Be brief."}, "system has no effect"),
         ({"arguments": {"taskset": {"rnus": True}}}, "taskset.rnus"),
         ({"arguments": {"taskset": {"runs": True}}}, "runs commands.*solver: {runtime"),
@@ -176,6 +178,12 @@ def test_a_library_s_rows_and_others_can_be_evaluated_on_each_other(covey, start
     for flags in (["rows.jsonl", "--rewards", "rewards.py:length"], [sums["path"], "--data.rows", 2]):
         code, output = covey("eval", "alone", "--data", *flags)
         assert code == 0, output
+
+
+def test_a_task_that_runs_commands_is_refused_past_the_rows_that_the_plan_checks(play, monkeypatch):
+    monkeypatch.setattr("covey.config.tasks._ROWS_CHECKED", 0)
+    with pytest.raises(InputError, match="runs commands"):
+        play(data={"path": V1, "arguments": {"taskset": {"runs": True}}})
 
 
 def test_rows_from_elsewhere_cannot_name_an_environment(play, no_weights):

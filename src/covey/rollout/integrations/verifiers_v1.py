@@ -33,6 +33,7 @@ class V1Environment:
         with user_code(f"Loading {self._label}"):
             config = resolve_v1_config(self._label, parts.overlay(loaded.arguments, self._local_defaults()))
             self._refuse_hosted_defaults(config)
+            self._refuse_retries(config)
             self._environment = load_environment(config)
         self._stack, self._starting, self._is_serving = AsyncExitStack(), asyncio.Lock(), False
         self._free_keys: list[str] = []
@@ -50,6 +51,7 @@ class V1Environment:
 
     async def play(self, task: dict[str, Any], context: EpisodeContext) -> None:
         """Runs and scores one episode."""
+        self.check(task)  # the plan checks only the first rows
         await self._start()
         # verifiers keeps a client for every base URL that it has seen, so ended episodes pass theirs on.
         if self._free_keys:
@@ -126,6 +128,13 @@ class V1Environment:
                     f"{self._label} would send episodes to {DEFAULT_PRIME_INFERENCE_URL}. Name that or another "
                     f"service as arguments.{'.'.join(map(str, path))}.base_url."
                 )
+
+    def _refuse_retries(self, config: Any) -> None:
+        """Refuses to play an episode again, since the turns of every attempt would be trained on as one episode."""
+        for key, own in (("retries", config), (f"{self._role}.retries", getattr(config, self._role))):
+            rules = getattr(own.retries, "rules", ())  # 0.3 has none
+            if own.retries.max_retries or any(rule.max_retries for rule in rules):
+                raise InputError(f"{self._label}: covey plays an episode once. Set arguments.{key} to allow none.")
 
     def _needs_runtime(self, role: str | None = None) -> InputError:
         return InputError(
